@@ -1,0 +1,67 @@
+"""Reach the tensors inside batches and model outputs, whatever containers hold them."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def map_tensors(f: Callable[[Tensor], Any], tree: Any) -> Any:
+    """Apply `f` to each tensor. Containers keep their type, and one in which nothing changed is not copied."""
+    if isinstance(tree, Tensor):
+        return f(tree)
+    if isinstance(tree, (tuple, list)):
+        items = [map_tensors(f, item) for item in tree]
+        if all(new is old for new, old in zip(items, tree, strict=True)):
+            return tree
+        return getattr(tree, "_make", type(tree))(items)
+    if isinstance(tree, Mapping):
+        changed = _changed(f, tree)
+        if not changed:
+            return tree
+        mapping = copy.copy(tree) if isinstance(tree, MutableMapping) else dict(tree)
+        for key, value in changed.items():
+            mapping[key] = value
+        return mapping
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        changed = _changed(f, {field.name: getattr(tree, field.name, None) for field in dataclasses.fields(tree)})
+        record = copy.copy(tree) if changed else tree
+        for name, value in changed.items():
+            object.__setattr__(record, name, value)
+        return record
+    return tree
+
+
+def _changed(f: Callable[[Tensor], Any], items: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {key: new for key, old in items.items() if (new := map_tensors(f, old)) is not old}
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    """The tensors in `tree`, in order."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, tree)
+    return found
+
+
+def cast_floats(tree: Any, dtype: torch.dtype) -> Any:
+    """Cast each floating-point tensor to `dtype`; integers, bools and complex numbers are left alone."""
+    return map_tensors(lambda t: t.to(dtype) if t.dtype != dtype and t.is_floating_point() else t, tree)
+
+
+def count_rows(tree: Any) -> int:
+    """The number of items in a batch: the length of its first tensor that has one."""
+    return next((t.shape[0] for t in tensors(tree) if t.ndim), 1)
+
+
+def take_rows(tree: Any, rows: slice) -> Any:
+    """Slice a batch. Tensors of another length than the batch's, such as a graph's edges, stay whole."""
+    n = count_rows(tree)
+    return map_tensors(lambda t: t[rows] if t.ndim and t.shape[0] == n else t, tree)
