@@ -1,0 +1,231 @@
+"""The built-in metrics."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from learnkit.metrics.tally import ClassMetric, Metric, Tally, count_values, main_target, read_labels
+
+Average = Literal["auto", "binary", "macro", "micro", "weighted"]
+
+
+class Accuracy(ClassMetric):
+    """The share of items, pixels or tokens whose highest score is the target's."""
+
+    name = "accuracy"
+
+    def _count(self, guess: Tensor, labels: Tensor, kept: Tensor, n_classes: int) -> Tensor:
+        return torch.stack([(kept & (guess == labels)).sum(), kept.sum()])
+
+    def _value(self, counts: Tensor) -> float:
+        return float(counts[0] / counts[1])
+
+
+class ErrorRate(Accuracy):
+    """One minus the accuracy."""
+
+    name = "error_rate"
+
+    def _value(self, counts: Tensor) -> float:
+        return float((counts[1] - counts[0]) / counts[1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopKAccuracy(Accuracy):
+    """The share of items whose target is among the `k` highest scores."""
+
+    name = "top_k_accuracy"
+    k: int = 5
+
+    def __post_init__(self) -> None:
+        if self.k < 1:
+            raise ValueError(f"top_k_accuracy needs a k of at least 1, not {self.k}.")
+
+    def _guess(self, scores: Tensor, labels: Tensor) -> Tensor:
+        best = scores.topk(min(self.k, scores.shape[1]), dim=1).indices
+        return labels.where((best == labels.unsqueeze(1)).any(1), -1)
+
+
+class AccuracyMulti(Accuracy):
+    """For items with several labels: the share of yes-or-no answers that are right."""
+
+    name = "accuracy_multi"
+
+    def _layouts(self, pred: Tensor, y: Tensor) -> list[tuple[str, Tensor, Tensor]]:
+        return super()._layouts(*self._paired(pred, y))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PerClass(ClassMetric):
+    """A ratio for each class, and their average. "auto" is "binary" for the classes 0 and 1, and else "macro"."""
+
+    average: Average = "auto"
+    pos_label: int = 1
+    _zero_over_zero: ClassVar[float] = 0.0
+
+    def __post_init__(self) -> None:
+        if self.average not in get_args(Average):
+            raise ValueError(f"{type(self).__name__} takes an average of {get_args(Average)}, not {self.average!r}.")
+
+    @abstractmethod
+    def _ratio(self, hits: Tensor, predicted: Tensor, actual: Tensor) -> Tensor: ...
+
+    def _count(self, guess: Tensor, labels: Tensor, kept: Tensor, n_classes: int) -> Tensor:
+        # Three numbers a class, where a confusion matrix would take gigabytes for a language model's vocabulary.
+        hits, actual = count_values(labels, kept & (guess == labels), n_classes), count_values(labels, kept, n_classes)
+        scored = torch.arange(n_classes, device=guess.device) != (
+            -1 if self.ignore_index is None else self.ignore_index
+        )
+        return torch.cat([hits, count_values(guess, kept, n_classes) * scored, actual, scored])
+
+    def _value(self, counts: Tensor) -> float:
+        table, classes = counts.view(4, -1)[:3], counts.view(4, -1)[3].nonzero().flatten().tolist()
+        if not table.any():
+            return math.nan
+        if self.average == "binary" or (self.average == "auto" and classes == [0, 1]):
+            if len(classes) > 2 or self.pos_label not in classes:
+                raise ValueError(
+                    f"A binary {self.name} needs two classes, pos_label={self.pos_label} among them, but the model "
+                    f"has {len(classes)}, from {classes[0]} to {classes[-1]}. Pass average='macro', or a pos_label."
+                )
+            table = table[:, [self.pos_label]]
+        else:
+            table = table.sum(1, keepdim=True) if self.average == "micro" else table[:, table.any(0)]
+        ratios = self._ratio(*table).nan_to_num(self._zero_over_zero)
+        return float(ratios @ table[2] / table[2].sum() if self.average == "weighted" else ratios.mean())
+
+
+class Precision(_PerClass):
+    """Of the items predicted to be of a class, the share that are."""
+
+    name = "precision_score"
+
+    def _ratio(self, hits: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
+        return hits / predicted
+
+
+class Recall(_PerClass):
+    """Of the items of a class, the share that are found."""
+
+    name = "recall_score"
+
+    def _ratio(self, hits: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
+        return hits / actual
+
+
+class F1Score(_PerClass):
+    """The harmonic mean of precision and recall."""
+
+    name = "f1_score"
+
+    def _ratio(self, hits: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
+        return 2 * hits / (predicted + actual)
+
+
+class Dice(F1Score):
+    """The overlap of the predicted and the true foreground; with more than two classes, `DiceMulti`."""
+
+    name = "dice"
+    _zero_over_zero = 1.0  # No foreground, and none predicted.
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiceMulti(Dice):
+    """The mean Dice score of the classes that occur or are predicted."""
+
+    name = "dice_multi"
+    average: Average = "macro"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeanIoU(_PerClass):
+    """The mean intersection over union of the classes that occur or are predicted."""
+
+    name = "mean_iou"
+    average: Average = "macro"
+    _zero_over_zero = 1.0
+
+    def _ratio(self, hits: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
+        return hits / (predicted + actual - hits)
+
+
+class JaccardCoeffMulti(MeanIoU):
+    """`MeanIoU` under fastai's name."""
+
+    name = "jaccard_coeff_multi"
+
+
+class MeanSquaredError(Metric):
+    """The mean squared difference between predictions and targets."""
+
+    name = "mse"
+    _power: ClassVar[int] = 2
+
+    def _tally(self, pred: Tensor, y: Tensor) -> Tally:
+        pred, y = self._paired(pred, y)
+        if pred.is_mps:  # It has no float64.
+            pred, y = pred.cpu(), y.cpu()
+        total = (pred.double() - y).abs_().pow_(self._power).sum()
+        return {"values": torch.stack([total, torch.full_like(total, len(y))])}
+
+    def finish(self, tally: Tally) -> float:
+        total, count = tally["values"]
+        return float(total / count)
+
+
+class RootMeanSquaredError(MeanSquaredError):
+    """The square root of the whole epoch's mean squared error."""
+
+    name = "rmse"
+
+    def finish(self, tally: Tally) -> float:
+        return math.sqrt(super().finish(tally))
+
+
+class MeanAbsoluteError(MeanSquaredError):
+    """The mean absolute difference between predictions and targets."""
+
+    name = "mae"
+    _power = 1
+
+
+accuracy = Accuracy()
+error_rate = ErrorRate()
+top_k_accuracy = TopKAccuracy()
+accuracy_multi = AccuracyMulti()
+mse = MeanSquaredError()
+rmse = RootMeanSquaredError()
+mae = MeanAbsoluteError()
+
+
+def confusion(pred: Any, y: Any, n_classes: int, ignore_index: int | None = None) -> Tensor:
+    """An int64 matrix on the CPU: `[i, j]` counts the items of class `i` that were predicted to be of class `j`.
+
+    `pred` is a model's output, read as the metrics read it, or a tensor of predicted class indices.
+    """
+    matrix = _Confusion(ignore_index=ignore_index)
+    if isinstance(pred, Tensor) and not pred.is_floating_point():
+        guess, targets = matrix._paired(pred.long(), main_target(y).to(pred.device))
+        if ((guess < 0) | (guess >= n_classes)).any():
+            raise ValueError(f"confusion was given predicted classes outside 0 to {n_classes - 1}.")
+        labels, kept, strays = read_labels(targets, n_classes, ignore_index)
+        tally = {"indices": torch.cat([strays[None], matrix._count(guess, labels, kept, n_classes)])}
+    else:
+        tally = matrix.tally(pred, y)
+    counts = matrix.counts(tally)
+    found = math.isqrt(len(counts))
+    if found > n_classes:
+        raise ValueError(f"confusion was given n_classes={n_classes}, but the predictions have {found} classes.")
+    # A model may have no output for an ignored last class.
+    return torch.nn.functional.pad(counts.view(found, found), (0, n_classes - found) * 2)
+
+
+class _Confusion(Accuracy):
+    name = "confusion"
+
+    def _count(self, guess: Tensor, labels: Tensor, kept: Tensor, n_classes: int) -> Tensor:
+        return count_values(labels * n_classes + guess, kept, n_classes**2)

@@ -1,0 +1,128 @@
+"""Make plain metric functions exact, by calling them once on all of a pass's predictions and targets."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from learnkit.tree import count_rows, map_tensors, tensors
+
+LIMIT_MB = 256
+
+Batch = tuple[Any, Any]
+Function = Callable[[Any, Any], Any]
+
+# Each validation pass has a scorer of its own, and Python forgets a shown warning whenever its filters change.
+_warned: WeakSet[Function] = WeakSet()
+
+
+class KeptBatches:
+    """Keeps batches on the CPU. Those that cannot be joined, or do not fit, are scored in chunks and averaged."""
+
+    def __init__(self, functions: dict[str, Function]) -> None:
+        self.functions = functions
+        self.batches: list[Batch] = []
+        self.layout: Any = None
+        self.size = 0
+        self.chunks: list[tuple[int, dict[str, float], str]] = []  # Rows, scores, and why the chunk ended.
+
+    def update(self, pred: Any, y: Any) -> None:
+        self._keep(map_tensors(lambda t: t.detach().to("cpu", copy=True), (pred, y)))
+
+    def _keep(self, batch: Batch) -> None:
+        size = sum(t.numel() * t.element_size() for t in tensors(batch))
+        try:
+            layout = [_layout(part, count_rows(part)) for part in batch]
+        except _NotRows:
+            self._score([batch], "the batches hold things that cannot be concatenated")
+            return
+        if layout != self.layout:
+            self._flush("the batches differ in shape")
+        elif self.size + size > LIMIT_MB * 2**20:
+            self._flush(f"the predictions and targets take more than {LIMIT_MB} MB")
+        self.batches.append(batch)
+        self.layout, self.size = layout, self.size + size
+
+    def state(self) -> Any:
+        return self.batches, self.chunks
+
+    def scores(self, states: list[Any]) -> dict[str, float]:
+        everyone = KeptBatches(self.functions)
+        for batches, chunks in states:
+            everyone.chunks += chunks
+            for batch in batches:
+                everyone._keep(batch)
+        everyone._flush("")
+        chunks = [chunk for chunk in everyone.chunks if chunk[0]]
+        if len(chunks) < 2:
+            return chunks[0][1] if chunks else dict.fromkeys(self.functions, math.nan)
+        self._warn(why=chunks[0][2])
+        total = sum(rows for rows, _, _ in chunks)
+        return {name: sum(rows * scores[name] for rows, scores, _ in chunks) / total for name in self.functions}
+
+    def _flush(self, why: str) -> None:
+        if self.batches:
+            self._score(self.batches, why)
+        self.batches, self.size = [], 0
+
+    def _score(self, batches: list[Batch], why: str) -> None:
+        rows = sum(count_rows((y, pred)) for pred, y in batches)
+        # Joined anew for each function, since one may write to its arguments.
+        self.chunks.append(
+            (rows, {name: as_number(name, f(*_join(batches))) for name, f in self.functions.items()}, why)
+        )
+
+    def _warn(self, why: str) -> None:
+        names = [name for name, f in self.functions.items() if not any(f is other for other in _warned)]
+        for f in self.functions.values():
+            with suppress(TypeError):  # Not hashable.
+                _warned.add(f)
+        if names:
+            message = f"{', '.join(names)}: averaged over chunks, so exact only for a mean over rows, because {why}."
+            warnings.warn_explicit(message, UserWarning, "learnkit", 0)
+
+
+def as_number(name: str, value: Any) -> float:
+    """A metric's result as a float."""
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        found = f"values of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
+        raise TypeError(f"The metric {name} must return one number, but returned {found}.") from error
+
+
+class _NotRows(Exception):
+    """A batch holds something other than tensors with one row for each item."""
+
+
+def _layout(tree: Any, rows: int) -> Any:
+    """What two batches must have in common to be joined."""
+    if tree is None:
+        return None
+    if isinstance(tree, Tensor) and (tree.ndim == 0 or len(tree) == rows):
+        return tree.ndim, tree.shape[1:]
+    if isinstance(tree, (tuple, list)):
+        return [_layout(item, rows) for item in tree]
+    if isinstance(tree, Mapping):
+        return [(key, _layout(item, rows)) for key, item in tree.items()]
+    if dataclasses.is_dataclass(tree):
+        return [_layout(getattr(tree, field.name), rows) for field in dataclasses.fields(tree)]
+    raise _NotRows
+
+
+def _join(batches: list[Batch]) -> Any:
+    """Concatenate the batches. Scalars, such as a model's own loss, become their mean over the rows."""
+    columns = zip(*map(tensors, batches), strict=True)
+    rows = torch.tensor([count_rows((y, pred)) for pred, y in batches], dtype=torch.float64)
+
+    def join(first: Tensor) -> Tensor:
+        parts = next(columns)
+        return torch.cat(parts) if first.ndim else (torch.stack(parts) * rows / rows.sum()).sum().to(first.dtype)
+
+    return map_tensors(join, batches[0])

@@ -1,0 +1,173 @@
+"""Score one validation pass with any mix of built-in metrics, plain functions and torchmetrics objects."""
+
+import copy
+import dataclasses
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial, reduce
+from itertools import chain, count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from learnkit.metrics.kept_batches import KeptBatches, as_number
+from learnkit.metrics.tally import Metric, Tally, main_output
+from learnkit.tree import map_tensors
+
+RESERVED = ("epoch", "train_loss", "valid_loss", "time")
+
+
+class Scorer:
+    """Scores one pass: `update` with each batch, then read `result()`.
+
+    `metrics` is a metric, a sequence of them or a dict from names to them. Built-in class metrics leave out the
+    targets that equal `ignore_index`.
+    """
+
+    def __init__(self, metrics: Any, ignore_index: int | None = None) -> None:
+        named = _named([(name, _resolved(metric)) for name, metric in _listed(metrics)])
+        self.names = list(named)
+        self._parts: list[_Tallied | _TorchMetric | KeptBatches] = []
+        functions = {}
+        for name, metric in named.items():
+            if isinstance(metric, Metric):
+                self._parts.append(_Tallied(name, metric, ignore_index))
+            elif all(hasattr(metric, method) for method in ("update", "compute", "reset", "metric_state")):
+                self._parts.append(_TorchMetric(name, metric))
+            else:
+                functions[name] = metric
+        if functions:
+            self._parts.append(KeptBatches(functions))
+
+    @torch.no_grad()
+    def update(self, pred: Any, y: Any) -> None:
+        """Count one batch."""
+        for part in self._parts:
+            part.update(pred, y)
+
+    @torch.no_grad()
+    def result(self, gather: Callable[[Any], list[Any]] | None = None) -> dict[str, float]:
+        """Each metric's value, or NaN if nothing was counted. `gather(obj)` lists every rank's `obj`."""
+        own = [part.state() for part in self._parts]
+        ranks = [own] if gather is None else gather(own)
+        scores: dict[str, float] = {}
+        for part, states in zip(self._parts, zip(*ranks, strict=True), strict=True):
+            scores |= part.scores([state for state in states if state is not None])
+        return {name: scores[name] for name in self.names}
+
+
+class _Tallied:
+    def __init__(self, name: str, metric: Metric, ignore_index: int | None) -> None:
+        self.name = name
+        self.metric = (
+            metric if metric.ignore_index is not None else dataclasses.replace(metric, ignore_index=ignore_index)
+        )
+        self.total: Tally | None = None
+
+    def update(self, pred: Any, y: Any) -> None:
+        tally = self.metric.tally(pred, y)
+        self.total = tally if self.total is None else self.metric.add(self.total, tally)
+
+    def state(self) -> Any:
+        return map_tensors(Tensor.cpu, self.total)
+
+    def scores(self, states: list[Tally]) -> dict[str, float]:
+        return {self.name: self.metric.finish(reduce(self.metric.add, states)) if states else math.nan}
+
+
+class _TorchMetric:
+    """A private copy of a torchmetrics object. Its own syncing is off: it hangs on a rank that had no batch."""
+
+    def __init__(self, name: str, metric: Any) -> None:
+        self.name, self.metric = name, copy.deepcopy(metric)
+        self.metric.reset()
+        self.members = [member for member in self.metric.modules() if hasattr(member, "metric_state")]
+        for member in self.members:
+            member.distributed_available_fn = lambda: False
+        self.device: torch.device | None = None
+
+    def update(self, pred: Any, y: Any) -> None:
+        output = main_output(pred)
+        if self.device != output.device:
+            self.device = output.device
+            self.metric.to(self.device)
+        y = map_tensors(lambda t: t.to(self.device), y)
+        if isinstance(y, Tensor):
+            same_values = output.ndim != y.ndim and output.squeeze().shape == y.squeeze().shape
+            pred = output.reshape(y.shape) if same_values else output
+        self.metric.update(pred, y)
+
+    def state(self) -> Any:
+        return map_tensors(Tensor.cpu, [member.metric_state for member in self.members]) if self.device else None
+
+    def scores(self, states: list[Any]) -> dict[str, float]:
+        if not states:
+            return {self.name: math.nan}
+        if len(states) == 1 and self.device:
+            return {self.name: as_number(self.name, self.metric.compute())}
+        merged = copy.deepcopy(self.metric).cpu()
+        members = [member for member in merged.modules() if hasattr(member, "metric_state")]
+        for member, ranks in zip(members, zip(*states, strict=True), strict=True):
+            # The public `merge_state` refuses custom metrics and some stock ones, so do what its syncing does.
+            member._update_count, member._computed = 1, None
+            for key, reduction in member._reductions.items():
+                values = [rank[key] for rank in ranks]
+                joined = torch.stack(values) if isinstance(values[0], Tensor) else list(chain(*values))
+                setattr(member, key, reduction(joined) if reduction and len(joined) else joined)
+        return {self.name: as_number(self.name, merged.compute())}
+
+
+def _listed(metrics: Any) -> Iterator[tuple[str | None, Any]]:
+    """Each metric, with the name that the user gave it, if any."""
+    if hasattr(metrics, "items"):  # A dict, or a torchmetrics collection.
+        yield from ((str(name), metric) for name, metric in metrics.items())
+    elif isinstance(metrics, Iterable) and not callable(metrics) and not isinstance(metrics, str):
+        for metric in metrics:
+            yield from _listed(metric)
+    elif metrics is not None:
+        yield None, metrics
+
+
+def _resolved(metric: Any) -> Any:
+    """Classes become instances, and a partial of a built-in becomes that built-in with other options."""
+    target, options = (metric.func, metric.keywords) if isinstance(metric, partial) else (metric, {})
+    if isinstance(target, type):
+        metric = metric()
+    elif isinstance(target, Metric):
+        metric = dataclasses.replace(target, **options)
+    if not callable(metric):
+        raise TypeError(f"{metric!r} is not a metric. Pass one such as learnkit.accuracy, or a function f(pred, y).")
+    return metric
+
+
+def _named(metrics: list[tuple[str | None, Any]]) -> dict[str, Any]:
+    """Give each metric a name of its own. Namesakes are told apart by their options, or else by number."""
+    uses = Counter(_name(metric) if given is None else given for given, metric in metrics)
+    chosen = {given for given, _ in metrics}
+    named: dict[str, Any] = {}
+    for given, metric in metrics:
+        name = _name(metric) if given is None else given
+        if given is None and uses[name] > 1:
+            name = "_".join([name, *map(str, _options(metric))])
+        taken = {*RESERVED, *named, *(chosen - {given})}
+        named[next(n for n in chain([name], (f"{name}_{i}" for i in count(2))) if n not in taken)] = metric
+    return named
+
+
+def _name(metric: Any) -> str:
+    name: str | None = getattr(metric, "__name__", None)
+    if name is not None:
+        return "metric" if name == "<lambda>" else name
+    if isinstance(metric, partial):
+        return _name(metric.func)
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", type(metric).__name__).lower()
+
+
+def _options(metric: Any) -> list[Any]:
+    if isinstance(metric, Metric):
+        return [value for f in dataclasses.fields(metric) if (value := getattr(metric, f.name)) != f.default]
+    options = metric.keywords.values() if isinstance(metric, partial) else ()
+    return [value for value in options if isinstance(value, (str, int, float))]

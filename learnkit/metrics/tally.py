@@ -1,0 +1,171 @@
+"""What the built-in metrics are made of: sums that add up exactly over batches and ranks, on the batch's device."""
+
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from learnkit.tree import tensors
+
+Tally = dict[str, Tensor]
+"""Sums for each way in which the predictions can be read, best first. One batch may allow more ways than its epoch."""
+
+PADDING = -100  # The target that torch's losses skip by default.
+
+
+def main_output(pred: Any) -> Tensor:
+    """The scores in a model's output: its `logits` entry, or else its first floating-point tensor that has rows."""
+    if isinstance(pred, Tensor):
+        return pred
+    logits = pred.get("logits") if isinstance(pred, Mapping) else getattr(pred, "logits", None)
+    floats = [t for t in tensors(pred if logits is None else logits) if t.is_floating_point()]
+    if not floats:
+        raise TypeError(f"The predictions, a {type(pred).__name__}, hold no floating-point tensor to score.")
+    return next((t for t in floats if t.ndim), floats[0])
+
+
+def main_target(y: Any) -> Tensor:
+    """The `labels` entry of a target, or else its first tensor."""
+    found = tensors(y.get("labels", y) if isinstance(y, Mapping) else y)
+    if not found:
+        raise TypeError(f"The targets, a {type(y).__name__}, hold no tensor to score against.")
+    return found[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metric(ABC):
+    """A metric whose value follows from sums over the items. Its fields are its options."""
+
+    name: ClassVar[str]
+    ignore_index: int | None = None
+
+    def __call__(self, pred: Any, y: Any, **options: Any) -> Tensor:
+        metric = dataclasses.replace(self, **options)
+        return torch.tensor(metric.finish(metric.tally(pred, y)), dtype=torch.float64)
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    def tally(self, pred: Any, y: Any) -> Tally:
+        """The sums for one batch."""
+        # A model that ends in `squeeze()` returns a scalar for a batch of one.
+        scores, targets = (t.detach() if t.ndim else t.detach()[None] for t in (main_output(pred), main_target(y)))
+        return self._tally(scores, targets.to(scores.device))
+
+    def add(self, a: Tally, b: Tally) -> Tally:
+        """The sums for two batches together."""
+        both = {way: a[way] + b[way] for way in a if way in b and a[way].shape == b[way].shape}
+        if not both:
+            raise ValueError(f"{self.name} needs the same classes, on the same axis, in every batch's predictions.")
+        return both
+
+    @abstractmethod
+    def finish(self, tally: Tally) -> float:
+        """The metric's value; NaN if nothing was counted."""
+
+    @abstractmethod
+    def _tally(self, pred: Tensor, y: Tensor) -> Tally: ...
+
+    def _paired(self, pred: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Flat predictions and targets, whose shapes may differ only in axes of length one."""
+        if len(pred) != len(y) or pred.squeeze().shape != y.squeeze().shape:
+            raise ValueError(
+                f"{self.name} needs one target for each predicted value, but the predictions have shape "
+                f"{tuple(pred.shape)} and the targets {tuple(y.shape)}."
+            )
+        return pred.flatten(), y.flatten()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassMetric(Metric):
+    """A metric of predicted classes. `thresh` and `sigmoid` apply to models with one output for two classes."""
+
+    axis: int | None = None
+    thresh: float = 0.5
+    sigmoid: bool | None = None
+
+    def finish(self, tally: Tally) -> float:
+        counts = self.counts(tally)
+        return self._value(counts.double()) if counts.any() else math.nan
+
+    def counts(self, tally: Tally) -> Tensor:
+        """The counts under the best reading that fitted every item."""
+        for sums in tally.values():
+            if sums[0] == 0:
+                return sums[1:].cpu()
+        raise ValueError(
+            f"{self.name} met {min(int(sums[0]) for sums in tally.values())} targets that are not the index of one "
+            "of the model's classes. If they mark unlabelled items, name that value as the class to ignore."
+        )
+
+    @abstractmethod
+    def _count(self, guess: Tensor, labels: Tensor, kept: Tensor, n_classes: int) -> Tensor:
+        """A flat tensor of counts, from flat guesses and labels, of the items where `kept`."""
+
+    @abstractmethod
+    def _value(self, counts: Tensor) -> float: ...
+
+    def _guess(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return scores.max(1).indices  # Several times faster than argmax on a CPU.
+
+    def _tally(self, pred: Tensor, y: Tensor) -> Tally:
+        if not pred.is_floating_point():
+            raise TypeError(f"{self.name} takes the model's scores for each class, but got {pred.dtype} predictions.")
+        tally = {}
+        for layout, outputs, targets in self._layouts(pred, y):
+            n_classes = max(outputs.shape[1], 2)
+            labels, kept, strays = read_labels(targets, n_classes, self.ignore_index)
+            for kind, scores, misfits in self._readings(outputs):
+                guess = self._guess(scores, labels)
+                counts = self._count(guess.flatten(), labels.flatten(), kept.flatten(), n_classes)
+                tally[f"{layout} {kind}"] = torch.cat([(strays + misfits)[None], counts])
+        return tally
+
+    def _layouts(self, pred: Tensor, y: Tensor) -> list[tuple[str, Tensor, Tensor]]:
+        """For each axis that can hold the classes: the predictions with that axis second, and targets to match."""
+        scores = pred[:, None] if pred.ndim == 1 else pred
+        layouts = []
+        for axis in (self.axis,) if self.axis is not None else (1, -1) if scores.ndim > 2 else (1,):
+            moved = scores.movedim(axis, 1)
+            labels = y.squeeze(axis) if y.ndim == scores.ndim else y
+            if labels.shape == moved.shape[:1] + moved.shape[2:]:
+                layouts.append((f"axis {axis}", moved, labels))
+        if not layouts:
+            raise ValueError(
+                f"{self.name} needs predictions of shape (N, classes, ...) and class indices of shape (N, ...), but "
+                f"got {tuple(pred.shape)} and {tuple(y.shape)}. For several labels an item, use accuracy_multi."
+            )
+        return layouts
+
+    def _readings(self, outputs: Tensor) -> Iterator[tuple[str, Tensor, Tensor | int]]:
+        """Scores for each class under each reading of the outputs, and how many outputs rule that reading out."""
+        if outputs.shape[1] > 1:
+            yield "scores", outputs, 0
+            return
+        cut = torch.full_like(outputs, self.thresh)
+        if not self.sigmoid:
+            outside = ((outputs < 0) | (outputs > 1)).sum() if self.sigmoid is None else 0
+            yield "probabilities", torch.cat([cut, outputs], 1), outside
+        if self.sigmoid is not False:
+            yield "logits", torch.cat([cut.logit(), outputs], 1), 0
+
+
+def read_labels(y: Tensor, n_classes: int, ignore_index: int | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Targets as valid indices, which of them count, and how many are neither a class nor to be ignored."""
+    whole = y.long()
+    labels = whole.clamp(0, n_classes - 1)
+    kept = whole != PADDING
+    if ignore_index is not None:
+        kept &= whole != ignore_index
+    return labels, kept, (kept & (labels != (y if y.is_floating_point() else whole))).sum()
+
+
+def count_values(index: Tensor, where: Tensor, size: int) -> Tensor:
+    """How often each of `range(size)` occurs in `index[where]`. Masking and `bincount` would wait for the device."""
+    return index.new_zeros(size).scatter_add_(0, index, where.long())
