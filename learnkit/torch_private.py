@@ -1,6 +1,6 @@
 """Every private torch API that learnkit uses. Each has a test that fails when torch changes it."""
 
-import warnings
+import copy
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch.utils.data import DataLoader
 
 Kernel = Callable[..., Any]
 """Called as `kernel(dispatch_keys, *args, **kwargs)`."""
@@ -15,10 +16,8 @@ Kernel = Callable[..., Any]
 
 def onednn_computes_in(dtype: torch.dtype) -> bool:
     """Whether torch hands matrix products and convolutions in this half dtype to oneDNN on this CPU."""
-    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
-        return False
-    ops = torch.ops.mkldnn
-    return bool(ops._is_mkldnn_fp16_supported() if dtype == torch.float16 else ops._is_mkldnn_bf16_supported())
+    name = "_is_mkldnn_fp16_supported" if dtype == torch.float16 else "_is_mkldnn_bf16_supported"
+    return hasattr(torch.ops.mkldnn, name) and bool(getattr(torch.ops.mkldnn, name)())  # Some builds lack oneDNN.
 
 
 @cache
@@ -40,20 +39,13 @@ def override_kernels(kernels: Iterable[tuple[str, DispatchKey, Kernel]]) -> obje
         registered: list[object] = []
         for op, key, kernel in kernels:
             library.impl(op, key, kernel, True)  # type: ignore[call-arg]
-            registered.append(torch._C._dispatch_get_computed_kernel_for_dispatch_key(f"aten::{op}", key))
+            runs_at = DispatchKey.CPU if key == DispatchKey.CompositeImplicitAutograd else key
+            registered.append(torch._C._dispatch_get_computed_kernel_for_dispatch_key(f"aten::{op}", runs_at))
         _recent_kernels.append(registered)
     except BaseException:
         library.reset()  # A notebook keeps the traceback, and with it this frame.
         raise
     return library
-
-
-@cache
-def spend_override_warning() -> None:
-    """Torch warns of the first overridden kernel in a process; have that happen unseen."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        override_kernels([("mm", DispatchKey.CPU, stock_kernel("mm"))])
 
 
 def hide_from_compiler(kernel: Kernel) -> Kernel:
@@ -64,6 +56,85 @@ def hide_from_compiler(kernel: Kernel) -> Kernel:
     return kernel
 
 
+def can_hook_saved_tensors() -> bool:
+    """False inside `torch.func.grad` and its kin, which refuse hooks on saved tensors."""
+    autograd: Any = torch._C._autograd
+    return hasattr(autograd, "_top_saved_tensors_default_hooks") and autograd._saved_tensors_hooks_is_enabled()
+
+
+def current_saved_tensor_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]] | None:
+    """The pack and unpack functions of the innermost `saved_tensors_hooks` block, if there is one."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def after_this_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward pass finishes. If the pass raises, the callback is dropped."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def altered_loader(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
+    """A copy with other settings. A DataLoader refuses most edits, and building one anew would lose a subclass."""
+    altered = copy.copy(loader)
+    vars(altered).update(changes, persistent_workers=False, _iterator=None)
+    if not altered.num_workers:
+        vars(altered).update(timeout=0, prefetch_factor=None)
+    return altered
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The live table of a module's own parameters. Writing to it runs no hook."""
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """The live table of a module's own buffers."""
+    return module._buffers
+
+
+def catch_casts(module: torch.nn.Module, handler: Callable[..., torch.nn.Module]) -> None:
+    """Have `.to`, `.half`, `.float`, `.type` and `.cuda` on this one instance call `handler(convert_tensor)`."""
+    vars(module)["_apply"] = handler
+
+
+def stock_cast(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> None:
+    """What a cast does to a module when nothing catches it."""
+    type(module)._apply(module, convert, recurse)  # type: ignore[no-untyped-call]
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that `torch.compile` wrapped, or `module` itself."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
+
+
+def edits(tensor: torch.Tensor) -> int:
+    """A count that grows with each in-place edit, other than one through `.data`."""
+    return tensor._version
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    """What `register_hook` was called with."""
+    return list((tensor._backward_hooks or {}).values())
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """`target.copy_(source)` for each pair. On a GPU it is one kernel, given one dtype a list and equal strides."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def add_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """`target.add_(source)` for each pair."""
+    if targets:
+        torch._foreach_add_(targets, sources)
+
+
+def scale_each(targets: list[torch.Tensor], factor: float) -> None:
+    """`target.mul_(factor)` for each target."""
+    if targets:
+        torch._foreach_mul_(targets, factor)
+
+
+def scale_and_check(targets: list[torch.Tensor], factor: torch.Tensor, alarm: torch.Tensor) -> None:
+    """Multiply dense real tensors of one dtype by `factor` in one pass, and set `alarm` to 1 if any is not finite."""
+    torch._amp_foreach_non_finite_check_and_unscale_(targets, alarm, factor)
