@@ -1,0 +1,149 @@
+"""Tensors from the arrays and tables that users hold, with errors that name the column."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from learnkit.data.targets import Category, MultiCategory, Target, brief, check_labels
+
+
+def column_names(table: Any) -> list[str] | None:
+    return [str(name) for name in table.columns] if hasattr(table, "columns") and hasattr(table, "iloc") else None
+
+
+def as_tensor(values: Any, what: str) -> Tensor:
+    """Numbers keep their type, so float64 stays exact."""
+    if isinstance(values, Tensor):
+        return values.detach()
+    if isinstance(values, (list, tuple)) and values and all(isinstance(v, Tensor) for v in values):
+        values = [v.detach().cpu().numpy() for v in values]
+    if hasattr(values, "toarray"):
+        raise TypeError(f"{what} is a sparse matrix. Make it dense with .toarray(), or use DataLoaders.from_dsets.")
+    try:
+        array = np.ma.filled(values.astype(float), np.nan) if np.ma.is_masked(values) else np.asarray(values)
+    except ValueError as error:
+        raise ValueError(
+            f"The rows of {what} differ in length. Pad them, or use from_dsets with collate_fn=."
+        ) from error
+    if array.dtype.kind not in "biufc":
+        array = _numbers(array, what, column_names(values))
+    if array.dtype.kind == "u" and array.itemsize > 1:
+        array = array.astype(np.int64)
+    usable = array.flags.writeable and array.flags.c_contiguous and array.dtype.isnative
+    return torch.from_numpy(array if usable else array.astype(array.dtype.newbyteorder("="), order="C"))
+
+
+def _numbers(array: Any, what: str, names: list[str] | None) -> Any:
+    """A table with columns of several types arrives as an array of objects."""
+    result = np.empty(array.shape)
+    for place, value in np.ndenumerate(array):
+        if _is_missing(value):
+            result[place] = np.nan
+        elif (
+            isinstance(value, (str, bytes))
+            or array.dtype.kind in "mM"
+            or not hasattr(value, "__float__")
+            or np.ndim(value)
+        ):
+            column = f"Column {_column(place[1], names)} of " if len(place) == 2 else ""
+            shown = value.item() if isinstance(value, np.str_) else value
+            raise TypeError(f"{column}{what} holds {shown!r}, which is not a number. Encode it as numbers, or drop it.")
+        else:
+            result[place] = float(value)
+    return result
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or type(value).__name__ == "NAType" or (isinstance(value, float) and value != value)
+
+
+def _column(index: int, names: list[str] | None) -> str:
+    return repr(names[index]) if names else str(index)
+
+
+def check_finite(x: Tensor, what: str, names: list[str] | None = None) -> None:
+    # A sum is quick, needs no memory, and is finite for nearly all clean data.
+    if not x.is_floating_point() or x.sum().isfinite() or not (bad := ~x.isfinite()).any():
+        return
+    where = ""
+    if x.ndim == 2:
+        counts = [(i, n) for i, n in enumerate(bad.sum(0).tolist()) if n]
+        where = " in " + ", ".join(f"column {_column(i, names)} ({n} of {len(x)} rows)" for i, n in counts[:5])
+        where += f" and {len(counts) - 5} more columns" * (len(counts) > 5)
+    first = int(bad.reshape(bad.shape or (1,)).nonzero()[0, 0])
+    raise ValueError(
+        f"{what} holds NaN or infinite values{where}, first in row {first}. Fill them in or drop those rows."
+    )
+
+
+def as_labels(y: Any, vocab: list[Any] | None, target: Target | None) -> tuple[Tensor, Target | None]:
+    """The targets as a tensor, and their kind where the labels are names and so give it away."""
+    labels = y.tolist() if hasattr(y, "iloc") and y.ndim == 1 and y.dtype.kind == "O" else y
+    if isinstance(labels, list) and _are_name_lists(labels):
+        names = vocab or sorted({name for row in labels for name in row})
+        threshold = getattr(target, "threshold", 0.5)
+        multi = MultiCategory(names, threshold=threshold)
+        return torch.stack([multi.encode(row) for row in labels]), multi
+    if not isinstance(y, Tensor) and _holds_names(y):
+        return _encode_names(np.asarray(y, dtype=object), vocab, target)
+
+    values = as_tensor(y, "y")
+    check_finite(values, "y", column_names(y))
+    classes = isinstance(target, Category) or (target is None and vocab is not None)
+    single = values.shape[1:].numel() == 1
+    if classes and single and values.is_floating_point() and (values == values.round()).all():
+        values = values.long()
+    if not values.is_floating_point() and not values.is_complex():
+        values = values.long()
+        if classes and vocab is not None:
+            if single and all(type(name) is int for name in vocab):
+                return _encode_names(values.cpu().numpy().astype(object), vocab, target)
+            check_labels(values, len(vocab), target.ignore_index if target else -100, "row {} of y")
+    return values, target
+
+
+def _are_name_lists(labels: list[Any]) -> bool:
+    lists = all(isinstance(row, (list, tuple, set)) and all(isinstance(n, str) for n in row) for row in labels)
+    return lists and any(labels)
+
+
+def _holds_names(y: Any) -> bool:
+    try:
+        array = np.asarray(y)
+    except ValueError:
+        return False
+    return array.dtype.kind == "U" or (array.dtype.kind == "O" and any(isinstance(v, str) for v in array.flat))
+
+
+def _encode_names(labels: Any, vocab: list[Any] | None, target: Target | None) -> tuple[Tensor, Target]:
+    if target is not None and not isinstance(target, Category):
+        raise ValueError(f"y holds text such as {labels.flat[0]!r}, which does not suit {type(target).__name__}.")
+    labels = labels.reshape(len(labels)) if labels.size == len(labels) else labels
+    for place, label in np.ndenumerate(labels):
+        if _is_missing(label):
+            raise ValueError(f"Row {place[0]} of y has no label. Fill it in or drop the row.")
+    settings = vars(target) if target else {}
+    kind = type(target) if target else Category
+    result = kind(**{**settings, "vocab": vocab or sorted(set(labels.flat), key=str)})
+    index = {result.ignore_index: result.ignore_index} | {name: i for i, name in enumerate(result.vocab or ())}
+    for place, label in np.ndenumerate(labels):
+        if label not in index:
+            raise ValueError(
+                f"The label {label!r} in row {place[0]} of y is not in the vocabulary {brief(result.vocab)}. "
+                "Add it to vocab=, or drop the row."
+            )
+    return torch.tensor([index[label] for label in labels.flat]).view(labels.shape), result
+
+
+def split_rows(n: int, valid_pct: float, seed: int | None) -> tuple[Tensor, Tensor]:
+    """Training and validation rows, each in their first order. A seed gives the same split on every machine."""
+    if not 0 <= valid_pct < 1:
+        raise ValueError(f"valid_pct is a fraction from 0 up to but not including 1, such as 0.2, not {valid_pct}.")
+    n_valid = max(1, round(n * valid_pct)) if valid_pct else 0
+    if n_valid >= n:
+        raise ValueError(f"With {n} rows and valid_pct={valid_pct} none is left to train on.")
+    # numpy promises that this generator's stream never changes.
+    order = torch.from_numpy(np.random.RandomState(seed).permutation(n))
+    return order[n_valid:].sort().values, order[:n_valid].sort().values

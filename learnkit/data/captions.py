@@ -1,0 +1,78 @@
+"""Targets and predictions in words."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from learnkit.data.targets import Category, MultiCategory, Target
+
+
+@dataclass
+class Caption:
+    target: str | None
+    prediction: str | None
+    wrong: bool = False
+
+
+def caption(target: Target, y: Tensor | None, probs: Tensor | None) -> Caption:
+    """For one item; either side may be missing."""
+    if isinstance(target, Category):
+        return _classes(target, y, probs)
+    if isinstance(target, MultiCategory):
+        true = None if y is None else y.flatten() > 0.5
+        found = None if probs is None else probs.flatten() > target.threshold
+        wrong = true is not None and found is not None and not torch.equal(true, found)
+        return Caption(_present(target, true), _present(target, found), wrong)
+    return Caption(*(None if values is None else numbers(values) for values in (y, probs)))  # type: ignore[arg-type]
+
+
+def true_classes(target: Category, y: Tensor) -> Tensor:
+    """A batch of targets as class indices, if they are one-hot or soft. Axes of length 1 are left in."""
+    if not y.is_floating_point():
+        return y.long()
+    soft = y.ndim > (3 if target.kind == "mask" else 1) and y.shape[target.axis] > 1
+    return y.argmax(target.axis) if soft else y.round().long()
+
+
+def _classes(target: Category, y: Tensor | None, probs: Tensor | None) -> Caption:
+    true = None if y is None else true_classes(target, y[None]).flatten()
+    said = (
+        None
+        if true is None
+        else " ".join("–" if i == target.ignore_index else target.name(i) for i in true[:40].tolist())
+    )
+    if probs is None:
+        return Caption(said, None)
+    found = target.classes(probs[None]).flatten()
+    text = " ".join(map(target.name, found[:40].tolist()))
+    if len(found) == 1:
+        top = float(probs.max())
+        text = f"{clip(text, 36)} ({max(top, 1 - top) if probs.numel() == 1 else top:.2f})"
+    if true is None or true.shape != found.shape:
+        return Caption(said, text)
+    return Caption(said, text, bool(((true != found) & (true != target.ignore_index)).any()))
+
+
+def _present(target: Target, present: Tensor | None) -> str | None:
+    if present is None:
+        return None
+    return ", ".join(map(target.name, present.nonzero().flatten().tolist())) or "(none)"
+
+
+def number(value: Any) -> str:
+    """Four significant digits, and whole numbers in full."""
+    if isinstance(value, float) and not 1000 <= abs(value) < 1e12:
+        return f"{value:.4g}"
+    return f"{value:,.0f}" if abs(value) >= 10_000 else f"{value:.5g}"
+
+
+def numbers(values: Tensor, most: int = 4) -> str:
+    flat = values.flatten()
+    return ", ".join(map(number, flat[:most].tolist())) + ", …" * (len(flat) > most)
+
+
+def clip(text: str, width: int) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= width else text[: width - 1] + "…"

@@ -1,0 +1,63 @@
+"""Tell the kind of target from some labels and the loss, or ask."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from learnkit.data.losses import ClassLoss, ignored_by, loss_family
+from learnkit.data.targets import Category, Mask, MultiCategory, Number, Picture, Target
+
+_ASK = (
+    "Pass target= to the DataLoaders (Category, MultiCategory, Mask, Number or Picture, from learnkit.data), "
+    "or one of torch's losses as loss_func=."
+)
+
+
+def infer_target(y: Any, more: Callable[[], Tensor], loss_func: Any, vocab: list[Any] | None) -> Target:
+    """`y` is a batch of targets; `more()` reads a larger one, for the cases that only the values can settle."""
+    if not isinstance(y, Tensor):
+        if loss_func is not None:
+            return Target(vocab)
+        found = "no target" if y is None else f"a {type(y).__name__} as their target"
+        hint = " For labels that are strings, pass vocab=[...]." * isinstance(y, (list, tuple))
+        raise ValueError(f"The batches have {found}, so there is no usual loss. Pass loss_func= to the Learner.{hint}")
+
+    family, ignored = loss_family(loss_func), ignored_by(loss_func)
+    single, spatial = y.shape[1:].numel() == 1, y.ndim > 2 and min(y.shape[-2:]) > 1
+    if family == "regression":
+        return Picture() if spatial and y.ndim <= 4 else Number(vocab)
+    if family in ("softmax", "exp"):
+        axis = loss_func.axis if isinstance(loss_func, ClassLoss) else 1
+        pixels = y.ndim - y.is_floating_point() > 2 and axis == 1
+        return Mask(vocab, ignored) if pixels else Category(vocab, ignored, axis if y.ndim > 1 and not single else -1)
+    if family is not None:
+        if spatial:
+            return Mask(vocab) if (y.ndim == 3 or y.shape[1] == 1) and _is_binary(more()) else Picture()
+        return Category(vocab) if single else MultiCategory(vocab)
+
+    if not y.is_floating_point() and (single or spatial):
+        return Mask(vocab, ignored) if spatial else Category(vocab, ignored)
+    return _by_values(more(), single, spatial, vocab, ignored)
+
+
+def _by_values(y: Tensor, single: bool, spatial: bool, vocab: list[Any] | None, ignored: int) -> Target:
+    if not _is_binary(y):
+        if not y.is_floating_point():
+            return Category(vocab, ignored)
+        if vocab is not None and y.ndim == 2 and not single and (y >= 0).all() and ((y.sum(1) - 1).abs() < 1e-3).all():
+            return Category(vocab, ignored)
+        return Picture() if spatial and y.ndim <= 4 else Number(vocab if not single else None)
+    if vocab is not None and y.ndim == 2 and not single:
+        if y.shape[1] != len(vocab):
+            return Category(vocab, ignored)
+        if (y.sum(1) != 1).any():
+            return MultiCategory(vocab)
+    raise ValueError(
+        f"The targets ({y.dtype}, shape {tuple(y.shape[1:])} an item) are all 0 or 1, so they could be classes, "
+        f"yes-or-no labels or numbers. {_ASK}"
+    )
+
+
+def _is_binary(y: Tensor) -> bool:
+    return bool(((y == 0) | (y == 1)).all())

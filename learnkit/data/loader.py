@@ -1,0 +1,298 @@
+"""One loader: batches from a source, brought to the device, transformed and normalized."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+
+from learnkit.data import plain
+from learnkit.data.batches import as_batch, join_batch, split_batch, target_key, to_device, to_half
+from learnkit.data.indexed import Indexed, Reader
+from learnkit.data.normalize import Normalize
+from learnkit.data.seeds import seeded
+from learnkit.data.sources import Source
+from learnkit.data.targets import Category, Picture, Target, check_labels
+from learnkit.data.workers import NumWorkers, Workers
+from learnkit.tree import map_tensors, tensors
+
+Transform = Callable[[Any], Any]
+
+
+@dataclass
+class Setting:
+    """What the loaders of one DataLoaders have in common. With no `owner`, the setting is its own."""
+
+    owner: Any = None
+    device: torch.device | None = None
+    dtype: torch.dtype = torch.float32
+    normalize: Normalize | None = None
+    vocab: list[Any] | None = None
+    target: Target | None = None
+    inferred: Target | None = None
+    preprocess: Callable[[Any], Any] | None = None
+    train_tfms: list[Transform] | None = None
+
+    @property
+    def live(self) -> Any:
+        return self if self.owner is None else self.owner
+
+    @property
+    def pixels(self) -> bool:
+        return bool(getattr(self.preprocess, "pixels", False))
+
+
+class Loader:
+    """Batches from a torch DataLoader or any other re-iterable; see also `from_dataset`."""
+
+    def __init__(self, batches: Iterable[Any] | Source, *, labelled: bool | None = None) -> None:
+        self.source = _as_source(batches)
+        self.setting = Setting()
+        self.tfms: list[Transform] = []
+        self._labelled = labelled
+        self.n_inputs: Callable[[], int] | None = None
+
+    @classmethod
+    def from_dataset(
+        cls,
+        dataset: Any,
+        bs: int = 64,
+        *,
+        training: bool = False,
+        shuffle: bool | None = None,
+        drop_last: bool = False,
+        augmented: Any = None,
+        augment: Transform | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: NumWorkers = 0,
+        labelled: bool | None = None,
+    ) -> "Loader":
+        """A loader over anything with `__getitem__` and `__len__`. A `training` one shuffles and augments.
+
+        `augmented` is the same items with training augmentation; `augment` changes a collated batch on the host.
+        """
+        if isinstance(dataset, DataLoader):
+            raise TypeError("This is a DataLoader, not a dataset. Use DataLoaders(train, valid).")
+        if isinstance(dataset, IterableDataset):
+            count = 0 if num_workers == "auto" else num_workers
+            return cls(DataLoader(dataset, bs, collate_fn=collate_fn, num_workers=count), labelled=labelled)
+        if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+            raise TypeError(f"A dataset needs __getitem__ and __len__, which this {type(dataset).__name__} lacks.")
+        bare = type(dataset) is TensorDataset and augmented is None and augment is None and collate_fn is None
+        workers = None if bare else Workers(Reader(dataset, augmented, augment, collate_fn), num_workers)
+        shuffle = training if shuffle is None else shuffle
+        return cls(Indexed(dataset, workers, bs, training, shuffle, training, drop_last), labelled=labelled)
+
+    @property
+    def dataset(self) -> Any:
+        return self.source.dataset
+
+    @property
+    def bs(self) -> int | None:
+        return self.source.bs
+
+    @property
+    def n_batches(self) -> int | None:
+        return self.source.n_batches
+
+    @property
+    def n_items(self) -> int | None:
+        """The number of items in the data, before any is dropped or left to another process."""
+        return self.source.n_items
+
+    def __len__(self) -> int:
+        if (n := self.n_batches) is None:
+            raise TypeError("This loader has no length.")
+        return n
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def labelled(self) -> bool:
+        """Whether the batches hold a target."""
+        return self._has_target(as_batch(self.source.first(1))) if self._labelled is None else self._labelled
+
+    def _has_target(self, batch: Any) -> bool:
+        if self._labelled is None:
+            if isinstance(batch, Mapping):
+                self._labelled = target_key(batch) is not None
+            else:
+                self._labelled = len(batch) > 1 and (self.n_inputs is None or len(batch) > self.n_inputs())
+        return self._labelled
+
+    def add_tfm(self, f: Transform) -> "Loader":
+        """Run `f(batch) -> batch` on each batch, on the device, before it is normalized."""
+        if not callable(f):
+            raise TypeError(f"A transform is a function from a batch to a batch, not a {type(f).__name__}.")
+        self.tfms.append(f)
+        return self
+
+    def remove_tfm(self, f: Transform) -> "Loader":
+        """Take `f` away, if it is there."""
+        self.tfms[:] = [other for other in self.tfms if other != f]
+        return self
+
+    def exact(self, skip: int = 0, seed: int | None = None) -> Iterator[Any]:
+        """One epoch's batches from number `skip` on, never rounded to half. The epoch's seed is drawn by this call."""
+        device = self.setting.live.device
+        batches = self.source.batches(skip, seed, pin=device is not None and device.type == "cuda")
+        idle = not (self.tfms or self.setting.normalize or self.setting.pixels)
+        if idle and (device is None or device.type == "cpu"):
+            return self._as_they_are(batches)
+        return (self.prepare(batch) for batch in batches)
+
+    def _as_they_are(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            if type(batch) is tuple or type(batch) is list:
+                for part in batch:
+                    if type(part) is not Tensor or not part.is_cpu:
+                        break
+                else:
+                    yield batch
+                    continue
+            yield self.prepare(batch)
+
+    def __iter__(self) -> Iterator[Any]:
+        dtype = self.setting.live.dtype
+        if dtype in (torch.float16, torch.bfloat16):
+            return (to_half(batch, dtype) for batch in self.exact())
+        return map(to_half, self.exact()) if to_half in self.tfms else self.exact()
+
+    def prepare(self, batch: Any) -> Any:
+        """Make a source's batch exact: on the device, scaled, transformed and normalized."""
+        setting, batch = self.setting, as_batch(batch)
+        device, normalize, labelled = setting.live.device, setting.normalize, self._has_target(batch)
+        tfms = [f for f in self.tfms if f is not to_half]
+        if labelled:
+            batch = self._with_checked_labels(batch, check=device is not None and device.type != "cpu" and not tfms)
+        # MPS has no float64, and large raw values need it until they are normalized.
+        late = device is not None and device.type == "mps" and any(t.dtype == torch.float64 for t in tensors(batch))
+        if device is not None and not late:
+            batch = to_device(batch, device)
+        if setting.pixels:
+            inputs, y = split_batch(batch, labelled)
+            y = map_tensors(_scale if isinstance(setting.target, Picture) else _lengthen, y)
+            batch = join_batch(batch, map_tensors(_scale, inputs), y)
+        for f in tfms:
+            if (batch := f(batch)) is None:
+                raise TypeError(f"The transform {getattr(f, '__name__', f)} returned None. It must return the batch.")
+            batch = as_batch(batch)
+        if normalize is not None:
+            inputs, y = split_batch(batch, labelled)
+            batch = join_batch(batch, normalize.encode_inputs(inputs), y)
+        return to_device(batch, device) if late else batch
+
+    def _with_checked_labels(self, batch: Any, check: bool) -> Any:
+        setting = self.setting
+        if setting.vocab is None:
+            return batch
+        inputs, y = split_batch(batch)
+        target = setting.target or setting.inferred
+        if isinstance(y, (list, tuple)) and y and isinstance(y[0], str):
+            encode = (target or Category(setting.vocab)).encode
+            return join_batch(batch, inputs, torch.stack([torch.as_tensor(encode(label)) for label in y]))
+        # On an accelerator a bad label is an assert that takes the whole process's context with it.
+        if check and isinstance(target, Category) and isinstance(y, Tensor) and y.is_cpu:
+            check_labels(y, len(setting.vocab), target.ignore_index)
+        return batch
+
+    def check_labels(self, y: Any, n_classes: int, ignore_index: int | None = -100) -> None:
+        """Raise an error that names the label and the fix, if `y` holds a label with no class."""
+        if isinstance(self.dataset, TensorDataset) and not self.tfms and self.labelled:
+            try:
+                check_labels(y, n_classes, ignore_index)
+            except ValueError:
+                check_labels(self.dataset.tensors[-1], n_classes, ignore_index, "item {} of the loader's dataset")
+        check_labels(y, n_classes, ignore_index)
+
+    def first(self, n: int) -> Any:
+        """An exact batch of the first `n` items, or of one batch if that is less. No random state changes."""
+        if n < 1:
+            raise ValueError(f"The number of items must be at least 1, not {n}.")
+        return self._prepare_aside(self.source.first(n))
+
+    def take(self, indices: Sequence[int] | Tensor) -> Any:
+        """An exact batch of the items at these places in `ordered()`."""
+        if not len(indices):
+            raise ValueError("take needs at least one index.")
+        return self._prepare_aside(self.source.take([int(i) for i in indices]))
+
+    def _prepare_aside(self, batch: Any) -> Any:
+        if not self.tfms:
+            return self.prepare(batch)
+        device = self.setting.live.device
+        on_gpu = device is not None and device.type in ("cuda", "mps")
+        with seeded(0), torch.random.fork_rng([device], enabled=on_gpu, device_type=device.type if on_gpu else "cuda"):
+            return self.prepare(batch)
+
+    def ordered(self) -> "Loader":
+        """Every item once, in item order, with no training augmentation."""
+        return self._over(self.source.ordered())
+
+    def augmented(self) -> "Loader":
+        """Every item once, in item order, with the training augmentation and the training loader's transforms."""
+        loader = self._over(self.source.augmented())
+        if self.setting.train_tfms:
+            loader.tfms = self.setting.train_tfms
+        return loader
+
+    def shard(self, rank: int, world: int, training: bool) -> "Loader":
+        """The part of one process among `world`, with `bs` rows a batch in each."""
+        if not 0 <= rank < world:
+            raise ValueError(f"rank must be from 0 to {world - 1}, not {rank}.")
+        if world == 1 and training:
+            return self
+        return self._over(self.source.shard(rank, world, training))
+
+    def draw_seed(self) -> int:
+        """Draw an epoch's seed as `exact()` would. One process draws it, and all pass it to `exact(seed=)`."""
+        return self.source.draw_seed()
+
+    def generators(self) -> list[torch.Generator]:
+        """The generators that a torch DataLoader or its sampler holds."""
+        return self.source.generators()
+
+    def _over(self, source: Source) -> "Loader":
+        loader = copy.copy(self)
+        loader.source = source
+        return loader
+
+    def within(self, setting: Setting) -> "Loader":
+        """The same data and transforms in another setting."""
+        loader = copy.copy(self)
+        loader.setting = setting
+        return loader
+
+    def __repr__(self) -> str:
+        return f"Loader(n_batches={self.n_batches}, bs={self.bs})"
+
+
+def _as_source(batches: Any) -> Source:
+    if isinstance(batches, Source):
+        return batches
+    if isinstance(batches, DataLoader):
+        return plain.wrap(batches)
+    name = type(batches).__name__
+    if isinstance(batches, Iterator):
+        raise TypeError(
+            f"A {name} can be read only once, but a loader is read every epoch. Pass a list of the batches, "
+            "a torch DataLoader, or an object whose __iter__ starts again."
+        )
+    if hasattr(batches, "__array__") or (isinstance(batches, Dataset) and not isinstance(batches, IterableDataset)):
+        maker = "from_arrays(x, y)" if hasattr(batches, "__array__") else "from_dsets(train, valid)"
+        raise TypeError(f"A {name} holds items, not batches. Use DataLoaders.{maker}.")
+    if not isinstance(batches, Iterable) or isinstance(batches, (str, bytes, Mapping)):
+        raise TypeError(f"A loader is a torch DataLoader or another re-iterable of batches, not a {name}.")
+    return Source(batches)
+
+
+def _scale(x: Tensor) -> Tensor:
+    return x.float().div_(255) if x.dtype == torch.uint8 else x
+
+
+def _lengthen(y: Tensor) -> Tensor:
+    return y.long() if y.dtype in (torch.uint8, torch.int16, torch.int32) else y

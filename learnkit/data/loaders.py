@@ -1,0 +1,321 @@
+"""DataLoaders: the training and validation loaders, and all that is needed to treat new items as they do."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
+
+from learnkit.data.arrays import as_labels, as_tensor, check_finite, column_names, split_rows
+from learnkit.data.batches import as_batch, split_batch
+from learnkit.data.infer import infer_target
+from learnkit.data.items import ArrayItem, Input, Items, add_batch_axis, prepare_item
+from learnkit.data.loader import Loader, Setting
+from learnkit.data.normalize import Normalize
+from learnkit.data.sources import EMPTY
+from learnkit.data.targets import Category, Target, as_vocab
+from learnkit.data.workers import NumWorkers
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Self = TypeVar("Self", bound="DataLoaders")
+
+
+class _Shared:
+    """An attribute kept in the setting, where the loaders see it."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, dls: DataLoaders | None, owner: type) -> Any:
+        return self if dls is None else getattr(dls._setting, self.name)
+
+    def __set__(self, dls: DataLoaders, value: Any) -> None:
+        setattr(dls._setting, self.name, value)
+
+
+class DataLoaders:
+    """A training loader and, optionally, a validation loader: torch DataLoaders or any re-iterables of batches.
+
+    `preprocess` makes a raw item into what the training data yields, for `predict` and `test_dl`.
+    """
+
+    normalize, vocab, target, preprocess = _Shared(), _Shared(), _Shared(), _Shared()
+
+    def __init__(
+        self,
+        train: Iterable[Any],
+        valid: Iterable[Any] | None = None,
+        *,
+        normalize: Normalize | None = None,
+        vocab: Iterable[Any] | None = None,
+        target: Target | None = None,
+        preprocess: Callable[[Any], Any] | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        if normalize is not None and not isinstance(normalize, Normalize):
+            raise TypeError("normalize must be Normalize(mean, std). Only from_arrays can work them out for you.")
+        names, target = _vocab_and_target(vocab, target)
+        place = None if device is None else torch.device(device)
+        self._setting = Setting(None, place, normalize=normalize, vocab=names, target=target, preprocess=preprocess)
+        self._sample: dict[str, Any] = {}
+        self._train: Loader | None = None
+        self._valid: Loader | None = None
+        if train is not _NO_DATA:
+            self.train = train
+        self.valid = valid
+
+    @classmethod
+    def from_dsets(
+        cls: type[Self],
+        train: Any,
+        valid: Any = None,
+        bs: int = 64,
+        *,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: NumWorkers = 0,
+        **kwargs: Any,
+    ) -> Self:
+        """Loaders over datasets. Other arguments go to `DataLoaders`."""
+        common: dict[str, Any] = {"bs": bs, "collate_fn": collate_fn, "num_workers": num_workers}
+        train_dl = Loader.from_dataset(train, training=True, shuffle=shuffle, drop_last=drop_last, **common)
+        return cls(train_dl, None if valid is None else Loader.from_dataset(valid, **common), **kwargs)
+
+    @classmethod
+    def from_arrays(
+        cls: type[Self],
+        x: Any,
+        y: Any,
+        valid_pct: float = 0.2,
+        bs: int = 64,
+        *,
+        normalize: bool | Normalize | None = False,
+        seed: int | None = 0,
+        vocab: Iterable[Any] | None = None,
+        target: Target | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Loaders over tensors, arrays or DataFrames, split at random by `seed`. `x` may be a tuple of several.
+
+        `normalize=True` takes its statistics from the training rows. Other arguments go to `from_dsets`.
+        """
+        given = {f"x[{i}]": part for i, part in enumerate(x)} if isinstance(x, tuple) else {"x": x}
+        xs = {name: as_tensor(part, name) for name, part in given.items()}
+        names, target = _vocab_and_target(vocab, target)
+        labels, target = as_labels(y, names, target)
+        _check_lengths({**xs, "y": labels})
+        for name, part in xs.items():
+            check_finite(part, name, column_names(given[name]))
+        train, valid = (
+            TensorDataset(*(t[rows] for t in (*xs.values(), labels)))
+            for rows in split_rows(len(labels), valid_pct, seed)
+        )
+        if normalize is True:
+            # Integers beside floats are ids for an embedding.
+            chosen = [i for i, part in enumerate(xs.values()) if part.is_floating_point()] or [0]
+            first, *others = (Normalize.from_data(train.tensors[i], i) for i in chosen)
+            first.others, normalize = tuple(others), first
+        inputs = [Input.like(part, column_names(given[name]), fixed=True) for name, part in xs.items()]
+        kwargs.setdefault("preprocess", ArrayItem(inputs))
+        return cls.from_dsets(
+            train, valid if len(valid) else None, bs, normalize=normalize or None, vocab=names, target=target, **kwargs
+        )
+
+    @classmethod
+    def for_inference(cls: type[Self], **kwargs: Any) -> Self:
+        """No data: only `normalize`, `target` and `preprocess`, for a loaded export."""
+        return cls(_NO_DATA, **kwargs)
+
+    @property
+    def train(self) -> Loader:
+        if self._train is None:
+            raise ValueError("This learner came without data. Set learn.dls = DataLoaders(...) or use test_dl(items).")
+        return self._train
+
+    @train.setter
+    def train(self, dl: Iterable[Any]) -> None:
+        self._train, self._sample = self._own(dl, "training"), {}
+        self._setting.train_tfms = self._train.tfms
+
+    @property
+    def valid(self) -> Loader | None:
+        return self._valid
+
+    @valid.setter
+    def valid(self, dl: Iterable[Any] | None) -> None:
+        self._valid = None if dl is None else self._own(dl, "validation")
+
+    def _own(self, dl: Iterable[Any], role: str) -> Loader:
+        loader = dl if isinstance(dl, Loader) else Loader(dl)
+        if loader.n_batches == 0:
+            raise ValueError(f"The {role} loader is empty. {EMPTY.split('. ', 1)[1]}")
+        return loader.within(self._setting)
+
+    @property
+    def has_data(self) -> bool:
+        return self._train is not None
+
+    @property
+    def inferred_target(self) -> Target | None:
+        """`target`, or else what `target_for` last found."""
+        return self._setting.target or self._setting.inferred
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where batches go; None leaves them where they are."""
+        return self._setting.live.device  # type: ignore[no-any-return]
+
+    def view(self: Self, owner: Any, normalize: Normalize | None = None) -> Self:
+        """The same data and transforms, following `owner.device` and `owner.dtype`. `normalize` is a fallback."""
+        view = copy.copy(self)
+        normalize = self.normalize or normalize
+        view._setting = replace(self._setting, owner=owner, normalize=normalize and normalize.view(owner))
+        view._train, view._valid = (dl and dl.within(view._setting) for dl in (self._train, self._valid))
+        return view
+
+    def adopt(self, dl: Iterable[Any]) -> Loader:
+        """Any loader as one of these. A plain one is treated like the validation data."""
+        loader = dl if isinstance(dl, Loader) else Loader(dl)
+        own = loader.setting
+        if own is self._setting:
+            return loader
+        if own.train_tfms is not None or own.normalize is not None:
+            owner, normalize = self._setting.live, own.normalize or self.normalize
+            return loader.within(replace(own, owner=owner, normalize=normalize, inferred=self._setting.inferred))
+        loader = loader.within(self._setting)
+        if self._valid is not None and not loader.tfms:
+            loader.tfms = self._valid.tfms
+        if self.has_data:
+            loader.n_inputs = self._count_inputs
+        return loader
+
+    def _inputs(self) -> Any:
+        """The inputs of one training item, as the data yields them."""
+        if "inputs" not in self._sample:
+            batch = as_batch(self.train.source.first(1))
+            self._sample["inputs"] = split_batch(batch, len(batch) > 1)[0]
+        return self._sample["inputs"]
+
+    def _count_inputs(self) -> int:
+        return len(self._inputs())
+
+    def item_preprocess(self) -> Callable[[Any], Any]:
+        """`preprocess`, or with none given, a check that an item is like the training items."""
+        if self.preprocess is not None:
+            return self.preprocess  # type: ignore[no-any-return]
+        if "preprocess" not in self._sample:
+            self._sample["preprocess"] = ArrayItem.like(self._inputs()) if self.has_data else ArrayItem()
+        return self._sample["preprocess"]  # type: ignore[no-any-return]
+
+    def item_batch(self, item: Any) -> Any:
+        """An exact batch of one raw item, with no target."""
+        batch = add_batch_axis(prepare_item(self.item_preprocess(), item))
+        return self.adopt(Loader([batch], labelled=False)).prepare(batch)
+
+    def test_dl(self, items: Any, with_labels: bool = False, bs: int | None = None) -> Loader:
+        """A loader that treats new items like the validation data, in order.
+
+        `items` is an array, a tuple of arrays, a list of raw items, a dataset or a torch DataLoader. With
+        `with_labels`, the labels come last: `(x, y)` arrays, or `(item, label)` pairs.
+        """
+        if isinstance(items, (DataLoader, Loader)):
+            return self.adopt(items).ordered()
+        if isinstance(items, (str, bytes, Mapping)) or (
+            not isinstance(items, Iterable) and not hasattr(items, "__len__")
+        ):
+            raise TypeError(f"test_dl takes a list or an array of items, not one {type(items).__name__}.")
+        like = self._valid or self._train
+        preprocess, reader = self.item_preprocess(), like and getattr(like.source, "workers", None)
+        parts = items if isinstance(items, tuple) else (items,)
+        if isinstance(preprocess, ArrayItem) and parts and all(hasattr(x, "__array__") for x in parts[:1]):
+            dataset: Any = self._test_arrays(parts, preprocess, with_labels)
+        else:
+            items = items if hasattr(items, "__getitem__") and not hasattr(items, "iloc") else _listed(items)
+            target = (self.target or (Category(self.vocab) if self.vocab else Target())) if with_labels else None
+            dataset = Items(items, preprocess, target, self._count_inputs() if self.has_data else None)
+        if not len(dataset):
+            raise ValueError("test_dl was given no items.")
+        loader = Loader.from_dataset(
+            dataset,
+            bs or (like and like.bs) or 64,
+            augment=reader.reader.augment if reader else None,
+            num_workers=reader.count if reader else "auto" if self._setting.pixels else 0,
+            labelled=with_labels,
+        )
+        return self.adopt(loader)
+
+    def _test_arrays(self, parts: tuple[Any, ...], preprocess: ArrayItem, with_labels: bool) -> TensorDataset:
+        if with_labels and len(parts) < 2:
+            raise ValueError("With with_labels=True, pass the labels too: test_dl((x, y), with_labels=True).")
+        columns = {f"x[{i}]": x for i, x in enumerate(preprocess.many(parts[:-1] if with_labels else parts))}
+        if with_labels:
+            columns["y"] = as_labels(parts[-1], self.vocab, self.target)[0]
+        _check_lengths(columns)
+        return TensorDataset(*columns.values())
+
+    def target_for(self, loss_func: Any = None) -> Target:
+        """The kind of target: `target` if it was given, else what the labels and the loss say."""
+        if self.target is not None or not self.has_data:
+            return self.target or Target(self.vocab)
+        train = self.train
+
+        def labels(n: int) -> Any:
+            return split_batch(train.first(n), train.labelled)[1]
+
+        def more() -> Tensor:
+            at_hand = type(train.dataset) is TensorDataset and not train.tfms
+            return train.dataset.tensors[-1] if at_hand else labels(1024)  # type: ignore[no-any-return]
+
+        self._setting.inferred = infer_target(labels(1), more, loss_func, self.vocab)
+        return self._setting.inferred
+
+    def one_batch(self) -> Any:
+        """A training batch, as iterating `train` gives it."""
+        for batch in self.train:
+            return batch
+        raise ValueError(EMPTY)
+
+    def show_batch(self, max_n: int = 9) -> Figure:
+        """Draw training items, augmented and denormalized, with their targets."""
+        from learnkit.data.results import batch_figure
+
+        return batch_figure(self, max_n)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(train={self._train}, valid={self._valid})"
+
+
+_NO_DATA: Any = object()
+
+
+def _vocab_and_target(vocab: Iterable[Any] | None, target: Target | None) -> tuple[list[Any] | None, Target | None]:
+    names = None if vocab is None else as_vocab(vocab)
+    if target is None:
+        return names, None
+    if not isinstance(target, Target):
+        raise TypeError(f"target must be an object such as Category(), Mask() or Number(), not {target!r}.")
+    if names is not None and target.vocab is None:
+        target = copy.copy(target)
+        target.vocab = names
+    if names is not None and names != target.vocab:
+        raise ValueError("vocab differs from the target's vocabulary. Give it only once.")
+    return target.vocab, target
+
+
+def _check_lengths(columns: Mapping[str, Tensor]) -> None:
+    lengths = {name: len(values) if values.ndim else 0 for name, values in columns.items()}
+    if len(set(lengths.values())) > 1 or 0 in lengths.values():
+        found = ", ".join(f"{name} has {n}" for name, n in lengths.items())
+        raise ValueError(f"Inputs and targets need the same number of rows, and at least one, but {found}.")
+
+
+def _listed(items: Any) -> list[Any]:
+    return [row for _, row in items.iterrows()] if hasattr(items, "iterrows") else list(items)

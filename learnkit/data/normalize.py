@@ -1,0 +1,174 @@
+"""Standardize inputs from exact statistics, whatever precision the model is in."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from learnkit.data.batches import to_half
+from learnkit.tree import map_tensors, tensors
+
+
+class Normalize:
+    """`(x - mean) / std`, for inputs only.
+
+        dls = DataLoaders.from_dsets(train, valid, normalize=Normalize([0.49, 0.48, 0.45], [0.25, 0.24, 0.26]))
+
+    A list of statistics runs along `axis` of the batch: by default the channels (axis 1), or else the last axis.
+    `input` is the position or key of the input to change: by default the first floating-point one. `others` are
+    the Normalize objects of further inputs.
+    """
+
+    def __init__(
+        self,
+        mean: Any,
+        std: Any,
+        axis: int | None = None,
+        input: int | str | None = None,
+        others: Sequence["Normalize"] = (),
+    ) -> None:
+        try:
+            stats = np.broadcast_arrays(_exact(mean), _exact(std))
+        except ValueError as error:
+            raise ValueError(f"Normalize needs one std for each mean, but got mean={mean} and std={std}.") from error
+        self._mean, self._std = (torch.from_numpy(stat.copy()) for stat in stats)
+        if not (self._mean.isfinite() & self._std.isfinite() & (self._std > 0)).all():
+            raise ValueError(f"Normalize needs a finite mean and a std above 0, but got mean={mean} and std={std}.")
+        self.axis, self.input, self.others = axis, input, tuple(others)
+        self._owner: Any = None
+        self._copies: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+
+    @classmethod
+    def from_data(cls, x: Tensor, input: int | str | None = None) -> "Normalize":
+        """The statistics of each column of a table, or each channel of images or signals. Rows are on axis 0."""
+        axis = _channel_axis(x.shape)
+        dims = [dim for dim in range(x.ndim) if axis is None or dim != axis % x.ndim]
+        # In pieces, since a float64 copy of uint8 images is eight times their size.
+        pieces = torch.split(x, max(1, 2**22 // max(1, x[0].numel())))
+        origin = x[0:1].cpu().double().amin(dims, keepdim=True)  # So that a constant column has a std of exactly 0.
+        count = x.numel() // origin.numel()
+        mean = origin + sum((piece.cpu().double() - origin).sum(dims, keepdim=True) for piece in pieces) / count
+        squares = sum((piece.cpu().double() - mean).square().sum(dims, keepdim=True) for piece in pieces)
+        std = (torch.as_tensor(squares) / count).sqrt()
+        return cls(mean.flatten(), std.where(std > 0, 1.0).flatten(), axis, input)
+
+    @property
+    def mean(self) -> Tensor:
+        """The mean in the learner's current precision. `x` is always normalized with the exact one."""
+        return self._shown(self._mean)
+
+    @property
+    def std(self) -> Tensor:
+        return self._shown(self._std)
+
+    def _shown(self, stat: Tensor) -> Tensor:
+        shown = stat.float().to(getattr(self._owner, "device", None))
+        dtype = getattr(self._owner, "dtype", None)
+        return to_half(shown, dtype) if dtype in (torch.float16, torch.bfloat16) else shown
+
+    def view(self, owner: Any) -> "Normalize":
+        """The same statistics, shown on `owner.device` in `owner.dtype`."""
+        view = copy.copy(self)
+        view._owner, view.others = owner, tuple(other.view(owner) for other in self.others)
+        return view
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Normalize one tensor. The result is fp32, or float64 if `x` is."""
+        wide = _widen(x)
+        mean, std = self._stats_for(wide)
+        result = (wide - mean) / std
+        return result if x.dtype == torch.float64 else result.float()
+
+    def decode(self, x: Tensor) -> Tensor:
+        """Undo the normalization of a batch or of one item. The result is fp32, or float64 if `x` is."""
+        x = _widen(x)
+        mean, std = self._stats_for(x)
+        return x * std + mean
+
+    def encode_inputs(self, inputs: Any) -> Any:
+        """Normalize the right ones among a batch's inputs, a tuple or a Mapping."""
+        for step in (self, *self.others):
+            inputs = step._apply(step, inputs)
+        return inputs
+
+    def decode_inputs(self, inputs: Any) -> Any:
+        for step in (self, *self.others):
+            inputs = step._apply(step.decode, inputs)
+        return inputs
+
+    def _apply(self, f: Any, inputs: Any) -> Any:
+        if self.input is None:
+            found = tensors(inputs)
+            chosen = next((t for t in found if t.is_floating_point()), found[0] if found else None)
+            return map_tensors(lambda t: f(t) if t is chosen else t, inputs)
+        keys = list(inputs) if isinstance(inputs, Mapping) else list(range(len(inputs)))
+        if self.input not in keys:
+            raise ValueError(f"Normalize is set for input {self.input!r}, but the batch's inputs are {keys}.")
+        parts = {key: f(inputs[key]) if key == self.input else inputs[key] for key in keys}
+        return parts if isinstance(inputs, Mapping) else tuple(parts.values())
+
+    def _stats_for(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        shape = self._shape_for(x.shape)
+        key = (x.device, x.dtype, shape)
+        if key in self._copies:
+            return self._copies[key]
+        with torch.inference_mode(False):  # The copies outlive this call, and autograd refuses inference tensors.
+            mean, std = (stat.to(x.dtype).to(x.device).reshape(shape) for stat in (self._mean, self._std))
+        if type(mean) is Tensor and not torch.compiler.is_compiling():
+            self._copies[key] = mean, std
+        return mean, std
+
+    def _shape_for(self, shape: torch.Size) -> tuple[int, ...]:
+        n, ndim = self._mean.numel(), len(shape)
+        if n == 1 or self._mean.ndim > 1:
+            return () if n == 1 else tuple(self._mean.shape)
+        if self.axis is None and ndim == 3 and shape[1] == shape[2] == n:
+            raise ValueError(f"Normalize's {n} statistics fit two axes of a {tuple(shape)} batch. Pass axis=1 or -1.")
+        # Axis 0 is for one image, which has no batch axis.
+        for axis in (1, -1, *[0] * (ndim == 3)) if self.axis is None else (self.axis,):
+            if -ndim <= axis < ndim and shape[axis] == n:
+                return (n, *[1] * (ndim - 1 - axis % ndim))
+        raise ValueError(
+            f"Normalize has statistics for {n} channels or columns, but the input has shape {tuple(shape)}. "
+            "Give it one mean and std for each, or say where they are with axis=."
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        stats = {"mean": self._mean.tolist(), "std": self._std.tolist(), "axis": self.axis, "input": self.input}
+        return {**stats, "others": [other.to_json() for other in self.others]}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Normalize":
+        others = [cls.from_json(other) for other in data.get("others", ())]
+        return cls(data["mean"], data["std"], data.get("axis"), data.get("input"), others)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_copies": {}}
+
+    def __repr__(self) -> str:
+        mean, std = (
+            np.array2string(s.numpy(), precision=4, separator=", ", threshold=12) for s in (self._mean, self._std)
+        )
+        return f"Normalize(mean={mean}, std={std})"
+
+
+def _exact(stat: Any) -> Any:
+    return np.asarray(stat.detach().cpu().double() if isinstance(stat, Tensor) else stat, dtype=np.float64)
+
+
+def _widen(x: Tensor) -> Tensor:
+    if x.dtype in (torch.float32, torch.float64):
+        return x
+    return x.double() if x.element_size() > 2 and not x.is_mps else x.float()
+
+
+def _channel_axis(shape: torch.Size) -> int | None:
+    """Counted from the end, so that it fits a single item too. None asks for one statistic over everything."""
+    if len(shape) == 1 or (len(shape) == 3 and shape[1] == shape[2]):
+        return None
+    if len(shape) == 3:
+        return -2 if shape[1] < shape[2] else -1
+    return -1 if shape[-1] <= 4 < shape[1] else 1 - len(shape)

@@ -1,0 +1,154 @@
+"""Where a Loader's batches come from. The base class reads any re-iterable of batches."""
+
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from learnkit.data.seeds import draw_seed, seeded
+from learnkit.tree import count_rows, map_tensors, take_rows, tensors
+
+EMPTY = "The loader has no batches. Check that its data is not empty and, with drop_last=True, fills a batch."
+
+
+class Source:
+    """Batches on the host, as an iterable yields them."""
+
+    augments = False
+    """Whether `augmented()` differs from `ordered()`."""
+
+    def __init__(self, iterable: Iterable[Any]) -> None:
+        self.iterable = iterable
+        self._peeked: list[Any] = []
+
+    @property
+    def dataset(self) -> Any:
+        return getattr(self.iterable, "dataset", None)
+
+    @property
+    def bs(self) -> int | None:
+        if isinstance(self.iterable, Sequence) and self.iterable:
+            return count_rows(self.iterable[0])
+        return getattr(self.iterable, "batch_size", None)
+
+    @property
+    def n_batches(self) -> int | None:
+        return length(self.iterable)
+
+    @property
+    def n_items(self) -> int | None:
+        return sum(map(count_rows, self.iterable)) if isinstance(self.iterable, (list, tuple)) else None
+
+    def draw_seed(self) -> int:
+        return draw_seed()
+
+    def batches(self, skip: int = 0, seed: int | None = None, pin: bool = False) -> Iterator[Any]:
+        batches = iter(self.iterable)
+        if self._peeked:
+            batches = chain([self._peeked.pop()], batches)
+        for _ in islice(batches, skip):
+            pass
+        return batches
+
+    def ordered(self) -> "Source":
+        return self
+
+    def augmented(self) -> "Source":
+        return self.ordered()
+
+    def generators(self) -> list[torch.Generator]:
+        return []
+
+    def first(self, n: int) -> Any:
+        with seeded(0, self.generators()):
+            batches = iter(self.iterable)
+            batch = self._peeked[0] if self._peeked else next(batches, None)
+            if batch is None:
+                raise ValueError(EMPTY)
+            if iter(self.iterable) is batches:  # A stream that does not start again would lose the batch.
+                self._peeked = [batch]
+        return take_rows(batch, slice(n))
+
+    def take(self, indices: Sequence[int]) -> Any:
+        rows: dict[int, Any] = {}
+        wanted, start = set(indices), 0
+        with seeded(0, self.generators()):
+            for batch in self.batches():
+                stop = start + count_rows(batch)
+                for i in wanted.intersection(range(start, stop)):
+                    rows[i] = map_tensors(torch.clone, take_rows(batch, slice(i - start, i - start + 1)))
+                start = stop
+                if len(rows) == len(wanted):
+                    return _concatenate([rows[i] for i in indices])
+        raise IndexError(f"There is no item {min(wanted - set(rows))}: the loader has {start} items.")
+
+    def shard(self, rank: int, world: int, training: bool) -> "Source":
+        if not training:
+            return _Dealt(self.ordered(), rank, world, None)
+        if not isinstance(self.iterable, Sequence):
+            raise ValueError(
+                f"The training loader ({type(self.iterable).__name__}) cannot be sharded across {world} processes: "
+                "it is a stream, so they could not agree on its order or its length. Use a dataset with "
+                "__getitem__ and __len__, in DataLoaders.from_dsets or a torch DataLoader."
+            )
+        check_enough(len(self.iterable), world, "batches")
+        return _Dealt(self, rank, world, len(self.iterable) // world * world)
+
+
+class _Dealt(Source):
+    """Every `world`-th batch of a source that can only be read from its start."""
+
+    def __init__(self, whole: Source, rank: int, world: int, stop: int | None) -> None:
+        super().__init__(whole.iterable)
+        self.whole, self.share = whole, (rank, stop, world)
+
+    @property
+    def n_batches(self) -> int | None:
+        total = self.whole.n_batches
+        return None if total is None else len(range(total)[slice(*self.share)])
+
+    def batches(self, skip: int = 0, seed: int | None = None, pin: bool = False) -> Iterator[Any]:
+        # An iterable may shuffle as it starts, and must do so alike in every process.
+        with seeded(0):
+            batches = self.whole.batches()
+            head = list(islice(batches, 1))
+        share = islice(chain(head, batches), *self.share)
+        for _ in islice(share, skip):
+            pass
+        return share
+
+
+def length(iterable: object) -> int | None:
+    try:
+        return len(iterable) if isinstance(iterable, Sized) else None
+    except (TypeError, NotImplementedError):  # A torch DataLoader has __len__ even when its dataset has none.
+        return None
+
+
+def check_enough(n: int, world: int, what: str) -> None:
+    if n < world:
+        raise ValueError(f"{n} training {what} cannot be sharded across {world} processes. Start fewer processes.")
+
+
+def check_indices(indices: Sequence[int], n: int) -> None:
+    for index in indices:
+        if not 0 <= index < n:
+            raise IndexError(f"There is no item {index}: the loader has {n} items.")
+
+
+def rows_to_train_on(n: int, bs: int, world: int) -> int:
+    """How many of `n` rows fill batches that leave no process with a last batch of one row, which BatchNorm refuses."""
+    tail = n % (bs * world)
+    return n - tail if tail < min(bs, 2) * world and n > tail else n
+
+
+def _concatenate(batches: list[Any]) -> Any:
+    try:
+        columns = iter([column.flatten(0, 1) for column in default_collate([tensors(batch) for batch in batches])])
+    except RuntimeError as error:
+        raise ValueError(
+            "These items come from batches of different shapes and cannot be joined. Use a torch DataLoader."
+        ) from error
+    return map_tensors(lambda _: next(columns), batches[0])

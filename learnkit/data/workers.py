@@ -1,0 +1,104 @@
+"""Read batches in other processes, in notebooks and in scripts with no `__main__` guard too."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from types import ModuleType
+from typing import Any, Literal
+
+import torch
+from torch.utils.data import DataLoader
+
+NumWorkers = int | Literal["auto"]
+
+
+class Workers:
+    """Runs `reader[job]` for a list of jobs, in order."""
+
+    def __init__(self, reader: Any, count: NumWorkers) -> None:
+        if count != "auto" and not (isinstance(count, int) and count >= 0):
+            raise ValueError(f'num_workers must be "auto" or a number from 0 up, not {count!r}.')
+        self.reader, self.count = reader, count
+        self._idle: DataLoader[Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Workers, (self.reader, self.count)
+
+    def read(self, jobs: list[Any], pin: bool) -> Iterator[Any]:
+        count = self._choose(len(jobs))
+        if not count:
+            return (self.reader[job] for job in jobs)
+        return self._read_in_workers(jobs, count, pin)
+
+    def _choose(self, n_jobs: int) -> int:
+        if self.count != "auto":
+            return min(self.count, n_jobs)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        count = min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1, n_jobs // 4)
+        if count <= 0 or multiprocessing.current_process().daemon:
+            return 0
+        return count if _start_method() == "fork" or self._stands_alone else 0
+
+    @cached_property
+    def _stands_alone(self) -> bool:
+        """Whether a fresh process can rebuild the reader without running the user's script or notebook."""
+        try:
+            return b"__main__" not in pickle.dumps(self.reader)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return False
+
+    def _read_in_workers(self, jobs: list[Any], count: int, pin: bool) -> Iterator[Any]:
+        # Forking is quick, and sees edits to the dataset. Other workers take seconds to start, so they are kept, but
+        # only after a whole pass, and never shared by two passes.
+        method = _start_method()
+        loader, self._idle = self._idle, None
+        if loader is None or loader.num_workers < count:
+            loader = DataLoader(
+                self.reader,
+                batch_size=None,
+                sampler=[],
+                num_workers=count,
+                collate_fn=_as_is,
+                pin_memory=pin,
+                worker_init_fn=_ignore_interrupts,
+                multiprocessing_context=method,
+                generator=torch.Generator(),
+                persistent_workers=method != "fork",
+            )
+        loader.sampler[:] = jobs  # type: ignore[index]
+        with _main_hidden() if method != "fork" and self._stands_alone else nullcontext():
+            batches = iter(loader)
+        try:
+            yield from batches
+            self._idle = loader if loader.persistent_workers else None
+        finally:
+            del batches, loader  # A notebook keeps the traceback, which would keep the workers.
+
+
+def _start_method() -> str:
+    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+
+
+@contextmanager
+def _main_hidden() -> Iterator[None]:
+    """A spawned process first runs the main script, which without a guard would start to train."""
+    main = sys.modules["__main__"]
+    try:
+        sys.modules["__main__"] = ModuleType("__main__")
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+def _ignore_interrupts(worker: int) -> None:
+    # Ctrl-C goes to the whole process group; the main process decides what ends.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _as_is(batch: Any) -> Any:
+    return batch
