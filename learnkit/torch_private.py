@@ -138,3 +138,8 @@ def scale_each(targets: list[torch.Tensor], factor: float) -> None:
 def scale_and_check(targets: list[torch.Tensor], factor: torch.Tensor, alarm: torch.Tensor) -> None:
     """Multiply dense real tensors of one dtype by `factor` in one pass, and set `alarm` to 1 if any is not finite."""
     torch._amp_foreach_non_finite_check_and_unscale_(targets, alarm, factor)
+
+
+def unwatched() -> Any:
+    """A block whose torch calls no `TorchFunctionMode` sees."""
+    return torch._C.DisableTorchFunction()
