@@ -5,10 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from learnkit.torch_private import Kernel, hide_from_compiler, stock_kernel
-from learnkit.tree import cast_floats
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -19,9 +17,27 @@ BLOCK = 1 << 19
 # For ops that mix half and fp32 tensors: the argument that gives each output its dtype, or None for fp32.
 OUTPUTS_LIKE: dict[str, tuple[int | None, ...]] = {
     "native_layer_norm_backward": (1, 5, 6),
-    "native_group_norm_backward": (1, 4, 4),
     "_scaled_dot_product_flash_attention_for_cpu": (0, None),
     "_scaled_dot_product_flash_attention_for_cpu_backward": (1, 2, 3),
+}
+
+
+def _one_row(*args: Tensor) -> bool:
+    """A linear layer on a single item, for which torch has a quick half kernel that adds up in fp32."""
+    a, b = args[-2:]
+    return a.shape[:-1] == (1,) and a.is_contiguous() and b.ndim == 2 and b.stride(0) == 1
+
+
+def _overwrites(target: Tensor, indices: Any, values: Tensor, accumulate: bool = False, *rest: Any) -> bool:
+    return not accumulate
+
+
+# Given an op's arguments: whether widening would gain nothing.
+NEEDLESS: dict[str, Callable[..., bool]] = {
+    "mm": _one_row,
+    "addmm": _one_row,
+    "_index_put_impl_": _overwrites,
+    "put_": _overwrites,
 }
 
 
@@ -31,13 +47,14 @@ def widened(op: str, dtypes: Collection[torch.dtype]) -> Kernel:
     functional = op.removesuffix(".out")
     compute = _product(functional) if functional in ("mm", "addmm") else _whole(functional)
     in_place, mixes_dtypes = op.endswith("_"), op in OUTPUTS_LIKE
+    needless = NEEDLESS.get(functional)
 
     @hide_from_compiler
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         dtype = args[0].dtype
-        if dtype not in dtypes or (not mixes_dtypes and _has_other_floats(dtype, *args, *kwargs.values())):
+        if dtype not in dtypes or (needless and needless(*args)):
             return stock(keys, *args, **kwargs)
-        if op == "_index_put_impl_" and not any(args[3:4]):  # Without `accumulate` nothing is added up.
+        if not mixes_dtypes and _has_other_floats(dtype, *args, *kwargs.values()):
             return stock(keys, *args, **kwargs)
         out = kwargs.pop("out", None)
         result = compute(keys, *args, **kwargs)
@@ -76,7 +93,7 @@ def _product(op: str) -> Kernel:
 
     def compute(keys: Any, *args: Tensor, **kwargs: Any) -> Any:
         *bias, a, b = args
-        if a.ndim != 2 or b.ndim != 2:
+        if a.ndim != 2 or b.ndim != 2 or a.shape[1] != len(b):
             return whole(keys, *args, **kwargs)
         (m, k), n = a.shape, b.shape[1]
         step = max(BLOCK // max(k, min(m, n), 1), 256)
@@ -92,31 +109,3 @@ def _product(op: str) -> Kernel:
         return out
 
     return compute
-
-
-def recurrent(op: str) -> Kernel:
-    """The autocast kernel for a recurrent layer: the whole sequence runs in fp32, and again in backward.
-
-    Step by step in half, the weights would be widened at each step and their gradients added up in half.
-    """
-    stock = stock_kernel(op)
-    weights_at = 3 if op.endswith(".data") else 2
-
-    @hide_from_compiler
-    def kernel(keys: Any, *args: Any) -> Any:
-        dtype = args[weights_at][0].dtype
-        if dtype not in HALVES:
-            return stock(keys, *args)
-        with torch.autocast("cpu", enabled=False):
-            return cast_floats(_recomputed(lambda *wide: stock(keys, *wide), *args), dtype)
-
-    return kernel
-
-
-def _recomputed(f: Callable[..., Any], *args: Any) -> Any:
-    """`f` in fp32, saving only its half arguments for backward."""
-
-    def run(*args: Any) -> Any:
-        return f(*cast_floats(args, torch.float32))
-
-    return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
