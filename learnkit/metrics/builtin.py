@@ -42,6 +42,7 @@ class TopKAccuracy(Accuracy):
     k: int = 5
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.k < 1:
             raise ValueError(f"top_k_accuracy needs a k of at least 1, not {self.k}.")
 
@@ -68,6 +69,7 @@ class _PerClass(ClassMetric):
     _zero_over_zero: ClassVar[float] = 0.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.average not in get_args(Average):
             raise ValueError(f"{type(self).__name__} takes an average of {get_args(Average)}, not {self.average!r}.")
 

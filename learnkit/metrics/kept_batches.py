@@ -10,7 +10,9 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from learnkit.metrics.tally import differ_in_unit_axes
 from learnkit.tree import count_rows, map_tensors, tensors
 
 LIMIT_MB = 256
@@ -73,10 +75,8 @@ class KeptBatches:
 
     def _score(self, batches: list[Batch], why: str) -> None:
         rows = sum(count_rows((y, pred)) for pred, y in batches)
-        # Joined anew for each function, since one may write to its arguments.
-        self.chunks.append(
-            (rows, {name: as_number(name, f(*_join(batches))) for name, f in self.functions.items()}, why)
-        )
+        scores = {name: as_number(name, _call(f, batches)) for name, f in self.functions.items()}
+        self.chunks.append((rows, scores, why))
 
     def _warn(self, why: str) -> None:
         names = [name for name, f in self.functions.items() if not any(f is other for other in _warned)]
@@ -95,6 +95,35 @@ def as_number(name: str, value: Any) -> float:
     except (TypeError, ValueError, RuntimeError) as error:
         found = f"values of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
         raise TypeError(f"The metric {name} must return one number, but returned {found}.") from error
+
+
+def _call(f: Function, batches: list[Batch]) -> Any:
+    """Call `f` on a copy of its own, since it may write to it. Predictions (N, 1) never broadcast against (N,).
+
+    Reshaping up front would break the functions that line the two up themselves, some of them silently.
+    """
+    pred, y = _join(batches)
+    if not differ_in_unit_axes(pred, y):
+        return f(pred, y)
+    with suppress(_WouldBroadcast), _WatchShapes({pred.shape, y.shape}):
+        return f(pred, y)
+    shape = min(pred.shape, y.shape, key=len)
+    return f(*(t.reshape(shape) for t in _join(batches)))
+
+
+class _WouldBroadcast(Exception):
+    """A function combined tensors of the predictions' shape and of the targets'."""
+
+
+class _WatchShapes(TorchFunctionMode):
+    def __init__(self, shapes: set[torch.Size]) -> None:
+        self.shapes = shapes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        met = {arg.shape for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, Tensor)}
+        if met >= self.shapes and func not in (Tensor.view_as, Tensor.reshape_as, Tensor.type_as, Tensor.to):
+            raise _WouldBroadcast
+        return func(*args, **kwargs or {})
 
 
 class _NotRows(Exception):

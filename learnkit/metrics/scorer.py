@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from learnkit.metrics.kept_batches import KeptBatches, as_number
-from learnkit.metrics.tally import Metric, Tally, main_output
+from learnkit.metrics.tally import Metric, Tally, differ_in_unit_axes, main_output
 from learnkit.tree import map_tensors
 
 RESERVED = ("epoch", "train_loss", "valid_loss", "time")
@@ -23,18 +23,22 @@ RESERVED = ("epoch", "train_loss", "valid_loss", "time")
 class Scorer:
     """Scores one pass: `update` with each batch, then read `result()`.
 
-    `metrics` is a metric, a sequence of them or a dict from names to them. Built-in class metrics leave out the
-    targets that equal `ignore_index`.
+    `metrics` is a metric, a sequence of them or a dict from names to them. `ignore_index`, `axis` and `sigmoid` are
+    what is known of the data and the loss; they stand in for the options that a built-in class metric leaves unset.
     """
 
-    def __init__(self, metrics: Any, ignore_index: int | None = None) -> None:
+    def __init__(
+        self, metrics: Any, ignore_index: int | None = None, *, axis: int | None = None, sigmoid: bool | None = None
+    ) -> None:
         named = _named([(name, _resolved(metric)) for name, metric in _listed(metrics)])
         self.names = list(named)
         self._parts: list[_Tallied | _TorchMetric | KeptBatches] = []
         functions = {}
+        known: dict[str, Any] = {"ignore_index": ignore_index, "axis": axis, "sigmoid": sigmoid}
         for name, metric in named.items():
             if isinstance(metric, Metric):
-                self._parts.append(_Tallied(name, metric, ignore_index))
+                unset = {option: value for option, value in known.items() if getattr(metric, option, 0) is None}
+                self._parts.append(_Tallied(name, dataclasses.replace(metric, **unset)))
             elif all(hasattr(metric, method) for method in ("update", "compute", "reset", "metric_state")):
                 self._parts.append(_TorchMetric(name, metric))
             else:
@@ -60,11 +64,8 @@ class Scorer:
 
 
 class _Tallied:
-    def __init__(self, name: str, metric: Metric, ignore_index: int | None) -> None:
-        self.name = name
-        self.metric = (
-            metric if metric.ignore_index is not None else dataclasses.replace(metric, ignore_index=ignore_index)
-        )
+    def __init__(self, name: str, metric: Metric) -> None:
+        self.name, self.metric = name, metric
         self.total: Tally | None = None
 
     def update(self, pred: Any, y: Any) -> None:
@@ -96,8 +97,7 @@ class _TorchMetric:
             self.metric.to(self.device)
         y = map_tensors(lambda t: t.to(self.device), y)
         if isinstance(y, Tensor):
-            same_values = output.ndim != y.ndim and output.squeeze().shape == y.squeeze().shape
-            pred = output.reshape(y.shape) if same_values else output
+            pred = output.reshape(y.shape) if differ_in_unit_axes(output, y) else output
         self.metric.update(pred, y)
 
     def state(self) -> Any:

@@ -42,7 +42,6 @@ class Metric(ABC):
     """A metric whose value follows from sums over the items. Its fields are its options."""
 
     name: ClassVar[str]
-    ignore_index: int | None = None
 
     def __call__(self, pred: Any, y: Any, **options: Any) -> Tensor:
         metric = dataclasses.replace(self, **options)
@@ -74,7 +73,7 @@ class Metric(ABC):
 
     def _paired(self, pred: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """Flat predictions and targets, whose shapes may differ only in axes of length one."""
-        if len(pred) != len(y) or pred.squeeze().shape != y.squeeze().shape:
+        if pred.squeeze().shape != y.squeeze().shape:
             raise ValueError(
                 f"{self.name} needs one target for each predicted value, but the predictions have shape "
                 f"{tuple(pred.shape)} and the targets {tuple(y.shape)}."
@@ -86,9 +85,14 @@ class Metric(ABC):
 class ClassMetric(Metric):
     """A metric of predicted classes. `thresh` and `sigmoid` apply to models with one output for two classes."""
 
+    ignore_index: int | None = None
     axis: int | None = None
     thresh: float = 0.5
     sigmoid: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.thresh <= 1 and self.sigmoid is not False:
+            raise ValueError(f"thresh is a probability, not {self.thresh}. To cut raw outputs, pass sigmoid=False too.")
 
     def finish(self, tally: Tally) -> float:
         counts = self.counts(tally)
@@ -156,6 +160,12 @@ class ClassMetric(Metric):
             yield "logits", torch.cat([cut.logit(), outputs], 1), 0
 
 
+def differ_in_unit_axes(pred: Any, y: Any) -> bool:
+    """Whether these are tensors such as (N, 1) and (N,): one target a value, which would broadcast to all pairs."""
+    both = isinstance(pred, Tensor) and isinstance(y, Tensor)
+    return both and pred.ndim != y.ndim and pred.squeeze().shape == y.squeeze().shape
+
+
 def read_labels(y: Tensor, n_classes: int, ignore_index: int | None) -> tuple[Tensor, Tensor, Tensor]:
     """Targets as valid indices, which of them count, and how many are neither a class nor to be ignored."""
     whole = y.long()
@@ -168,4 +178,4 @@ def read_labels(y: Tensor, n_classes: int, ignore_index: int | None) -> tuple[Te
 
 def count_values(index: Tensor, where: Tensor, size: int) -> Tensor:
     """How often each of `range(size)` occurs in `index[where]`. Masking and `bincount` would wait for the device."""
-    return index.new_zeros(size).scatter_add_(0, index, where.long())
+    return index.new_zeros(size, dtype=torch.int32).scatter_add_(0, index, where.int()).long()
