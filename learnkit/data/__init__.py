@@ -20,7 +20,8 @@ To build loaders for a new kind of file, such as images:
 - If `preprocess.pixels` is true, uint8 inputs cross to the device as they are, and are divided by 255 there, then
   transformed and normalized. uint8 targets become int64 there, or 0..1 for a `Picture`.
 - `predict` and `test_dl` pass raw items through `preprocess`; with a `to_json()` it can be exported. `test_dl` takes
-  over the validation loader's `augment` and workers. For more, subclass DataLoaders (a view keeps the class) and have
+  over the validation loader's `augment` and workers, and collates with `preprocess.collate` if there is one.
+  For more, subclass DataLoaders (a view keeps the class) and have
   `test_dl` return `self.adopt(Loader.from_dataset(...))`.
 """
 

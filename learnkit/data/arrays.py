@@ -1,5 +1,6 @@
 """Tensors from the arrays and tables that users hold, with errors that name the column."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -147,3 +148,10 @@ def split_rows(n: int, valid_pct: float, seed: int | None) -> tuple[Tensor, Tens
     # numpy promises that this generator's stream never changes.
     order = torch.from_numpy(np.random.RandomState(seed).permutation(n))
     return order[n_valid:].sort().values, order[:n_valid].sort().values
+
+
+def check_lengths(columns: Mapping[str, Tensor]) -> None:
+    lengths = {name: len(values) if values.ndim else 0 for name, values in columns.items()}
+    if len(set(lengths.values())) > 1 or 0 in lengths.values():
+        found = ", ".join(f"{name} has {n}" for name, n in lengths.items())
+        raise ValueError(f"Inputs and targets need the same number of rows, and at least one, but {found}.")

@@ -73,6 +73,10 @@ class Indexed(Source):
         return self.data
 
     @property
+    def collate(self) -> Callable[[list[Any]], Any] | None:
+        return self.workers.reader.collate if self.workers else None
+
+    @property
     def bs(self) -> int:
         return self.size
 

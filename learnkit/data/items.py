@@ -10,7 +10,6 @@ from torch import Tensor
 
 from learnkit.data.arrays import as_tensor, check_finite, column_names
 from learnkit.data.batches import split_batch
-from learnkit.data.targets import Target
 from learnkit.tree import map_tensors
 
 _ASK = "Pass the item as the training data gives it, or pass preprocess= (item -> tensor) to the DataLoaders."
@@ -142,36 +141,3 @@ def prepare_item(preprocess: Callable[[Any], Any], item: Any) -> Any:
 def add_batch_axis(inputs: Any) -> Any:
     # A copy, so that a transform or a model that works in place cannot reach the user's item.
     return map_tensors(lambda t: t[None].clone(), inputs)
-
-
-@dataclass
-class Items:
-    """A dataset of raw items, preprocessed as they are read. With a `target`, each item ends with its label."""
-
-    items: Any
-    preprocess: Callable[[Any], Any]
-    target: Target | None
-    n_inputs: int | None
-
-    def __len__(self) -> int:
-        return len(self.items)
-
-    def __getitem__(self, index: int) -> Any:
-        item, label = self.items[index], None
-        if isinstance(item, Mapping):
-            label = split_batch(item)[1]
-        elif isinstance(item, (tuple, list)) and len(item) > 1 and (self.target or self._ends_with_label(item)):
-            item, label = item[0] if len(item) == 2 else tuple(item[:-1]), item[-1]
-        if self.target is not None and label is None:
-            raise ValueError(f"Item {index} has no label. With with_labels=True, pass (item, label) pairs.")
-        inputs = prepare_item(self.preprocess, item)
-        if self.target is None:
-            return inputs
-        label = self.target.encode(label)
-        label = label if isinstance(label, (int, float)) else as_tensor(label, f"The label of item {index}")
-        return {**inputs, "labels": label} if isinstance(inputs, Mapping) else (*inputs, label)
-
-    def _ends_with_label(self, item: Sequence[Any]) -> bool:
-        """A labelled dataset may serve as a test set."""
-        longer = self.n_inputs is not None and len(item) == self.n_inputs + 1
-        return longer and isinstance(item, tuple) and not all(isinstance(x, (int, float)) for x in item)

@@ -237,7 +237,7 @@ class Loader:
         """Every item once, in item order, with the training augmentation and the training loader's transforms."""
         loader = self._over(self.source.augmented())
         if self.setting.train_tfms:
-            loader.tfms = self.setting.train_tfms
+            loader.tfms = list(self.setting.train_tfms)
         return loader
 
     def shard(self, rank: int, world: int, training: bool) -> "Loader":
@@ -258,7 +258,7 @@ class Loader:
 
     def _over(self, source: Source) -> "Loader":
         loader = copy.copy(self)
-        loader.source = source
+        loader.source, loader.tfms = source, list(self.tfms)
         return loader
 
     def within(self, setting: Setting) -> "Loader":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from learnkit.data.arrays import as_labels, as_tensor, check_finite, column_names, split_rows
+from learnkit.data.arrays import as_labels, as_tensor, check_finite, check_lengths, column_names, split_rows
 from learnkit.data.batches import as_batch, split_batch
 from learnkit.data.infer import infer_target
-from learnkit.data.items import ArrayItem, Input, Items, add_batch_axis, prepare_item
+from learnkit.data.items import ArrayItem, Input, add_batch_axis, prepare_item
 from learnkit.data.loader import Loader, Setting
+from learnkit.data.new_items import collation_changes_values, items_loader, unknown_preprocess
 from learnkit.data.normalize import Normalize
 from learnkit.data.sources import EMPTY
-from learnkit.data.targets import Category, Target, as_vocab
+from learnkit.data.targets import Target, as_vocab
 from learnkit.data.workers import NumWorkers
 
 if TYPE_CHECKING:
@@ -111,7 +112,7 @@ class DataLoaders:
         xs = {name: as_tensor(part, name) for name, part in given.items()}
         names, target = _vocab_and_target(vocab, target)
         labels, target = as_labels(y, names, target)
-        _check_lengths({**xs, "y": labels})
+        check_lengths({**xs, "y": labels})
         for name, part in xs.items():
             check_finite(part, name, column_names(given[name]))
         train, valid = (
@@ -192,7 +193,7 @@ class DataLoaders:
             return loader.within(replace(own, owner=owner, normalize=normalize, inferred=self._setting.inferred))
         loader = loader.within(self._setting)
         if self._valid is not None and not loader.tfms:
-            loader.tfms = self._valid.tfms
+            loader.tfms = list(self._valid.tfms)
         if self.has_data:
             loader.n_inputs = self._count_inputs
         return loader
@@ -211,8 +212,11 @@ class DataLoaders:
         """`preprocess`, or with none given, a check that an item is like the training items."""
         if self.preprocess is not None:
             return self.preprocess  # type: ignore[no-any-return]
+        if not self.has_data:
+            return ArrayItem()
         if "preprocess" not in self._sample:
-            self._sample["preprocess"] = ArrayItem.like(self._inputs()) if self.has_data else ArrayItem()
+            unknown = collation_changes_values(self.train)
+            self._sample["preprocess"] = unknown_preprocess if unknown else ArrayItem.like(self._inputs())
         return self._sample["preprocess"]  # type: ignore[no-any-return]
 
     def item_batch(self, item: Any) -> Any:
@@ -228,38 +232,8 @@ class DataLoaders:
         """
         if isinstance(items, (DataLoader, Loader)):
             return self.adopt(items).ordered()
-        if isinstance(items, (str, bytes, Mapping)) or (
-            not isinstance(items, Iterable) and not hasattr(items, "__len__")
-        ):
-            raise TypeError(f"test_dl takes a list or an array of items, not one {type(items).__name__}.")
-        like = self._valid or self._train
-        preprocess, reader = self.item_preprocess(), like and getattr(like.source, "workers", None)
-        parts = items if isinstance(items, tuple) else (items,)
-        if isinstance(preprocess, ArrayItem) and parts and all(hasattr(x, "__array__") for x in parts[:1]):
-            dataset: Any = self._test_arrays(parts, preprocess, with_labels)
-        else:
-            items = items if hasattr(items, "__getitem__") and not hasattr(items, "iloc") else _listed(items)
-            target = (self.target or (Category(self.vocab) if self.vocab else Target())) if with_labels else None
-            dataset = Items(items, preprocess, target, self._count_inputs() if self.has_data else None)
-        if not len(dataset):
-            raise ValueError("test_dl was given no items.")
-        loader = Loader.from_dataset(
-            dataset,
-            bs or (like and like.bs) or 64,
-            augment=reader.reader.augment if reader else None,
-            num_workers=reader.count if reader else "auto" if self._setting.pixels else 0,
-            labelled=with_labels,
-        )
-        return self.adopt(loader)
-
-    def _test_arrays(self, parts: tuple[Any, ...], preprocess: ArrayItem, with_labels: bool) -> TensorDataset:
-        if with_labels and len(parts) < 2:
-            raise ValueError("With with_labels=True, pass the labels too: test_dl((x, y), with_labels=True).")
-        columns = {f"x[{i}]": x for i, x in enumerate(preprocess.many(parts[:-1] if with_labels else parts))}
-        if with_labels:
-            columns["y"] = as_labels(parts[-1], self.vocab, self.target)[0]
-        _check_lengths(columns)
-        return TensorDataset(*columns.values())
+        like, n_inputs = self._valid or self._train, self._count_inputs() if self.has_data else None
+        return self.adopt(items_loader(items, with_labels, bs, like, self._setting, self.item_preprocess(), n_inputs))
 
     def target_for(self, loss_func: Any = None) -> Target:
         """The kind of target: `target` if it was given, else what the labels and the loss say."""
@@ -308,14 +282,3 @@ def _vocab_and_target(vocab: Iterable[Any] | None, target: Target | None) -> tup
     if names is not None and names != target.vocab:
         raise ValueError("vocab differs from the target's vocabulary. Give it only once.")
     return target.vocab, target
-
-
-def _check_lengths(columns: Mapping[str, Tensor]) -> None:
-    lengths = {name: len(values) if values.ndim else 0 for name, values in columns.items()}
-    if len(set(lengths.values())) > 1 or 0 in lengths.values():
-        found = ", ".join(f"{name} has {n}" for name, n in lengths.items())
-        raise ValueError(f"Inputs and targets need the same number of rows, and at least one, but {found}.")
-
-
-def _listed(items: Any) -> list[Any]:
-    return [row for _, row in items.iterrows()] if hasattr(items, "iterrows") else list(items)

@@ -2,7 +2,7 @@
 
 import copy
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any
@@ -15,6 +15,7 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     WeightedRandomSampler,
+    default_collate,
 )
 
 from learnkit.data.seeds import draw_seed, mix, seeded
@@ -43,6 +44,11 @@ class _Torch(Source):
     @property
     def bs(self) -> int | None:
         return getattr(self.batcher, "batch_size", None)
+
+    @property
+    def collate(self) -> Callable[[list[Any]], Any] | None:
+        own = self.loader.batch_sampler is not None and self.loader.collate_fn is not default_collate
+        return self.loader.collate_fn if own else None
 
     def generators(self) -> list[torch.Generator]:
         holders = (self.loader, self.batcher, self.sampler, getattr(self.batcher, "sampler", None))

@@ -1,6 +1,6 @@
 """Where a Loader's batches come from. The base class reads any re-iterable of batches."""
 
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from itertools import chain, islice
 from typing import Any
 
@@ -26,6 +26,11 @@ class Source:
     @property
     def dataset(self) -> Any:
         return getattr(self.iterable, "dataset", None)
+
+    @property
+    def collate(self) -> Callable[[list[Any]], Any] | None:
+        """The user's own `collate_fn`, if there is one."""
+        return None
 
     @property
     def bs(self) -> int | None:

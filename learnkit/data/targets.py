@@ -1,6 +1,7 @@
 """Kinds of target. Each knows its usual loss, its activation, and how to put a prediction into words."""
 
 from collections.abc import Iterable, Mapping
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -102,7 +103,8 @@ class Category(Target):
         return [self._label_at(i) for i in index.tolist()] if index.ndim else self._label_at(int(index)), index
 
     def encode(self, label: Any) -> Any:
-        return self._index_of(label) if isinstance(label, str) else label
+        by_value = isinstance(label, Integral) and self.vocab and all(type(name) is int for name in self.vocab)
+        return self._index_of(label) if isinstance(label, str) or (by_value and label != self.ignore_index) else label
 
 
 class Mask(Category):

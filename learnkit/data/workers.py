@@ -5,14 +5,16 @@ import os
 import pickle
 import signal
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cached_property
 from types import ModuleType
 from typing import Any, Literal
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 NumWorkers = int | Literal["auto"]
 
@@ -59,7 +61,7 @@ class Workers:
         loader, self._idle = self._idle, None
         if loader is None or loader.num_workers < count:
             loader = DataLoader(
-                self.reader,
+                _Reporting(self.reader),
                 batch_size=None,
                 sampler=[],
                 num_workers=count,
@@ -74,10 +76,35 @@ class Workers:
         with _main_hidden() if method != "fork" and self._stands_alone else nullcontext():
             batches = iter(loader)
         try:
-            yield from batches
+            for batch in batches:
+                if isinstance(batch, _Failure):
+                    raise batch.error from RuntimeError(f"in a worker process:\n{batch.trace}")
+                yield batch
             self._idle = loader if loader.persistent_workers else None
         finally:
             del batches, loader  # A notebook keeps the traceback, which would keep the workers.
+
+
+class _Failure:
+    def __init__(self, error: Exception, trace: str) -> None:
+        self.error, self.trace = error, trace
+
+
+@dataclass
+class _Reporting(Dataset[Any]):
+    """Hands an error over as it is. Torch would bury its message in a traceback, and keep the workers alive with it."""
+
+    reader: Any
+
+    def __getitem__(self, job: Any) -> Any:
+        try:
+            return self.reader[job]
+        except Exception as error:
+            try:
+                sendable = pickle.loads(pickle.dumps(error))
+            except Exception:
+                sendable = RuntimeError(f"{type(error).__name__}: {error}")
+            return _Failure(sendable, traceback.format_exc())
 
 
 def _start_method() -> str:

@@ -1,0 +1,138 @@
+"""Loaders over new items, which treat them as the validation data is treated."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
+
+from learnkit.data.arrays import as_labels, as_tensor, check_lengths
+from learnkit.data.batches import as_batch, split_batch
+from learnkit.data.indexed import Indexed
+from learnkit.data.items import ArrayItem, prepare_item
+from learnkit.data.loader import Loader, Setting
+from learnkit.data.seeds import seeded
+from learnkit.data.targets import Category, Target
+
+
+def items_loader(
+    items: Any,
+    with_labels: bool,
+    bs: int | None,
+    like: Loader | None,
+    setting: Setting,
+    preprocess: Callable[[Any], Any],
+    n_inputs: int | None,
+) -> Loader:
+    """`like` lends its batch size, collation, workers and augmentation."""
+    if isinstance(items, (str, bytes, Mapping)) or not (isinstance(items, Iterable) or hasattr(items, "__len__")):
+        raise TypeError(f"test_dl takes a list or an array of items, not one {type(items).__name__}.")
+    collate = getattr(preprocess, "collate", None)
+    parts = items if isinstance(items, tuple) else (items,)
+    if setting.preprocess is None and like and like.source.collate and _is_dataset(items):
+        dataset, collate = items, _Collate(like.source.collate, None if with_labels else n_inputs)
+    elif isinstance(preprocess, ArrayItem) and parts and hasattr(parts[0], "__array__"):
+        dataset = _arrays(parts, preprocess, setting, with_labels)
+    else:
+        target = setting.target or (Category(setting.vocab) if setting.vocab else Target())
+        dataset = _Items(_indexable(items), preprocess, target if with_labels else None, n_inputs)
+    if not len(dataset):
+        raise ValueError("test_dl was given no items.")
+    workers = like.source.workers if like and isinstance(like.source, Indexed) else None
+    return Loader.from_dataset(
+        dataset,
+        bs or (like.bs if like else None) or 64,
+        augment=workers.reader.augment if workers else None,
+        collate_fn=collate,
+        num_workers=workers.count if workers else "auto" if setting.pixels else 0,
+        labelled=with_labels,
+    )
+
+
+def collation_changes_values(loader: Loader) -> bool:
+    """Whether the user's `collate_fn` preprocesses, so that an item of the dataset is not yet the model's input."""
+    collate = loader.source.collate
+    if collate is None or (not _is_dataset(loader.dataset) and not isinstance(loader.dataset, list)):
+        return False
+    with seeded(0):
+        item = loader.dataset[0]
+        if not isinstance(item, (tuple, list)) or not hasattr(item[0], "__array__") or hasattr(item[0], "getbands"):
+            return False
+        raw, batch = default_collate([item[0]]), as_batch(collate([item]))
+    made = None if isinstance(batch, Mapping) else batch[0]
+    return isinstance(made, Tensor) and made.shape == raw.shape and not torch.allclose(made.double(), raw.double())
+
+
+def unknown_preprocess(item: Any) -> Tensor:
+    raise ValueError(
+        "The loader's collate_fn changes the inputs' values, so how one item becomes the model's input is not known. "
+        "Pass preprocess= (item -> tensor) to the DataLoaders."
+    )
+
+
+def _is_dataset(items: Any) -> bool:
+    indexable = hasattr(items, "__getitem__") and not isinstance(items, (list, tuple, IterableDataset))
+    return indexable and (isinstance(items, Dataset) or not hasattr(items, "__array__"))
+
+
+def _indexable(items: Any) -> Any:
+    if hasattr(items, "iterrows"):
+        return [row for _, row in items.iterrows()]
+    return items if _is_dataset(items) else list(items)
+
+
+def _arrays(parts: tuple[Any, ...], preprocess: ArrayItem, setting: Setting, with_labels: bool) -> TensorDataset:
+    if with_labels and len(parts) < 2:
+        raise ValueError("With with_labels=True, pass the labels too: test_dl((x, y), with_labels=True).")
+    columns = {f"x[{i}]": x for i, x in enumerate(preprocess.many(parts[:-1] if with_labels else parts))}
+    if with_labels:
+        columns["y"] = as_labels(parts[-1], setting.vocab, setting.target)[0]
+    check_lengths(columns)
+    return TensorDataset(*columns.values())
+
+
+@dataclass
+class _Collate:
+    """The user's collation, keeping only the inputs if `n_inputs` is given."""
+
+    collate: Callable[[list[Any]], Any]
+    n_inputs: int | None
+
+    def __call__(self, items: list[Any]) -> Any:
+        batch = as_batch(self.collate(items))
+        return batch if self.n_inputs is None else split_batch(batch, len(batch) > self.n_inputs)[0]
+
+
+@dataclass
+class _Items:
+    """A dataset of raw items, preprocessed as they are read. With a `target`, each item ends with its label."""
+
+    items: Any
+    preprocess: Callable[[Any], Any]
+    target: Target | None
+    n_inputs: int | None
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Any:
+        item, label = self.items[index], None
+        if isinstance(item, Mapping):
+            label = split_batch(item)[1]
+        elif isinstance(item, (tuple, list)) and len(item) > 1 and (self.target or self._ends_with_label(item)):
+            item, label = item[0] if len(item) == 2 else tuple(item[:-1]), item[-1]
+        if self.target is not None and label is None:
+            raise ValueError(f"Item {index} has no label. With with_labels=True, pass (item, label) pairs.")
+        inputs = prepare_item(self.preprocess, item)
+        if self.target is None:
+            return inputs
+        label = self.target.encode(label)
+        label = label if isinstance(label, (int, float)) else as_tensor(label, f"The label of item {index}")
+        return {**inputs, "labels": label} if isinstance(inputs, Mapping) else (*inputs, label)
+
+    def _ends_with_label(self, item: Sequence[Any]) -> bool:
+        """A labelled dataset may serve as a test set."""
+        longer = self.n_inputs is not None and len(item) == self.n_inputs + 1
+        return longer and isinstance(item, tuple) and not all(isinstance(x, (int, float)) for x in item)
