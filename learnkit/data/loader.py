@@ -142,19 +142,8 @@ class Loader:
         batches = self.source.batches(skip, seed, pin=device is not None and device.type == "cuda")
         idle = not (self.tfms or self.setting.normalize or self.setting.pixels)
         if idle and (device is None or device.type == "cpu"):
-            return self._as_they_are(batches)
+            return (batch if _on_host(batch) else self.prepare(batch) for batch in batches)
         return (self.prepare(batch) for batch in batches)
-
-    def _as_they_are(self, batches: Iterator[Any]) -> Iterator[Any]:
-        for batch in batches:
-            if type(batch) is tuple or type(batch) is list:
-                for part in batch:
-                    if type(part) is not Tensor or not part.is_cpu:
-                        break
-                else:
-                    yield batch
-                    continue
-            yield self.prepare(batch)
 
     def __iter__(self) -> Iterator[Any]:
         dtype = self.setting.live.dtype
@@ -171,7 +160,7 @@ class Loader:
             batch = self._with_checked_labels(batch, check=device is not None and device.type != "cpu" and not tfms)
         # MPS has no float64, and large raw values need it until they are normalized.
         late = device is not None and device.type == "mps" and any(t.dtype == torch.float64 for t in tensors(batch))
-        if device is not None and not late:
+        if device is not None and not late and not (device.type == "cpu" and _on_host(batch)):
             batch = to_device(batch, device)
         if setting.pixels:
             inputs, y = split_batch(batch, labelled)
@@ -288,6 +277,16 @@ def _as_source(batches: Any) -> Source:
     if not isinstance(batches, Iterable) or isinstance(batches, (str, bytes, Mapping)):
         raise TypeError(f"A loader is a torch DataLoader or another re-iterable of batches, not a {name}.")
     return Source(batches)
+
+
+def _on_host(batch: Any) -> bool:
+    """Whether this is the common batch of plain CPU tensors. It is asked at every step, so it avoids generators."""
+    if type(batch) is not tuple and type(batch) is not list:
+        return False
+    for part in batch:  # noqa: SIM110
+        if type(part) is not Tensor or not part.is_cpu:
+            return False
+    return True
 
 
 def _scale(x: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ class Normalize:
         """Normalize one tensor. The result is fp32, or float64 if `x` is."""
         wide = _widen(x)
         mean, std = self._stats_for(wide)
-        result = (wide - mean) / std
+        result = (wide - mean).div_(std)
         return result if x.dtype == torch.float64 else result.float()
 
     def decode(self, x: Tensor) -> Tensor:
@@ -104,11 +104,12 @@ class Normalize:
             found = tensors(inputs)
             chosen = next((t for t in found if t.is_floating_point()), found[0] if found else None)
             return map_tensors(lambda t: f(t) if t is chosen else t, inputs)
-        keys = list(inputs) if isinstance(inputs, Mapping) else list(range(len(inputs)))
-        if self.input not in keys:
-            raise ValueError(f"Normalize is set for input {self.input!r}, but the batch's inputs are {keys}.")
-        parts = {key: f(inputs[key]) if key == self.input else inputs[key] for key in keys}
-        return parts if isinstance(inputs, Mapping) else tuple(parts.values())
+        keyed = not isinstance(inputs, (tuple, list))
+        parts = dict(inputs if keyed else enumerate(inputs))
+        if self.input not in parts:
+            raise ValueError(f"Normalize is set for input {self.input!r}, but the batch's inputs are {list(parts)}.")
+        parts[self.input] = f(parts[self.input])
+        return parts if keyed else tuple(parts.values())
 
     def _stats_for(self, x: Tensor) -> tuple[Tensor, Tensor]:
         shape = self._shape_for(x.shape)
