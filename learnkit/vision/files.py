@@ -1,0 +1,155 @@
+"""Finding image files, matching them by name, and splitting them."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+Folder: TypeAlias = "str | os.PathLike[str]"
+
+SUFFIXES = frozenset(
+    {
+        ".avif",
+        ".bmp",
+        ".gif",
+        ".heic",
+        ".heif",
+        ".jfif",
+        ".jp2",
+        ".jpe",
+        ".jpeg",
+        ".jpg",
+        ".pbm",
+        ".pgm",
+        ".png",
+        ".ppm",
+    }
+    | {".tga", ".tif", ".tiff", ".webp"}
+)
+_CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+
+
+def get_image_files(path: Folder) -> list[Path]:
+    """Every image file under `path`, in the same order on every machine, without hidden files and system clutter."""
+    return [Path(path, name) for name in image_names(path)]
+
+
+def image_names(folder: Folder) -> list[str]:
+    """The images under `folder`, as sorted relative paths with forward slashes. No file is opened."""
+    if not os.path.isdir(folder):
+        raise FileNotFoundError(f"There is no folder {os.path.abspath(folder)}. Pass the folder that holds the images.")
+    names = sorted(_walk(os.fspath(folder), "", frozenset()), key=composed)
+    if not names:
+        raise ValueError(f"There are no images under {folder}. These endings count: {' '.join(sorted(SUFFIXES))}.")
+    return names
+
+
+def _walk(folder: str, prefix: str, parents: frozenset[str]) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in parents:  # A link back to a parent would never end.
+        return
+    with os.scandir(folder) as scan:
+        entries = [entry for entry in scan if not entry.name.startswith(".") and entry.name not in _CLUTTER]
+    for entry in entries:
+        if entry.is_dir():
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", parents | {real})
+        elif has_image_suffix(entry.name):
+            yield prefix + entry.name
+
+
+def has_image_suffix(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in SUFFIXES
+
+
+def composed(text: str) -> str:
+    """One spelling of accented letters: macOS stores an é in a file name as two characters, other systems as one."""
+    return unicodedata.normalize("NFC", text)
+
+
+class FileIndex:
+    """Looks up the images of a folder by the names people write: with or without the extension or the subfolder."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = Path(folder)
+        self.names = image_names(folder)
+        self._exact: defaultdict[str, list[str]] = defaultdict(list)
+        self._loose: defaultdict[str, list[str]] = defaultdict(list)
+        for name in self.names:
+            for full in (composed(name), os.path.splitext(composed(name))[0]):
+                self._exact[full].append(name)
+                parts = full.casefold().split("/")
+                for start in range(len(parts)):
+                    self._loose["/".join(parts[start:])].append(name)
+
+    def matches(self, name: str) -> list[str]:
+        """The files that `name` can mean, relative to the folder."""
+        if os.path.isabs(name):
+            name = os.path.relpath(name, self.folder)
+        key = composed(name).replace("\\", "/").removeprefix("./")
+        return self._exact.get(key) or self._loose.get(key.casefold(), [])
+
+
+def named_files(path: Folder, files: Sequence[Folder]) -> list[str]:
+    """The names of `files` relative to `path`. They may be given so, or as paths in their own right."""
+    names, missing = [], []
+    for file in files:
+        if os.path.isfile(os.path.join(path, file)) and not os.path.isabs(file):
+            names.append(os.fspath(file))
+        elif os.path.isfile(file):
+            names.append(os.path.relpath(file, path))
+        else:
+            missing.append(file)
+    if missing:
+        raise FileNotFoundError(f"These files are not under {path}: {some(missing)}. Add them, or leave them out.")
+    if not names:
+        raise ValueError(f"The list of files under {path} is empty.")
+    return [name.replace(os.sep, "/") for name in names]
+
+
+def label_each(
+    path: Folder, files: Sequence[Folder] | Callable[[Path], Any] | None, label_func: Callable[[Path], Any] | None
+) -> tuple[list[str], list[Any]]:
+    """Relative names and their labels. The function is not kept, so workers and exports never need it."""
+    if callable(files):
+        files, label_func = None, files
+    if label_func is None:
+        raise TypeError("Pass label_func, a function from an image's Path to its label.")
+    names = image_names(path) if files is None else named_files(path, list(files))
+    labels = []
+    for name in names:
+        try:
+            labels.append(label_func(Path(path, name)))
+        except Exception as error:
+            raise ValueError(f"label_func failed on {Path(path, name)}: {error!r}") from error
+    return names, labels
+
+
+def split(
+    names: Sequence[str], valid_pct: float, seed: int, classes: Sequence[Hashable] | None = None
+) -> tuple[list[int], list[int]]:
+    """Indices of the training and the validation items, with each of `classes` shared out in proportion.
+
+    Items are ranked by a hash of their relative name, so the split depends on no random generator or library version,
+    and adding files moves few of the old ones.
+    """
+    if not 0 <= valid_pct < 1:
+        raise ValueError(f"valid_pct is a share from 0 to below 1, such as 0.2; got {valid_pct}.")
+    hashes = [hashlib.sha256(f"{seed}:{composed(name)}".encode(errors="replace")).digest() for name in names]
+    members = defaultdict(list)
+    for index in sorted(range(len(names)), key=hashes.__getitem__):
+        members[classes[index] if classes else None].append(index)
+    place = {index: (rank + 0.5) / len(group) for group in members.values() for rank, index in enumerate(group)}
+    ranked = sorted(place, key=lambda index: (place[index], hashes[index]))
+    count = min(max(round(valid_pct * len(names)), 1), len(names) - 1) if valid_pct else 0
+    return sorted(ranked[count:]), sorted(ranked[:count])
+
+
+def some(names: Sequence[object], shown: int = 5) -> str:
+    """The first few of `names`, for a message."""
+    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(map(str, names[:shown])) + rest

@@ -1,0 +1,163 @@
+"""The one place where files, bytes, PIL images and arrays become pixels."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+ImageLike: TypeAlias = "str | os.PathLike[str] | bytes | Image.Image | np.ndarray[Any, Any] | Tensor"
+Size = tuple[int, int]
+
+MAX_PIXELS = 80_000_000
+
+with suppress(ImportError):
+    import_module("pillow_heif").register_heif_opener()
+
+
+class ImageError(ValueError):
+    """An image or a mask cannot be used; the message names the file."""
+
+
+def load_image(image: ImageLike) -> Tensor:
+    """Read a path, bytes, a PIL image, an array or a tensor as a float tensor of 3×H×W in 0..1.
+
+    Photos are turned upright by their EXIF tag, grey is repeated over the three channels, transparent parts are white,
+    and 16-bit files keep their depth. A file of more than 80 million pixels is refused before it is decoded.
+    """
+    return as_float(read_pixels(image)[0]).contiguous()
+
+
+def as_float(pixels: Tensor) -> Tensor:
+    return pixels / 255 if pixels.dtype == torch.uint8 else pixels
+
+
+def read_pixels(image: ImageLike, shrink_to: int | None = None) -> tuple[Tensor, Size]:
+    """The pixels as `load_image` reads them, but uint8 if they have 8 bits, and the image's height and width.
+
+    With `shrink_to`, a JPEG may be decoded smaller than that, with no side below `shrink_to`, which is much quicker.
+    """
+    if isinstance(image, np.ndarray | Tensor):
+        pixels = _from_array(image)
+    elif isinstance(image, Image.Image):
+        with _naming(image):
+            pixels = _colours(ImageOps.exif_transpose(image))
+    else:
+        with _opened(image) as opened:
+            width, height = opened.size
+            if shrink_to and min(width, height) >= 2 * shrink_to and opened.draft(None, (shrink_to, shrink_to)):
+                sideways = opened.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+                return _colours(_upright(opened)), (width, height) if sideways else (height, width)
+            pixels = _colours(_upright(opened))
+    return pixels, (pixels.shape[1], pixels.shape[2])
+
+
+def read_mask(path: str | os.PathLike[str]) -> Tensor:
+    """Read a mask as the H×W integers that it stores: a palette file gives its indices, not their colours."""
+    with _opened(path) as opened:
+        if opened.format in ("JPEG", "MPO"):
+            raise ValueError("JPEG compression changes a mask's values along every edge. Export the masks as PNG")
+        values = np.array(_upright(opened))
+        if values.ndim == 3:
+            colours = values[..., : 3 if values.shape[-1] > 2 else 1]
+            if (colours != colours[..., :1]).any():
+                raise ValueError("it holds colours, not class numbers. Save it as a grey or a palette PNG")
+            values = values[..., 0]
+        if values.dtype.kind == "f" and (values != values.round()).any():
+            raise ValueError("it holds fractions, not class numbers. Save it as a grey or a palette PNG")
+        return torch.from_numpy(values if values.dtype == np.uint8 else values.astype(np.int32))
+
+
+@contextmanager
+def _opened(source: str | os.PathLike[str] | bytes) -> Iterator[Image.Image]:
+    if not isinstance(source, str | os.PathLike | bytes):
+        raise TypeError(f"An image is a path, bytes, a PIL image, an array or a tensor; got {type(source).__name__}.")
+    with _naming(source), Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as opened:
+        if opened.width * opened.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if opened.format == "EPS":  # Pillow would run it as a program, through Ghostscript.
+            raise UnidentifiedImageError
+        yield opened
+
+
+@contextmanager
+def _naming(source: object) -> Iterator[None]:
+    """Pillow's decoders raise many kinds of error, and few of them say which file was at fault."""
+    try:
+        yield
+    except Exception as error:
+        name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the given image"
+        if isinstance(error, FileNotFoundError):
+            raise FileNotFoundError(f"The image {name} does not exist.") from None
+        raise ImageError(f"Cannot read {name}: {_cause(error, name)}.") from error
+
+
+def _cause(error: Exception, name: str) -> str:
+    if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
+        return f"it is past the limit of {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles"
+    if isinstance(error, UnidentifiedImageError):
+        if name.lower().endswith((".heic", ".heif")):
+            return "HEIC photos need a decoder. Run `pip install pillow-heif` and restart Python"
+        return "it is corrupt, or not an image. Replace or remove it"
+    return str(error) if isinstance(error, ValueError) else f"{error}. Replace or remove it"
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _colours(image: Image.Image) -> Tensor:
+    if image.mode == "F":
+        return _from_array(np.array(image))
+    if image.mode.startswith("I"):  # convert("RGB") would clip these at 255.
+        values = np.asarray(image)
+        if values.min() < 0 or values.max() > 65535:
+            raise ValueError("its values do not fit 16 bits. Rescale them to 0..65535")
+        return _from_array(values.astype(np.uint16))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return torch.from_numpy(np.array(image if image.mode == "RGB" else image.convert("RGB")).transpose(2, 0, 1))
+
+
+def _from_array(array: np.ndarray[Any, Any] | Tensor) -> Tensor:
+    is_tensor = isinstance(array, Tensor)
+    pixels = array.as_subclass(Tensor).detach().cpu() if isinstance(array, Tensor) else torch.from_numpy(array.copy())
+    if pixels.ndim == 2:
+        pixels, is_tensor = pixels[None], True
+    # Where both ends could be the channels, each library's own habit decides.
+    axes = [axis for axis in ((0, 2) if is_tensor else (2, 0)) if pixels.ndim == 3 and pixels.shape[axis] in (1, 3, 4)]
+    if not axes or not pixels.numel():
+        raise ImageError(
+            f"An image has the shape H×W, C×H×W or H×W×C with 1, 3 or 4 channels; got {tuple(array.shape)}."
+        )
+    pixels = _in_range(pixels.movedim(axes[0], 0))
+    if len(pixels) == 4:
+        colour, alpha = as_float(pixels[:3]), as_float(pixels[3:])
+        blended = colour * alpha + (1 - alpha)
+        return (blended * 255).round().byte() if pixels.dtype == torch.uint8 else blended
+    return pixels.expand(3, -1, -1)
+
+
+def _in_range(pixels: Tensor) -> Tensor:
+    if pixels.dtype == torch.uint8:
+        return pixels
+    if pixels.dtype == torch.uint16:
+        return pixels.float() / 65535
+    whole = not pixels.is_floating_point() and pixels.dtype != torch.bool
+    pixels = pixels.float()
+    low, high = float(pixels.min()), float(pixels.max())
+    if not (low >= -0.01 and high <= (255 if whole else 1.01)):
+        raise ImageError(
+            f"Pixels are floats in 0..1 or integers in 0..255, but these run from {low:g} to {high:g}. "
+            "Pass the image itself, not a normalized copy, and divide floats in 0..255 by 255"
+        )
+    return pixels.byte() if whole else pixels.clamp(0, 1)

@@ -1,0 +1,130 @@
+import io
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from learnkit.vision import ImageDataLoaders, ImageError, load_image, preprocess_from_json
+
+RED = torch.tensor([1.0, 0, 0])[:, None, None]
+
+
+def reader(size, resize="crop"):
+    return preprocess_from_json({"kind": "image", "size": size, "resize": resize})
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "webp"])
+def test_a_sideways_photo_is_upright_from_every_source(save, suffix):
+    stored = np.zeros((20, 40, 3), np.uint8)
+    stored[:, :20] = 255
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    path = save(f"a.{suffix}", stored, exif=exif)
+    with Image.open(path) as opened:
+        for source in (path, str(path), path.read_bytes(), opened):
+            image = load_image(source)
+            assert image.shape == (3, 40, 20)
+            assert image[:, :16].min() > 0.9 and image[:, 24:].max() < 0.1
+    dls = ImageDataLoaders.from_lists(".", [path, path], ["a", "b"], size=(40, 20), augment=False)
+    assert torch.equal(dls.one_batch()[0][0], load_image(path))
+    assert torch.equal(dls.item_batch(path)[0][0], load_image(path))
+
+
+@pytest.mark.parametrize(("mode", "suffix"), [("RGB", "png"), ("RGBA", "png"), ("P", "gif"), ("CMYK", "jpg")])
+def test_red_stays_red(save, mode, suffix):
+    image = load_image(save(f"a.{suffix}", Image.new("RGB", (6, 4), "red").convert(mode)))
+    assert image.dtype == torch.float32
+    torch.testing.assert_close(image, RED.expand(3, 4, 6), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("top", [255, 4095, 65535])
+def test_ramps_keep_their_steps_in_one_batch_with_other_modes(save, top):
+    ramp = Image.fromarray(np.arange(256, dtype=np.uint8)[None].repeat(2, 0))
+    deep = np.linspace(0, top, 256).astype(np.uint16)[None].repeat(2, 0)
+    files = [save(f"{mode}.png", ramp.convert(mode)) for mode in ("L", "LA", "P", "RGBA")] + [save("deep.png", deep)]
+    dls = ImageDataLoaders.from_lists(".", files, list("ababa"), size=(2, 256), valid_pct=0)
+    for x in (next(iter(dls.train.ordered()))[0], next(iter(dls.test_dl(files)))[0]):
+        assert [len(image.unique()) for image in x] == [256] * 5
+        torch.testing.assert_close(x.amax((1, 2, 3)), torch.tensor([1, 1, 1, 1, top / 65535]))
+        assert torch.equal(x, torch.stack([load_image(file) for file in files]))
+
+
+def test_transparent_parts_are_white(save):
+    drawing = np.zeros((6, 6, 4), np.uint8)
+    drawing[0, :, 3] = 255
+    for source in (save("a.png", drawing), drawing):
+        assert load_image(source)[0, :, 0].tolist() == [0, 1, 1, 1, 1, 1]
+
+
+def test_arrays_and_tensors_in_either_layout_agree_with_the_file(save):
+    pixels = np.random.randint(0, 256, (5, 7, 3), np.uint8)
+    expected = load_image(save("a.png", pixels))
+    assert torch.equal(expected, torch.from_numpy(pixels).permute(2, 0, 1) / 255)
+    flipped_twice = pixels[::-1].copy()[::-1]
+    for source in (flipped_twice, pixels / 255, pixels.astype(int), pixels.transpose(2, 0, 1), torch.tensor(pixels)):
+        torch.testing.assert_close(load_image(source), expected)
+    torch.testing.assert_close(load_image(expected.half()), expected, atol=1e-3, rtol=0)
+    assert torch.equal(load_image(pixels[..., 1]), expected[[1, 1, 1]])
+    assert torch.equal(load_image(pixels[..., 1].astype(">u2") * 257), expected[[1, 1, 1]])
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (np.full((5, 5, 3), 200.0), "divide floats"),
+        (torch.full((3, 5, 5), -1.5), "not a normalized copy"),
+        (torch.full((3, 5, 5), torch.nan), "nan"),
+        (torch.zeros(2, 3, 5, 5), r"\(2, 3, 5, 5\)"),
+        (b"not an image", "corrupt"),
+    ],
+)
+def test_what_is_no_image_is_refused(source, message):
+    with pytest.raises(ImageError, match=message):
+        load_image(source)
+
+
+def test_bad_files_are_named(save):
+    whole = save("whole.jpg", np.random.randint(0, 256, (64, 64, 3), np.uint8)).read_bytes()
+    for name, content in {"cut.jpg": whole[: len(whole) // 2], "empty.png": b"", "page.jpg": b"<html>"}.items():
+        Path(name).write_bytes(content)
+        with pytest.raises(ImageError, match=name):
+            load_image(name)
+    with pytest.raises(FileNotFoundError, match=r"gone\.jpg"):
+        load_image("gone.jpg")
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [9_000, 12_000, 60_000])
+def test_too_many_pixels_are_refused_from_the_header(side):
+    file = io.BytesIO()
+    Image.new("L", (1, 1)).save(file, "PNG")
+    png = file.getvalue()
+    header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
+    Path("huge.png").write_bytes(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
+    with pytest.raises(ImageError, match=r"huge\.png.*80,000,000 pixels"):
+        load_image("huge.png")
+
+
+def test_a_large_photo_is_shrunk_as_pillow_would(save):
+    smooth = Image.fromarray(np.random.randint(0, 256, (6, 8, 3), np.uint8)).resize((1600, 1200), Image.BICUBIC)
+    path = save("big.jpg", smooth, quality=95)
+    expected = load_image(smooth.crop((200, 0, 1400, 1200)).resize((64, 64), Image.BILINEAR))
+    torch.testing.assert_close(reader(64)(path) / 255, expected, atol=0.03, rtol=0)
+    torch.testing.assert_close(reader(64)(load_image(path)), expected, atol=0.03, rtol=0)
+
+
+def test_ways_to_fit_another_shape():
+    wide = torch.arange(1, 9, dtype=torch.uint8).expand(3, 4, 8) * 20
+    assert reader(4)(wide)[0, 0].tolist() == [60, 80, 100, 120]
+    assert reader(8, "pad")(wide)[0, :, 0].tolist() == [0, 0, 20, 20, 20, 20, 0, 0]
+    assert torch.equal(reader(8, "stretch")(wide), wide[:, :1].expand(3, 8, 8))
+
+
+@pytest.mark.parametrize("size", [0, 1.5, [3], [4, 10**6], "64", None])
+def test_a_bad_size_is_refused(size):
+    with pytest.raises(ValueError, match="height, width"):
+        reader(size)
