@@ -1,3 +1,68 @@
 """A fastai-style Learner for PyTorch whose `to_fp16()` simply works."""
 
+from learnkit.data import Category, DataLoaders, Mask, MultiCategory, Normalize, Number, Picture, to_half
+from learnkit.events import (
+    Callback,
+    CancelBackwardException,
+    CancelBatchException,
+    CancelEpochException,
+    CancelFitException,
+    CancelStepException,
+    CancelTrainException,
+    CancelValidException,
+    Run,
+)
+from learnkit.learner import Learner
+from learnkit.metrics import (
+    Dice,
+    DiceMulti,
+    F1Score,
+    MeanIoU,
+    Precision,
+    Recall,
+    accuracy,
+    accuracy_multi,
+    error_rate,
+    mae,
+    mse,
+    rmse,
+    top_k_accuracy,
+)
+from learnkit.precision import NonFiniteError
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "Callback",
+    "CancelBackwardException",
+    "CancelBatchException",
+    "CancelEpochException",
+    "CancelFitException",
+    "CancelStepException",
+    "CancelTrainException",
+    "CancelValidException",
+    "Category",
+    "DataLoaders",
+    "Dice",
+    "DiceMulti",
+    "F1Score",
+    "Learner",
+    "Mask",
+    "MeanIoU",
+    "MultiCategory",
+    "NonFiniteError",
+    "Normalize",
+    "Number",
+    "Picture",
+    "Precision",
+    "Recall",
+    "Run",
+    "accuracy",
+    "accuracy_multi",
+    "error_rate",
+    "mae",
+    "mse",
+    "rmse",
+    "to_half",
+    "top_k_accuracy",
+]

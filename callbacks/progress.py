@@ -1,0 +1,149 @@
+"""Show a bar and the table of epochs: live in notebooks and terminals, and as plain lines in logs."""
+
+import html
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from learnkit.events import Callback, Run
+
+REDRAW = 0.2  # Seconds.
+
+
+class ProgressCallback(Callback):
+    """A pass that is over before the first redraw shows no bar at all."""
+
+    def __init__(self, losses: Callable[[], list[float]]) -> None:
+        self._losses = losses
+        self._screen: _Log = _Log()
+        self._due = self._started = 0.0
+
+    def around_run(self, run: Run) -> Iterator[None]:
+        outer = self._screen, self._due, self._started  # A callback may predict in mid-fit.
+        self._screen = _Silence() if run.world.rank else _screen()
+        try:
+            yield
+        finally:
+            self._screen.hide_bar()
+            self._screen, self._due, self._started = outer
+
+    def around_phase(self, run: Run) -> Iterator[None]:
+        self._started = time.time()
+        self._due = self._started + REDRAW if self._screen.has_bars else float("inf")
+        try:
+            yield
+        finally:
+            self._screen.hide_bar()
+
+    def batch_done(self, run: Run) -> None:
+        if time.time() >= self._due and run.iter + 1 != run.n_iter:
+            recent = self._losses()[-20:] if run.training and not run.trial else []
+            label = f"Epoch {run.epoch + 1}/{run.n_epochs}" if run.fitting and not run.trial else ""
+            comment = f"loss {sum(recent) / len(recent):.4g}" if recent else ""
+            self._screen.bar(label, run.iter + 1, run.n_iter, comment, self._started)
+            self._due = time.time() + REDRAW
+
+    def epoch_done(self, run: Run) -> None:
+        if not run.trial:
+            self._screen.row(list(run.record), [_text(name, value) for name, value in run.record.items()])
+
+
+def _text(name: str, value: Any) -> str:
+    if name == "time":
+        minutes, seconds = divmod(round(value), 60)
+        return f"{minutes:02}:{seconds:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.6f}" if 1e-3 <= abs(value) < 1e3 or value == 0 else f"{value:.6g}"
+
+
+def _screen() -> "_Log":
+    ipython = sys.modules.get("IPython")
+    if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
+        return _Notebook()
+    return _Terminal() if sys.stdout.isatty() else _Log()
+
+
+class _Log:
+    has_bars = False
+
+    def __init__(self) -> None:
+        self.rows: list[list[str]] = []
+        self.shown: Any = None
+
+    def row(self, names: list[str], values: list[str]) -> None:
+        widths = [max(len(name), 5 if name == "epoch" else 11) for name in names]
+        for cells in [values] if self.rows else [names, values]:
+            print("  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip(), flush=True)
+        self.rows.append(values)
+
+    def bar(self, label: str, done: int, total: int | None, comment: str, started: float) -> None:
+        if self.shown is None:
+            self.shown = self.new_bar(total or "noinfer")
+            self.shown.update(0)
+            self.shown.start_t = started
+        self.shown.prefix, self.shown.comment, self.shown.wait_for = label, comment, 0
+        self.shown.update(done if total is None else min(done, total - 1))
+
+    def new_bar(self, total: int | str) -> Any: ...
+
+    def hide_bar(self) -> None:
+        self.shown = None
+
+
+class _Silence(_Log):
+    def row(self, names: list[str], values: list[str]) -> None: ...
+
+
+class _Terminal(_Log):
+    has_bars = True
+
+    def new_bar(self, total: int | str) -> Any:
+        from fastprogress.fastprogress import ConsoleProgressBar
+
+        return ConsoleProgressBar((), total, leave=False)
+
+    def hide_bar(self) -> None:
+        if self.shown is not None:
+            print("\r\x1b[K", end="", flush=True)
+        super().hide_bar()
+
+
+class _Notebook(_Log):
+    """One output holds the table with the bar below it, so that a finished fit leaves only its table."""
+
+    has_bars = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.table, self.handle = "", None
+
+    def row(self, names: list[str], values: list[str]) -> None:
+        from fastprogress.core import text2html_table
+
+        self.rows.append(values)
+        self.table = text2html_table([[html.escape(cell) for cell in row] for row in (names, *self.rows)])
+        self._draw()
+
+    def new_bar(self, total: int | str) -> Any:
+        from fastprogress.fastprogress import NBProgressBar
+
+        return NBProgressBar((), total, display=False)
+
+    def bar(self, label: str, done: int, total: int | None, comment: str, started: float) -> None:
+        super().bar(label, done, total, " · ".join(filter(None, (label, comment))), started)
+        self._draw()
+
+    def hide_bar(self) -> None:
+        if self.shown is not None:
+            super().hide_bar()
+            self._draw()
+
+    def _draw(self) -> None:
+        display = sys.modules["IPython.display"]
+        content = display.HTML(self.table + (self.shown.progress if self.shown else ""))
+        if self.handle is None:
+            self.handle = display.display(content, display_id=True)
+        else:
+            self.handle.update(content)

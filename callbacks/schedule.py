@@ -1,0 +1,107 @@
+"""Change hyper-parameters with the progress of a fit."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from learnkit.events import Callback, Run
+from learnkit.optim import PerGroup, per_group
+from learnkit.randomness import forked_random
+
+Schedule = Callable[[float], Any]
+"""From the fit's progress, 0 to 1, to a value or to one for each parameter group."""
+
+
+class ParamScheduler(Callback):
+    """Before each training batch, set hyper-parameters from their schedules:
+
+        learn.fit(3, cbs=ParamScheduler({"lr": SchedCos(1e-3, 1e-5), "wd": lambda progress: 0.1 * progress}))
+
+    A name is a key of the optimizer's groups, or "mom" (momentum, or Adam's first beta) or "wd".
+    """
+
+    def __init__(self, schedules: Mapping[str, Schedule]) -> None:
+        self.schedules = dict(schedules)
+
+    def around_run(self, run: Run) -> Iterator[None]:
+        if not run.fitting:
+            yield
+            return
+        self._keys = [(_key(run.opt, name), schedule) for name, schedule in self.schedules.items()]
+        if run.n_train is None:
+            with forked_random(run.device):
+                run.n_train = sum(1 for _ in run.world.shard(run.dls.train, training=True).exact())
+        before = [{key: group[key] for key, _ in self._keys} for group in run.opt.param_groups]
+        try:
+            yield
+        finally:
+            for group, values in zip(run.opt.param_groups, before, strict=True):
+                group.update(values)
+
+    def before_batch(self, run: Run) -> None:
+        if not run.training:
+            return
+        progress, groups = run.progress, run.opt.param_groups
+        for key, schedule in self._keys:
+            values = schedule(progress)
+            if type(values) is not _Spread:
+                values = [values] * len(groups) if type(values) is float else per_group(run.opt, values, key)
+            for group, value in zip(groups, values, strict=True):
+                if key != "weight_decay" or group.get("decays", True):
+                    group[key] = (value, *group[key][1:]) if key == "betas" else value
+
+
+def _key(opt: Optimizer, name: str) -> str:
+    group = opt.param_groups[0]
+    key = {"wd": "weight_decay", "mom": "betas" if "betas" in group else "momentum"}.get(name, name)
+    if key not in group or key == "params":
+        known = ", ".join(key for key, value in opt.defaults.items() if type(value) in (int, float, tuple))
+        raise ValueError(f"{type(opt).__name__} has no hyper-parameter {name!r} to schedule. It has {known}.")
+    return key
+
+
+class _Spread(list[float]):
+    """A value for each of the optimizer's own groups."""
+
+
+def SchedLin(start: float, end: float) -> Schedule:
+    return lambda progress: start + (end - start) * progress
+
+
+def SchedCos(start: float, end: float) -> Schedule:
+    return lambda progress: start + (end - start) * (1 - math.cos(math.pi * progress)) / 2
+
+
+def SchedExp(start: float, end: float) -> Schedule:
+    return lambda progress: start * (end / start) ** progress
+
+
+def combined_cos(pct: float, start: float, middle: float, end: float) -> Schedule:
+    """A cosine from `start` to `middle` over the first `pct` of the fit, and another from there to `end`."""
+    if not 0 <= pct <= 1:
+        raise ValueError(f"pct_start is a share of the fit, from 0 to 1, not {pct}.")
+    up, down = SchedCos(start, middle), SchedCos(middle, end)
+    return lambda progress: up(progress / pct) if progress < pct or pct == 1 else down((progress - pct) / (1 - pct))
+
+
+def shaped(opt: Optimizer, peak: PerGroup, shape: Schedule) -> Schedule:
+    """Each group's own `peak`, times `shape`."""
+    peaks = per_group(opt, peak)
+
+    def schedule(progress: float) -> list[float]:
+        factor = shape(progress)
+        return _Spread([value * factor for value in peaks])
+
+    return schedule
+
+
+def one_cycle(
+    opt: Optimizer, lr_max: PerGroup, div: float, div_final: float, pct_start: float, moms: tuple[float, ...] | None
+) -> ParamScheduler:
+    """An optimizer that was given no momentum is not given any."""
+    schedules = {"lr": shaped(opt, lr_max, combined_cos(pct_start, 1 / div, 1.0, 1 / div_final))}
+    if moms is not None and ("betas" in opt.defaults or opt.defaults.get("momentum")):
+        schedules["mom"] = combined_cos(pct_start, *moms)
+    return ParamScheduler(schedules)

@@ -1,0 +1,49 @@
+"""How a batch's inputs are handed to a model."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+
+from learnkit.data.batches import TARGET_KEYS
+
+
+class ModelCall:
+    """Inputs go by position. A dict goes by keyword if `forward` names any of its keys, and else whole."""
+
+    def __init__(self, model: nn.Module, own_loss: bool = False) -> None:
+        self.model, self.own_loss = model, own_loss
+
+    def __call__(self, net: Callable[..., Any], xb: tuple[Any, ...], yb: tuple[Any, ...]) -> Any:
+        if len(xb) != 1 or isinstance(xb[0], Tensor) or not isinstance(xb[0], Mapping):
+            return net(*xb)
+        inputs, named = xb[0], self._parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in named.values())
+        first = next((p for p in named.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)), None)
+        if inputs.keys() & named.keys() or (takes_any and first is None):
+            keywords = {key: value for key, value in inputs.items() if takes_any or key in named}
+            if yb and (key := self.target_argument) and self._needs_target(key):
+                keywords[key] = yb[0]
+            return net(**keywords)
+        found = [value for value in inputs.values() if isinstance(value, Tensor)]
+        return net(found[0] if len(found) == 1 and first is not None and first.name in _ONE_TENSOR else inputs)
+
+    @cached_property
+    def target_argument(self) -> str | None:
+        """The argument of `forward` that takes the target, if there is one."""
+        named = self._parameters
+        passes_all_on = bool(named) and all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in named.values())
+        return next((key for key in TARGET_KEYS if key in named), "labels" if passes_all_on else None)
+
+    def _needs_target(self, key: str) -> bool:
+        # Encoder-decoders from Hugging Face make their decoder's input from `labels`, whoever computes the loss.
+        return self.own_loss or key == "labels" or self._parameters[key].default is inspect.Parameter.empty
+
+    @cached_property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.model.forward).parameters
+
+
+_ONE_TENSOR = ("input", "x", "xb", "img", "image", "images")

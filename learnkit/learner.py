@@ -1,0 +1,163 @@
+"""The Learner. Each verb is a few lines that delegate."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from learnkit import inference, optim
+from learnkit.callbacks import MixedPrecision
+from learnkit.callbacks.schedule import one_cycle
+from learnkit.callbacks.scores import Scores
+from learnkit.data import Loader
+from learnkit.events import Callback
+from learnkit.loop import Loop
+from learnkit.optim import PerGroup
+from learnkit.parts import Callbacks, Parts, as_callbacks
+from learnkit.precision import Precision, pins_of, set_precision
+from learnkit.world import World
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Self = TypeVar("Self", bound="Learner")
+
+
+class Learner(Parts):
+    """A model with its data, loss and optimizer.
+
+        learn = Learner(dls, model, metrics=accuracy).to_fp16()
+        learn.fit_one_cycle(3, 1e-3)
+        learn.show_results()
+
+    loss_func: None takes the model's own loss, or else the usual one for the data's kind of target.
+    opt_func: any `torch.optim` class or partial. The default is fused AdamW with no decay on norms and biases.
+    lr, wd: None takes 1e-3 (or the partial's own rate) and the optimizer's own decay.
+    splitter: from the model to a list of groups, each a module, or a list of modules or parameters.
+    device: None takes CUDA, MPS or the CPU, whichever there is first.
+    train_bn: norm layers go on training in frozen groups.
+    """
+
+    def to_fp16(self: Self, **options: Any) -> Self:
+        """Switch the model, the loaders and the statistics to fp16. The options are `MixedPrecision`'s."""
+        return self._to_half("fp16", options)
+
+    def to_bf16(self: Self, **options: Any) -> Self:
+        return self._to_half("bf16", options)
+
+    def to_fp32(self: Self) -> Self:
+        """Switch back. The weights are the masters, to the last bit."""
+        set_precision(self.model.float(), "fp32")
+        self._cbs = self.cbs
+        return self
+
+    def _to_half(self: Self, precision: Precision, options: dict[str, Any]) -> Self:
+        if options or self.precision != precision:
+            return self.add_cb(MixedPrecision(precision, **options))
+        set_precision(self.model, precision)
+        return self
+
+    @property
+    def pins(self) -> dict[str, str]:
+        """The modules that stay fp32 in half precision, each with the reason."""
+        return pins_of(self.model)
+
+    def add_cb(self: Self, cb: Callback | type[Callback]) -> Self:
+        self.add_cbs([cb])
+        return self
+
+    def remove_cb(self: Self, cb: Callback | type[Callback]) -> Self:
+        """Remove a callback, or all of a class."""
+        gone = [own for own in self.cbs if (isinstance(own, cb) if isinstance(cb, type) else own is cb)]
+        self._cbs[:] = [own for own in self._cbs if not any(own is other for other in gone)]
+        return self.to_fp32() if any(isinstance(own, MixedPrecision) for own in gone) else self
+
+    def fit(self, n_epoch: int, lr: PerGroup | None = None, wd: PerGroup | None = None, cbs: Callbacks = ()) -> None:
+        """Train at a constant rate. `lr` may be `slice(lo, hi)` or a list, for the splitter's groups."""
+        if not isinstance(n_epoch, Integral) or n_epoch < 0:
+            raise ValueError(f"The number of epochs must be a whole number that is not negative, not {n_epoch!r}.")
+        run = self.new_run(cbs, fitting=True)
+        if not run.params:
+            raise ValueError("Every parameter is frozen, so there is nothing to train. Call unfreeze() first.")
+        optim.set_hypers(run.opt, self.lr if lr is None else lr, self.wd if wd is None else wd)
+        run.n_epochs = n_epoch
+        Loop(run).fit()
+
+    def fit_one_cycle(
+        self,
+        n_epoch: int,
+        lr_max: PerGroup | None = None,
+        *,
+        div: float = 25.0,
+        div_final: float = 1e5,
+        pct_start: float = 0.25,
+        moms: tuple[float, float, float] | None = (0.95, 0.85, 0.95),
+        wd: PerGroup | None = None,
+        cbs: Callbacks = (),
+    ) -> None:
+        """The rate rises from `lr_max / div` and falls to `lr_max / div_final`; the momentum does the opposite."""
+        lr_max = self.lr if lr_max is None else lr_max
+        self.fit(
+            n_epoch, lr_max, wd, [one_cycle(self.opt, lr_max, div, div_final, pct_start, moms), *as_callbacks(cbs)]
+        )
+
+    def freeze_to(self: Self, n: int) -> Self:
+        """Train only the groups from `n` on."""
+        optim.freeze_to(self.model, self.splitter, n, self.train_bn)
+        return self
+
+    def freeze(self: Self) -> Self:
+        """Train only the last group."""
+        if self.splitter is None:
+            warnings.warn(
+                "freeze() froze nothing: the model is one group. Pass splitter= to the Learner.", stacklevel=2
+            )
+        return self.freeze_to(-1)
+
+    def unfreeze(self: Self) -> Self:
+        return self.freeze_to(0)
+
+    def compile(self: Self, **options: Any) -> Self:
+        """Run the model through `torch.compile(**options)`, but for single items. `learn.model` stays as it is."""
+        self._compiled = torch.compile(self.model, **options)
+        return self
+
+    def validate(self, dl: Iterable[Any] | None = None, cbs: Callbacks = ()) -> dict[str, float]:
+        """`valid_loss` and each metric, on `dl` or the validation data."""
+        scores = Scores(self.metrics)
+        run = self.new_run([scores, *as_callbacks(cbs)])
+        Loop(run).infer(run.world.shard(self.loader(dl), training=False))
+        return scores.values
+
+    def get_preds(
+        self, dl: Iterable[Any] | None = None, *, act: Callable[[Any], Any] | None = None, cbs: Callbacks = ()
+    ) -> tuple[Any, Any]:
+        """Predictions and targets (or None), on the CPU and in item order. `act` replaces the loss's activation."""
+        act = act or inference.activation(self.known_target(), self.known_loss())
+        return inference.get_preds(self.new_run(cbs, loss=False), self.loader(dl), act)
+
+    def predict(self, item: Any) -> tuple[Any, Any, Tensor]:
+        """`(decoded, index, probs)` for one raw item."""
+        run = self.new_run(loss=False, eager=True)
+        run.world = World()
+        return inference.predict(run, item, self.target, self.known_loss())
+
+    def show_results(self, max_n: int = 9, dl: Iterable[Any] | None = None) -> Figure:
+        """Draw the first items of `dl` or the validation data (or else the training data) with their predictions."""
+        run = self.new_run(loss=False, eager=True)
+        run.world = World()
+        loader = self.dls.train if dl is None and self.dls.valid is None else self.loader(dl)
+        return inference.show_results(run, loader, max_n, self.target, self.known_loss())
+
+    def loader(self, dl: Iterable[Any] | None = None) -> Loader:
+        """`dl` as one of this learner's loaders, or the validation loader."""
+        if dl is not None:
+            return self.dls.adopt(dl)
+        if self.dls.valid is None:
+            raise ValueError("There is no validation data. Pass a loader: dl=learn.dls.test_dl(items), for instance.")
+        return self.dls.valid

@@ -1,0 +1,39 @@
+"""Count the batches that are lost to NaN and infinity, and stop when that persists."""
+
+from dataclasses import dataclass
+
+from learnkit.precision.scaler import NonFiniteError
+
+PATIENCE = 10
+
+CAUSES = {
+    "data": "the data holds NaN or infinity. Fill or drop those values",
+    "model": "the model's output is not finite in fp32 either, though the data is. Training has probably diverged: "
+    "lower the learning rate, or clip the gradients",
+    "loss": "the loss function gives NaN or infinity in fp32 too, though the data and the model's output are finite. "
+    "Look for a log or a division of zero in it, or for batches with no counted target",
+    "gradient": "the gradients are not finite in fp32 either, though the loss is. Look for a square root, a norm or a "
+    "power of zero in the model or the loss function",
+    "scale": "the gradients overflow at the fixed loss scale. Lower loss_scale, or leave it dynamic",
+    "unknown": "the loss or its gradient is not finite. The cause may be the data, divergence, a callback that changes "
+    "the loss, or a layer that needs fp32 (the audit finds those)",
+}
+
+
+@dataclass
+class LostBatches:
+    total: int = 0
+    in_a_row: int = 0
+    cause: str = "unknown"
+
+    def add(self, cause: str) -> None:
+        self.total, self.in_a_row, self.cause = self.total + 1, self.in_a_row + 1, cause
+        if self.in_a_row >= PATIENCE:
+            self.give_up()
+
+    def give_up(self) -> None:
+        n, self.in_a_row = self.in_a_row, 0
+        raise NonFiniteError(
+            f"{n} batches in a row were skipped, because {CAUSES[self.cause]}. "
+            "The weights are as they were after the last good step."
+        )

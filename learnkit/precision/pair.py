@@ -1,0 +1,90 @@
+"""An fp32 master weight and the half copy that stands in for it inside the model."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from learnkit.torch_private import copy_each, edits, gradient_hooks
+
+
+class Pair:
+    """`master` is the model's original parameter, which optimizers hold. `half` is what the model computes with."""
+
+    def __init__(self, master: nn.Parameter, dtype: torch.dtype, channels_last: bool) -> None:
+        self.master = master
+        self.channels_last = channels_last
+        self.half = nn.Parameter(self._rounded(dtype, master.device), master.requires_grad)
+        self.dtype = dtype
+        self.in_training = False
+        self.shares_grad = False  # Both hold the same fp32 gradient, so that clipping either is clipping both.
+        vars(self.half).update(vars(master))
+        for hook in gradient_hooks(master):
+            self.half.register_hook(hook)  # type: ignore[no-untyped-call]
+        self.note_edits()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, shares_grad=False, in_training=False)
+        self.note_edits()
+
+    def note_edits(self) -> None:
+        self.seen = edits(self.master), edits(self.half)
+
+    @property
+    def edited(self) -> bool:
+        return self.seen != (edits(self.master), edits(self.half))
+
+    @torch.no_grad()
+    def adopt(self) -> Tensor | bool:
+        """Take into the master whatever was done to the half weight. Returns whether any value differed."""
+        master, half = self.master, self.half
+        master.requires_grad_(half.requires_grad)
+        differed: Tensor | bool = True
+        if edits(master) != self.seen[0] and edits(half) == self.seen[1]:
+            half.copy_(master)
+        elif half.shape != master.shape or half.dtype != self.dtype:
+            master.data = half.data.float()
+            half.data = self._rounded(self.dtype, half.device)
+        else:
+            shown = half.to(master.device)
+            same = shown == master.to(self.dtype)
+            torch.where(same, master.data, shown, out=master.data)
+            differed = ~same.all()
+        self.note_edits()
+        return differed
+
+    def follow(self) -> None:
+        """Make the half weight the rounded master again, on its device and whatever has become of it."""
+        master, half = self.master, self.half
+        if (half.shape, half.device) != (master.shape, master.device):
+            half.data, half.grad = self._rounded(self.dtype, master.device), None
+        half.requires_grad_(master.requires_grad)
+        half.data.copy_(master.data)
+        self.note_edits()
+
+    def park(self) -> None:
+        """Let a master that is not being trained wait in host memory. On MPS that is the same memory."""
+        if self.master.is_cuda and self.master.grad is None and not self.in_training:
+            self.master.data = self.master.data.cpu()
+
+    def unpark(self) -> None:
+        if self.master.device != self.half.device:
+            self.master.data = self.master.data.to(self.half.device)
+
+    def _rounded(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        layout = torch.channels_last if self.channels_last else torch.preserve_format
+        return self.master.data.to(device, dtype, memory_format=layout)
+
+
+def copy_grouped(copies: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Copy each `(target, source)`, in groups that a GPU can copy with one kernel each."""
+    groups: dict[Any, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+    for target, source in copies:
+        targets, sources = groups[target.dtype, target.stride() == source.stride()]
+        targets.append(target)
+        sources.append(source)
+    with torch.no_grad():
+        for targets, sources in groups.values():
+            copy_each(targets, sources)

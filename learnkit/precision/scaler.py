@@ -1,0 +1,67 @@
+"""The loss scale, which keeps small gradients from rounding to zero in fp16."""
+
+import math
+from dataclasses import dataclass
+
+FLOOR, CEILING = 2.0**-40, 2.0**40
+START = 2.0**16
+
+
+class NonFiniteError(FloatingPointError):
+    """Training cannot go on, because losses or gradients keep coming out infinite or NaN."""
+
+
+@dataclass
+class LossScaler:
+    """Halves the scale at each overflow, and doubles it after `growth_interval` clean steps, as `GradScaler` does."""
+
+    scale: float = START
+    dynamic: bool = True
+    growth_interval: int = 500
+    calibrated: bool = False
+    clean: int = 0  # Steps since the scale last changed.
+    probing: bool = False  # The scale last went up, so an overflow is no surprise.
+
+    def __post_init__(self) -> None:
+        if not FLOOR <= self.scale <= CEILING:
+            raise ValueError(f"The loss scale must be between 2**-40 and 2**40, not {self.scale}.")
+        if self.growth_interval < 1:
+            raise ValueError(f"growth_interval must be at least 1, not {self.growth_interval}.")
+
+    def accept(self) -> None:
+        """Note a step with finite gradients."""
+        self.calibrated = True
+        self.clean += 1
+        if self.dynamic and self.clean >= self.growth_interval:
+            self.scale, self.clean, self.probing = min(2 * self.scale, CEILING), 0, True
+
+    def back_off(self) -> None:
+        """Note an overflow. Until the first clean step the scale falls faster."""
+        self.clean, self.probing = 0, False
+        if self.dynamic:
+            if self.scale <= FLOOR:
+                self.scale, self.calibrated = START, False
+                raise NonFiniteError(
+                    "The gradients overflow fp16 at every loss scale down to 2**-40. The weights are as they were "
+                    "after the last good step. Lower the learning rate, or use to_bf16() or to_fp32()."
+                )
+            self.scale = max(self.scale / (2 if self.calibrated else 16), FLOOR)
+
+
+def scale_for(peak: float) -> float:
+    """The usual start, moved as far as it takes to put the largest gradient between 2**4 and 2**11."""
+    if not 0 < peak < math.inf:
+        return START
+    unit = 2.0 ** -math.ceil(math.log2(peak))
+    return min(max(START, 2**5 * unit), 2**11 * unit, CEILING) if 2**11 * unit > FLOOR else FLOOR
+
+
+def new_scaler(precision: str, loss_scale: float | None, dynamic: bool, growth_interval: int) -> LossScaler:
+    """With no `loss_scale`, fp16 finds its own on the first batch, and bf16, which has fp32's range, needs none."""
+    if precision not in ("fp16", "bf16"):
+        raise ValueError(f"Mixed precision is 'fp16' or 'bf16', not {precision!r}.")
+    if loss_scale is not None:
+        return LossScaler(float(loss_scale), dynamic, growth_interval, calibrated=True)
+    if precision == "bf16":
+        return LossScaler(1.0, False, growth_interval, calibrated=True)
+    return LossScaler(START if dynamic else 512.0, dynamic, growth_interval, calibrated=not dynamic)

@@ -1,0 +1,60 @@
+"""Undo what a forward pass leaves behind in a model: buffers, and state kept in plain attributes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from learnkit.precision.pair import copy_grouped
+from learnkit.torch_private import own_buffers
+
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
+
+
+class Snapshot:
+    """`take` before a forward pass, and `restore` if it is not to count."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        modules = list(modules)
+        self.buffers = [table for module in modules if isinstance(table := own_buffers(module), dict)]
+        # torch's own layers keep their state in buffers, but for what the old weight-norm hooks compute anew.
+        self.attributes = [vars(module) for module in modules if not type(module).__module__.startswith("torch.")]
+        self.containers: list[tuple[Any, Any]] = []
+        self.tensors: list[Tensor] = []
+        self.copies: list[Tensor] = []
+
+    def take(self) -> None:
+        self.containers = [(table, table.copy()) for table in (*self.buffers, *self.attributes)]
+        found = [t for table in self.buffers for t in table.values()]
+        for table in self.attributes:
+            for key in table.keys() - _MODULE_FIELDS:
+                value = table[key]
+                if type(value) in (list, dict):
+                    self.containers.append((value, value.copy()))
+                    found += value.values() if type(value) is dict else value
+                else:
+                    found += value if type(value) is tuple else (value,)
+        found = [t for t in found if type(t) is Tensor and t.layout == torch.strided and 0 not in t.stride()]
+        if list(map(id, found)) != list(map(id, self.tensors)) or any(map(_differ, found, self.copies)):
+            self.tensors, self.copies = found, [torch.empty_like(t) for t in found]
+        copy_grouped(zip(self.copies, found, strict=True))
+
+    def restore(self) -> None:
+        for container, content in self.containers:
+            if type(container) is list:
+                container[:] = content
+            else:
+                for key in container.keys() - content.keys():
+                    del container[key]
+                container.update(content)
+        for t, copy in zip(self.tensors, self.copies, strict=True):
+            # Through `.data`, so that a graph which saved the tensor does not see an edit.
+            if _differ(t, copy):
+                t.data = copy.clone()
+            elif not t.is_inference():
+                t.data.copy_(copy)
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    return a.shape != b.shape or a.dtype != b.dtype
