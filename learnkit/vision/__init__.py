@@ -10,6 +10,7 @@ if _missing := [name for name in ("PIL", "timm", "torchvision") if find_spec(nam
 
 from learnkit.vision.classification import ImageDataLoaders
 from learnkit.vision.files import get_image_files
+from learnkit.vision.learners import unet_learner, vision_learner
 from learnkit.vision.models import build_model
 from learnkit.vision.preprocess import preprocess_from_json
 from learnkit.vision.reader import ImageError, load_image
@@ -23,4 +24,6 @@ __all__ = [
     "get_image_files",
     "load_image",
     "preprocess_from_json",
+    "unet_learner",
+    "vision_learner",
 ]

@@ -19,7 +19,7 @@ from learnkit.vision.label_file import Column, LabelFile
 
 _NUMERIC = re.compile(r"[-+−]?[$€£]?\s?[\d.,'’\s]*\d([eE][-+]?\d+)?\s?[%$€£]?")
 _FLAGS = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
-_ASK = "Pass target=Category() if they name classes, or target=Number() if they are amounts (both from learnkit.data)."
+_ASK = "Pass target=Category() if they name classes, or target=Number() if they are amounts."
 
 
 def encode_labels(
@@ -28,7 +28,7 @@ def encode_labels(
     """`places` says where each label came from, for errors."""
     labels = [_plain(label, place) for label, place in zip(labels, places, strict=True)]
     if target is not None and type(target) not in (Category, MultiCategory, Number):
-        raise TypeError(f"target is Category(), MultiCategory() or Number(), from learnkit.data; got {target!r}.")
+        raise TypeError(f"target is Category(), MultiCategory() or Number(), from learnkit; got {target!r}.")
     target = copy.copy(target) if target else _kind_of(labels, known_classes=vocab is not None)
     target.vocab = target.vocab if vocab is None else as_vocab(vocab)
     rows = [label if isinstance(label, list) else [label] for label in labels]

@@ -1,0 +1,163 @@
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from learnkit import DataLoaders, Normalize
+from learnkit.vision import (
+    ImageDataLoaders,
+    SegmentationDataLoaders,
+    build_model,
+    load_image,
+    unet_learner,
+    vision_learner,
+)
+
+TINY = "test_resnet"
+CODES = ["blue", "green", "red"]
+
+
+def test_a_classifier_learns_in_fp16_and_predicts_from_every_kind_of_item(photos, device):
+    learn = vision_learner(ImageDataLoaders.from_folder(photos, size=32, bs=8), TINY, False, device=device).to_fp16()
+    learn.fit_one_cycle(10, 1e-2)
+    assert learn.validate()["accuracy"] == 1
+    path = Path(learn.dls.valid.dataset.files[-1])
+    expected = learn.get_preds()[0][-1]
+    with Image.open(path) as image:
+        for item in (path, str(path), path.read_bytes(), image, np.asarray(image), load_image(path)):
+            label, index, probs = learn.predict(item)
+            assert (label, index) == ("red", 2)
+            torch.testing.assert_close(probs, expected, atol=1e-2, rtol=0)
+
+
+def test_a_unet_learns_in_fp16_and_agrees_after_the_switch_back(scenes, device):
+    dls = SegmentationDataLoaders.from_folders(*scenes, codes=[*CODES, "void"], ignore="void", size=(48, 64), bs=5)
+    learn = unet_learner(dls, TINY, pretrained=False, device=device).to_fp16()
+    learn.fit_one_cycle(12, 1e-2)
+    assert learn.validate()["accuracy"] > 0.93 and learn.model.decoder.head.weight.dtype == torch.float16
+    mask, _, probs = learn.predict("images/0.png")
+    assert (mask.numpy() == np.asarray(Image.open("masks/0.png"))).mean() > 0.93
+    assert learn.show_results().axes
+    torch.testing.assert_close(learn.to_fp32().predict("images/0.png")[2], probs, atol=1e-2, rtol=0)
+
+
+def test_several_labels_get_their_loss_metric_and_decoding(photos):
+    dls = ImageDataLoaders.from_path_func(photos, lambda p: [p.parent.name, "$5_$"], size=32, bs=8)
+    learn = vision_learner(dls, TINY, pretrained=False).to_fp16()
+    learn.fit_one_cycle(15, 2e-2)
+    assert learn.validate()["accuracy_multi"] == 1
+    assert learn.predict(photos / "red/red0.png")[0] == ["$5_$", "red"]
+    learn.show_results().savefig("results.png")
+
+
+def test_amounts_past_fp16s_range_are_learnt(photos):
+    prices = {"blue": 100_000.0, "green": 300_000.0, "red": 500_000.0}
+    dls = ImageDataLoaders.from_path_func(photos, lambda p: prices[p.parent.name], size=32, bs=24)
+    learn = vision_learner(dls, TINY, pretrained=False).to_fp16()
+    learn.fit_one_cycle(40, 1e-2)
+    assert learn.validate()["rmse"] < 40_000
+    assert learn.predict(photos / "red/red0.png")[0] == pytest.approx(500_000, rel=0.15)
+
+
+@pytest.mark.parametrize("arch", ["resnet10t", "test_vit"])
+def test_the_weights_normalization_and_the_precision_outlast_new_loaders(photos, arch):
+    config = timm.get_pretrained_cfg(arch)
+    mean, std = (torch.tensor(stat)[:, None, None] for stat in (config.mean, config.std))
+    small, large = (ImageDataLoaders.from_folder(photos, size=size) for size in (32, 48))
+    learn = vision_learner(small, arch, pretrained=False).to_fp16()
+    learn.fit(1)
+    learn.dls = large
+    learn.fit(1)
+    assert small.normalize is None and large.normalize is None and learn.precision == "fp16"
+    x, raw = next(iter(learn.dls.valid))[0], next(iter(large.valid))[0]
+    assert x.shape[-1] == 48
+    torch.testing.assert_close(x.cpu(), ((raw - mean) / std).half())
+
+
+def test_data_that_the_user_has_normalized_is_left_alone(photos):
+    own = ImageDataLoaders.from_folder(photos, size=32, normalize=Normalize(0.25, 2.0))
+    assert vision_learner(own, TINY, pretrained=False).dls.normalize.std == 2
+    grey = DataLoaders.from_arrays(torch.randn(10, 1, 32, 32), torch.arange(10) % 2, vocab=["a", "b"])
+    learn = vision_learner(grey, TINY, pretrained=False)
+    assert learn.dls.normalize is None and learn.get_preds()[0].shape == (2, 2)
+
+
+@pytest.mark.parametrize("kind", ["classifier", "unet"])
+def test_weights_from_a_file_start_frozen_and_leave_no_path_in_the_recipe(photos, scenes, kind):
+    source = timm.create_model(TINY)
+    save_file(source.state_dict(), "weights.safetensors")
+    if kind == "unet":
+        learn = unet_learner(
+            SegmentationDataLoaders.from_folders(*scenes, codes=CODES, size=32), TINY, "weights.safetensors"
+        )
+    else:
+        learn = vision_learner(ImageDataLoaders.from_folder(photos, size=32), TINY, "weights.safetensors")
+    first = learn.model.encoder.conv1[0].weight
+    learn.fit(1)
+    assert torch.equal(first.cpu(), source.conv1[0].weight)
+    learn.unfreeze().fit(1, slice(1e-4, 1e-2))
+    assert not torch.equal(first.cpu(), source.conv1[0].weight)
+    assert sorted({group["lr"] for group in learn.opt.param_groups}) == pytest.approx([1e-4, 1e-3, 1e-2])
+    assert "weights" not in json.dumps(learn.model.recipe)
+    build_model(learn.model.recipe).load_state_dict(learn.model.state_dict())
+
+
+def test_the_wrong_learner_for_the_data_names_the_right_one(photos, scenes):
+    with pytest.raises(ValueError, match="Use vision_learner"):
+        unet_learner(ImageDataLoaders.from_folder(photos), TINY, False)
+    with pytest.raises(ValueError, match="Use unet_learner"):
+        vision_learner(SegmentationDataLoaders.from_folders(*scenes, codes=CODES), TINY, False)
+
+
+def test_an_export_predicts_in_a_process_without_the_labeller_or_the_data(photos, pytestconfig):
+    dls = ImageDataLoaders.from_path_func(photos, lambda p: p.parent.name, size=32, bs=8)
+    learn = vision_learner(dls, TINY, pretrained=False).to_fp16()
+    learn.fit(1)
+    item, file = Path(shutil.copy(photos / "red/red0.png", ".")).absolute(), Path("model.safetensors").absolute()
+    learn.export(file)
+    shutil.rmtree(photos)
+    code = "import sys, learnkit; print(learnkit.load_learner(sys.argv[1]).predict(sys.argv[2])[2].tolist())"
+    printed = subprocess.check_output([sys.executable, "-c", code, file, item], cwd=pytestconfig.rootpath, text=True)
+    assert json.loads(printed) == pytest.approx(learn.predict(item)[2].tolist(), abs=2e-3)
+
+
+@pytest.mark.pretrained
+def test_fine_tune_moves_timms_large_weights(photos):
+    learn = vision_learner(ImageDataLoaders.from_folder(photos, size=32, bs=8), "resnet18").to_fp16()
+    start = timm.create_model("resnet18", pretrained=True).conv1.weight
+    assert torch.equal(learn.model.encoder.conv1.weight.cpu(), start.half())
+    learn.fine_tune(2)
+    assert learn.validate()["accuracy"] == 1
+    assert (learn.to_fp32().model.encoder.conv1.weight.cpu() - start).norm() > 0.002 * start.norm()
+
+
+@pytest.fixture
+def example(pytestconfig, monkeypatch, capsys):
+    def run(name, *args):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
+        runpy.run_path(str(pytestconfig.rootpath / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_image_folder_example(photos, example):
+    assert "accuracy" in example("image_folder.py", photos, "--size", 32, "--arch", TINY, "--no-pretrained")
+    assert load_image("results.png").std() > 0.1
+
+
+@pytest.mark.real_data
+@pytest.mark.pretrained
+def test_the_camvid_example(real_data, example):
+    printed = example("camvid.py", real_data("camvid.tar.gz"), "--size", 48, 64, "--epochs", 1)
+    assert all(name in printed.split("0016E5_07959.jpg")[1] for name in ("sky", "building", "road"))
+    assert load_image("camvid_results.png").std() > 0.1
