@@ -145,3 +145,18 @@ def test_scale_and_check(value, raised, device):
     alarm = torch.zeros((), device=device)
     private.scale_and_check(targets, torch.tensor(0.5, device=device), alarm)
     assert (targets[0].item(), alarm.item()) == (1, raised)
+
+
+def test_a_function_mode_does_not_see_an_unwatched_block():
+    seen, x = [], torch.ones(2)
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    with Watch():
+        with private.unwatched():
+            torch.sin(x)
+        torch.cos(x)
+    assert seen == [torch.cos]
