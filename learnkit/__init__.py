@@ -12,6 +12,7 @@ from learnkit.events import (
     CancelValidException,
     Run,
 )
+from learnkit.interpret import ClassificationInterpretation, Interpretation, SegmentationInterpretation
 from learnkit.learner import Learner
 from learnkit.metrics import (
     Dice,
@@ -29,6 +30,7 @@ from learnkit.metrics import (
     top_k_accuracy,
 )
 from learnkit.precision import NonFiniteError
+from learnkit.saving.files import CheckpointError
 
 __version__ = "0.1.0"
 
@@ -42,10 +44,13 @@ __all__ = [
     "CancelTrainException",
     "CancelValidException",
     "Category",
+    "CheckpointError",
+    "ClassificationInterpretation",
     "DataLoaders",
     "Dice",
     "DiceMulti",
     "F1Score",
+    "Interpretation",
     "Learner",
     "Mask",
     "MeanIoU",
@@ -57,6 +62,7 @@ __all__ = [
     "Precision",
     "Recall",
     "Run",
+    "SegmentationInterpretation",
     "accuracy",
     "accuracy_multi",
     "error_rate",

@@ -5,12 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable
 from numbers import Integral
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from learnkit import inference, optim
+from learnkit import checkpoint, inference, optim
 from learnkit.callbacks import MixedPrecision
 from learnkit.callbacks.schedule import one_cycle
 from learnkit.callbacks.scores import Scores
@@ -20,6 +21,7 @@ from learnkit.loop import Loop
 from learnkit.optim import PerGroup
 from learnkit.parts import Callbacks, Parts, as_callbacks
 from learnkit.precision import Precision, pins_of, set_precision
+from learnkit.tta import tta
 from learnkit.world import World
 
 if TYPE_CHECKING:
@@ -141,6 +143,10 @@ class Learner(Parts):
         act = act or inference.activation(self.known_target(), self.known_loss())
         return inference.get_preds(self.new_run(cbs, loss=False), self.loader(dl), act)
 
+    def tta(self, dl: Iterable[Any] | None = None, n: int = 4, **options: Any) -> tuple[Tensor, Any]:
+        """As `get_preds`, averaged over augmented copies of each item. The options are `learnkit.tta.tta`'s."""
+        return tta(self, self.loader(dl), n, **options)
+
     def predict(self, item: Any) -> tuple[Any, Any, Tensor]:
         """`(decoded, index, probs)` for one raw item."""
         run = self.new_run(loss=False, eager=True)
@@ -153,6 +159,18 @@ class Learner(Parts):
         run.world = World()
         loader = self.dls.train if dl is None and self.dls.valid is None else self.loader(dl)
         return inference.show_results(run, loader, max_n, self.target, self.known_loss())
+
+    def save(self, name: checkpoint.Name, with_opt: bool = True) -> Path:
+        """Write the exact weights, the pins, the optimizer and the loss scale to `path/models/name.pth`."""
+        scalers = [cb for cb in self.cbs if with_opt and isinstance(cb, MixedPrecision)]
+        return checkpoint.save(name, self.path, self.world, self.model, self.opt if with_opt else None, scalers)
+
+    def load(self: Self, name: checkpoint.Name, with_opt: bool = True, strict: bool = True) -> Self:
+        """Load what `save` or `Checkpoint` wrote, or a plain `state_dict` file. The learner keeps its precision."""
+        scalers = [cb for cb in self.cbs if with_opt and isinstance(cb, MixedPrecision)]
+        file = checkpoint.find(name, self.path)
+        checkpoint.load_state(file, self.model, self.opt if with_opt else None, scalers, strict=strict)
+        return self
 
     def loader(self, dl: Iterable[Any] | None = None) -> Loader:
         """`dl` as one of this learner's loaders, or the validation loader."""

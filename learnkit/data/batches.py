@@ -54,6 +54,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
     def move(tensor: Tensor) -> Tensor:
         if device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
+            tensor = tensor.contiguous() if 0 in tensor.stride() else tensor  # An expanded one cannot be pinned.
             return tensor.pin_memory().to(device, non_blocking=True)
         if device.type == "mps" and tensor.dtype == torch.float64:
             tensor = tensor.float()

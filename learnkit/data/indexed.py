@@ -120,9 +120,8 @@ class Indexed(Source):
         return tuple([t.index_select(0, rows) if t.is_cpu else t[rows] for t in self.data.tensors])
 
     def ordered(self) -> "Indexed":
-        if self.training:
-            return Indexed(self.data, self.workers, self.size)
-        return replace(self, shuffle=False, augmenting=False)
+        # What `augmented()` made is in order already, and goes on augmenting.
+        return Indexed(self.data, self.workers, self.size) if self.training else replace(self, shuffle=False)
 
     def augmented(self) -> "Indexed":
         return replace(self.ordered(), augmenting=True)
@@ -142,5 +141,4 @@ class Indexed(Source):
         if training:
             check_enough(self.n_items, world, "items")
             return replace(self, rank=rank, world=world, training=True)
-        # A loader made by `augmented()` goes on augmenting.
-        return replace(self.ordered(), rank=rank, world=world, augmenting=self.augmenting and not self.training)
+        return replace(self.ordered(), rank=rank, world=world)

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from learnkit.data import plain
 from learnkit.data.batches import as_batch, join_batch, split_batch, target_key, to_device, to_half
 from learnkit.data.indexed import Indexed, Reader
+from learnkit.data.losses import ignored_by
 from learnkit.data.normalize import Normalize
 from learnkit.data.seeds import seeded
 from learnkit.data.sources import Source
@@ -151,13 +152,14 @@ class Loader:
             return (to_half(batch, dtype) for batch in self.exact())
         return map(to_half, self.exact()) if to_half in self.tfms else self.exact()
 
-    def prepare(self, batch: Any) -> Any:
+    def prepare(self, batch: Any, for_loss: bool = True) -> Any:
         """Make a source's batch exact: on the device, scaled, transformed and normalized."""
         setting, batch = self.setting, as_batch(batch)
         device, normalize, labelled = setting.live.device, setting.normalize, self._has_target(batch)
         tfms = [f for f in self.tfms if f is not to_half]
         if labelled:
-            batch = self._with_checked_labels(batch, check=device is not None and device.type != "cpu" and not tfms)
+            at_risk = for_loss and device is not None and device.type != "cpu"
+            batch = self._with_checked_labels(batch, check=at_risk and not tfms)
         # MPS has no float64, and large raw values need it until they are normalized.
         late = device is not None and device.type == "mps" and any(t.dtype == torch.float64 for t in tensors(batch))
         if device is not None and not late and not (device.type == "cpu" and _on_host(batch)):
@@ -186,7 +188,9 @@ class Loader:
             return join_batch(batch, inputs, torch.stack([torch.as_tensor(encode(label)) for label in y]))
         # On an accelerator a bad label is an assert that takes the whole process's context with it.
         if check and isinstance(target, Category) and isinstance(y, Tensor) and y.is_cpu:
-            check_labels(y, len(setting.vocab), target.ignore_index)
+            ignored = target.ignore_index
+            ignored = ignored_by(getattr(setting.owner, "loss_func", None)) if ignored == -100 else ignored
+            check_labels(y, len(setting.vocab), ignored)
         return batch
 
     def check_labels(self, y: Any, n_classes: int, ignore_index: int | None = -100) -> None:
@@ -212,15 +216,20 @@ class Loader:
 
     def _prepare_aside(self, batch: Any) -> Any:
         if not self.tfms:
-            return self.prepare(batch)
+            return self.prepare(batch, for_loss=False)
         device = self.setting.live.device
         on_gpu = device is not None and device.type in ("cuda", "mps")
         with seeded(0), torch.random.fork_rng([device], enabled=on_gpu, device_type=device.type if on_gpu else "cuda"):
-            return self.prepare(batch)
+            return self.prepare(batch, for_loss=False)
 
     def ordered(self) -> "Loader":
         """Every item once, in item order, with no training augmentation."""
         return self._over(self.source.ordered())
+
+    @property
+    def augments(self) -> bool:
+        """Whether `augmented()` does more than `ordered()`."""
+        return self.source.augments or any(f not in (*self.tfms, to_half) for f in self.setting.train_tfms or ())
 
     def augmented(self) -> "Loader":
         """Every item once, in item order, with the training augmentation and the training loader's transforms."""

@@ -39,8 +39,7 @@ def results_figure(
     if not isinstance(xb, Mapping) and len(xb) == 1 and isinstance(xb[0], Mapping):
         xb = xb[0]
     n = count_rows(xb)
-    if n > MOST_ITEMS:
-        raise ValueError(f"A figure holds at most {MOST_ITEMS} items, not {n}. Ask for fewer.")
+    check_count(n)
     xb, y, probs = map_tensors(_on_host, (xb, y, probs))
     y, probs = (next(iter(tensors(side)), None) for side in (y, probs))
     inputs = _named(dls.normalize.decode_inputs(xb) if dls.normalize else xb, n)
@@ -60,8 +59,7 @@ def results_figure(
 
 
 def batch_figure(dls: DataLoaders, max_n: int) -> Figure:
-    if max_n < 1:
-        raise ValueError(f"max_n must be at least 1, not {max_n}.")
+    check_count(max_n)
     batch = next(dls.train.exact(), None)
     if batch is None:
         raise ValueError(EMPTY)
@@ -71,6 +69,11 @@ def batch_figure(dls: DataLoaders, max_n: int) -> Figure:
     except ValueError:  # With no loss to go by, targets of an unclear kind are shown as they are.
         target = Picture() if isinstance(y, Tensor) and y.ndim > 2 else Target()
     return results_figure(dls, target, xb, y, None)
+
+
+def check_count(n: int) -> None:
+    if not 1 <= n <= MOST_ITEMS:
+        raise ValueError(f"A figure holds from 1 to {MOST_ITEMS} items, not {n}.")
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -1,0 +1,117 @@
+"""Every verb of the Learner over every kind of data."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from learnkit import Category, ClassificationInterpretation, DataLoaders, Learner, Normalize, accuracy, to_half
+
+X = torch.randn(100, 4, generator=torch.Generator().manual_seed(0)) * 10 + 50
+Y = X[:, :3].argmax(1)
+PAIRS = list(zip(X, Y, strict=True))
+OPTIONS = {"normalize": Normalize(50, 10), "vocab": ["a", "b", "c"]}
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(PAIRS)
+
+
+MAKERS = {
+    "arrays": lambda: DataLoaders.from_arrays(X.double().numpy(), np.array(list("abc"))[Y], bs=32, **OPTIONS),
+    "dataset": lambda: DataLoaders.from_dsets(PAIRS, PAIRS, bs=32, **OPTIONS),
+    "dicts": lambda: DataLoaders.from_dsets(*[[{"input": x, "label": y} for x, y in PAIRS]] * 2, bs=32, **OPTIONS),
+    "torch": lambda: DataLoaders(DataLoader(PAIRS, 32, shuffle=True), DataLoader(PAIRS, 32), **OPTIONS),
+    "stream": lambda: DataLoaders(DataLoader(Stream(), 32), DataLoader(Stream(), 32), **OPTIONS),
+    "list": lambda: DataLoaders(list(DataLoader(PAIRS, 32)), list(DataLoader(PAIRS, 32)), **OPTIONS),
+}
+
+
+@pytest.mark.parametrize("switch", ["to_fp32", "to_fp16"])
+@pytest.mark.parametrize("kind", MAKERS)
+def test_every_verb(kind, switch, device):
+    learn = Learner(MAKERS[kind](), nn.Linear(4, 3), metrics=accuracy, device=device)
+    items = [{"input": x} for x in X] if kind == "dicts" else X
+    test = learn.dls.test_dl(items)
+    getattr(learn, switch)()
+    learn.fit(3, 0.1)
+    learn.fit_one_cycle(3, 0.1)
+    preds, y = learn.get_preds()
+    assert learn.validate()["accuracy"] == pytest.approx((preds.argmax(1) == y).double().mean().item())
+    assert learn.validate()["accuracy"] >= 0.8
+    matrix = ClassificationInterpretation.from_learner(learn).confusion_matrix()
+    assert matrix.trace() == (preds.argmax(1) == y).sum()
+
+    weight, bias = (p.detach().cpu().float() for p in learn.model.parameters())
+    expected = F.linear((X - 50) / 10, weight, bias).softmax(1)
+    found, nothing = learn.get_preds(test)
+    torch.testing.assert_close(found, expected, atol=5e-3, rtol=0)
+    name, index, probs = learn.predict(items[7])
+    assert (name, nothing) == ("abc"[index], None)
+    torch.testing.assert_close(probs, expected[7], atol=5e-3, rtol=0)
+    for fig in (learn.show_results(3), learn.show_results(3, dl=test), learn.dls.show_batch(3)):
+        fig.savefig(io.BytesIO(), dpi=20)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda d: DataLoaders.from_dsets(d, d), lambda d: DataLoaders(*[DataLoader(d, 3)] * 2)]
+)
+def test_regression_targets_are_never_rounded(wrap):
+    y, seen = torch.tensor([2049, 1000.3, 70000]), []
+
+    def spy(pred, target):
+        seen.extend(target.flatten().tolist())
+        return (pred - target).abs().mean()
+
+    learn = Learner(wrap(TensorDataset(torch.randn(3, 2), y)), nn.Linear(2, 1), spy, metrics=spy).to_fp16()
+    learn.dls.valid.add_tfm(to_half)
+    learn.fit(1)
+    assert len(seen) >= 9 and set(seen) == set(y.tolist())
+    assert torch.equal(learn.get_preds()[1], y)
+
+
+def test_get_preds_on_a_shuffled_loader_that_drops_its_last_batch():
+    shuffled = DataLoader(TensorDataset(X, torch.arange(100.0)), 32, shuffle=True, drop_last=True)
+    learn = Learner(DataLoaders(shuffled), nn.Linear(4, 1), nn.MSELoss(), device="cpu")
+    for dl in (shuffled, learn.dls.train):
+        preds, y = learn.get_preds(dl)
+        assert y.tolist() == list(range(100))
+        torch.testing.assert_close(preds, learn.model(X))
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda d: DataLoaders.from_dsets(d, d, 8), lambda d: DataLoaders(*[DataLoader(d, 8)] * 2)]
+)
+def test_show_results_reads_and_predicts_only_what_it_shows(wrap):
+    reads, rows = [], []
+
+    class Lazy:
+        def __len__(self):
+            return 2000
+
+        def __getitem__(self, i):
+            reads.append(i)
+            return X[i % 100], Y[i % 100]
+
+    learn = Learner(wrap(Lazy()), nn.Linear(4, 3))
+    learn.model.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+    learn.show_results(max_n=4)
+    assert len(reads) <= 8 and rows == [4]
+
+
+def test_a_label_outside_the_vocabulary_is_named_and_leaves_the_learner_usable(device):
+    y = Y.clone()
+    y[5] = 255
+    data = TensorDataset(X, y)
+    dls = DataLoaders.from_dsets(data, data, target=Category(list("abc")))
+    learn = Learner(dls, nn.Linear(4, 3), device=device)
+    with pytest.raises(ValueError, match=r"label 255 .* ignore_index=255"):
+        learn.fit(1)
+    learn.loss_func = nn.CrossEntropyLoss(ignore_index=255)
+    learn.fit(1)
+    assert np.isfinite(learn.validate()["valid_loss"])
