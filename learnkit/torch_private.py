@@ -143,3 +143,17 @@ def scale_and_check(targets: list[torch.Tensor], factor: torch.Tensor, alarm: to
 def unwatched() -> Any:
     """A block whose torch calls no `TorchFunctionMode` sees."""
     return torch._C.DisableTorchFunction()
+
+
+def plain_name(name: str) -> str:
+    """A module's or a weight's name without the part that `torch.compile` adds."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def module_versions(state_dict: Any) -> dict[str, Any]:
+    """What a `state_dict` notes of each module, by which a module tells an old layout of its weights."""
+    return dict(getattr(state_dict, "_metadata", {}))
+
+
+def set_module_versions(state_dict: Any, versions: dict[str, Any]) -> None:
+    state_dict._metadata = versions

@@ -1,0 +1,80 @@
+"""Write a file so that a kill or a full disk leaves the previous one whole."""
+
+import glob
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+ABANDONED = 24 * 3600  # Seconds, where no lock can tell whether the writer still lives.
+
+
+@contextmanager
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yields a temporary path of the same name, which replaces `path` once it is whole and on the disk.
+
+    Missing folders are made, a link is followed, and an existing file's permissions are kept.
+    """
+    target = Path(path).expanduser().resolve()
+    if target.exists() and not target.is_file():
+        kind = IsADirectoryError if target.is_dir() else OSError
+        raise kind(f"Cannot write {path}: it is a folder or a device. Give the name of a file.")
+    prefix = f".{target.name[:50]}.partial-"
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(target.parent, prefix)
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as folder, _lock(Path(folder)):
+            temporary = Path(folder, target.name)
+            yield temporary
+            _sync(temporary, os.O_RDWR)
+            with suppress(OSError):
+                shutil.copymode(target, temporary)
+            os.replace(temporary, target)
+    except OSError as error:
+        if error.errno is None or prefix not in str(error.filename or prefix):
+            raise
+        reason = f"Could not write {path}: {error.strerror}. Any earlier file of that name is unchanged."
+        raise OSError(error.errno, reason) from error
+    with suppress(OSError):  # Windows and some network drives cannot sync a folder.
+        _sync(target.parent, os.O_RDONLY)
+
+
+def _sync(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _lock(folder: Path) -> Iterator[bool]:
+    """Yields whether the lock was had. The system lets go of it when a process dies."""
+    if sys.platform == "win32":
+        yield False
+        return
+    import fcntl
+
+    descriptor, locked = os.open(folder, os.O_RDONLY), False
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locked = True
+        yield locked
+    finally:
+        os.close(descriptor)
+
+
+def _remove_abandoned(parent: Path, prefix: str) -> None:
+    """Take away what killed writers of this file left behind."""
+    for folder in parent.glob(glob.escape(prefix) + "*"):
+        with suppress(OSError):
+            old = time.time() - folder.stat().st_mtime > ABANDONED
+            if old or any(folder.iterdir()):  # An empty one may be a live writer's that is not locked yet.
+                with _lock(folder) as locked:
+                    if old or locked:
+                        shutil.rmtree(folder)

@@ -1,0 +1,1 @@
+"""The parts of `learn.save`, `learn.load` and `Checkpoint`."""
