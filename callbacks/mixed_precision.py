@@ -67,7 +67,7 @@ class MixedPrecision(Callback):
             if (before := precision_of(run.model)) != self.precision:
                 stack.callback(set_precision, run.model, before)
                 self.switch(run.model)
-            stack.enter_context(half_scope(run.device.type, self.dtype))
+            stack.enter_context(half_scope(run.device.type, self.dtype, backward=run.fitting))
             stack.callback(setattr, self, "_snapshot", self._snapshot)  # A callback may predict in mid-fit.
             # Outside training, torch's own layers keep no state.
             kept = (m for m in run.model.modules() if run.fitting or not type(m).__module__.startswith("torch."))

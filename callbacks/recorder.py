@@ -115,7 +115,8 @@ class Recorder(Callback):
         self._rows, self._elapsed, self._started = [], 0.0, time.perf_counter()
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: vars(self)[name] for name in _STATE} | {"_losses": self.losses}
+        state: dict[str, Any] = {name: vars(self)[name] for name in _STATE}
+        state["_losses"] = self.losses
         state["_elapsed"] += time.perf_counter() - self._started
         return {name: value.copy() if isinstance(value, list) else value for name, value in state.items()}
 

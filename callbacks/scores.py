@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from learnkit.data.losses import loss_family
 from learnkit.events import Callback, Run
 from learnkit.losses import counted_targets
 from learnkit.metrics import Scorer
@@ -19,7 +20,10 @@ class Scores(Callback):
         self.values: dict[str, float] = {}
 
     def before_validate(self, run: Run) -> None:
-        self._scorer = Scorer(self.metrics, run.ignore_index)
+        family = loss_family(run.loss_func)
+        axis = getattr(run.loss_func, "axis", 1) if family in ("softmax", "exp") else None
+        sigmoid = family == "sigmoid" if family in ("sigmoid", "probability") else None
+        self._scorer = Scorer(self.metrics, run.ignore_index, axis=axis, sigmoid=sigmoid)
         self._losses: list[Tensor] = []
         self._counts: list[Tensor | int] = []
 

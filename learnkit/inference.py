@@ -42,7 +42,8 @@ def get_preds(run: Run, dl: Loader, activate: Callable[[Any], Any]) -> tuple[Any
     def keep(run: Run) -> None:
         # A copy, since a model or a loader may use the same tensor again for the next batch.
         found = activate(run.pred), run.yb[0] if run.yb else None
-        own.append((run.iter, *map_tensors(lambda t: t.detach().to("cpu", copy=True), found)))
+        pred, y = map_tensors(lambda t: t.detach().to("cpu", copy=True), found)
+        own.append((run.iter, pred, y))
 
     each_batch(run, dl, keep)
     batches = sorted((batch for rank in run.world.gather(own) for batch in rank), key=lambda batch: batch[0])
@@ -63,7 +64,7 @@ def concatenate(batches: list[Any]) -> Any:
     columns: Iterator[tuple[Tensor, ...]] = zip(*map(tensors, batches), strict=True)
 
     def join(first: Tensor) -> Tensor | list[Tensor]:
-        parts = [torch.atleast_1d(part) for part in next(columns)]
+        parts = [_with_rows(part) for part in next(columns)]
         ragged = len({part.shape[1:] for part in parts}) > 1
         return [item for part in parts for item in part] if ragged else torch.cat(parts)
 
@@ -78,8 +79,11 @@ def probabilities(run: Run, batch: Any, labelled: bool, target: Target, loss_fun
     Loop(run).infer(Loader([batch], labelled=labelled))
     if not found:
         raise ValueError("A callback cancelled the batch, so there is no prediction.")
-    probs: Tensor = torch.atleast_1d(target.activate(found[0], loss_func)).cpu()
-    return probs
+    return _with_rows(target.activate(found[0], loss_func)).cpu()
+
+
+def _with_rows(t: Tensor) -> Tensor:
+    return t if t.ndim else t[None]
 
 
 def predict(run: Run, item: Any, target: Target, loss_func: Any) -> tuple[Any, Any, Tensor]:

@@ -81,7 +81,7 @@ class _RowByRow(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "").strip("_")
         if name.removeprefix("r") in _ELEMENTWISE or loss_family(func) not in (None, "softmax", "exp"):
-            found = [arg for arg in args if isinstance(arg, Tensor) and arg.numel() > 1]
+            found = [arg for arg in args if isinstance(arg, Tensor) and arg.ndim]
             if len(found) > 1 and all(_differ_by_ones(found[0], t) for t in found):
                 args = [t.reshape(found[0].shape) if any(t is other for other in found) else t for t in args]
         return func(*args, **(kwargs or {}))

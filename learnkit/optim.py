@@ -1,7 +1,6 @@
 """Parameter groups, freezing, and building the optimizer."""
 
 from collections.abc import Callable, Iterable, Sequence
-from numbers import Real
 from typing import Any
 
 import torch
@@ -119,11 +118,11 @@ def per_group(opt: Optimizer, value: PerGroup, name: str = "lr") -> list[float]:
     n = opt.param_groups[0].get("n_groups", len(opt.param_groups))
     if isinstance(value, slice):
         lo, hi = value.start, value.stop
-        if not all(isinstance(end, Real) and end > 0 for end in (hi, hi if lo is None else lo)):
+        if not all(end is not None and end > 0 for end in (hi, hi if lo is None else lo)):
             raise ValueError(f"{name} must be slice(hi) or slice(lo, hi) with numbers above 0, not {value}.")
         values = [hi / 10 if lo is None else lo * (hi / lo) ** (i / (n - 1)) for i in range(n - 1)] + [hi]
     else:
-        values = list(value) if isinstance(value, Iterable) and getattr(value, "ndim", 1) else [value] * n
+        values = list(value) if isinstance(value, Iterable) and getattr(value, "ndim", None) != 0 else [value] * n
     if len(values) != n:
         raise ValueError(f"{name} has {len(values)} values, but the model has {n} parameter groups.")
     if any(isinstance(v, str) or not 0 <= v < float("inf") for v in values):

@@ -18,7 +18,8 @@ from learnkit.tree import count_rows, take_rows, tensors
 
 Cause = Literal["data", "model", "loss", "gradient"]
 Depth = Literal["glance", "halves", "whole"]
-"""How much of a batch is audited: a few rows; every row, half at a time; or that and then all rows at once."""
+"""How much of a batch is audited: a few rows; every row, half at a time; or, for a pass that is known to have failed,
+that and then all rows at once, with a margin for overflow that another dropout mask would bring."""
 
 
 @dataclass
@@ -66,7 +67,7 @@ class _Audit:
         self.precision = precision_of(self.model)
         self.dtype = DTYPES[self.precision]
         self.findings = Findings()
-        self.rows = count_rows(batch)
+        self.rows = count_rows(batch) if all(t.layout == torch.strided for t in tensors(batch)) else 1
 
     def run(self, depth: Depth) -> Findings:
         self._pin(input_pin(self.batch[0], self.dtype))
@@ -83,11 +84,11 @@ class _Audit:
             self._look(slice(max(min(start, n - size), 0), start + size), mend=True)
             if self.rows == 1:  # The batch turned out not to be sliceable.
                 break
-        if depth == "whole" and self.rows > 1 and pins_of(self.model) == before and not self.findings.broken:
-            self._look(slice(n), mend=True)
+        if depth == "whole" and pins_of(self.model) == before and not self.findings.broken:
+            self._look(slice(n), mend=True, headroom=4 if self.job.backward else 1)
         return self.findings
 
-    def _look(self, rows: slice, mend: bool) -> Fault | None:
+    def _look(self, rows: slice, mend: bool, headroom: int = 1) -> Fault | None:
         """Audit these rows, and return the fault that is left."""
         batch = self.batch if self.rows == 1 else take_rows(self.batch, rows)
         exact = self._exact(batch)
@@ -98,21 +99,19 @@ class _Audit:
             return None  # The real pass will raise it.
         cause = _cause(exact, batch)
         self.findings.broken = self.findings.broken or cause
-        gradients = [t for spot, t in exact.samples.items() if spot.kind == "gradient"]
-        peak = float(torch.cat([*gradients, *exact.flows.values()]).abs().max()) if gradients else 0.0
-        if not peak < math.inf:
+        if not _peak_gradient(exact, {}) < math.inf:
             return None
         self._pin(self._output_pin(exact))
-        scale = scale_for(peak) if self.dtype == torch.float16 else 1.0
 
         def fault_now(strict_at: int = -1) -> Fault | None:
-            return first_fault(exact, trace(self.job, batch, scale, exact.choices), self.dtype, strict_at)
+            scale = scale_for(_peak_gradient(exact, pins_of(self.model))) if self.dtype == torch.float16 else 1.0
+            return first_fault(exact, trace(self.job, batch, scale, exact.choices), self.dtype, strict_at, headroom)
 
         fault = fault_now()
         while mend and fault is not None and self._mend(fault, fault_now):
             fault = fault_now()
-        if peak:
-            self.findings.scale = min(scale, self.findings.scale or math.inf)
+        if peak := _peak_gradient(exact, pins_of(self.model)):
+            self.findings.scale = min(scale_for(peak), self.findings.scale or math.inf)
         return fault
 
     def _exact(self, batch: Batch) -> Trace:
@@ -187,6 +186,12 @@ def _needed(optional: list[str], kept: list[str], helps: Callable[[list[str]], b
         return _needed(front, kept, helps)
     back = _needed(back, kept + front, helps)
     return back if helps(kept + back) else _needed(front, kept + back, helps) + back
+
+
+def _peak_gradient(exact: Trace, pins: dict[str, str]) -> float:
+    """The largest of the gradients that half precision would have to hold."""
+    own = [t for spot, t in exact.samples.items() if spot.kind == "gradient" and spot.module not in pins]
+    return float(torch.cat([*own, *exact.flows.values()]).abs().max()) if own or exact.flows else 0.0
 
 
 def _cause(exact: Trace, batch: Batch) -> Cause | None:

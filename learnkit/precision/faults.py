@@ -11,7 +11,7 @@ from learnkit.precision.trace import Spot, Trace
 
 # A fault is an error above the limit that is also a jump from every error before it, since errors that build up
 # slowly are what healthy deep models show. Gradients get a wide limit: each ReLU that rounding flips is all wrong.
-LIMITS = {torch.float16: (0.05, 0.3), torch.bfloat16: (0.1, 0.5)}
+LIMITS = {torch.float16: (0.02, 0.3), torch.bfloat16: (0.1, 0.5)}
 JUMP, GRADIENT_JUMP = 10, 4
 
 
@@ -23,15 +23,25 @@ class Fault:
     certain: bool  # An error or a non-finite value, which a few rows cannot show by bad luck.
 
 
-def first_fault(exact: Trace, half: Trace, dtype: torch.dtype, strict_at: int = -1) -> Fault | None:
-    """At the index `strict_at` the limit is four times tighter, so that a pin must mend a fault, not just hide it."""
-    limit, gradient_limit = LIMITS[dtype]
+def first_fault(exact: Trace, half: Trace, dtype: torch.dtype, strict_at: int = -1, headroom: int = 1) -> Fault | None:
+    """At the index `strict_at` the limit is four times tighter, so that a pin must mend a fault, not just hide it.
+
+    A half value that would overflow if it were `headroom` times larger is a fault too.
+    """
+    (limit, gradient_limit), info = LIMITS[dtype], torch.finfo(dtype)
+    errors = list(_errors(exact, half, info.eps))
     worst = worst_gradient = 0.0
-    reached = 0
-    for index, spot, error in _errors(exact, half, torch.finfo(dtype).eps):
-        reached, gradient = index + 1, spot.kind == "gradient"
+    healed_at = -1
+    for place, (index, spot, error) in enumerate(errors):
+        gradient = spot.kind == "gradient"
         allowed = (gradient_limit if gradient else limit) / (4 if index == strict_at else 1)
+        if headroom > 1 and spot in half.narrow and _peak(exact.samples[spot]) * headroom > info.max:
+            return Fault(index, [half.authors[spot]], "a result is close to overflow", certain=True)
+        if place < healed_at and error < math.inf:
+            continue
         if error > max(allowed, JUMP * worst, GRADIENT_JUMP * worst_gradient) or error == math.inf:
+            if error < math.inf and (healed_at := _healed_at(exact, errors, place, max(3 * worst, 2 * info.eps))) > 0:
+                continue
             suspects = [*_spoilers(exact, half, gradient_limit), spot.module] if gradient else [half.authors[spot]]
             what = {"gradient": "the gradient", "loss": "the loss"}.get(spot.kind, "a result")
             how = "is not finite" if error == math.inf else f"is off by {error:.0%}"
@@ -46,7 +56,24 @@ def first_fault(exact: Trace, half: Trace, dtype: torch.dtype, strict_at: int = 
     # In backward, the culprit is the first module whose input got no gradient.
     starved = [spot.module for spot in exact.flows if spot not in half.flows]
     suspect = (half.stack[-1:] or starved or [""])[0]
-    return Fault(reached, [suspect], f"{type(half.error).__name__}: {message}", certain=True)
+    reached = errors[-1][0] + 1 if errors else 0
+    return Fault(reached, [suspect], f"it raises {type(half.error).__name__}: {message}", certain=True)
+
+
+def _healed_at(exact: Trace, errors: list[tuple[int, Spot, float]], start: int, noise: float) -> int:
+    """Where a module around this error gives right outputs all the same, or -1. A tiny residual branch does so."""
+    depth = exact.depths.get(errors[start][1], 0)
+    for place in range(start + 1, len(errors)):
+        spot = errors[place][1]
+        if exact.depths.get(spot, depth) < depth:
+            depth = exact.depths[spot]
+            if all(error <= noise for _, other, error in errors[place:] if other[:3] == spot[:3]):
+                return place
+    return -1
+
+
+def _peak(truth: Tensor) -> float:
+    return float(truth.where(truth > -1e8, 0).abs().max())
 
 
 def _errors(exact: Trace, half: Trace, eps: float) -> Iterator[tuple[int, Spot, float]]:

@@ -15,13 +15,13 @@ HALVES = (torch.float16, torch.bfloat16)
 
 
 @contextmanager
-def half_scope(device_type: str, dtype: torch.dtype) -> Iterator[None]:
+def half_scope(device_type: str, dtype: torch.dtype, backward: bool) -> Iterator[None]:
     """What half work needs around both its forward and its backward pass."""
     # The fused transformer layers read their children's weights directly, and cannot mix half with fp32 ones.
     fused_attention = torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)
-        with cpu_kernels(dtype) if device_type == "cpu" else nullcontext():
+        with cpu_kernels(dtype, backward=backward) if device_type == "cpu" else nullcontext():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fused_attention)
@@ -55,7 +55,8 @@ class HalfForward:
         self.module = module
         self.replaced: Callable[..., Any] | None = None
         self.dtype, self.device_type, self.pinned = torch.float16, "cpu", False
-        self.recurrent = isinstance(module, (nn.RNNBase, nn.RNNCellBase))
+        self.needs_own_dtype = isinstance(module, (nn.RNNBase, nn.RNNCellBase, nn.RMSNorm))
+        self.is_norm = isinstance(module, nn.RMSNorm)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -67,15 +68,15 @@ class HalfForward:
             args, kwargs = map_tensors(self._exact, (args, kwargs))
             with torch.autocast(self.device_type, enabled=False):
                 return self._forward(args, kwargs)
-        if self.recurrent:
-            args, kwargs = cast_floats((args, kwargs), self.dtype)
+        if self.needs_own_dtype:  # Autocast does not see to these layers' inputs and states.
+            args, kwargs = cast_floats((args, kwargs), torch.float32 if self.is_norm else self.dtype)
         if torch.is_autocast_enabled(self.device_type) and torch.get_autocast_dtype(self.device_type) == self.dtype:
             return self._forward(args, kwargs)
         args, kwargs = map_tensors(self._usable, (args, kwargs))
         if torch.compiler.is_compiling():
             with autocast(self.device_type, self.dtype):
                 return widen(self._forward(args, kwargs))
-        with half_scope(self.device_type, self.dtype), autocast(self.device_type, self.dtype):
+        with half_scope(self.device_type, self.dtype, backward=False), autocast(self.device_type, self.dtype):
             return map_tensors(self._ready_for_backward, widen(self._forward(args, kwargs), contiguous=True))
 
     def _forward(self, args: Any, kwargs: Any) -> Any:

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from learnkit.precision.forward import HALVES, widen
-from learnkit.tree import tensors
+from learnkit.tree import map_tensors, tensors
 
-# The same seed gives other numbers, and on a GPU other dropout masks, in another dtype.
-DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
+# The same seed gives other numbers, and on a GPU other dropout masks, in another dtype or memory format.
 HAVE_DROPOUT = {"scaled_dot_product_attention", "multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 DRAWS = {
+    *("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"),
     *("rand", "randn", "rand_like", "randn_like", "normal", "bernoulli", "gumbel_softmax", "rrelu"),
     *("normal_", "uniform_", "bernoulli_", "exponential_"),
 }
@@ -25,7 +25,7 @@ Choices = dict[str, list[Tensor]]
 
 
 class SameChances(TorchFunctionMode):
-    """Turns dropout off, draws noise in fp32, and repeats the discrete choices of an `earlier` pass."""
+    """Draws noise in fp32, turns off dropout inside fused layers, and repeats the discrete choices of an `earlier` pass."""
 
     def __init__(self, earlier: Choices | None = None) -> None:
         self.earlier = earlier or {}
@@ -33,8 +33,6 @@ class SameChances(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in DROPOUTS and args:
-            return args[0]
         if name in HAVE_DROPOUT:
             rate = next((i for i, arg in enumerate(args) if type(arg) is float), None)
             args = [0.0 if i == rate else arg for i, arg in enumerate(args)]
@@ -60,8 +58,8 @@ class SameChances(TorchFunctionMode):
 
 def _drawn_in_fp32(func: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
     dtype = kwargs.get("dtype") or next((t.dtype for t in tensors(args)), None)
-    if dtype not in HALVES:
-        return func(*args, **kwargs)
-    drawn = func(*widen(args), **{key: torch.float32 if key == "dtype" else widen(v) for key, v in kwargs.items()})
-    result: Tensor = args[0].copy_(drawn) if func.__name__.endswith("_") else drawn.to(dtype)
-    return result
+    wide, options = map_tensors(Tensor.contiguous, widen((args, kwargs)))
+    drawn = func(*wide, **options | ({"dtype": torch.float32} if kwargs.get("dtype") in HALVES else {}))
+    if (func.__name__.endswith("_") or kwargs.get("inplace")) and drawn is not args[0]:
+        return args[0].copy_(drawn)  # type: ignore[no-any-return]
+    return drawn.to(dtype) if dtype in HALVES else drawn

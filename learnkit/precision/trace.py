@@ -48,6 +48,8 @@ class Spot(NamedTuple):
 class Trace:
     samples: dict[Spot, Tensor] = field(default_factory=dict)  # In the order of the pass.
     authors: dict[Spot, str] = field(default_factory=dict)  # The module whose own code ran last before the spot.
+    depths: dict[Spot, int] = field(default_factory=dict)  # How many modules are running around an input or output.
+    narrow: set[Spot] = field(default_factory=set)  # Computed in half.
     flows: dict[Spot, Tensor] = field(default_factory=dict)  # The gradients at the inputs, in the order of backward.
     choices: Choices = field(default_factory=dict)
     stack: list[str] = field(default_factory=list)  # Left as it was when an error was raised.
@@ -100,7 +102,7 @@ def trace(job: Job, batch: Batch, scale: float = 1.0, choices: Choices | None = 
     """One pass of the model as it is now. Gradients are taken at `scale` and noted unscaled."""
     model, found, chances = job.model, Trace(), SameChances(choices)
     xb, yb = map_tensors(lambda t: t.detach().clone().requires_grad_(t.requires_grad), batch)
-    scope = half_scope(device_of(model).type, record(model).dtype)
+    scope = half_scope(device_of(model).type, record(model).dtype, job.backward)
     with untraceable(model), scope, torch.set_grad_enabled(job.backward):
         try:
             with chances:
@@ -164,9 +166,9 @@ class _Notes(ExitStack):
         self.last_leaf = name
 
     def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
-        self.note("output", name, output, name)
         while self.found.stack.pop() != name:  # A model may have caught an error of its child's.
             pass
+        self.note("output", name, output, name)
         self.finished[name] = None
         if any(p is not None for p in own_parameters(module).values()) and name == self.last_leaf:
             self.found.last_layer = name
@@ -182,6 +184,10 @@ class _Notes(ExitStack):
             if always or self.latest is None or self.latest[0] is not t or self.latest[1] != version:
                 self.latest = t, version, sample(t)
             self.found.samples[spot], self.found.authors[spot] = self.latest[2], author
+            self.found.depths[spot] = len(self.found.stack)
+            # A layer's output is widened on its way to a pinned parent.
+            if t.dtype in HALVES or (kind == "output" and name == self.last_leaf and record(self.modules[name]).pairs):
+                self.found.narrow.add(spot)
             if kind == "input" and t.grad_fn is not None:
                 t.register_hook(partial(_note_flow, self.found.flows, spot, self.scale))  # type: ignore[no-untyped-call]
 

@@ -1,0 +1,62 @@
+"""Small models, data and callbacks that many tests share."""
+
+import torch
+from torch import nn
+
+from learnkit import Callback, DataLoaders, Learner
+
+
+def blobs(n=96, features=8, classes=3, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    y = torch.randint(classes, (n,), generator=generator)
+    return torch.randn(n, features, generator=generator) + 2 * torch.eye(classes, features)[y], y
+
+
+def batches(x, y, bs=16):
+    return list(zip(x.split(bs), y.split(bs), strict=True))
+
+
+def mlp(features=8, classes=3, norm=True):
+    body = nn.Sequential(nn.Linear(features, 16), *[nn.BatchNorm1d(16)] * norm, nn.ReLU())
+    return nn.Sequential(body, nn.Linear(16, classes))
+
+
+def learner(model=None, **kwargs):
+    dls = DataLoaders.from_arrays(*blobs(), bs=16, normalize=True, vocab=["a", "b", "c"])
+    return Learner(dls, mlp() if model is None else model, **{"splitter": list, **kwargs})
+
+
+def switch(learn, precision, **options):
+    return getattr(learn, f"to_{precision}")(**options)
+
+
+def at(**events):
+    """A callback made of functions: `at(after_batch=lambda run: ...)`."""
+    cb = Callback()
+    vars(cb).update(events)
+    return cb
+
+
+def throw(error, when=lambda run: True):
+    def hook(run):
+        if when(run):
+            raise error
+
+    return hook
+
+
+def exact_state(learn):
+    """Copies of the masters and the buffers."""
+    from learnkit.precision import exact_weights
+
+    with exact_weights(learn.model):
+        return {name: t.cpu().clone() for name, t in learn.model.state_dict().items()}
+
+
+def assert_same_bits(a, b):
+    torch.testing.assert_close(a, b, rtol=0, atol=0, check_device=False)
+
+
+def relative(found, truth):
+    found, truth = (torch.view_as_real(t) if t.is_complex() else t for t in (found.cpu(), truth.cpu()))
+    return float((found.double() - truth.double()).norm() / truth.double().norm())
