@@ -1,17 +1,55 @@
 """The callbacks that come with learnkit, one feature a file."""
 
+from learnkit.callbacks.csv_logger import CSVLogger
+from learnkit.callbacks.cutmix import CutMix
+from learnkit.callbacks.early_stopping import EarlyStoppingCallback
+from learnkit.callbacks.ema import EMA
+from learnkit.callbacks.gradient_accumulation import GradientAccumulation
+from learnkit.callbacks.gradient_clip import GradientClip
 from learnkit.callbacks.mixed_precision import MixedPrecision
+from learnkit.callbacks.mixup import MixUp
 from learnkit.callbacks.progress import ProgressCallback
 from learnkit.callbacks.recorder import Recorder
-from learnkit.callbacks.schedule import ParamScheduler, SchedCos, SchedExp, SchedLin, combined_cos
+from learnkit.callbacks.reduce_lr import ReduceLROnPlateau
+from learnkit.callbacks.save_model import SaveModelCallback
+from learnkit.callbacks.schedule import (
+    ParamScheduler,
+    SchedCos,
+    SchedExp,
+    SchedLin,
+    SchedNo,
+    SchedPoly,
+    combine_scheds,
+    combined_cos,
+)
+from learnkit.callbacks.show_graph import ShowGraphCallback
+from learnkit.callbacks.tensorboard_logger import TensorBoardCallback
+from learnkit.callbacks.terminate_on_nan import TerminateOnNaNCallback
+from learnkit.callbacks.tracker import TrackerCallback
 
 __all__ = [
+    "EMA",
+    "CSVLogger",
+    "CutMix",
+    "EarlyStoppingCallback",
+    "GradientAccumulation",
+    "GradientClip",
+    "MixUp",
     "MixedPrecision",
     "ParamScheduler",
     "ProgressCallback",
     "Recorder",
+    "ReduceLROnPlateau",
+    "SaveModelCallback",
     "SchedCos",
     "SchedExp",
     "SchedLin",
+    "SchedNo",
+    "SchedPoly",
+    "ShowGraphCallback",
+    "TensorBoardCallback",
+    "TerminateOnNaNCallback",
+    "TrackerCallback",
+    "combine_scheds",
     "combined_cos",
 ]

@@ -1,7 +1,8 @@
 """Change hyper-parameters with the progress of a fit."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 from torch.optim import Optimizer
@@ -48,6 +49,8 @@ class ParamScheduler(Callback):
             values = schedule(progress)
             if type(values) is not _Spread:
                 values = [values] * len(groups) if type(values) is float else per_group(run.opt, values, key)
+            for adjust in run.lr_filters if key == "lr" else ():
+                values = [adjust(value) for value in values]
             for group, value in zip(groups, values, strict=True):
                 if key != "weight_decay" or group.get("decays", True):
                     group[key] = (value, *group[key][1:]) if key == "betas" else value
@@ -75,15 +78,41 @@ def SchedCos(start: float, end: float) -> Schedule:
 
 
 def SchedExp(start: float, end: float) -> Schedule:
+    if not (start > 0 and end > 0):
+        raise ValueError(f"SchedExp moves by equal ratios, so both ends must be above 0, not {start} and {end}.")
     return lambda progress: start * (end / start) ** progress
+
+
+def SchedPoly(start: float, end: float, power: float) -> Schedule:
+    return lambda progress: start + (end - start) * progress**power
+
+
+def SchedNo(start: float, end: float | None = None) -> Schedule:
+    """Stay at `start`."""
+    return lambda progress: start
+
+
+def combine_scheds(pcts: Sequence[float], schedules: Sequence[Schedule]) -> Schedule:
+    """One schedule after another, each for its share of the fit."""
+    if len(pcts) != len(schedules) or not math.isclose(sum(pcts), 1, abs_tol=1e-6) or min(pcts) < 0:
+        raise ValueError(f"Give each of the {len(schedules)} schedules a share, adding up to 1, not {list(pcts)}.")
+    starts = [0.0, *accumulate(pcts[:-1])]
+    parts = [part for part in zip(starts, pcts, schedules, strict=True) if part[1]][::-1]
+
+    def schedule(progress: float) -> Any:
+        for start, share, part in parts:
+            if progress >= start:
+                return part(min((progress - start) / share, 1.0))
+        raise ValueError(f"Progress runs from 0 to 1, and cannot be {progress}.")
+
+    return schedule
 
 
 def combined_cos(pct: float, start: float, middle: float, end: float) -> Schedule:
     """A cosine from `start` to `middle` over the first `pct` of the fit, and another from there to `end`."""
     if not 0 <= pct <= 1:
         raise ValueError(f"pct_start is a share of the fit, from 0 to 1, not {pct}.")
-    up, down = SchedCos(start, middle), SchedCos(middle, end)
-    return lambda progress: up(progress / pct) if progress < pct or pct == 1 else down((progress - pct) / (1 - pct))
+    return combine_scheds([pct, 1 - pct], [SchedCos(start, middle), SchedCos(middle, end)])
 
 
 def shaped(opt: Optimizer, peak: PerGroup, shape: Schedule) -> Schedule:
@@ -105,3 +134,7 @@ def one_cycle(
     if moms is not None and ("betas" in opt.defaults or opt.defaults.get("momentum")):
         schedules["mom"] = combined_cos(pct_start, *moms)
     return ParamScheduler(schedules)
+
+
+def flat_cos(opt: Optimizer, lr: PerGroup, div_final: float, pct_start: float) -> ParamScheduler:
+    return ParamScheduler({"lr": shaped(opt, lr, combined_cos(pct_start, 1.0, 1.0, 1 / div_final))})

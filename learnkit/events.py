@@ -70,6 +70,7 @@ class Run:
     ignore_index: int | None = None
     fitting: bool = False  # False in `validate`, `get_preds`, `predict` and `show_results`.
     trial: bool = False  # A fit that will be undone, such as `lr_find`. Nothing of it should be kept.
+    guests: list["Callback"] = field(default_factory=list)  # Those of `cbs` that were passed for this call only.
 
     n_epochs: int = 0
     epoch: int = 0
@@ -79,6 +80,7 @@ class Run:
     names: list[str] = field(default_factory=list)  # The keys that `record` will have.
     record: dict[str, float] = field(default_factory=dict)  # The epoch's scores, from `after_epoch` on.
     stop: bool = False  # Set it to end the fit once this epoch is done.
+    lr_filters: list[Callable[[float], float]] = field(default_factory=list)  # A schedule's rates go through these.
 
     training: bool = False
     dl: Loader = field(init=False)
@@ -92,7 +94,7 @@ class Run:
     loss: Tensor = field(init=False)  # Never scaled. Not there, or the last batch's, unless `has_loss`.
     has_loss: bool = False
     will_step: bool = True
-    loss_weight: float = 1.0  # This batch's share of the step's gradient.
+    loss_weight: float | Tensor = 1.0  # This batch's share of the step's gradient.
     loss_scale: float = 1.0
     skipped: bool = False  # The batch was left out because something in it was not finite.
     pending: bool = False  # There are gradients that no step has used yet.
@@ -137,6 +139,9 @@ class Callback:
         """One pass over a loader, for training or not."""
 
     def before_train(self, run: Run) -> None: ...
+
+    def around_inference(self, run: Run) -> Any:
+        """Put in the weights that are to be scored, to predict, and to be exported."""
 
     def before_validate(self, run: Run) -> None: ...
 

@@ -15,8 +15,9 @@ def new_figure(**kwargs: Any) -> Figure:
     """A matplotlib Figure that pyplot knows nothing of, so it is freed like any other object."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-    fig = Figure(**{"layout": "constrained", **kwargs})
+    fig = Figure(**{"layout": ConstrainedLayoutEngine(h_pad=0.07, w_pad=0.05), **kwargs})
     FigureCanvasAgg(fig)
     return fig
 
@@ -27,6 +28,10 @@ def finish(fig: Figure) -> Figure:
         show = vars(fig).setdefault("_ipython_display_", _ShowOncePerCell(fig))
         show()
     return fig
+
+
+def in_notebook() -> bool:
+    return _notebook() is not None
 
 
 def _notebook() -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,12 +14,14 @@ from torch import Tensor
 
 from learnkit import checkpoint, inference, optim
 from learnkit.callbacks import MixedPrecision
-from learnkit.callbacks.schedule import one_cycle
+from learnkit.callbacks.schedule import flat_cos, one_cycle
 from learnkit.callbacks.scores import Scores
 from learnkit.data import Loader
 from learnkit.events import Callback
-from learnkit.loop import Loop
+from learnkit.loop import Loop, as_predicted
+from learnkit.lr_find import Suggest, Sweep, lr_find, valley
 from learnkit.optim import PerGroup
+from learnkit.outline import outline
 from learnkit.parts import Callbacks, Parts, as_callbacks
 from learnkit.precision import Precision, pins_of, set_precision
 from learnkit.tta import tta
@@ -81,8 +84,7 @@ class Learner(Parts):
 
     def fit(self, n_epoch: int, lr: PerGroup | None = None, wd: PerGroup | None = None, cbs: Callbacks = ()) -> None:
         """Train at a constant rate. `lr` may be `slice(lo, hi)` or a list, for the splitter's groups."""
-        if not isinstance(n_epoch, Integral) or n_epoch < 0:
-            raise ValueError(f"The number of epochs must be a whole number that is not negative, not {n_epoch!r}.")
+        _check_epochs(n_epoch)
         run = self.new_run(cbs, fitting=True)
         if not run.params:
             raise ValueError("Every parameter is frozen, so there is nothing to train. Call unfreeze() first.")
@@ -107,6 +109,63 @@ class Learner(Parts):
         self.fit(
             n_epoch, lr_max, wd, [one_cycle(self.opt, lr_max, div, div_final, pct_start, moms), *as_callbacks(cbs)]
         )
+
+    def fit_flat_cos(
+        self,
+        n_epoch: int,
+        lr: PerGroup | None = None,
+        div_final: float = 1e5,
+        pct_start: float = 0.75,
+        wd: PerGroup | None = None,
+        cbs: Callbacks = (),
+    ) -> None:
+        """The rate stays at `lr` for the first `pct_start` of the fit, and then falls to `lr / div_final`."""
+        lr = self.lr if lr is None else lr
+        self.fit(n_epoch, lr, wd, [flat_cos(self.opt, lr, div_final, pct_start), *as_callbacks(cbs)])
+
+    def fine_tune(
+        self,
+        epochs: int,
+        base_lr: float = 2e-3,
+        freeze_epochs: int = 1,
+        lr_mult: float = 100,
+        pct_start: float = 0.3,
+        div: float = 5.0,
+        cbs: Callbacks = (),
+        **options: Any,
+    ) -> None:
+        """One cycle with the body frozen, then one for all at half the rate, the first group at `1 / lr_mult` of it."""
+        _check_epochs(epochs)
+        cbs, rates = as_callbacks(cbs), slice(base_lr / 2 / lr_mult, base_lr / 2)
+        if freeze_epochs:
+            self.freeze_to(-1).fit_one_cycle(freeze_epochs, slice(base_lr), pct_start=0.99, cbs=cbs, **options)
+        self.unfreeze()
+        if epochs:
+            self.fit_one_cycle(epochs, rates, pct_start=pct_start, div=div, cbs=cbs, **options)
+
+    def lr_find(
+        self,
+        start_lr: float = 1e-7,
+        end_lr: float = 10.0,
+        num_it: int = 100,
+        stop_div: bool = True,
+        show_plot: bool = True,
+        suggest_funcs: Suggest | Iterable[Suggest] | None = valley,
+        cbs: Callbacks = (),
+    ) -> Sweep:
+        """Try rising rates for up to `num_it` steps and suggest one, `.valley`. The learner is left as it was."""
+        found = lr_find(self.new_run(cbs, fitting=True), self.wd, start_lr, end_lr, num_it, stop_div, suggest_funcs)
+        if show_plot:
+            found.plot()
+        return found
+
+    def show_training_loop(self, cbs: Callbacks = ()) -> None:
+        """Print the events of a fit, each with the callbacks that act at it."""
+        print(outline([*self.cbs, *as_callbacks(cbs)]))
+
+    def as_predicted(self) -> AbstractContextManager[None]:
+        """In this block, the model holds the weights and buffers that predictions use, such as an `EMA`'s."""
+        return as_predicted(self.new_run(loss=False))
 
     def freeze_to(self: Self, n: int) -> Self:
         """Train only the groups from `n` on."""
@@ -179,3 +238,8 @@ class Learner(Parts):
         if self.dls.valid is None:
             raise ValueError("There is no validation data. Pass a loader: dl=learn.dls.test_dl(items), for instance.")
         return self.dls.valid
+
+
+def _check_epochs(n: int) -> None:
+    if not isinstance(n, Integral) or n < 0:
+        raise ValueError(f"The number of epochs must be a whole number that is not negative, not {n!r}.")

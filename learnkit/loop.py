@@ -96,7 +96,10 @@ class Loop:
         run.dl, run.training, run.n_iter = dl, training, run.n_train if training else dl.n_batches
         try:
             with torch.set_grad_enabled(training):
-                self._within("around_phase", self._train if training else self._validate)
+                if training:
+                    self._within("around_phase", self._train)
+                else:
+                    self._within("around_inference", lambda: self._within("around_phase", self._validate))
         finally:
             run.iter = 0
 
@@ -180,7 +183,7 @@ class Loop:
             except CancelBackwardException:
                 return
             weight = run.loss_weight * run.loss_scale
-            (run.loss if weight == 1 else run.loss * weight).backward()  # type: ignore[no-untyped-call]
+            (run.loss if type(weight) is float and weight == 1 else run.loss * weight).backward()  # type: ignore[no-untyped-call]
 
     def _forward(self) -> None:
         run = self.run
@@ -236,6 +239,15 @@ class Loop:
             for cb, hook in self.hooks[event]:
                 stack.enter_context(_scope(cb, event, hook, self.run))
             body()
+
+
+@contextmanager
+def as_predicted(run: Run) -> Iterator[None]:
+    """Inside, the model holds the weights and buffers that validation and prediction use."""
+    with ExitStack() as stack:
+        for cb, hook in hooks(run.cbs, "around_inference"):
+            stack.enter_context(_scope(cb, "around_inference", hook, run))
+        yield
 
 
 @contextmanager

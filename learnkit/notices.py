@@ -2,11 +2,26 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_quiet = ContextVar("quiet", default=False)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Inside, `say` says nothing."""
+    token = _quiet.set(True)
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
 
 
 def say(line: str) -> None:
     """Print a line, once among the processes of a job, over whatever progress bar a terminal is showing."""
-    if os.environ.get("RANK", "0") == "0":
+    if os.environ.get("RANK", "0") == "0" and not _quiet.get():
         erase = "\r\x1b[K" if sys.stdout.isatty() and "ipykernel" not in sys.modules else ""
         print(erase + line, flush=True)
 

@@ -225,12 +225,12 @@ class Parts:
         call = self._known.get("call") or self._known.setdefault(
             "call", ModelCall(model, self.known_loss() is own_loss)
         )
-        everyone = [*own, *(cb for cb in extra if not any(cb is other for other in own))]
+        guests = [cb for cb in extra if not any(cb is other for other in own)]
         ignored = self.known_target().ignore_index if loss else None
         ignored = getattr(loss_func, "ignore_index", None) if ignored == -100 else ignored
-        return Run(
-            model, net, call, self._dls, everyone, device, loss_func, opt, self.path, self.world, ignored, fitting
-        )
+        run = Run(model, net, call, self._dls, own + guests, device, loss_func, opt, self.path, self.world, ignored)
+        run.fitting, run.guests = fitting, guests
+        return run
 
 
 def as_callbacks(cbs: Callbacks) -> list[Callback]:

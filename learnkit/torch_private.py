@@ -129,7 +129,7 @@ def add_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         torch._foreach_add_(targets, sources)
 
 
-def scale_each(targets: list[torch.Tensor], factor: float) -> None:
+def scale_each(targets: list[torch.Tensor], factor: float | torch.Tensor) -> None:
     """`target.mul_(factor)` for each target."""
     if targets:
         torch._foreach_mul_(targets, factor)
@@ -157,3 +157,9 @@ def module_versions(state_dict: Any) -> dict[str, Any]:
 
 def set_module_versions(state_dict: Any, versions: dict[str, Any]) -> None:
     state_dict._metadata = versions
+
+
+def lerp_each(targets: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
+    """`target.lerp_(end, weight)` for each pair."""
+    if targets:
+        torch._foreach_lerp_(targets, ends, weight)

@@ -1,0 +1,113 @@
+"""Write the table of epochs to a CSV file."""
+
+import csv
+import importlib
+from collections.abc import Iterator, Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from learnkit.events import Callback, Run
+
+
+class CSVLogger(Callback):
+    """Write a row for each epoch to `fname` in the Learner's `path`, as soon as the epoch is done.
+
+    A logger's first row replaces the file, unless `append`. Its later fits, as in `fine_tune`, add to it.
+    """
+
+    def __init__(self, fname: str | Path = "history.csv", append: bool = False) -> None:
+        self.fname, self.append = fname, append
+        self.path = Path(fname)
+        self._rows: list[Mapping[str, Any]] = []  # All that the file is to hold.
+        self._columns: list[str] | None = None  # Of the file, if it is known to hold all rows but the newest.
+        self._active = self._started = False
+
+    def around_run(self, run: Run) -> Iterator[None]:
+        if not run.fitting or run.trial or run.world.rank:
+            yield
+            return
+        self.path, self._columns = run.path / self.fname, None
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.open("a").close()  # A path that cannot be written fails now, and not after an epoch.
+        self._rows = self._read() if self.append or self._started else []
+        try:
+            self._active = True
+            yield
+        finally:
+            self._active = False
+
+    def after_epoch(self, run: Run) -> None:
+        if self._active:
+            self._rows.append(run.record)
+
+    def epoch_done(self, run: Run) -> None:
+        if not self._active:
+            return
+        row = _cells(run.record)
+        if self._columns is None or row.keys() - self._columns:
+            return self._rewrite()
+        with self.path.open("a", newline="", encoding="utf-8") as file:
+            csv.DictWriter(file, self._columns).writerow(row)
+
+    def read_log(self) -> Any:
+        """The file as a pandas DataFrame."""
+        return importlib.import_module("pandas").read_csv(self.path)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": [_cells(row) for row in self._rows]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A resumed fit takes the file back to its checkpoint. Outside a fit, the log stays as it is."""
+        if self._active and state["rows"]:
+            self._rows = list(state["rows"])
+            self._rewrite()
+
+    def _read(self) -> list[Mapping[str, Any]]:
+        try:
+            with self.path.open(newline="", encoding="utf-8-sig") as file:
+                rows = list(reader := csv.DictReader(file))
+                fits = not reader.line_num or (
+                    "epoch" in (reader.fieldnames or ()) and all(None not in r for r in rows)
+                )
+        except (UnicodeDecodeError, csv.Error):
+            fits = False
+        if not fits:
+            raise ValueError(
+                f"Cannot add to {self.path}: it is not a UTF-8 table with commas and an 'epoch' column. "
+                "Save it as one, or give CSVLogger another file."
+            )
+        return list(rows)
+
+    def _rewrite(self) -> None:
+        rows = [_cells(row) for row in self._rows]
+        columns = list(dict.fromkeys(name for row in rows for name in row))
+        target = self.path.resolve()
+        draft = target.with_name(f".{target.name}.tmp")
+        try:
+            with draft.open("w", newline="", encoding="utf-8") as file:
+                writer = csv.DictWriter(file, columns)
+                writer.writeheader()
+                writer.writerows(rows)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+        self._columns, self._started = columns, True
+
+
+def _cells(record: Mapping[str, Any]) -> dict[str, str]:
+    return {_cell(name): _cell(value) for name, value in record.items()}
+
+
+def _cell(value: Any) -> str:
+    """A spreadsheet would run text that starts like a formula, unless an apostrophe comes first."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    text = "" if value is None else str(value)
+    if isinstance(value, Real) or not text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")):
+        return text
+    try:
+        float(text)
+    except ValueError:
+        return f"'{text}"
+    return text

@@ -1,0 +1,55 @@
+"""Train on images with a patch of another pasted in (Yun et al., 2019)."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from learnkit.callbacks.mixing import Mixing, mix_targets
+from learnkit.events import Run
+from learnkit.tree import map_tensors, tensors
+
+
+class CutMix(Mixing):
+    """With chance `p`, paste a box from another row into each image, its area drawn from Beta(alpha, alpha).
+
+    A label counts by the area that is left of its image. A mask, or any target of the image's size, gets the box too.
+    """
+
+    def __init__(self, alpha: float = 1.0, p: float = 1.0) -> None:
+        super().__init__(alpha, p)
+
+    def mix(self, run: Run, partners: Tensor, share: float) -> None:
+        image = next((x for x in tensors(run.xb) if x.ndim >= 4), None)
+        if image is None:
+            raise ValueError("CutMix needs images of shape (batch, channels, height, width). For others, use MixUp.")
+        size = image.shape[2:]
+        box: list[Any] = [_span(length, (1 - share) ** (1 / len(size))) for length in size]
+
+        def fits(t: Tensor) -> bool:
+            return t.ndim > len(size) and t.shape[-len(size) :] == size
+
+        def paste(t: Tensor) -> Tensor:
+            pasted = t.clone()
+            pasted[(..., *box)] = t[(..., *box)][partners]
+            return pasted
+
+        targets = tensors(run.yb)
+        dense = all(map(fits, targets))
+        if not dense and any(y.ndim > len(size) for y in targets):
+            raise ValueError(
+                f"CutMix needs labels, or targets of the images' size {tuple(size)}, but they have shapes "
+                f"{[tuple(y.shape) for y in targets]}. Use MixUp instead."
+            )
+        run.xb = map_tensors(lambda x: paste(x) if fits(x) else x, run.xb)
+        if dense:
+            run.yb = map_tensors(paste, run.yb)
+        else:
+            mix_targets(run, partners, 1 - math.prod(span.stop - span.start for span in box) / math.prod(size))
+
+
+def _span(length: int, share: float) -> slice:
+    width = round(length * share)
+    start = int(torch.randint(length, (), device="cpu")) - width // 2
+    return slice(max(start, 0), min(start + width, length))

@@ -1,0 +1,35 @@
+"""End a fit that has stopped getting better."""
+
+from collections.abc import Callable
+from typing import Any
+
+from learnkit.callbacks.tracker import TrackerCallback, checked_patience
+from learnkit.events import CancelFitException, Run
+from learnkit.notices import say
+
+
+class EarlyStoppingCallback(TrackerCallback):
+    """Stop after `patience` epochs in a row without a gain in `monitor`. See `TrackerCallback` for the rest."""
+
+    def __init__(
+        self,
+        monitor: str = "valid_loss",
+        comp: Callable[[float, float], Any] | None = None,
+        min_delta: float = 0.0,
+        patience: int = 1,
+        reset_on_fit: bool = True,
+    ) -> None:
+        super().__init__(monitor, comp, min_delta, reset_on_fit)
+        self.patience = checked_patience(patience)
+
+    def before_epoch(self, run: Run) -> None:
+        if self.wait >= self.patience and not run.trial:  # The fit was resumed from its last epoch.
+            raise CancelFitException
+
+    def judge(self, run: Run, improved: bool) -> None:
+        run.stop |= self.wait >= self.patience
+
+    def after_fit(self, run: Run) -> None:
+        if self.wait >= self.patience and run.epoch < run.n_epochs and not run.trial:
+            epochs = f"{self.wait} epoch{'s' * (self.wait > 1)}"
+            say(f"Stopped early: {self.monitor} has not improved for {epochs}.")

@@ -1,0 +1,88 @@
+"""Take one step for several batches."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from learnkit.events import Callback, Run
+from learnkit.losses import counted_targets
+from learnkit.torch_private import scale_each
+from learnkit.tree import count_rows, tensors
+
+
+class GradientAccumulation(Callback):
+    """Step once the batches since the last step hold `n_acc` samples, with the gradient of one batch of them all.
+
+    Each batch has a say in proportion to the targets that its loss counted. An epoch's last step may have fewer.
+    """
+
+    def __init__(self, n_acc: int = 32) -> None:
+        if not n_acc >= 1:
+            raise ValueError(f"n_acc is the number of samples for each step, and must be at least 1, not {n_acc}.")
+        self.n_acc = n_acc
+        self._samples = 0
+        self._unit: Tensor | float = 1.0  # The targets of a batch of weight 1. Weights far from 1 would strain fp16.
+        self._total: Tensor | float = 0.0  # Of the weights since the last step.
+
+    def before_fit(self, run: Run) -> None:
+        if isinstance(run.opt, torch.optim.LBFGS):
+            raise ValueError("LBFGS computes its own gradients from one batch, so they cannot be accumulated.")
+        self._loss_func = run.loss_func  # Other callbacks may wrap it for a batch.
+        self._sums = _option(run.loss_func, "reduction") == "sum"
+        weight = _option(run.loss_func, "weight")
+        self._class_weight = float(weight.mean()) if isinstance(weight, Tensor) else 1.0
+
+    def before_batch(self, run: Run) -> None:
+        if not run.training:
+            return
+        rows, size = count_rows((run.yb, run.xb)), sum(y.numel() for y in tensors(run.yb[:1]))
+        if run.world.size > 1:  # The processes step together and add up their gradients, whatever their batches are.
+            rows, size = run.world.largest(torch.tensor([rows, size], device=run.device)).tolist()
+        if not run.pending:
+            self._samples, self._total, self._full = 0, 0.0, (rows, size)
+        self._rows, run.will_step = rows, self._samples + rows >= self.n_acc
+
+    def around_batch(self, run: Run) -> Iterator[None]:
+        self._weight: Tensor | float = 0.0
+        given = run.loss_weight
+        try:
+            yield
+        finally:
+            run.loss_weight = given
+
+    def before_backward(self, run: Run) -> None:
+        if self._sums:
+            return
+        counted = counted_targets(self._loss_func, run.xb, run.yb)
+        if not run.pending:
+            rows, size = self._full
+            self._unit = size * self._class_weight if isinstance(counted, Tensor) else rows
+        self._weight = counted / self._unit
+        run.loss_weight = run.loss_weight * self._weight
+
+    def after_backward(self, run: Run) -> None:
+        self._samples += self._rows
+        self._total = self._total + self._weight
+
+    def prepare_grads(self, run: Run) -> None:
+        if self._sums:
+            return
+        total = torch.as_tensor(self._total, device=run.device)
+        if run.world.size > 1:
+            total = torch.tensor(sum(run.world.gather(float(total))) / run.world.size, device=run.device)
+        total = total.where(total > 0, 1.0)
+        scale_each([p.grad for p in run.params if p.grad is not None], 1 / total)
+        self._unit, self._total = self._unit * total, 1.0  # A callback may yet put the step off.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"samples": self._samples, "unit": self._unit, "total": self._total}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._samples, self._unit, self._total = state["samples"], state["unit"], state["total"]
+
+
+def _option(loss_func: Any, name: str) -> Any:
+    return loss_func.keywords.get(name) if isinstance(loss_func, partial) else getattr(loss_func, name, None)

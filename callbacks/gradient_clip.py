@@ -1,0 +1,32 @@
+"""Limit the size of a step's gradient."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+
+from learnkit.events import Callback, Run
+
+
+@dataclass(eq=False)
+class GradientClip(Callback):
+    """Shrink the gradients so that their joint norm is at most `max_norm`."""
+
+    max_norm: float = 1.0
+    norm_type: float = 2.0
+
+    def __post_init__(self) -> None:
+        if not (self.max_norm > 0 and self.norm_type > 0):
+            raise ValueError(f"max_norm and norm_type must be above 0, not {self.max_norm} and {self.norm_type}.")
+
+    def before_step(self, run: Run) -> None:
+        params = run.params
+        clip_grads_with_norm_(params, self.max_norm, gradient_norm(params, self.norm_type))
+
+    def state_dict(self) -> dict[str, float]:
+        return {}
+
+
+def gradient_norm(params: list[Tensor], norm_type: float) -> Tensor:
+    grads = [p.grad for p in params if p.grad is not None]
+    return get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads], norm_type)

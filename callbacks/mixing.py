@@ -1,0 +1,78 @@
+"""What MixUp and CutMix share: pair each row with another, and score the prediction against both targets."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from learnkit.data.losses import loss_family
+from learnkit.events import Callback, Run
+from learnkit.losses import compute_loss, own_loss
+from learnkit.tree import count_rows, map_tensors, tensors
+
+
+class Mixing(Callback):
+    """A batch has one ratio, so any loss will do. Its draws come from torch's global generator."""
+
+    def __init__(self, alpha: float, p: float) -> None:
+        if not (0 < alpha < float("inf") and 0 <= p <= 1):
+            raise ValueError(f"alpha must be above 0 and p from 0 to 1, not {alpha} and {p}.")
+        self.alpha, self.p = float(alpha), p
+
+    def mix(self, run: Run, partners: Tensor, share: float) -> None:
+        """Keep about `share` of each row, and take the rest from its partner."""
+        raise NotImplementedError
+
+    def around_phase(self, run: Run) -> Iterator[None]:
+        if not run.training:
+            yield
+            return
+        if run.loss_func is own_loss:
+            raise ValueError(
+                f"{type(self).__name__} cannot mix a loss that the model works out itself. "
+                "Pass loss_func=nn.CrossEntropyLoss(), or another, to the Learner."
+            )
+        self._loss_func = run.loss_func
+        try:
+            yield
+        finally:
+            run.loss_func = self._loss_func
+
+    def before_batch(self, run: Run) -> None:
+        if not run.training or torch.rand((), device="cpu") >= self.p:
+            return
+        rows = count_rows(run.xb)
+        if run.yb and {y.shape[:1] for y in tensors(run.yb)} != {(rows,)}:
+            raise ValueError(f"{type(self).__name__} needs targets that are tensors with a row for each item.")
+        alpha = torch.tensor(self.alpha, dtype=torch.float64, device="cpu")
+        share = float(torch.distributions.Beta(alpha, alpha).sample())
+        self.mix(run, torch.randperm(rows, device="cpu").to(run.device, non_blocking=True), share)
+
+    def after_batch(self, run: Run) -> None:
+        if run.training:
+            run.loss_func = self._loss_func
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+
+def mix_targets(run: Run, partners: Tensor, share: float) -> None:
+    """Numbers are blended. For any other target, the partners' are added to `yb` and the two losses are blended."""
+    assert run.loss_func is not None
+    if loss_family(run.loss_func) == "regression":
+        run.yb = map_tensors(lambda y: share * y + (1 - share) * y[partners], run.yb)
+    elif run.yb:
+        run.yb += map_tensors(lambda y: y[partners], run.yb)
+        run.loss_func = MixedLoss(run.loss_func, share)
+
+
+@dataclass
+class MixedLoss:
+    loss_func: Callable[..., Tensor]
+    share: float
+
+    def __call__(self, pred: Any, *yb: Any) -> Tensor:
+        own, other = (compute_loss(self.loss_func, pred, half) for half in (yb[: len(yb) // 2], yb[len(yb) // 2 :]))
+        return self.share * own + (1 - self.share) * other

@@ -1,0 +1,57 @@
+"""Lower the learning rate when a fit stops getting better."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from learnkit.callbacks.tracker import TrackerCallback, checked_patience
+from learnkit.events import Run
+from learnkit.notices import say
+
+
+class ReduceLROnPlateau(TrackerCallback):
+    """Divide each group's rate by `factor`, down to `min_lr`, after `patience` epochs without a gain in `monitor`.
+
+    It holds for the rest of the fit, and applies on top of a schedule. See `TrackerCallback` for the other options.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "valid_loss",
+        comp: Callable[[float, float], Any] | None = None,
+        min_delta: float = 0.0,
+        patience: int = 1,
+        factor: float = 10.0,
+        min_lr: float = 0.0,
+        reset_on_fit: bool = True,
+    ) -> None:
+        super().__init__(monitor, comp, min_delta, reset_on_fit)
+        if not factor > 1:
+            raise ValueError(f"The rate is divided by factor, which must be above 1, not {factor}. 10 leaves a tenth.")
+        self.patience, self.factor, self.min_lr = checked_patience(patience), factor, min_lr
+        self.divisor = 1.0
+
+    def before_fit(self, run: Run) -> None:
+        super().before_fit(run)
+        self.divisor = 1.0
+        run.lr_filters.append(lambda lr: self._reduced(lr, self.divisor))
+
+    def judge(self, run: Run, improved: bool) -> None:
+        if self.wait < self.patience:
+            return
+        self.wait, self.divisor = 0, self.divisor * self.factor
+        groups = run.opt.param_groups
+        before = [group["lr"] for group in groups]
+        for group in groups:
+            group["lr"] = self._reduced(group["lr"], self.factor)
+        if before != [group["lr"] for group in groups] and run.epoch + 1 < run.n_epochs:
+            say(f"Epoch {run.epoch}: {self.monitor} has not improved; the learning rate is now {groups[-1]['lr']:.3g}.")
+
+    def _reduced(self, lr: float, divisor: float) -> float:
+        return max(lr / divisor, min(lr, self.min_lr))
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"divisor": self.divisor}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.divisor = state["divisor"]

@@ -1,0 +1,97 @@
+"""Keep the best weights of a fit."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from learnkit import checkpoint
+from learnkit.callbacks.tracker import TrackerCallback
+from learnkit.events import Run
+from learnkit.loop import as_predicted
+from learnkit.notices import say
+from learnkit.precision import exact_weights
+from learnkit.tree import map_tensors
+
+
+class SaveModelCallback(TrackerCallback):
+    """Save the weights that were scored whenever `monitor` is the best so far, and put the best back at the end.
+
+    fname: a name for `learn.load`.
+    every_epoch: save each epoch as `fname_0`, `fname_1` and so on instead, and leave the last weights in the model.
+    at_end: save only once, after the last epoch, whatever its score.
+    with_opt: save the optimizer's state too. See `TrackerCallback` for the other options.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "valid_loss",
+        comp: Callable[[float, float], Any] | None = None,
+        min_delta: float = 0.0,
+        fname: str | Path = "model",
+        every_epoch: bool = False,
+        at_end: bool = False,
+        with_opt: bool = False,
+        reset_on_fit: bool = True,
+    ) -> None:
+        super().__init__(monitor, comp, min_delta, reset_on_fit)
+        if every_epoch and at_end:
+            raise ValueError("Pass every_epoch=True or at_end=True, not both.")
+        self.fname, self.every_epoch, self.at_end, self.with_opt = fname, every_epoch, at_end, with_opt
+        self.last_saved_path: Path | None = None
+        self.best_epoch: int | None = None  # None if it was in an earlier fit.
+        self._weights: dict[str, Tensor] = {}  # In host memory: another process, or a later run, may own the file.
+
+    def around_run(self, run: Run) -> Iterator[None]:
+        if not run.fitting or run.trial:
+            yield
+            return
+        self.best_epoch, self._weights = None, {} if self.reset_on_fit else self._weights
+        self._file = checkpoint.file_for(self.fname, run.path)
+        with checkpoint.together(run.world):
+            if run.world.rank == 0:  # A folder that cannot be made fails now, and not after an epoch.
+                self._file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield
+        finally:
+            self._weights = {} if self.reset_on_fit else self._weights
+
+    def before_train(self, run: Run) -> None:
+        if not (self.every_epoch or self.at_end):
+            super().before_train(run)
+
+    def judge(self, run: Run, improved: bool) -> None:
+        if self.every_epoch:
+            self._save(run, self._file.with_stem(f"{self._file.stem}_{run.epoch}"))
+        elif improved and not self.at_end:
+            self.best_epoch = run.epoch
+            self._save(run, self._file, keep=True)
+
+    def after_fit(self, run: Run) -> None:
+        if run.trial:
+            return
+        if self.at_end:
+            self._save(run, self._file)
+        elif self._weights:
+            with exact_weights(run.model):
+                run.model.load_state_dict(self._weights)
+            when = "an earlier fit" if self.best_epoch is None else f"epoch {self.best_epoch}"
+            say(f"Kept the weights of {when}, with {self.monitor} {self.best:.6g}. They are in {self._file}.")
+
+    def _save(self, run: Run, file: Path, keep: bool = False) -> None:
+        with as_predicted(run), exact_weights(run.model):
+            if keep:
+                self._weights = map_tensors(lambda t: t.to("cpu", copy=True), run.model.state_dict())
+            with checkpoint.together(run.world):
+                if run.world.rank == 0:
+                    checkpoint.save_state(file, run.model, run.opt if self.with_opt else None)
+        self.last_saved_path = file
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"best_epoch": self.best_epoch, "weights": dict(self._weights)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        if state["monitor"] == self.monitor:
+            self.best_epoch, self._weights = state["best_epoch"], dict(state["weights"])

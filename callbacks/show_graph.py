@@ -1,0 +1,55 @@
+"""Draw the losses in a notebook while a fit goes on."""
+
+import math
+import time
+
+import torch
+from torch import Tensor
+
+from learnkit import plots
+from learnkit.events import Callback, Run
+from learnkit.figures import finish, in_notebook, new_figure
+
+REDRAW = 2.0  # Seconds. Drawing takes about a tenth of one.
+
+
+class ShowGraphCallback(Callback):
+    """One plot of the training and validation losses, redrawn in place. Outside a notebook it does nothing."""
+
+    def before_fit(self, run: Run) -> None:
+        self._figure = new_figure(figsize=(6, 3.6)) if in_notebook() and not run.trial and not run.world.rank else None
+        self._losses: list[float] = []
+        self._unread: list[Tensor] = []
+        self._valid: list[tuple[int, float]] = []
+        self._due = time.monotonic() + REDRAW
+
+    def after_batch(self, run: Run) -> None:
+        if run.training and run.has_loss and self._figure is not None:
+            self._unread.append(run.loss.detach())
+            if time.monotonic() >= self._due:
+                self._draw(run)
+
+    def epoch_done(self, run: Run) -> None:
+        if self._figure is not None and math.isfinite(loss := run.record.get("valid_loss", math.nan)):
+            self._valid.append((len(self._losses) + len(self._unread), loss))
+            if time.monotonic() >= self._due:
+                self._draw(run)
+
+    def after_fit(self, run: Run) -> None:
+        self._draw(run, last=True)
+        self._figure = None
+
+    def _draw(self, run: Run, last: bool = False) -> None:
+        self._losses += torch.stack(self._unread).tolist() if self._unread else []
+        self._unread = []
+        if self._figure is None or not self._losses:
+            return
+        self._figure.clear()
+        ax = self._figure.subplots()
+        plots.draw_losses(ax, self._losses, self._valid)
+        ax.set(xlabel="batch", ylabel="loss")
+        ax.spines[["top", "right"]].set_visible(False)
+        if run.n_train and not last:
+            ax.set_xlim(0, run.n_train * run.n_epochs)
+        finish(self._figure)
+        self._due = time.monotonic() + REDRAW

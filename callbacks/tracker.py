@@ -1,0 +1,80 @@
+"""Watch one score from epoch to epoch."""
+
+import math
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from learnkit.events import Callback, Run
+from learnkit.notices import say
+
+_LOWER = re.compile(r"loss|error|perplexity|distance|(?<![a-z])(err|r?ms[pl]?e|s?map?e|[wc]er|ppl|nll)(?![a-z])")
+_HIGHER = re.compile(r"acc|dice|iou|jaccard|precision|recall|score|auc|auroc|psnr|ssim|corr|kappa|f1|r2")
+
+
+class TrackerCallback(Callback):
+    """Subclasses define `judge(run, improved)`, which is called after each epoch.
+
+    monitor: a column of the table of epochs.
+    comp: `comp(new, best)` is true if `new` is better. None takes lower for losses and errors, and else higher.
+    min_delta: a gain that is no larger does not count.
+    reset_on_fit: False makes a later fit beat the best of the earlier ones.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "valid_loss",
+        comp: Callable[[float, float], Any] | None = None,
+        min_delta: float = 0.0,
+        reset_on_fit: bool = True,
+    ) -> None:
+        if not isinstance(monitor, str):
+            raise TypeError(f"monitor is the name of a score, such as 'valid_loss' or 'accuracy', not {monitor!r}.")
+        if not min_delta >= 0:
+            raise ValueError(f"min_delta cannot be negative, but is {min_delta}.")
+        lower = _LOWER.search(monitor.lower())
+        self._guessed = comp is None and not lower and not _HIGHER.search(monitor.lower())
+        self.comp = comp or (operator.lt if lower else operator.gt)
+        self.monitor, self.min_delta, self.reset_on_fit = monitor, min_delta, reset_on_fit
+        self.best: float | None = None
+        self.wait = 0  # Epochs since the last gain.
+
+    def judge(self, run: Run, improved: bool) -> None: ...
+
+    def before_fit(self, run: Run) -> None:
+        if not run.trial:
+            self.best, self.wait = None if self.reset_on_fit else self.best, 0
+
+    def before_train(self, run: Run) -> None:
+        if run.trial:
+            return
+        name = type(self).__name__
+        if self.monitor not in run.names:
+            hint = " There is no validation data." if run.dls.valid is None else ""
+            raise ValueError(f"{name} monitors {self.monitor!r}, but the scores are {', '.join(run.names)}.{hint}")
+        if self._guessed:
+            self._guessed = False
+            say(f"{name}: taking a higher {self.monitor} as better. If lower is, pass comp=operator.lt.")
+
+    def after_epoch(self, run: Run) -> None:
+        if run.trial:
+            return
+        value = float(run.record.get(self.monitor, math.nan))
+        margin = self.min_delta if self.comp(0.0, 1.0) else -self.min_delta
+        improved = not math.isnan(value) and (self.best is None or bool(self.comp(value + margin, self.best)))
+        self.best, self.wait = (value, 0) if improved else (self.best, self.wait + 1)
+        self.judge(run, improved)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"monitor": self.monitor, "best": self.best, "wait": self.wait}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["monitor"] == self.monitor:
+            self.best, self.wait = state["best"], state["wait"]
+
+
+def checked_patience(patience: int) -> int:
+    if not patience >= 0:
+        raise ValueError(f"patience is a number of epochs, and cannot be {patience}.")
+    return max(patience, 1)
