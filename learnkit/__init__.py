@@ -12,8 +12,10 @@ from learnkit.events import (
     CancelValidException,
     Run,
 )
+from learnkit.export import ExportError
 from learnkit.interpret import ClassificationInterpretation, Interpretation, SegmentationInterpretation
 from learnkit.learner import Learner
+from learnkit.loading import load_learner
 from learnkit.metrics import (
     Dice,
     DiceMulti,
@@ -49,6 +51,7 @@ __all__ = [
     "DataLoaders",
     "Dice",
     "DiceMulti",
+    "ExportError",
     "F1Score",
     "Interpretation",
     "Learner",
@@ -66,6 +69,7 @@ __all__ = [
     "accuracy",
     "accuracy_multi",
     "error_rate",
+    "load_learner",
     "mae",
     "mse",
     "rmse",

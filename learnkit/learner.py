@@ -18,6 +18,8 @@ from learnkit.callbacks.schedule import flat_cos, one_cycle
 from learnkit.callbacks.scores import Scores
 from learnkit.data import Loader
 from learnkit.events import Callback
+from learnkit.export.onnx_file import export_onnx
+from learnkit.export.saving import export
 from learnkit.loop import Loop, as_predicted
 from learnkit.lr_find import Suggest, Sweep, lr_find, valley
 from learnkit.optim import PerGroup
@@ -230,6 +232,36 @@ class Learner(Parts):
         file = checkpoint.find(name, self.path)
         checkpoint.load_state(file, self.model, self.opt if with_opt else None, scalers, strict=strict)
         return self
+
+    def export(
+        self,
+        file: str | Path = "export.safetensors",
+        precision: Precision | None = None,
+        *,
+        dl: Iterable[Any] | None = None,
+    ) -> Path:
+        """Write what predictions need to `path / file`, for `load_learner`. The learner stays as it is.
+
+        precision: None is the learner's. A half export is audited on the first batch of `dl` or the validation data.
+        """
+        with self.as_predicted():
+            return export(self, file, precision, dl)
+
+    def export_onnx(
+        self,
+        file: str | Path = "export.onnx",
+        precision: Precision | None = None,
+        *,
+        dl: Iterable[Any] | None = None,
+        act: Callable[[Any], Any] | None = None,
+        dynamic_axes: Iterable[int] = (),
+    ) -> Path:
+        """Write an ONNX graph from unnormalized fp32 inputs to what `get_preds(act=act)` gives, for any batch size.
+
+        precision and dl are as for `export`. dynamic_axes: further axes of the inputs that may vary in length.
+        """
+        with self.as_predicted():
+            return export_onnx(self, file, precision, dl, act, tuple(dynamic_axes))
 
     def loader(self, dl: Iterable[Any] | None = None) -> Loader:
         """`dl` as one of this learner's loaders, or the validation loader."""

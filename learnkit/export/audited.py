@@ -1,0 +1,105 @@
+"""Borrow a learner's model for an export: audit it in the export's precision, and hand it back as it was."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from learnkit.calls import ModelCall
+from learnkit.data import split_batch
+from learnkit.export.items import LoadedData
+from learnkit.losses import own_loss
+from learnkit.parts import Parts
+from learnkit.precision import Precision, exact_weights, pins_of, precision_of, set_pins, set_precision
+from learnkit.precision.audit import announce, audit
+from learnkit.precision.convert import DTYPES, pairs_of, record
+from learnkit.precision.trace import Batch, Job
+from learnkit.tree import cast_floats
+
+_ROWS = 64
+
+
+@dataclass
+class Audited:
+    """A plain fp32 model in eval mode, and what its half-precision self is like."""
+
+    model: nn.Module
+    call: ModelCall
+    precision: Precision
+    pins: dict[str, str]
+    halved: set[Tensor]  # The parameters that are stored in `precision`.
+    inputs: tuple[Any, ...] | None  # A batch as the model gets it, if there is data.
+
+
+@contextmanager
+def audited(learn: Parts, precision: Precision, dl: Iterable[Any] | None) -> Iterator[Audited]:
+    if precision not in DTYPES:
+        raise ValueError(f"precision must be None or one of {', '.join(map(repr, DTYPES))}, not {precision!r}.")
+    batch, model = _batch(learn, dl), learn.model
+    if (
+        batch is None
+        and precision != "fp32"
+        and not (isinstance(learn.dls, LoadedData) and learn.dls.audited == precision)
+    ):
+        raise ValueError(
+            f"An export in {precision} is audited on a batch first, and this learner came without data. "
+            "Pass some typical items: dl=learn.dls.test_dl(items)."
+        )
+    if {p.dtype for p in model.parameters()} == {torch.float64}:
+        model = model if precision == "fp32" else copy.deepcopy(model).float()  # The switch would round the original.
+    wide = torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
+    batch, call = cast_floats(batch, wide), ModelCall(model, learn.known_loss() is own_loss)
+    with _borrowed(model):
+        set_precision(model, precision)
+        if precision != "fp32":
+            job = Job(model, lambda xb, yb: call(model, xb, yb))
+            unfit = _unfit_weights(model)
+            set_pins(model, pins_of(model) | unfit)
+            announce(job, unfit)
+            if batch is not None:
+                audit(job, batch, "halves")
+        pins, halved = pins_of(model), {pair.master for pair in pairs_of(model)}
+        with exact_weights(model), torch.no_grad():
+            yield Audited(model, call, precision, pins, set(halved), batch and batch[0])
+
+
+def _batch(learn: Parts, dl: Iterable[Any] | None) -> Batch | None:
+    dls = learn.dls
+    if dl is None and not dls.has_data and dls.valid is None:
+        return None
+    loader = dls.valid or dls.train if dl is None else dls.adopt(dl)
+    inputs, y = split_batch(loader.first(loader.bs or _ROWS), loader.labelled)
+    return (inputs,) if isinstance(inputs, Mapping) else inputs, () if y is None else (y,)
+
+
+@contextmanager
+def _borrowed(model: nn.Module) -> Iterator[None]:
+    """In place, since many models cannot be copied, and a GPU may have no room for a second one."""
+    precision, pins, inferred = precision_of(model), pins_of(model), record(model).inferred
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        set_precision(model, precision)
+        set_pins(model, pins)
+        record(model).inferred = inferred
+        model.train(modes[model])
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _unfit_weights(model: nn.Module) -> dict[str, str]:
+    """Pins for weights outside half's range. A batch may not reach them, as with a rare row of an embedding."""
+    unfit = {}
+    for name, module in model.named_modules():
+        for pair in record(module).pairs.values():
+            exact = pair.master.detach()
+            lost = (exact.to(pair.dtype).float() - exact).where(exact.isfinite(), 0)
+            if not lost.norm() <= 0.01 * exact.nan_to_num(0, 0, 0).norm() + 1e-6:
+                unfit[name] = f"its weights are outside the range of {precision_of(model)}"
+    return unfit

@@ -1,0 +1,82 @@
+"""The file: safetensors, with a version, a JSON description and a checksum in its metadata."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from learnkit.atomic import atomic_write
+
+VERSION = 1
+_VERSION, _DESCRIPTION, _CHECKSUM = "learnkit.export", "learnkit.description", "learnkit.crc32"
+
+
+class ExportError(ValueError):
+    """The file is not a whole export that this version of learnkit can read."""
+
+
+def write(path: Path, tensors: dict[str, Tensor], description: Mapping[str, Any]) -> None:
+    from safetensors.torch import save
+
+    text = json.dumps(description)
+    metadata = {"format": "pt", _VERSION: str(VERSION), _DESCRIPTION: text, _CHECKSUM: checksum(tensors, text)}
+    with atomic_write(path) as temporary:
+        # Unlike `save_file`, this reports a full disk as an OSError and gives the file the usual permissions.
+        temporary.write_bytes(save(tensors, metadata))
+
+
+def read(path: Path) -> tuple[dict[str, Tensor], str]:
+    """The tensors and the description. safetensors checks that the tensors take no more room than the file has."""
+    from safetensors import SafetensorError, safe_open
+
+    with path.open("rb") as stream:
+        start = stream.read(40)
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            _check_version(path, metadata.get(_VERSION))
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no mapping)
+    except (SafetensorError, RuntimeError, TypeError) as error:
+        raise ExportError(f"{path} {_what_it_is(start)}") from error
+    text = metadata.get(_DESCRIPTION, "")
+    if checksum(tensors, text) != metadata.get(_CHECKSUM):
+        raise ExportError(f"{path} is damaged: its contents do not match its checksum. Copy or export it again.")
+    return tensors, text
+
+
+def checksum(tensors: Mapping[str, Tensor], description: str) -> str:
+    crc = zlib.crc32(description.encode())
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
+
+
+def _check_version(path: Path, version: str | None) -> None:
+    if version is None:
+        raise ExportError(
+            f"{path} is a safetensors file, but learn.export did not write it. For plain weights, build a Learner "
+            "and call learn.model.load_state_dict(safetensors.torch.load_file(file))."
+        )
+    if version != str(VERSION):
+        raise ExportError(
+            f"{path} is in export format {version[:20]}, which is newer than the format {VERSION} that this version "
+            "of learnkit reads. Update learnkit."
+        )
+
+
+def _what_it_is(start: bytes) -> str:
+    if start[8:9] == b"{" or len(start) < 9:
+        return "is truncated or damaged. Copy or export it again."
+    if start.startswith((b"PK", b"\x80")):
+        return (
+            "is not a learnkit export but a zip or a pickle, such as torch.save and fastai write. "
+            "Read the files of learn.save with learn.load; write one for load_learner with learn.export."
+        )
+    if start.startswith(b"version https://git-lfs"):
+        return "is not a learnkit export but a Git LFS pointer. Fetch the file itself with `git lfs pull`."
+    return "is not a learnkit export. load_learner reads the files of learn.export; ONNX files are for onnxruntime."

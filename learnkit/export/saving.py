@@ -1,0 +1,96 @@
+"""`learn.export`: gather what predictions need, name what cannot be stored, and write the file."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from learnkit.events import hooks
+from learnkit.export import container, fingerprint, recipes, weights
+from learnkit.export.audited import Audited, audited
+from learnkit.export.items import PARTS, LoadedData, data_to_json, name_of
+from learnkit.export.stored_loss import loss_to_json
+from learnkit.notices import say
+from learnkit.parts import Parts
+from learnkit.precision import Precision
+from learnkit.precision.convert import device_of
+
+_SEEN_BY_PREDICTIONS = ("before_batch", "around_forward", "after_pred")
+
+
+def export(learn: Parts, file: str | os.PathLike[str], precision: Precision | None, dl: Iterable[Any] | None) -> Path:
+    path, target = destination(learn, file), learn.known_target()
+    description = data_to_json(learn.dls, target) | {"loss": loss_to_json(learn.known_loss(), target)}
+    with audited(learn, precision or learn.precision, dl) as subject:
+        stored, about_model = _model(subject, input_shapes(learn, subject))
+    description |= about_model
+    if learn.world.rank == 0:
+        container.write(path, stored, description)
+        if lost := _not_stored(learn, description):
+            warnings.warn(f"{path.name} holds no code, so it lacks {'; '.join(lost)}.", stacklevel=3)
+    return path
+
+
+def destination(learn: Parts, file: str | os.PathLike[str]) -> Path:
+    path = learn.path / Path(file).expanduser()
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the export a file name in it.")
+    return path
+
+
+def input_shapes(learn: Parts, subject: Audited) -> fingerprint.Inputs | None:
+    if subject.inputs is not None:
+        return fingerprint.describe_inputs(subject.inputs)
+    return learn.dls.inputs if isinstance(learn.dls, LoadedData) else None
+
+
+def _model(subject: Audited, inputs: fingerprint.Inputs | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    model, xb = subject.model, subject.inputs
+    recipe = getattr(model, "recipe", None) if recipes.is_ours(model) else None
+    if xb is None and inputs is not None:
+        with suppress(ValueError):
+            xb = fingerprint.made_up(inputs, device_of(model), small=recipe is not None)
+    stored, notes = weights.pack(subject, xb)
+    rounded = {
+        name: stored[name].to(p) for name, p in model.named_parameters() if p in subject.halved and name in stored
+    }
+    answer = fingerprint.take(model, inputs, rounded, small=recipe is not None)
+    about = {
+        **{"model": name_of(type(model)), "recipe": recipe, "precision": subject.precision, "pins": subject.pins},
+        **{"tensors": notes, "inputs": inputs, "fingerprint": answer, "small_fingerprint": recipe is not None},
+    }
+    if recipe is not None and (change := _change_since_built(stored, about)):
+        say(f"The model was changed after learnkit built it ({change}). Load it with load_learner(file, model=...).")
+        about["recipe"] = None
+    return stored, about
+
+
+def _change_since_built(stored: dict[str, Tensor], about: dict[str, Any]) -> str | None:
+    """Better to find out now than at load, when the process that has the model may be gone."""
+    try:
+        built = recipes.build(about["recipe"], sum(t.numel() for t in stored.values()))
+    except MemoryError as error:
+        return str(error)
+    return weights.restore(built, weights.unpack(stored, about["tensors"]), about, check=True)
+
+
+def _not_stored(learn: Parts, description: dict[str, Any]) -> list[str]:
+    lost = [(f"the {PARTS[key]} {name}", key) for key, name in description["not_stored"].items()]
+    if (loss := description["loss"] or {}).get("activation", "") is None:
+        lost.append((f"the activation of the loss {loss['name']}", "loss_func"))
+    dls = learn.dls
+    if dls.preprocess is None and dls.has_data:
+        transform = getattr((dls.valid or dls.train).dataset, "transform", None)
+        lost += [(f"the dataset's transform {name_of(transform)}", "preprocess")] * callable(transform)
+    lost += [(f"the callback {name}", "cbs") for name in own_callbacks(learn)]
+    return [f"{what} (pass it to load_learner as {argument}=)" for what, argument in lost]
+
+
+def own_callbacks(learn: Parts) -> list[str]:
+    """The user's callbacks that may change a prediction."""
+    acting = (cb for event in _SEEN_BY_PREDICTIONS for cb, _ in hooks(learn.cbs, event))
+    return list(dict.fromkeys(name_of(cb) for cb in acting if not recipes.is_ours(cb)))

@@ -1,0 +1,97 @@
+"""The loss as JSON. Predictions need only its activation, which outlives a loss whose code is gone."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from learnkit.data import Target
+from learnkit.data.losses import ClassLoss, MultiLabelLoss, NumberLoss, loss_family
+from learnkit.export.items import Gone, name_of
+from learnkit.losses import own_loss, takes_scores
+from learnkit.metrics import main_output
+
+_CLASSES: dict[str, type[nn.Module]] = {
+    cls.__name__: cls
+    for cls in (
+        *(ClassLoss, MultiLabelLoss, NumberLoss, nn.CrossEntropyLoss, nn.NLLLoss, nn.BCEWithLogitsLoss, nn.BCELoss),
+        *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss),
+    )
+}
+_FUNCTIONS: dict[str, Any] = {
+    f.__name__: f
+    for f in (
+        *(own_loss, F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits, F.binary_cross_entropy),
+        *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
+    )
+}
+_OPTIONS = ("reduction", "ignore_index", "label_smoothing", "axis", "beta", "delta")
+_ACTIVATIONS = {"none": "regression", "softmax": "softmax", "sigmoid": "sigmoid", "exp": "exp"}
+
+
+@dataclass
+class GoneLoss:
+    """Stands in for a loss that could not be stored. It can activate predictions, but not score them."""
+
+    name: str
+    kind: str | None
+    axis: int
+    scores_only: bool
+
+    def __call__(self, *args: Any) -> Tensor:
+        raise ValueError(f"The loss {self.name} is not in the export. Pass it as load_learner(file, loss_func=...).")
+
+    def activation(self, pred: Any) -> Any:
+        if self.kind is None:
+            return Gone(f"activation of the loss {self.name}", "loss_func")(pred)
+        target = Target()
+        target.family, target.axis = _ACTIVATIONS[self.kind], self.axis
+        return target.activate(main_output(pred) if self.scores_only else pred)
+
+
+def loss_to_json(loss: Any, target: Target) -> dict[str, Any] | None:
+    if loss is None:
+        return None
+    name = name_of(loss)
+    if _FUNCTIONS.get(name) is loss:
+        return {"name": name, "options": None}
+    if _CLASSES.get(name) is type(loss) and not loss.state_dict() and not hasattr(loss, "activation"):
+        options = {key: value for key, value in vars(loss).items() if key in _OPTIONS}
+        if all(type(value) in (str, int, float) for value in options.values()):
+            return {"name": name, "options": options}
+    gone = loss if isinstance(loss, GoneLoss) else GoneLoss(name, *activation_of(loss, target), takes_scores(loss))
+    return {"name": gone.name, "activation": gone.kind, "axis": gone.axis, "scores_only": gone.scores_only}
+
+
+def activation_of(loss: Any, target: Target) -> tuple[str | None, int]:
+    """The name and the class axis of the activation. One that the loss brings itself is told by what it does."""
+    if not callable(getattr(loss, "activation", None)):
+        family = loss_family(loss) or target.family
+        return family if family in _ACTIVATIONS else "none", target.class_axis(loss)
+    scores = torch.randn(3, 4, 5, 6, generator=torch.Generator().manual_seed(0))
+    trials = [scores[:, :, 0, 0], scores[:, :, 0, 0] * 20, scores[:, :, 0, 0] * 1e6, scores]
+    for kind, axis in product(_ACTIVATIONS, (-1, 1)):
+        known = GoneLoss("", kind, axis, False).activation
+        with suppress(Exception):  # It may want an output of another form.
+            if all(torch.allclose(loss.activation(t.clone()), known(t), atol=1e-6) for t in trials):
+                return kind, axis
+    return None, -1
+
+
+def loss_from_json(data: Mapping[str, Any] | None) -> Any:
+    if data is None:
+        return None
+    if "options" not in data:
+        if data["activation"] not in (None, *_ACTIVATIONS):
+            raise ValueError(f"Unknown activation {data['activation']!r}.")
+        return GoneLoss(str(data["name"]), data["activation"], int(data["axis"]), bool(data["scores_only"]))
+    if data["options"] is None:
+        return _FUNCTIONS[data["name"]]
+    loss = _CLASSES[data["name"]]()
+    vars(loss).update({key: value for key, value in data["options"].items() if key in _OPTIONS})
+    return loss
