@@ -70,6 +70,7 @@ class Run:
     ignore_index: int | None = None
     fitting: bool = False  # False in `validate`, `get_preds`, `predict` and `show_results`.
     trial: bool = False  # A fit that will be undone, such as `lr_find`. Nothing of it should be kept.
+    resumed: bool = False  # The fit goes on from a checkpoint. Callbacks get their state after `before_fit`.
     guests: list["Callback"] = field(default_factory=list)  # Those of `cbs` that were passed for this call only.
 
     n_epochs: int = 0
@@ -128,10 +129,16 @@ class Callback:
     No order among callbacks is promised. What one event produces is for later events to read.
     """
 
+    def around_fit(self, run: Run) -> Any:
+        """Outside every other event of a fit. `CancelFitException` before the `yield` skips them all."""
+
     def around_run(self, run: Run) -> Any:
         """Every call of the Learner, fit or not."""
 
     def before_fit(self, run: Run) -> None: ...
+
+    def around_epoch(self, run: Run) -> Any:
+        """From `before_epoch` to `epoch_done`."""
 
     def before_epoch(self, run: Run) -> None: ...
 

@@ -45,7 +45,8 @@ class Loop:
         run.n_train = train.n_batches
         try:
             self._clear_gradients()
-            self._within("around_run", lambda: self._fit(train, valid))
+            with suppress(CancelFitException):
+                self._within("around_fit", lambda: self._within("around_run", lambda: self._fit(train, valid)))
         finally:
             self._clear_gradients()
             run.model.eval()
@@ -68,7 +69,7 @@ class Loop:
         with suppress(CancelFitException):
             self._fire("before_fit")
             while run.epoch < run.n_epochs and not run.stop:
-                self._epoch(train, valid)
+                self._within("around_epoch", lambda: self._epoch(train, valid))
                 run.epoch += 1
         self._fire("after_fit")
 
