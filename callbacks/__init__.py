@@ -1,5 +1,6 @@
 """The callbacks that come with learnkit, one feature a file."""
 
+from learnkit.callbacks.checkpoint import Checkpoint
 from learnkit.callbacks.csv_logger import CSVLogger
 from learnkit.callbacks.cutmix import CutMix
 from learnkit.callbacks.early_stopping import EarlyStoppingCallback
@@ -30,6 +31,7 @@ from learnkit.callbacks.tracker import TrackerCallback
 __all__ = [
     "EMA",
     "CSVLogger",
+    "Checkpoint",
     "CutMix",
     "EarlyStoppingCallback",
     "GradientAccumulation",

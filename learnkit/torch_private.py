@@ -2,7 +2,8 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -163,3 +164,16 @@ def lerp_each(targets: list[torch.Tensor], ends: list[torch.Tensor], weight: flo
     """`target.lerp_(end, weight)` for each pair."""
     if targets:
         torch._foreach_lerp_(targets, ends, weight)
+
+
+@contextmanager
+def restarting_workers(loaders: list[DataLoader[Any]]) -> Iterator[None]:
+    """Inside, loaders with persistent workers start new ones for each epoch."""
+    persistent = [loader for loader in loaders if loader.persistent_workers]
+    try:
+        for loader in persistent:
+            vars(loader).update(persistent_workers=False, _iterator=None)
+        yield
+    finally:
+        for loader in persistent:
+            vars(loader).update(persistent_workers=True)

@@ -1,0 +1,214 @@
+"""Go on with an interrupted script from the exact batch."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from learnkit.callbacks.mixed_precision import MixedPrecision
+from learnkit.callbacks.schedule import ParamScheduler
+from learnkit.checkpoint import all_or_nothing, put_callback_states, put_state, together
+from learnkit.events import Callback, CancelFitException, Run
+from learnkit.notices import say
+from learnkit.saving.chance import chance_of, fresh_workers, put_chance
+from learnkit.saving.files import CheckpointError, State
+from learnkit.saving.history import History
+from learnkit.saving.interrupts import Interrupts
+from learnkit.saving.moment import edits_since, epoch_start, moment_of, put_epoch_start, put_moment
+from learnkit.saving.plan import parts_of, plan_of
+
+# A script may make a new Checkpoint for each fit, so its place among the fits is kept with the model too.
+_HISTORIES: WeakKeyDictionary[nn.Module, dict[Path, History]] = WeakKeyDictionary()
+
+
+class Checkpoint(Callback):
+    """Save the whole state of a fit, and go on from it when the script is run again.
+
+        learn.fine_tune(10, cbs=Checkpoint("run.pth", every=200))
+
+    path: the file, from `learn.path`.
+    every: optimizer steps between writes, or None. Each epoch's end, Ctrl-C and SIGTERM are written too.
+    resume: False ignores the file, and overwrites it.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], every: int | None = 1000, resume: bool = True) -> None:
+        if every is not None and (not isinstance(every, Integral) or every < 1):
+            raise ValueError(f"every is a number of optimizer steps from 1 up, or None, not {every!r}.")
+        self.path, self.every, self.resume = Path(path), every, resume
+        self._history: History | None = None
+        self._fit: _Fit | None = None
+        self._told = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def around_fit(self, run: Run) -> Iterator[None]:
+        if run.trial:
+            yield
+            return
+        history, plan, saved = self._find(run)
+        if saved is not None and (saved["finished"] or len(saved["fits"]) > len(history.passed) + 1):
+            _skip(run, history, plan, saved)
+            raise CancelFitException
+        run.resumed, history.ends_last = saved is not None, history.ends_last and saved is None
+        fit = _Fit(run, history, plan, self.every, saved)
+        del saved  # It holds a copy of every weight.
+        try:
+            self._fit = fit
+            with fit.interrupts.held(), fresh_workers(run):
+                yield
+                fit.finish()
+        finally:
+            self._fit = None
+            if not fit.over:
+                history.broken = plan, parts_of(run)
+
+    def around_epoch(self, run: Run) -> Iterator[None]:
+        fit = None if run.trial else self._fit
+        if fit is not None:
+            fit.begin_epoch()
+        yield
+        if fit is not None:
+            fit.save(run.epoch + 1)
+
+    def before_validate(self, run: Run) -> None:
+        self._told = False
+
+    def batch_done(self, run: Run) -> None:
+        if not run.training and self._fit is not None and self._fit.interrupts.received and not self._told:
+            say("Checkpoint: saving as soon as this validation is done. Ctrl-C stops at once, without that.")
+            self._told = True
+
+    def _find(self, run: Run) -> tuple[History, State, State | None]:
+        if sum(isinstance(cb, Checkpoint) for cb in run.cbs) > 1:
+            raise ValueError("This fit has two Checkpoint callbacks. Remove one: learn.remove_cb(Checkpoint).")
+        path = Path(os.path.abspath(run.path / self.path.expanduser()))
+        if path.is_dir() or path.suffix == ".safetensors":
+            raise ValueError(f"Checkpoint cannot write to {path}. Give it the name of a file, such as 'run.pth'.")
+        own = self._history if self._history is not None and self._history.path == path else History(path)
+        history = self._history = _HISTORIES.setdefault(run.model, {}).setdefault(path, own)
+        precision = next((cb.precision for cb in run.cbs if isinstance(cb, MixedPrecision)), "fp32")
+        schedules = {name: f for cb in run.cbs if isinstance(cb, ParamScheduler) for name, f in cb.schedules.items()}
+        with together(run.world):
+            plan = history.as_first_tried(plan_of(run, precision, schedules))
+        plan = run.world.gather(plan)[0]
+        with together(run.world):
+            saved = history.find(plan, self.resume)
+        found = run.world.gather((history.token, saved and saved["moment"]["position"]))
+        if any(position != found[0][1] for _, position in found):
+            raise CheckpointError(f"The processes do not all see the same {path}. Put it on a disk that they share.")
+        history.token = found[0][0]
+        return history, plan, saved
+
+
+def _skip(run: Run, history: History, plan: State, saved: State) -> None:
+    index, path = len(history.passed), history.path
+    line = f"Checkpoint: skipping fit {index + 1}, which is already finished in {path}."
+    with together(run.world):
+        if (ending := history.ending(saved)) is not None:
+            with all_or_nothing(path, run.model, run.opt, run.cbs):
+                put_moment(run, ending, edits_since(ending, saved["fits"][index], plan))
+            say(f"{line} The learner is as that fit left it. To train anew, pass resume=False.")
+        else:
+            holds = "the weights it had before"
+            with suppress(CheckpointError), all_or_nothing(path, run.model, None, run.cbs):
+                put_state(saved, run.model, None)
+                put_callback_states(saved["callbacks"], run.cbs)
+                holds = "the weights of a later fit"
+            say(f"{line} {history.end_of(index).name} is missing, so the learner has {holds}.")
+    history.go_on(saved["fits"][index], ends_last=ending is saved)
+
+
+class _Fit:
+    """One fit under a Checkpoint. It acts between the other callbacks' events, so their order cannot matter."""
+
+    def __init__(self, run: Run, history: History, plan: State, every: int | None, saved: State | None) -> None:
+        self.run, self.history, self.plan, self.every, self.saved = run, history, plan, every, saved
+        self.edits = {} if saved is None else edits_since(saved, saved["fits"][-1], plan)
+        self.interrupts = Interrupts(run.world)
+        self.opening: State = {}
+        self.saved_at = 0
+        self.begun = self.over = False
+
+    def begin_epoch(self) -> None:
+        run = self.run
+        if not self.begun:
+            self.begun, run.read = True, partial(self.read, run.read)
+            if self.saved is not None:
+                self.restore(self.saved)
+        if self.saved is None:
+            self.opening = {"start": epoch_start(run)}
+
+    def restore(self, saved: State) -> None:
+        run, path = self.run, self.history.path
+        with together(run.world), all_or_nothing(path, run.model, run.opt, run.cbs):
+            put_moment(run, saved, self.edits)
+        self.saved_at, self.opening = run.step, saved["moment"]["processes"][run.world.rank]["opening"]
+        done = not self.opening and (run.stop or run.epoch >= run.n_epochs)
+        place = "after its last epoch" if done else f"at epoch {run.epoch}, batch {run.iter}"
+        say(f"Checkpoint: resuming fit {len(self.history.passed) + 1} from {path}, {place}.")
+        if self.opening:
+            # The epoch is opened again, for what that does to the data. `batches` undoes what it does to the state.
+            put_epoch_start(run, self.opening["start"], self.edits)
+        else:
+            self.saved = None
+        if done:
+            raise CancelFitException
+
+    def read(self, read: Callable[[Run], Iterator[Any]], run: Run) -> Iterator[Any]:
+        return self.batches(read) if run.training else read(run)
+
+    def batches(self, read: Callable[[Run], Iterator[Any]]) -> Iterator[Any]:
+        run, interrupts = self.run, self.interrupts
+        if self.saved is None:
+            self.opening["chance"] = chance_of(run)
+            batches = read(run)
+        else:
+            put_chance(run, self.opening["chance"])
+            run.iter = self.saved["moment"]["position"]["iter"]
+            batches = read(run)
+            put_moment(run, self.saved, self.edits)
+            self.saved = None
+        try:
+            while True:
+                try:
+                    yield next(batches)
+                except StopIteration:
+                    return
+                except Exception:  # A signal to the whole process group ends the loader's workers too.
+                    if interrupts.received and run.world.size == 1 and run.iter and not run.pending:
+                        self.save(run.epoch, self.opening)
+                    raise
+                due = self.every is not None and run.step // self.every > self.saved_at // self.every
+                if (interrupts.after_batch() or due) and not run.pending:
+                    self.save(run.epoch, self.opening)
+        finally:
+            del batches  # A notebook keeps the traceback, which would keep the workers.
+
+    def save(self, epoch: int, opening: State | None = None) -> None:
+        self.write(moment_of(self.run, epoch, opening))
+        self.stop_if_asked()
+
+    def finish(self) -> None:
+        """A fit that was cancelled in mid-epoch, perhaps for lack of time, can go on until a later fit replaces it."""
+        finished = bool(self.run.stop or self.run.epoch >= self.run.n_epochs)
+        self.write(moment_of(self.run, self.run.epoch, None), finished=finished, aside=not finished)
+        self.history.go_on(self.plan, ends_last=finished)
+        self.over = True
+        self.stop_if_asked()
+
+    def write(self, state: State | None, **how: bool) -> None:
+        with together(self.run.world):
+            self.history.write(state, self.plan, **how)
+        self.saved_at = self.run.step
+
+    def stop_if_asked(self) -> None:
+        if number := self.interrupts.agreed():
+            say(f"Checkpoint: saved {self.history.path} at step {self.run.step}. Run the same code again to go on.")
+            self.interrupts.deliver(number)
