@@ -22,6 +22,8 @@ def as_tensor(values: Any, what: str) -> Tensor:
         values = [v.detach().cpu().numpy() for v in values]
     if hasattr(values, "toarray"):
         raise TypeError(f"{what} is a sparse matrix. Make it dense with .toarray(), or use DataLoaders.from_dsets.")
+    if column_names(values) and len(kinds := {dtype.kind for dtype in values.dtypes}) > 1 and kinds <= set("biuf"):
+        values = values.astype("float64")  # Else a column of bools makes a Python object of every cell.
     try:
         array = np.ma.filled(values.astype(float), np.nan) if np.ma.is_masked(values) else np.asarray(values)
     except ValueError as error:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learnkit.tree import map_tensors
+from learnkit.tree import map_tensors, take_rows, tensors
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 
@@ -33,6 +33,18 @@ def join_batch(batch: Any, inputs: Any, y: Any) -> Any:
 def as_batch(batch: Any) -> Any:
     """A lone input becomes a batch of one input."""
     return batch if isinstance(batch, (tuple, list, Mapping)) else (batch,)
+
+
+def has_rows(batch: Any) -> bool:
+    """Whether items lie along axis 0, which they do not in time-first, packed or graph batches."""
+    y = split_batch(batch)[1] if isinstance(batch, (tuple, list, Mapping)) and len(batch) else None
+    first, target = (next((len(t) for t in tensors(part) if t.ndim), None) for part in (batch, y))
+    return target in (None, first)
+
+
+def first_rows(batch: Any, n: int) -> Any:
+    """The first `n` items of a batch, or all of one that cannot be cut."""
+    return take_rows(batch, slice(n)) if has_rows(batch) else batch
 
 
 def to_half(batch: Any, dtype: torch.dtype = torch.float16) -> Any:

@@ -1,9 +1,10 @@
 """learnkit's own loaders, over arrays and datasets. An epoch is a pure function of one seed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
@@ -38,12 +39,30 @@ class Reader:
         if self.collate:
             return self.collate(items)
         try:
-            return default_collate(items)
-        except (RuntimeError, TypeError) as error:
+            return default_collate(_lists_as_tensors(items))
+        except (RuntimeError, TypeError, ValueError) as error:
             raise ValueError(
                 f"The items {brief(indices)} cannot be stacked into a batch: {error}. "
                 "Have the dataset return tensors, arrays or numbers of one shape, or pass collate_fn=."
             ) from error
+
+
+def _lists_as_tensors(items: list[Any]) -> list[Any]:
+    """Torch would collate a list of numbers into one tensor for each position, not one row for each item."""
+    first = items[0]
+    fields = first.items() if isinstance(first, Mapping) else enumerate(first) if type(first) in (tuple, list) else ()
+    keys = [key for key, value in fields if isinstance(value, list) and _holds_numbers(value)]
+    if not keys:
+        return items
+    copies: list[Any] = [dict(item) if isinstance(item, Mapping) else list(item) for item in items]
+    for item in copies:
+        for key in keys:
+            item[key] = torch.from_numpy(np.array(item[key]))
+    return copies
+
+
+def _holds_numbers(value: Any) -> bool:
+    return bool(value) and _holds_numbers(value[0]) if isinstance(value, list) else isinstance(value, (int, float))
 
 
 @dataclass(eq=False)

@@ -26,7 +26,7 @@ def infer_target(y: Any, more: Callable[[], Tensor], loss_func: Any, vocab: list
     family, ignored = loss_family(loss_func), ignored_by(loss_func)
     single, spatial = y.shape[1:].numel() == 1, y.ndim > 2 and min(y.shape[-2:]) > 1
     if family == "regression":
-        return Picture() if spatial and y.ndim <= 4 else Number(vocab)
+        return Picture() if _is_picture(y) else Number(vocab)
     if family in ("softmax", "exp"):
         axis = loss_func.axis if isinstance(loss_func, ClassLoss) else 1
         pixels = y.ndim - y.is_floating_point() > 2 and axis == 1
@@ -38,16 +38,16 @@ def infer_target(y: Any, more: Callable[[], Tensor], loss_func: Any, vocab: list
 
     if not y.is_floating_point() and (single or spatial):
         return Mask(vocab, ignored) if spatial else Category(vocab, ignored)
-    return _by_values(more(), single, spatial, vocab, ignored)
+    return _by_values(more(), single, vocab, ignored)
 
 
-def _by_values(y: Tensor, single: bool, spatial: bool, vocab: list[Any] | None, ignored: int) -> Target:
+def _by_values(y: Tensor, single: bool, vocab: list[Any] | None, ignored: int) -> Target:
     if not _is_binary(y):
         if not y.is_floating_point():
             return Category(vocab, ignored)
         if vocab is not None and y.ndim == 2 and not single and (y >= 0).all() and ((y.sum(1) - 1).abs() < 1e-3).all():
             return Category(vocab, ignored)
-        return Picture() if spatial and y.ndim <= 4 else Number(vocab if not single else None)
+        return Picture() if _is_picture(y) else Number(vocab if not single else None)
     if vocab is not None and y.ndim == 2 and not single:
         if y.shape[1] != len(vocab):
             return Category(vocab, ignored)
@@ -57,6 +57,12 @@ def _by_values(y: Tensor, single: bool, spatial: bool, vocab: list[Any] | None, 
         f"The targets ({y.dtype}, shape {tuple(y.shape[1:])} an item) are all 0 or 1, so they could be classes, "
         f"yes-or-no labels or numbers. {_ASK}"
     )
+
+
+def _is_picture(y: Tensor) -> bool:
+    """With no channel axis, only a squarish shape tells a picture from a sequence."""
+    sides = y.shape[-2:]
+    return (y.ndim == 4 and min(sides) > 1) or (y.ndim == 3 and min(sides) >= 8 and max(sides) <= 2 * min(sides))
 
 
 def _is_binary(y: Tensor) -> bool:

@@ -16,7 +16,7 @@ from learnkit.data.batches import as_batch, split_batch
 from learnkit.data.infer import infer_target
 from learnkit.data.items import ArrayItem, Input, add_batch_axis, prepare_item
 from learnkit.data.loader import Loader, Setting
-from learnkit.data.new_items import collation_changes_values, items_loader, unknown_preprocess
+from learnkit.data.new_items import batch_is_stacked_items, items_loader, unknown_preprocess
 from learnkit.data.normalize import Normalize
 from learnkit.data.sources import EMPTY
 from learnkit.data.targets import Target, as_vocab
@@ -48,6 +48,8 @@ class DataLoaders:
     """
 
     normalize, vocab, target, preprocess = _Shared(), _Shared(), _Shared(), _Shared()
+    splits: tuple[Tensor, Tensor] | None = None
+    """From `from_arrays`: the row of `x` that each training item and each validation item is."""
 
     def __init__(
         self,
@@ -115,10 +117,8 @@ class DataLoaders:
         check_lengths({**xs, "y": labels})
         for name, part in xs.items():
             check_finite(part, name, column_names(given[name]))
-        train, valid = (
-            TensorDataset(*(t[rows] for t in (*xs.values(), labels)))
-            for rows in split_rows(len(labels), valid_pct, seed)
-        )
+        splits = split_rows(len(labels), valid_pct, seed)
+        train, valid = (TensorDataset(*(t[rows] for t in (*xs.values(), labels))) for rows in splits)
         if normalize is True:
             # Integers beside floats are ids for an embedding.
             chosen = [i for i, part in enumerate(xs.values()) if part.is_floating_point()] or [0]
@@ -126,9 +126,11 @@ class DataLoaders:
             first.others, normalize = tuple(others), first
         inputs = [Input.like(part, column_names(given[name]), fixed=True) for name, part in xs.items()]
         kwargs.setdefault("preprocess", ArrayItem(inputs))
-        return cls.from_dsets(
+        dls = cls.from_dsets(
             train, valid if len(valid) else None, bs, normalize=normalize or None, vocab=names, target=target, **kwargs
         )
+        dls.splits = splits
+        return dls
 
     @classmethod
     def for_inference(cls: type[Self], **kwargs: Any) -> Self:
@@ -215,8 +217,8 @@ class DataLoaders:
         if not self.has_data:
             return ArrayItem()
         if "preprocess" not in self._sample:
-            unknown = collation_changes_values(self.train)
-            self._sample["preprocess"] = unknown_preprocess if unknown else ArrayItem.like(self._inputs())
+            known = batch_is_stacked_items(self.train)
+            self._sample["preprocess"] = ArrayItem.like(self._inputs()) if known else unknown_preprocess
         return self._sample["preprocess"]  # type: ignore[no-any-return]
 
     def item_batch(self, item: Any) -> Any:

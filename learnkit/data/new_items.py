@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
 from learnkit.data.arrays import as_labels, as_tensor, check_lengths
-from learnkit.data.batches import as_batch, split_batch
+from learnkit.data.batches import as_batch, has_rows, split_batch
 from learnkit.data.indexed import Indexed
 from learnkit.data.items import ArrayItem, prepare_item
 from learnkit.data.loader import Loader, Setting
@@ -51,8 +51,14 @@ def items_loader(
     )
 
 
-def collation_changes_values(loader: Loader) -> bool:
-    """Whether the user's `collate_fn` preprocesses, so that an item of the dataset is not yet the model's input."""
+def batch_is_stacked_items(loader: Loader) -> bool:
+    """Whether an item of the data needs only a batch axis to be the model's input."""
+    batch = as_batch(loader.source.first(2))
+    inputs = () if isinstance(batch, Mapping) else split_batch(batch, len(batch) > 1)[0]
+    return has_rows(batch) and all(isinstance(x, (Tensor, Mapping)) for x in inputs) and not _changes_values(loader)
+
+
+def _changes_values(loader: Loader) -> bool:
     collate = loader.source.collate
     if collate is None or (not _is_dataset(loader.dataset) and not isinstance(loader.dataset, list)):
         return False
@@ -67,8 +73,8 @@ def collation_changes_values(loader: Loader) -> bool:
 
 def unknown_preprocess(item: Any) -> Tensor:
     raise ValueError(
-        "The loader's collate_fn changes the inputs' values, so how one item becomes the model's input is not known. "
-        "Pass preprocess= (item -> tensor) to the DataLoaders."
+        "The loader does more than stack its items, so how one item becomes the model's input is not known. Pass "
+        "preprocess= (item -> tensor) to the DataLoaders, or give get_preds a torch DataLoader like the training one."
     )
 
 

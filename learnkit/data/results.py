@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from learnkit.data import panels
-from learnkit.data.batches import split_batch
+from learnkit.data.batches import first_rows, split_batch
 from learnkit.data.captions import Caption, caption, true_classes
 from learnkit.data.items import ArrayItem
 from learnkit.data.panels import TEXT, WRONG
@@ -19,7 +19,7 @@ from learnkit.data.sources import EMPTY
 from learnkit.data.tables import table_figure
 from learnkit.data.targets import Mask, Number, Picture, Target
 from learnkit.figures import finish, new_figure
-from learnkit.tree import count_rows, map_tensors, take_rows, tensors
+from learnkit.tree import count_rows, map_tensors, tensors
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,10 +38,11 @@ def results_figure(
     """
     if not isinstance(xb, Mapping) and len(xb) == 1 and isinstance(xb[0], Mapping):
         xb = xb[0]
-    n = count_rows(xb)
+    n = count_rows((y, probs, xb))
     check_count(n)
     xb, y, probs = map_tensors(_on_host, (xb, y, probs))
     y, probs = (next(iter(tensors(side)), None) for side in (y, probs))
+    y, probs = (side if side is None or side.ndim else side[None] for side in (y, probs))
     inputs = _named(dls.normalize.decode_inputs(xb) if dls.normalize else xb, n)
     images = next((found for x in inputs.values() if (found := panels.as_images(x)) is not None), None)
 
@@ -63,7 +64,7 @@ def batch_figure(dls: DataLoaders, max_n: int) -> Figure:
     batch = next(dls.train.exact(), None)
     if batch is None:
         raise ValueError(EMPTY)
-    xb, y = split_batch(take_rows(batch, slice(max_n)), dls.train.labelled)
+    xb, y = split_batch(first_rows(batch, max_n), dls.train.labelled)
     try:
         target = dls.inferred_target or dls.target_for(None)
     except ValueError:  # With no loss to go by, targets of an unclear kind are shown as they are.
@@ -82,7 +83,7 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 
 def _named(xb: Any, n: int) -> dict[str, Tensor]:
-    found = tensors(xb)
+    found = [x for x in xb if isinstance(x, Tensor)]
     named = xb if isinstance(xb, Mapping) else {f"x{i + 1}" if len(found) > 1 else "x": x for i, x in enumerate(found)}
     return {str(name): x for name, x in named.items() if isinstance(x, Tensor) and x.shape[:1] == (n,)}
 

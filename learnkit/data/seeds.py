@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +23,10 @@ def mix(*numbers: int) -> int:
 def seeded(seed: int, others: Iterable[torch.Generator] = ()) -> Iterator[None]:
     """Seed torch, random and numpy for a block, then put them, and the `others`, back as they were."""
     states = [(generator, generator.get_state()) for generator in (torch.default_generator, *others)]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state: Any = np.random.get_state(legacy=False)
+    if "key" in numpy_state["state"]:  # numpy restores its 624 words one by one, which is quicker from a list.
+        numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
     try:
         # All three are Mersenne Twisters, which would give one stream from one seed.
         torch.default_generator.manual_seed(mix(seed, 0))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
+from learnkit.data.batches import first_rows, has_rows
 from learnkit.data.seeds import draw_seed, seeded
 from learnkit.tree import count_rows, map_tensors, take_rows, tensors
 
@@ -74,13 +75,15 @@ class Source:
                 raise ValueError(EMPTY)
             if iter(self.iterable) is batches:  # A stream that does not start again would lose the batch.
                 self._peeked = [batch]
-        return take_rows(batch, slice(n))
+        return first_rows(batch, n)
 
     def take(self, indices: Sequence[int]) -> Any:
         rows: dict[int, Any] = {}
         wanted, start = set(indices), 0
         with seeded(0, self.generators()):
             for batch in self.batches():
+                if not has_rows(batch):
+                    raise ValueError("Items cannot be picked out of these ready-made batches. Use a torch DataLoader.")
                 stop = start + count_rows(batch)
                 for i in wanted.intersection(range(start, stop)):
                     rows[i] = map_tensors(torch.clone, take_rows(batch, slice(i - start, i - start + 1)))

@@ -27,6 +27,7 @@ def test_the_split_is_seeded_and_loses_nothing():
     assert whole(a.valid, 1).tolist() == whole(b.valid, 1).tolist() != whole(c.valid, 1).tolist()
     assert whole(a.valid, 1).tolist() == sorted(np.random.RandomState(0).permutation(50)[:10])
     assert sorted(whole(a.train, 1).tolist() + whole(a.valid, 1).tolist()) == Y.tolist()
+    assert torch.equal(a.splits[1], whole(a.valid, 1))
     assert DataLoaders.from_arrays(X, Y, valid_pct=0).valid is None
 
 

@@ -34,6 +34,7 @@ def infer(y, loss, **options):
         (MASKS[:, None] / 2, nn.BCEWithLogitsLoss(), Picture()),
         (MASKS[:, None] / 2, None, Picture()),
         (MASKS.flatten(1), None, Category()),
+        (torch.rand(4, 12, 2) + 2, None, Number()),
         (MASKS.flatten(1), nn.CrossEntropyLoss(), Category(axis=1)),
         ({"boxes": BITS}, lambda p, y: 0, Target()),
     ],

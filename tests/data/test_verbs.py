@@ -1,12 +1,14 @@
 """Every verb of the Learner over every kind of data."""
 
 import io
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from learnkit import Category, ClassificationInterpretation, DataLoaders, Learner, Normalize, accuracy, to_half
@@ -115,3 +117,29 @@ def test_a_label_outside_the_vocabulary_is_named_and_leaves_the_learner_usable(d
     learn.loss_func = nn.CrossEntropyLoss(ignore_index=255)
     learn.fit(1)
     assert np.isfinite(learn.validate()["valid_loss"])
+
+
+class Recurrent(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[1][0]
+
+
+@pytest.mark.parametrize("join", [pad_sequence, partial(pack_sequence, enforce_sorted=False)])
+def test_time_first_and_packed_batches_are_never_cut_along_time(join):
+    def collate(items):
+        return join([x for x, _ in items]), torch.tensor([y for _, y in items])
+
+    data = [(torch.randn(12, 4), i % 2) for i in range(10)]
+    plain = DataLoader(data, 5, collate_fn=collate)
+    for dl in (plain, list(plain)):
+        learn = Learner(DataLoaders(dl, dl), Recurrent(4, 2))
+        shown = " ".join(text.get_text() for text in learn.show_results(2).axes[0].texts)
+        assert all(f"({p:.2f})" in shown for p in learn.get_preds()[0][:2].amax(1))
+        with pytest.raises(ValueError, match="does more than stack"):
+            learn.predict(data[0][0])
+
+
+def test_lists_of_numbers_in_a_dataset_become_rows():
+    for data in ([([1, 2, 3], 0)] * 2, [{"ids": [1, 2, 3], "label": 0}] * 2):
+        batch = DataLoaders.from_dsets(data).one_batch()
+        assert batch["ids" if isinstance(batch, dict) else 0].tolist() == [[1, 2, 3]] * 2
