@@ -23,7 +23,7 @@ def batch_augmenter(augment: Augment, read: ReadImage, ignore: int | None = None
     if not augment:
         return None
     if augment is True:
-        return Flip(masks=ignore is not None)
+        return shift_and_flip if ignore is None else flip_with_masks
     steps = list(augment) if isinstance(augment, Sequence) else [augment]
     for step in steps:
         _check(step, masks=ignore is not None)
@@ -39,17 +39,26 @@ def _check(step: Any, masks: bool) -> None:
         _check(inner, masks)
 
 
-@dataclass(frozen=True)
-class Flip:
-    """Mirrors each item with a chance of one half, in one operation for the whole batch."""
+def _flip(batch: Batch, parts: int) -> Batch:
+    rows = (torch.rand(len(batch[0]), device="cpu") < 0.5).nonzero()[:, 0]
+    for part in batch[:parts]:
+        part.index_copy_(0, rows, v2.functional.horizontal_flip_image(part.index_select(0, rows)))
+    return batch
 
-    masks: bool
 
-    def __call__(self, batch: Batch) -> Batch:
-        rows = (torch.rand(len(batch[0]), device="cpu") < 0.5).nonzero()[:, 0]
-        for part in batch[: 2 if self.masks else 1]:
-            part[rows] = v2.functional.horizontal_flip_image(part[rows])
-        return batch
+def flip_with_masks(batch: Batch) -> Batch:
+    """Mirror each item with a chance of one half."""
+    return _flip(batch, parts=2)
+
+
+def shift_and_flip(batch: Batch) -> Batch:
+    """Move each image by up to a sixteenth of its sides, and mirror it with a chance of one half."""
+    count, _, height, width = batch[0].shape
+    down, across = height // 16, width // 16
+    padded = v2.functional.pad_image(batch[0], [across, down], padding_mode="reflect")
+    tops, lefts = (torch.randint(2 * margin + 1, (count,), device="cpu") for margin in (down, across))
+    windows = padded.unfold(2, height, 1).unfold(3, width, 1)
+    return _flip((windows[torch.arange(count, device="cpu"), :, tops, lefts].contiguous(), *batch[1:]), parts=1)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from learnkit.data import Category, DataLoaders, Loader, MultiCategory, Normalize, Number, Target
 from learnkit.data.workers import NumWorkers
 from learnkit.vision.augment import Augment, batch_augmenter
+from learnkit.vision.cache import ImageCache
 from learnkit.vision.files import FileIndex, Folder, image_names, label_each, named_files, some, split
 from learnkit.vision.label_file import Column, read_label_file
 from learnkit.vision.labels import encode_labels, labels_in, validation_flags
@@ -25,16 +26,18 @@ _TEST = ("test", "testing")
 
 @dataclass
 class LabelledImages:
-    files: list[str]
+    images: ImageCache
     labels: Tensor
-    read: ReadImage
-    jitter: bool = False
+
+    @property
+    def files(self) -> list[str]:
+        return self.images.files
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        return self.read.fit(self.read.read(self.files[index])[0], self.jitter), self.labels[index]
+        return self.images[index], self.labels[index]
 
 
 class ImageDataLoaders(DataLoaders):
@@ -141,10 +144,12 @@ class ImageDataLoaders(DataLoaders):
         target: Target | None = None,
         normalize: Normalize | None = None,
         num_workers: NumWorkers = "auto",
+        cache_mb: float = 512,
     ) -> ImageDataLoaders:
         """Files under `path` and their labels: names, lists of names, or floats.
 
-        `size` is a side or (height, width). `augment` is True for random crops and flips, False, or v2 transforms.
+        `size` is a side or (height, width). `augment` is True for random shifts and flips, False, or v2 transforms.
+        Up to `cache_mb` megabytes of resized images are kept between epochs.
         """
         read = ReadImage(size, resize)
         names = named_files(path, fnames)
@@ -157,16 +162,14 @@ class ImageDataLoaders(DataLoaders):
             parts = split(names, valid_pct, seed, y.tolist() if isinstance(target, Category) else None)
         else:
             parts = [i for i, v in enumerate(is_valid) if not v], [i for i, v in enumerate(is_valid) if v]
-        if augment is True and isinstance(target, Number):  # A flip or a crop would change an angle or a count.
+        if augment is True and isinstance(target, Number):  # A flip or a shift would change an angle or a count.
             augment = False
 
         def loader(rows: list[int], training: bool) -> Loader:
-            data = LabelledImages([files[i] for i in rows], y[rows], read)
             return Loader.from_dataset(
-                data,
+                LabelledImages(ImageCache([files[i] for i in rows], read, cache_mb * len(rows) / len(files)), y[rows]),
                 bs,
                 training=training,
-                augmented=replace(data, jitter=True) if augment is True else None,
                 augment=batch_augmenter(augment, read),
                 collate_fn=read.collate,
                 num_workers=num_workers,

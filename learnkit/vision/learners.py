@@ -25,7 +25,7 @@ class TimmLearner(Learner):
         encoder = getattr(self.model, "encoder", self.model)
         if any(isinstance(module, nn.BatchNorm2d) for module in encoder.modules()):
             sizes = [p.detach().float().square().mean().sqrt() for p in encoder.parameters() if p.ndim > 1]
-            usual = float(f"{min(max(0.05 * float(torch.stack(sizes).median()), 2e-3), 2e-2):.1g}")
+            usual = float(f"{min(max(0.05 * float(torch.stack(sizes).median()), 2e-3), 2e-2):.2g}")
             base_lr = usual if base_lr is None else base_lr
             options = options if len(args) > 1 else {"lr_mult": 4, **options}
         super().fine_tune(epochs, 2e-3 if base_lr is None else base_lr, *args, **options)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, Literal
@@ -16,7 +15,6 @@ from learnkit.vision.reader import ImageLike, Size, as_float, read_pixels
 
 Resize = Literal["crop", "stretch", "pad"]
 MAX_SIDE = 8192
-_SMALLEST_ZOOM = 0.85
 
 
 class ReadImage:
@@ -38,9 +36,10 @@ class ReadImage:
     def read(self, image: ImageLike) -> tuple[Tensor, Size]:
         return read_pixels(image, 2 * max(self.size))
 
-    def fit(self, pixels: Tensor, jitter: bool = False) -> Tensor:
-        """Bring `pixels` to size. With `jitter`, a crop is a little smaller, and anywhere in the image."""
+    def fit(self, pixels: Tensor) -> Tensor:
         height, width = pixels.shape[-2:]
+        if (height, width) == self.size:
+            return pixels
         if self.resize == "pad":
             scale = min(self.size[0] / height, self.size[1] / width)
             rows, columns = max(1, round(height * scale)), max(1, round(width * scale))
@@ -49,9 +48,8 @@ class ReadImage:
             return torch.nn.functional.pad(stretch(pixels, (rows, columns)), margins)
         if self.resize == "crop":
             scale = min(height / self.size[0], width / self.size[1])
-            scale *= random.uniform(_SMALLEST_ZOOM, 1) if jitter else 1
             rows, columns = max(1, round(self.size[0] * scale)), max(1, round(self.size[1] * scale))
-            top, left = (random.randint(0, n) if jitter else n // 2 for n in (height - rows, width - columns))
+            top, left = (height - rows) // 2, (width - columns) // 2
             pixels = pixels[..., top : top + rows, left : left + columns]
         return stretch(pixels, self.size)
 

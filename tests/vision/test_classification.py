@@ -3,6 +3,7 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -160,3 +161,39 @@ def test_normalizing_twice_is_refused(photos):
     steps = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5], [0.2])]
     with pytest.raises(ValueError, match="Leave out Normalize"):
         ImageDataLoaders.from_folder(photos, size=8, augment=steps).one_batch()
+
+
+def test_the_default_augmentation_shifts_and_flips_each_image(save):
+    dot = np.zeros((32, 64, 3), np.uint8)
+    dot[10, 20] = 255
+    files = [save("dot.png", dot)] * 400
+    x, _ = ImageDataLoaders.from_lists(".", files, list("ab") * 200, size=(32, 64), bs=400, valid_pct=0).one_batch()
+    items, rows, columns = x[:, 0].nonzero().T
+    assert items.tolist() == list(range(400))
+    assert set(rows.tolist()) == set(range(8, 13)) and set(columns.tolist()) == {*range(16, 25), *range(39, 48)}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(("slots", "reopened"), [(0, 30), (10, 20), (1000, 0)])
+def test_later_epochs_decode_only_what_is_past_the_cache(photos, monkeypatch, workers, slots, reopened):
+    if workers and multiprocessing.get_start_method() != "fork":
+        pytest.skip("only forked workers share the cache")
+    cache_mb = slots * 3 * 16 * 16 / 2**20
+    dls = ImageDataLoaders.from_folder(photos, size=16, bs=8, valid_pct=0, num_workers=workers, cache_mb=cache_mb)
+    plain = ImageDataLoaders.from_folder(photos, size=16, bs=8, valid_pct=0, num_workers=0, cache_mb=0)
+    for seed in (1, 2):
+        torch.testing.assert_close(list(dls.train.exact(seed=seed)), list(plain.train.exact(seed=seed)), atol=0, rtol=0)
+    opened, original = [], Image.open
+    monkeypatch.setattr(Image, "open", lambda file: opened.append(file) or original(file))
+    dls.train.take(range(30))
+    assert len(opened) == reopened
+
+
+def test_a_file_that_changes_between_epochs_is_read_again(photos, save):
+    dls = ImageDataLoaders.from_folder(photos, size=8, valid_pct=0)
+    assert dls.train.first(1)[0].min() < 1
+    save(photos / "blue/blue0.png", (255, 255, 255))
+    assert dls.train.first(1)[0].min() == 1
+    (photos / "blue/blue0.png").unlink()
+    with pytest.raises(FileNotFoundError, match=r"blue0\.png"):
+        dls.train.first(1)
