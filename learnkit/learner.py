@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -26,6 +27,7 @@ from learnkit.optim import PerGroup
 from learnkit.outline import outline
 from learnkit.parts import Callbacks, Parts, as_callbacks
 from learnkit.precision import Precision, pins_of, set_precision
+from learnkit.summary import Summary, summarize
 from learnkit.tta import tta
 from learnkit.world import World
 
@@ -189,6 +191,11 @@ class Learner(Parts):
         """Run the model through `torch.compile(**options)`, but for single items. `learn.model` stays as it is."""
         self._compiled = torch.compile(self.model, **options)
         return self
+
+    def summary(self) -> Summary:
+        """Each layer's shape, parameters and dtypes on a training batch, and the memory beside fp32's."""
+        run, audits = self.new_run(loss=False), any(isinstance(cb, MixedPrecision) and cb.audit for cb in self.cbs)
+        return summarize(self.model, run.call, self._sample(sys.maxsize), self._opt, audits)
 
     def validate(self, dl: Iterable[Any] | None = None, cbs: Callbacks = ()) -> dict[str, float]:
         """`valid_loss` and each metric, on `dl` or the validation data."""

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from learnkit.data import Loader, split_batch
 from learnkit.events import (
@@ -26,6 +26,8 @@ from learnkit.events import (
 )
 from learnkit.losses import compute_loss
 from learnkit.notices import add_context
+from learnkit.precision.convert import exact_dtype
+from learnkit.precision.snapshot import in_mode
 from learnkit.tree import cast_floats
 
 Hook = tuple[Callback, Callable[[Run], Any]]
@@ -35,8 +37,7 @@ class Loop:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.hooks = {event: hooks(run.cbs, event) for event in EVENTS}
-        weights = next((p for p in run.model.parameters() if p.is_floating_point()), None)
-        self.dtype = torch.float64 if weights is not None and weights.dtype == torch.float64 else torch.float32
+        self.dtype = exact_dtype(run.model)
 
     def fit(self) -> None:
         run = self.run
@@ -53,16 +54,8 @@ class Loop:
 
     def infer(self, dl: Loader) -> None:
         """One pass without training. The model's modules are left in the modes they had."""
-        modules = [module for module in self.run.model.modules() if module.training]
-        try:
-            if modules:
-                self.run.model.eval()
+        with in_mode(self.run.model, training=False), suppress(CancelEpochException, CancelFitException):
             self._within("around_run", lambda: self._phase(dl, training=False))
-        except (CancelEpochException, CancelFitException):
-            pass
-        finally:
-            if modules:
-                _train_only(self.run.model, set(modules))
 
     def _fit(self, train: Loader, valid: Loader | None) -> None:
         run = self.run
@@ -273,11 +266,3 @@ def _scope(cb: Callback, event: str, hook: Callable[[Run], Any], run: Run) -> It
         raise
     finally:
         passing = None  # The traceback holds this frame, and the cycle would keep a batch's tensors alive.
-
-
-def _train_only(model: nn.Module, training: set[nn.Module]) -> None:
-    if model in training:
-        model.train()
-    for module in model.modules():
-        if module.training != (module in training):
-            module.training = module in training

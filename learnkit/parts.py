@@ -20,6 +20,7 @@ from learnkit.precision.convert import (
     DTYPES,
     Precision,
     device_of,
+    exact_dtype,
     exact_weights,
     masters,
     precision_of,
@@ -27,6 +28,7 @@ from learnkit.precision.convert import (
     sync_if_mixed,
 )
 from learnkit.precision.gradients import link
+from learnkit.precision.snapshot import in_mode
 from learnkit.torch_private import uncompiled
 from learnkit.tree import cast_floats
 from learnkit.world import World
@@ -159,17 +161,15 @@ class Parts:
 
     def _sample(self, rows: int) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         inputs, y = split_batch(self._dls.train.first(rows), self._dls.train.labelled)
+        inputs, y = cast_floats((inputs, y), exact_dtype(self._model))
         return (inputs,) if isinstance(inputs, Mapping) else inputs, () if y is None else (y,)
 
     def _materialize(self) -> None:
         """Lazy modules have no weights to convert or to train until they have seen a batch."""
         model = self._model
         if self._dls.has_data and any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-            modes = {module: module.training for module in model.modules()}
-            with exact_weights(model), torch.no_grad():
-                ModelCall(model)(model.eval(), *cast_floats(self._sample(2), torch.float32))
-            for module, mode in modes.items():
-                module.training = mode
+            with exact_weights(model), in_mode(model, training=False), torch.no_grad():
+                ModelCall(model)(model, *self._sample(2))
 
     @property
     def opt(self) -> Optimizer:

@@ -64,4 +64,10 @@ def count_rows(tree: Any) -> int:
 def take_rows(tree: Any, rows: slice) -> Any:
     """Slice a batch. Tensors of another length than the batch's, such as a graph's edges, stay whole."""
     n = count_rows(tree)
-    return map_tensors(lambda t: t[rows] if t.ndim and t.shape[0] == n else t, tree)
+
+    def take(t: Tensor) -> Tensor:
+        if t.layout == torch.strided:
+            return t[rows]
+        return t.to_sparse().index_select(0, torch.arange(n, device=t.device)[rows]).to_sparse(layout=t.layout)
+
+    return map_tensors(lambda t: take(t) if t.ndim and t.shape[0] == n else t, tree)

@@ -110,7 +110,7 @@ class _Audit:
         fault = fault_now()
         while mend and fault is not None and self._mend(fault, fault_now):
             fault = fault_now()
-        if peak := _peak_gradient(exact, pins_of(self.model)):
+        if (mend or fault is None) and (peak := _peak_gradient(exact, pins_of(self.model))):
             self.findings.scale = min(scale_for(peak), self.findings.scale or math.inf)
         return fault
 

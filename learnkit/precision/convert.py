@@ -95,6 +95,12 @@ def device_of(model: nn.Module) -> torch.device:
     return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
 
 
+def exact_dtype(model: nn.Module) -> torch.dtype:
+    """What unrounded inputs and targets are brought to: float64 for a float64 model, and else fp32."""
+    first = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
+    return torch.float64 if first == torch.float64 else torch.float32
+
+
 def precision_of(model: nn.Module) -> Precision:
     """A model that learnkit has not met is in the precision of most of its weights."""
     if "_learnkit" in vars(model):

@@ -21,7 +21,7 @@ def half_scope(device_type: str, dtype: torch.dtype, backward: bool) -> Iterator
     fused_attention = torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)
-        with cpu_kernels(dtype, backward=backward) if device_type == "cpu" else nullcontext():
+        with cpu_kernels(dtype, backward=backward) if device_type == "cpu" and dtype in HALVES else nullcontext():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fused_attention)

@@ -1,6 +1,7 @@
 """Undo what a forward pass leaves behind in a model: buffers, and state kept in plain attributes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -58,3 +59,20 @@ class Snapshot:
 
 def _differ(a: Tensor, b: Tensor) -> bool:
     return a.shape != b.shape or a.dtype != b.dtype
+
+
+@contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Afterwards, each module is in the mode that it had."""
+    was, others = model.training, {module for module in model.modules() if module.training != training}
+    if not others:
+        yield
+        return
+    try:
+        model.train(training)
+        yield
+    finally:
+        model.train(was)  # A model's own `train` may do more than set the flags.
+        for module in model.modules():
+            if (module.training != training) != (module in others):
+                module.training = not module.training

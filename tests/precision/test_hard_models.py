@@ -1,4 +1,5 @@
 import copy
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -12,6 +13,7 @@ from tests.precision.hard_models import CASES, N
 
 NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 TOLERANCE = {"fp16": 1e-2, "bf16": 8e-2}
+pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have", "ignore:The PyTorch API of nested")
 
 
 def probe_loss(pred, y):
@@ -85,3 +87,16 @@ def test_inference_matches_fp32(name, precision, device):
     assert preds.dtype == torch.float32
     assert relative(preds, truth) < TOLERANCE[precision]
     check_little_was_pinned(case, learn, precision)
+
+
+def test_the_table_is_hard_without_the_audit():
+    def survives(name):
+        _, learn, xs, _ = prepare(name, "cpu")
+        with torch.no_grad():
+            truth = copy.deepcopy(learn.model).eval()(*xs)
+        with suppress(RuntimeError, TypeError):
+            preds, _ = learn.to_fp16(audit=False).get_preds(act=lambda pred: pred)
+            return relative(preds, truth) < TOLERANCE["fp16"]
+        return False
+
+    assert sum(not survives(name) for name in CASES) >= 15
