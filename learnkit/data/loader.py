@@ -208,6 +208,11 @@ class Loader:
             raise ValueError(f"The number of items must be at least 1, not {n}.")
         return self._prepare_aside(self.source.first(n))
 
+    def showcase(self, n: int) -> Any:
+        """Like `first`, but a dataset may choose the items with a `showcase(n)` that returns their indices."""
+        choose = getattr(self.dataset, "showcase", None)
+        return self.take(choose(min(n, self.bs or n))) if choose and n > 0 else self.first(n)
+
     def take(self, indices: Sequence[int] | Tensor) -> Any:
         """An exact batch of the items at these places in `ordered()`."""
         if not len(indices):

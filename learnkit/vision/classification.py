@@ -39,6 +39,11 @@ class LabelledImages:
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         return self.images[index], self.labels[index]
 
+    def showcase(self, n: int) -> list[int]:
+        """Evenly spaced items for `show_results`: files are sorted by folder, so the first are all of one class."""
+        n = min(n, len(self))
+        return [i * len(self) // n for i in range(n)]
+
 
 class ImageDataLoaders(DataLoaders):
     """Images from files, with their labels. Every constructor also takes the options of `from_lists`.

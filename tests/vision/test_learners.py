@@ -17,6 +17,7 @@ from learnkit.vision import (
     ImageDataLoaders,
     SegmentationDataLoaders,
     build_model,
+    get_image_files,
     load_image,
     unet_learner,
     vision_learner,
@@ -136,8 +137,24 @@ def test_fine_tune_moves_timms_large_weights(photos):
     start = timm.create_model("resnet18", pretrained=True).conv1.weight
     assert torch.equal(learn.model.encoder.conv1.weight.cpu(), start.half())
     learn.fine_tune(2)
-    assert learn.validate()["accuracy"] == 1
     assert (learn.to_fp32().model.encoder.conv1.weight.cpu() - start).norm() > 0.002 * start.norm()
+
+
+@pytest.mark.real_data
+@pytest.mark.pretrained
+def test_fine_tune_learns_from_thirty_photos_a_class_at_its_defaults(real_data):
+    path = real_data("cifar10.tar.gz") / "cifar10/train"
+    files = [file for name in ("cat", "ship", "horse") for file in get_image_files(path / name)[:70]]
+    is_valid = [i % 70 >= 30 for i in range(len(files))]
+    dls = ImageDataLoaders.from_path_func(path, files, lambda p: p.parent.name, is_valid=is_valid, size=96, bs=32)
+    learn = vision_learner(dls, "resnet18").to_fp16()
+    learn.fine_tune(2)
+    assert learn.recorder.history[-1]["accuracy"] > 0.7  # Learner.fine_tune's own rates reach about 0.5.
+
+
+def test_results_show_every_class_though_the_files_are_sorted(photos):
+    figure = vision_learner(ImageDataLoaders.from_folder(photos, size=32), TINY, False).show_results(max_n=3)
+    assert [ax.get_title().splitlines()[0] for ax in figure.axes] == [f"target: {name}" for name in CODES]
 
 
 @pytest.fixture
