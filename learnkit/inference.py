@@ -93,6 +93,6 @@ def predict(run: Run, item: Any, target: Target, loss_func: Any) -> tuple[Any, A
 
 
 def show_results(run: Run, dl: Loader, max_n: int, target: Target, loss_func: Any) -> Figure:
-    batch = dl.first(max_n)
+    batch = dl.showcase(max_n)
     xb, y = split_batch(map_tensors(Tensor.clone, batch), dl.labelled)  # The model may write to its input.
     return results_figure(run.dls, target, xb, y, probabilities(run, batch, dl.labelled, target, loss_func))

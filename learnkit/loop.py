@@ -1,6 +1,7 @@
 """The training loop. It knows no concrete callback."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -181,7 +182,12 @@ class Loop:
 
     def _forward(self) -> None:
         run = self.run
-        run.pred = run.call(run.net, run.xb, run.yb)
+        try:
+            run.pred = run.call(run.net, run.xb, run.yb)
+        except RuntimeError as error:
+            if re.search(r"(dtype|Input type|scalar type).*(Long|Byte|Int|Char|Bool|long|char|\bint)", str(error)):
+                add_context(error, "Integer inputs stay integers, since they may be ids. Make any others floats.")
+            raise
 
     def _step(self) -> None:
         run, fire = self.run, self._fire
@@ -189,7 +195,7 @@ class Loop:
             fire("prepare_grads")
             fire("before_step")
             if isinstance(run.opt, torch.optim.LBFGS):
-                run.opt.step(self._closure)  # type: ignore[no-untyped-call]
+                run.loss = run.opt.step(self._closure)  # type: ignore[no-untyped-call]
             else:
                 run.opt.step()
             run.step += 1

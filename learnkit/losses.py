@@ -59,7 +59,9 @@ def _fitted_loss(loss_func: Callable[..., Tensor], pred: Any, yb: tuple[Any, ...
         return loss_func(pred, y)
     pred = main_output(pred)
     if family in ("softmax", "exp"):
-        return loss_func(pred, y if y.is_floating_point() else y.long())
+        if y.is_floating_point() and y.shape != pred.shape:
+            raise TypeError(f"The loss takes class numbers as integers, but the targets are {y.dtype}. Use y.long().")
+        return loss_func(pred, y if y.is_floating_point() else (y.squeeze(1) if y.ndim == pred.ndim > 1 else y).long())
     if not _differ_by_ones(pred, y):
         raise ValueError(
             f"The model's output has shape {tuple(pred.shape)} and the targets {tuple(y.shape)}, so the loss would "

@@ -104,7 +104,7 @@ def stock_cast(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module that `torch.compile` wrapped, or `module` itself."""
-    inner = module._modules.get("_orig_mod")
+    inner = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
     return module if inner is None else inner
 
 
@@ -170,10 +170,11 @@ def lerp_each(targets: list[torch.Tensor], ends: list[torch.Tensor], weight: flo
 def restarting_workers(loaders: list[DataLoader[Any]]) -> Iterator[None]:
     """Inside, loaders with persistent workers start new ones for each epoch."""
     persistent = [loader for loader in loaders if loader.persistent_workers]
+    running = [loader._iterator for loader in persistent]
     try:
         for loader in persistent:
             vars(loader).update(persistent_workers=False, _iterator=None)
         yield
     finally:
-        for loader in persistent:
-            vars(loader).update(persistent_workers=True)
+        for loader, workers in zip(persistent, running, strict=True):
+            vars(loader).update(persistent_workers=True, _iterator=workers)

@@ -15,7 +15,7 @@ def map_tensors(f: Callable[[Tensor], Any], tree: Any) -> Any:
         return f(tree)
     if isinstance(tree, (tuple, list)):
         items = [map_tensors(f, item) for item in tree]
-        if all(new is old for new, old in zip(items, tree, strict=True)):
+        if all(_same(new, old) for new, old in zip(items, tree, strict=True)):
             return tree
         return getattr(tree, "_make", type(tree))(items)
     if isinstance(tree, Mapping):
@@ -36,7 +36,18 @@ def map_tensors(f: Callable[[Tensor], Any], tree: Any) -> Any:
 
 
 def _changed(f: Callable[[Tensor], Any], items: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {key: new for key, old in items.items() if (new := map_tensors(f, old)) is not old}
+    return {key: new for key, old in items.items() if not _same(new := map_tensors(f, old), old)}
+
+
+def _same(new: Any, old: Any) -> bool:
+    """`new is old`, which `torch.compile` can tell only of tensors."""
+    if not torch.compiler.is_compiling() or isinstance(old, Tensor):
+        return new is old
+    if isinstance(old, (tuple, list)):
+        return all(_same(a, b) for a, b in zip(new, old, strict=True))
+    if isinstance(old, Mapping):
+        return all(_same(new[key], old[key]) for key in old)
+    return not dataclasses.is_dataclass(old)
 
 
 def tensors(tree: Any) -> list[Tensor]:

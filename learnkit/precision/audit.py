@@ -174,7 +174,8 @@ class _Audit:
         yield [INPUT, *subtree(self.model, "")]
 
     def _cost(self, name: str) -> int:
-        return 0 if name == INPUT else sum(p.numel() for p in self.model.get_submodule(name).parameters(recurse=False))
+        own = () if name in (INPUT, LAYOUT) else self.model.get_submodule(name).parameters(recurse=False)
+        return sum(p.numel() for p in own)
 
 
 def _needed(optional: list[str], kept: list[str], helps: Callable[[list[str]], bool]) -> list[str]:

@@ -58,7 +58,8 @@ class Pair:
     def follow(self) -> None:
         """Make the half weight the rounded master again, on its device and whatever has become of it."""
         master, half = self.master, self.half
-        if (half.shape, half.device) != (master.shape, master.device):
+        reordered = not self.channels_last and half.stride() != master.stride()
+        if reordered or (half.shape, half.device) != (master.shape, master.device):
             half.data, half.grad = self._rounded(self.dtype, master.device), None
         half.requires_grad_(master.requires_grad)
         half.data.copy_(master.data)

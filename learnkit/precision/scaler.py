@@ -30,6 +30,8 @@ class LossScaler:
 
     def accept(self) -> None:
         """Note a step with finite gradients."""
+        if not self.calibrated and self.scale < START:  # The first scale that fitted may have only just done so.
+            self.scale = max(self.scale / 4, FLOOR)
         self.calibrated = True
         self.clean += 1
         if self.dynamic and self.clean >= self.growth_interval:

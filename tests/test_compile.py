@@ -1,0 +1,89 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from learnkit import DataLoaders, Learner
+from tests.helpers import batches, blobs, exact_state, mlp, switch
+from tests.precision.hard_models import CASES
+
+
+@pytest.fixture
+def graphs():
+    """Compiles through autograd as inductor does, without the C++ compiler, and lists the graphs."""
+
+    class Graphs(list):
+        def backend(self, graph, inputs):
+            self.append(graph)
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    yield Graphs()
+    torch.compiler.reset()
+
+
+def pair(model, data, **options):
+    return [Learner(DataLoaders(data), copy.deepcopy(model), opt_func=torch.optim.SGD, lr=0.1, **options) for _ in "ab"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_a_fit_is_one_graph(precision, graphs, device):
+    eager, compiled = (switch(learn, precision) for learn in pair(mlp(), batches(*blobs()), device=device))
+    compiled.compile(backend=graphs.backend, fullgraph=True)
+    for learn in (eager, compiled):
+        learn.fit(2)
+        learn.fit(1)
+    assert len(graphs) == 1
+    torch.testing.assert_close(exact_state(compiled), exact_state(eager), atol=1e-3, rtol=0)
+
+
+def test_it_follows_switches_freezing_and_loading(graphs):
+    eager, compiled = pair(mlp(), batches(*blobs()), splitter=list)
+    compiled.compile(backend=graphs.backend, fullgraph=True)
+    for learn in (eager, compiled):
+        learn.freeze().to_fp16().fit(1)
+        learn.save("half")
+        learn.unfreeze().fit(1)
+        learn.to_fp32().load("half").fit(1)
+        learn.to_fp16(keep_fp32=["0.0"]).fit(1)
+    assert len(graphs) == 4
+    torch.testing.assert_close(exact_state(compiled), exact_state(eager), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["masked_fill -1e9", "rms norm of x300"])
+def test_pins_are_inside_the_one_graph(name, graphs):
+    x = CASES[name].x()
+    eager, compiled = (learn.to_fp16() for learn in pair(CASES[name].model(), [(x, x)] * 3))
+    for learn in (eager, compiled.compile(backend=graphs.backend, fullgraph=True)):
+        learn.fit(1)
+    assert len(graphs) == len(compiled.pins) == 1
+    torch.testing.assert_close(exact_state(compiled), exact_state(eager), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("how", ["wrapped", "in place", "a part"])
+def test_a_model_that_arrives_compiled(how, graphs):
+    data, model = batches(*blobs()), mlp()
+    eager = pair(model, data)[0].to_fp16()
+    if how == "in place":
+        model.compile(backend=graphs.backend)
+    elif how == "wrapped":
+        model = torch.compile(model, backend=graphs.backend)
+    else:
+        model = nn.Sequential(torch.compile(model[0], backend=graphs.backend), model[1])
+    compiled = Learner(DataLoaders(data), model, opt_func=torch.optim.SGD, lr=0.1).to_fp16()
+    for learn in (eager, compiled):
+        learn.fit(1)
+    assert len(graphs) == 1
+    found = {name.replace("_orig_mod.", ""): t for name, t in exact_state(compiled).items()}
+    torch.testing.assert_close(found, exact_state(eager), atol=1e-3, rtol=0)
+
+
+def test_inductor_in_half(device):
+    torch.compiler.reset()
+    x, y = torch.randn(32, 3, 6, 6), torch.randint(3, (32,))
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten(), nn.Linear(64, 3))
+    eager, compiled = (learn.to_fp16() for learn in pair(model, batches(x, y), device=device))
+    for learn in (eager, compiled.compile(fullgraph=True)):
+        learn.fit(2)
+    torch.testing.assert_close(exact_state(compiled), exact_state(eager), atol=2e-3, rtol=0)
