@@ -7,6 +7,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from learnkit.atomic import atomic_write
 from learnkit.events import Callback, Run
 
 
@@ -21,18 +22,18 @@ class CSVLogger(Callback):
         self.path = Path(fname)
         self._rows: list[Mapping[str, Any]] = []  # All that the file is to hold.
         self._columns: list[str] | None = None  # Of the file, if it is known to hold all rows but the newest.
-        self._active = self._started = False
+        self._active = self._started = self._resumed = False
 
     def around_run(self, run: Run) -> Iterator[None]:
         if not run.fitting or run.trial or run.world.rank:
             yield
             return
-        self.path, self._columns = run.path / self.fname, None
+        self.path, self._columns = run.path / Path(self.fname).expanduser(), None
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.open("a").close()  # A path that cannot be written fails now, and not after an epoch.
         self._rows = self._read() if self.append or self._started else []
         try:
-            self._active = True
+            self._active, self._resumed = True, run.resumed
             yield
         finally:
             self._active = False
@@ -58,8 +59,9 @@ class CSVLogger(Callback):
         return {"rows": [_cells(row) for row in self._rows]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A resumed fit takes the file back to its checkpoint. Outside a fit, the log stays as it is."""
-        if self._active and state["rows"]:
+        """A resumed fit takes the file back to its checkpoint. After a skipped fit, the next one adds to it."""
+        self._started |= bool(state["rows"])
+        if self._active and self._resumed:
             self._rows = list(state["rows"])
             self._rewrite()
 
@@ -82,16 +84,11 @@ class CSVLogger(Callback):
     def _rewrite(self) -> None:
         rows = [_cells(row) for row in self._rows]
         columns = list(dict.fromkeys(name for row in rows for name in row))
-        target = self.path.resolve()
-        draft = target.with_name(f".{target.name}.tmp")
-        try:
-            with draft.open("w", newline="", encoding="utf-8") as file:
+        with atomic_write(self.path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+            if rows:
                 writer = csv.DictWriter(file, columns)
                 writer.writeheader()
                 writer.writerows(rows)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
         self._columns, self._started = columns, True
 
 

@@ -23,7 +23,7 @@ class CutMix(Mixing):
     def mix(self, run: Run, partners: Tensor, share: float) -> None:
         image = next((x for x in tensors(run.xb) if x.ndim >= 4), None)
         if image is None:
-            raise ValueError("CutMix needs images of shape (batch, channels, height, width). For others, use MixUp.")
+            raise ValueError("CutMix needs images of shape (batch, channels, height, width).")
         size = image.shape[2:]
         box: list[Any] = [_span(length, (1 - share) ** (1 / len(size))) for length in size]
 
@@ -40,7 +40,7 @@ class CutMix(Mixing):
         if not dense and any(y.ndim > len(size) for y in targets):
             raise ValueError(
                 f"CutMix needs labels, or targets of the images' size {tuple(size)}, but they have shapes "
-                f"{[tuple(y.shape) for y in targets]}. Use MixUp instead."
+                f"{[tuple(y.shape) for y in targets]}. Resize them to match."
             )
         run.xb = map_tensors(lambda x: paste(x) if fits(x) else x, run.xb)
         if dense:

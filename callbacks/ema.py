@@ -28,7 +28,7 @@ class EMA(Callback):
         self.average: dict[str, Tensor] = {}  # By the names in the model's state_dict.
         self.updates = 0
         self._follows: dict[str, int] = {}  # Checksums of the weights that the average was left with.
-        self._training: nn.Module | None = None
+        self._training: Run | None = None
         self._swap: Swap | None = None
         self._fitting = self._swapped = False
 
@@ -51,7 +51,7 @@ class EMA(Callback):
             yield
             return
         try:
-            self._training = run.model
+            self._training = run
             self._track(run)
             yield
         finally:
@@ -90,12 +90,14 @@ class EMA(Callback):
             self._swapped = False
 
     def state_dict(self) -> dict[str, Any]:
-        follows = self._follows if self._training is None else self._checksums(self._training)
+        follows = self._follows if self._training is None else self._checksums(self._training.model)
         return {"average": dict(self.average), "updates": self.updates, "follows": follows}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.average = {name: value.clone() for name, value in state["average"].items()}
         self.updates, self._follows, self._swap = state["updates"], dict(state["follows"]), None
+        if self._training is not None:
+            self._track(self._training)
 
     def _track(self, run: Run) -> None:
         """Average what is being trained now. What has no average yet starts from its value."""

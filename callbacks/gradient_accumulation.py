@@ -1,6 +1,6 @@
 """Take one step for several batches."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -78,10 +78,7 @@ class GradientAccumulation(Callback):
         self._unit, self._total = self._unit * total, 1.0  # A callback may yet put the step off.
 
     def state_dict(self) -> dict[str, Any]:
-        return {"samples": self._samples, "unit": self._unit, "total": self._total}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._samples, self._unit, self._total = state["samples"], state["unit"], state["total"]
+        return {}  # Checkpoints are written between steps.
 
 
 def _option(loss_func: Any, name: str) -> Any:

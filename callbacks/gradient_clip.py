@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.optim import LBFGS
 
 from learnkit.events import Callback, Run
 
@@ -18,6 +19,10 @@ class GradientClip(Callback):
     def __post_init__(self) -> None:
         if not (self.max_norm > 0 and self.norm_type > 0):
             raise ValueError(f"max_norm and norm_type must be above 0, not {self.max_norm} and {self.norm_type}.")
+
+    def before_fit(self, run: Run) -> None:
+        if isinstance(run.opt, LBFGS):
+            raise ValueError("LBFGS computes its own gradients during the step, so they cannot be clipped.")
 
     def before_step(self, run: Run) -> None:
         params = run.params

@@ -48,6 +48,9 @@ class SaveModelCallback(TrackerCallback):
             yield
             return
         self.best_epoch, self._weights = None, {} if self.reset_on_fit else self._weights
+        if run.second_stage and self.best is not None and not self._weights and not (self.every_epoch or self.at_end):
+            with exact_weights(run.model):  # The first stage left its best in the model.
+                self._keep(run)
         self._file = checkpoint.file_for(self.fname, run.path)
         with checkpoint.together(run.world):
             if run.world.rank == 0:  # A folder that cannot be made fails now, and not after an epoch.
@@ -56,6 +59,9 @@ class SaveModelCallback(TrackerCallback):
             yield
         finally:
             self._weights = {} if self.reset_on_fit else self._weights
+
+    def remembers(self, run: Run) -> bool:
+        return super().remembers(run) or run.second_stage
 
     def before_train(self, run: Run) -> None:
         if not (self.every_epoch or self.at_end):
@@ -79,10 +85,13 @@ class SaveModelCallback(TrackerCallback):
             when = "an earlier fit" if self.best_epoch is None else f"epoch {self.best_epoch}"
             say(f"Kept the weights of {when}, with {self.monitor} {self.best:.6g}. They are in {self._file}.")
 
+    def _keep(self, run: Run) -> None:
+        self._weights = map_tensors(lambda t: t.to("cpu", copy=True), run.model.state_dict())
+
     def _save(self, run: Run, file: Path, keep: bool = False) -> None:
         with as_predicted(run), exact_weights(run.model):
             if keep:
-                self._weights = map_tensors(lambda t: t.to("cpu", copy=True), run.model.state_dict())
+                self._keep(run)
             with checkpoint.together(run.world):
                 if run.world.rank == 0:
                     checkpoint.save_state(file, run.model, run.opt if self.with_opt else None)

@@ -25,16 +25,19 @@ class ParamScheduler(Callback):
 
     def __init__(self, schedules: Mapping[str, Schedule]) -> None:
         self.schedules = dict(schedules)
+        for name, schedule in self.schedules.items():
+            if not callable(schedule):
+                raise TypeError(f"The schedule for {name!r} must be a function of the progress, not {schedule!r}.")
 
     def around_run(self, run: Run) -> Iterator[None]:
         if not run.fitting:
             yield
             return
-        self._keys = [(_key(run.opt, name), schedule) for name, schedule in self.schedules.items()]
+        self._keys = [(name, _key(run.opt, name), schedule) for name, schedule in self.schedules.items()]
         if run.n_train is None:
             with forked_random(run.device):
                 run.n_train = sum(1 for _ in run.world.shard(run.dls.train, training=True).exact())
-        before = [{key: group[key] for key, _ in self._keys} for group in run.opt.param_groups]
+        before = [{key: group[key] for _, key, _ in self._keys} for group in run.opt.param_groups]
         try:
             yield
         finally:
@@ -45,15 +48,25 @@ class ParamScheduler(Callback):
         if not run.training:
             return
         progress, groups = run.progress, run.opt.param_groups
-        for key, schedule in self._keys:
+        for name, key, schedule in self._keys:
             values = schedule(progress)
             if type(values) is not _Spread:
-                values = [values] * len(groups) if type(values) is float else per_group(run.opt, values, key)
+                whole = type(groups[0][name]) is tuple if name in groups[0] else False  # Such as Adam's two betas.
+                whole |= type(values) is float and 0 <= values < math.inf
+                values = [values] * len(groups) if whole else per_group(run.opt, values, name)
             for adjust in run.lr_filters if key == "lr" else ():
                 values = [adjust(value) for value in values]
             for group, value in zip(groups, values, strict=True):
                 if key != "weight_decay" or group.get("decays", True):
-                    group[key] = (value, *group[key][1:]) if key == "betas" else value
+                    group[key] = (value, *group[key][1:]) if (name, key) == ("mom", "betas") else value
+
+
+class SecondStage(Callback):
+    """Tells the other callbacks that this fit goes on from the one before."""
+
+    def around_fit(self, run: Run) -> Iterator[None]:
+        run.second_stage = True
+        yield
 
 
 def _key(opt: Optimizer, name: str) -> str:
@@ -130,6 +143,8 @@ def one_cycle(
     opt: Optimizer, lr_max: PerGroup, div: float, div_final: float, pct_start: float, moms: tuple[float, ...] | None
 ) -> ParamScheduler:
     """An optimizer that was given no momentum is not given any."""
+    if not (div > 0 and div_final > 0):
+        raise ValueError(f"The rate is divided by div and div_final, which cannot be {div} and {div_final}.")
     schedules = {"lr": shaped(opt, lr_max, combined_cos(pct_start, 1 / div, 1.0, 1 / div_final))}
     if moms is not None and ("betas" in opt.defaults or opt.defaults.get("momentum")):
         schedules["mom"] = combined_cos(pct_start, *moms)

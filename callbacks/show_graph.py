@@ -2,6 +2,7 @@
 
 import math
 import time
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +17,14 @@ REDRAW = 2.0  # Seconds. Drawing takes about a tenth of one.
 class ShowGraphCallback(Callback):
     """One plot of the training and validation losses, redrawn in place. Outside a notebook it does nothing."""
 
-    def before_fit(self, run: Run) -> None:
-        self._figure = new_figure(figsize=(6, 3.6)) if in_notebook() and not run.trial and not run.world.rank else None
+    def __init__(self) -> None:
         self._losses: list[float] = []
         self._unread: list[Tensor] = []
         self._valid: list[tuple[int, float]] = []
+
+    def before_fit(self, run: Run) -> None:
+        self._figure = new_figure(figsize=(6, 3.6)) if in_notebook() and not run.trial and not run.world.rank else None
+        self._losses, self._unread, self._valid = [], [], []
         self._due = time.monotonic() + REDRAW
 
     def after_batch(self, run: Run) -> None:
@@ -39,9 +43,16 @@ class ShowGraphCallback(Callback):
         self._draw(run, last=True)
         self._figure = None
 
-    def _draw(self, run: Run, last: bool = False) -> None:
-        self._losses += torch.stack(self._unread).tolist() if self._unread else []
+    def state_dict(self) -> dict[str, Any]:
+        self._read()
+        return {"_losses": list(self._losses), "_valid": list(self._valid)}
+
+    def _read(self) -> None:
+        self._losses = self._losses + torch.stack(self._unread).tolist() if self._unread else self._losses
         self._unread = []
+
+    def _draw(self, run: Run, last: bool = False) -> None:
+        self._read()
         if self._figure is None or not self._losses:
             return
         self._figure.clear()

@@ -30,7 +30,7 @@ class TensorBoardCallback(Callback):
         self._named = log_dir is not None
         self.log_dir = Path("runs", f"{datetime.now():%Y-%m-%d_%H-%M-%S.%f}") if log_dir is None else Path(log_dir)
         self.step = 0
-        self._active = self._resumed = False
+        self._active = False
         self._writer: Any = None
         self._unread: list[tuple[int, Tensor, float, float]] = []
 
@@ -39,7 +39,7 @@ class TensorBoardCallback(Callback):
             yield
             return
         try:
-            self._active, self._resumed = True, False
+            self._active = True
             yield
         finally:
             self._active = False
@@ -50,7 +50,7 @@ class TensorBoardCallback(Callback):
 
     def before_train(self, run: Run) -> None:
         if self._active and self._writer is None:
-            purge = self.step + 1 if self._resumed else None  # Hides what was logged after the checkpoint.
+            purge = self.step + 1 if run.resumed else None  # Hides what was logged after the checkpoint.
             self._writer = self._new_writer(str(run.path / self.log_dir), purge_step=purge)
 
     def after_batch(self, run: Run) -> None:
@@ -75,9 +75,7 @@ class TensorBoardCallback(Callback):
         return {"step": self.step, "log_dir": str(self.log_dir)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._active:
-            self.step, self._resumed = state["step"], True
-            self.log_dir = self.log_dir if self._named else Path(state["log_dir"])
+        self.step, self.log_dir = state["step"], self.log_dir if self._named else Path(state["log_dir"])
 
     def _flush(self) -> None:
         self._write_batches()

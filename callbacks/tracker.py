@@ -42,9 +42,13 @@ class TrackerCallback(Callback):
 
     def judge(self, run: Run, improved: bool) -> None: ...
 
+    def remembers(self, run: Run) -> bool:
+        """Whether this fit must beat the best of the one before."""
+        return not self.reset_on_fit
+
     def before_fit(self, run: Run) -> None:
         if not run.trial:
-            self.best, self.wait = None if self.reset_on_fit else self.best, 0
+            self.best, self.wait = self.best if self.remembers(run) else None, 0
 
     def before_train(self, run: Run) -> None:
         if run.trial:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from learnkit.calls import ModelCall
 from learnkit.data import DataLoaders, Loader
+from learnkit.storable import is_storable
 from learnkit.world import World
 
 
@@ -71,6 +72,7 @@ class Run:
     fitting: bool = False  # False in `validate`, `get_preds`, `predict` and `show_results`.
     trial: bool = False  # A fit that will be undone, such as `lr_find`. Nothing of it should be kept.
     resumed: bool = False  # The fit goes on from a checkpoint. Callbacks get their state after `before_fit`.
+    second_stage: bool = False  # Of `fine_tune`, whose first has just ended.
     guests: list["Callback"] = field(default_factory=list)  # Those of `cbs` that were passed for this call only.
 
     n_epochs: int = 0
@@ -199,8 +201,8 @@ class Callback:
         """Not reached after an error; clean up in `around_run`."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint keeps: by default, each public attribute made of numbers, text and tensors."""
-        return {name: value for name, value in vars(self).items() if name[0] != "_" and _is_plain(value)}
+        """What a checkpoint keeps: by default, each public attribute made of numbers, text, tensors and arrays."""
+        return {name: value for name, value in vars(self).items() if name[0] != "_" and is_storable(value)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         vars(self).update(state)
@@ -238,11 +240,3 @@ def _check_hook(owner: str, name: str, function: Callable[..., Any]) -> None:
             f"{owner}.{name} is not an event, so it would never be called. Did you mean {near[0]}? "
             "If it is a helper, start its name with an underscore."
         )
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return all(map(_is_plain, value))
-    if type(value) is dict:
-        return all(map(_is_plain, value.items()))
-    return value is None or type(value) in (bool, int, float, str, Tensor)

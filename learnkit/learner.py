@@ -15,10 +15,10 @@ from torch import Tensor
 
 from learnkit import checkpoint, inference, optim
 from learnkit.callbacks import MixedPrecision
-from learnkit.callbacks.schedule import flat_cos, one_cycle
+from learnkit.callbacks.schedule import SecondStage, flat_cos, one_cycle
 from learnkit.callbacks.scores import Scores
 from learnkit.data import Loader
-from learnkit.events import Callback
+from learnkit.events import Callback, hooks
 from learnkit.export.onnx_file import export_onnx
 from learnkit.export.saving import export
 from learnkit.loop import Loop, as_predicted
@@ -141,8 +141,10 @@ class Learner(Parts):
         """One cycle with the body frozen, then one for all at half the rate, the first group at `1 / lr_mult` of it."""
         _check_epochs(epochs)
         cbs, rates = as_callbacks(cbs), slice(base_lr / 2 / lr_mult, base_lr / 2)
+        one_cycle(self.opt, rates, div, 1.0, pct_start, None)  # Refuses bad settings before the first stage, not after.
         if freeze_epochs:
             self.freeze_to(-1).fit_one_cycle(freeze_epochs, slice(base_lr), pct_start=0.99, cbs=cbs, **options)
+            cbs.append(SecondStage())
         self.unfreeze()
         if epochs:
             self.fit_one_cycle(epochs, rates, pct_start=pct_start, div=div, cbs=cbs, **options)
@@ -230,15 +232,20 @@ class Learner(Parts):
 
     def save(self, name: checkpoint.Name, with_opt: bool = True) -> Path:
         """Write the exact weights, the pins, the optimizer and the loss scale to `path/models/name.pth`."""
-        scalers = [cb for cb in self.cbs if with_opt and isinstance(cb, MixedPrecision)]
-        return checkpoint.save(name, self.path, self.world, self.model, self.opt if with_opt else None, scalers)
+        opt, cbs = self.opt if with_opt else None, self._saved_cbs(with_opt)
+        return checkpoint.save(name, self.path, self.world, self.model, opt, cbs, self.dls.vocab)
 
     def load(self: Self, name: checkpoint.Name, with_opt: bool = True, strict: bool = True) -> Self:
         """Load what `save` or `Checkpoint` wrote, or a plain `state_dict` file. The learner keeps its precision."""
-        scalers = [cb for cb in self.cbs if with_opt and isinstance(cb, MixedPrecision)]
         file = checkpoint.find(name, self.path)
-        checkpoint.load_state(file, self.model, self.opt if with_opt else None, scalers, strict=strict)
+        opt, cbs = self.opt if with_opt else None, self._saved_cbs(with_opt)
+        checkpoint.load_state(file, self.model, opt, cbs, strict=strict, vocab=self.dls.vocab)
         return self
+
+    def _saved_cbs(self, with_opt: bool) -> list[Callback]:
+        """The loss scale goes with the optimizer. Callbacks that hold weights to predict with go with the model."""
+        scalers = [cb for cb in self.cbs if with_opt and isinstance(cb, MixedPrecision)]
+        return [*scalers, *(cb for cb, _ in hooks(self.cbs, "around_inference"))]
 
     def export(
         self,

@@ -3,9 +3,11 @@
 from learnkit.events import Callback, hooks
 
 LOOP = """\
-around_run
-  before_fit
-    before_epoch
+around_fit
+  around_run
+    before_fit
+    around_epoch
+      before_epoch
       around_phase
         before_train
           before_batch
@@ -32,10 +34,10 @@ around_run
             after_batch
             batch_done
           after_validate
-    score_epoch
-    after_epoch
-    epoch_done
-  after_fit"""
+      score_epoch
+      after_epoch
+      epoch_done
+    after_fit"""
 
 
 def outline(cbs: list[Callback]) -> str:

@@ -15,10 +15,9 @@ def named_masters(model: nn.Module) -> dict[str, Tensor]:
     """The exact parameters by name, with any edits of the half weights taken in."""
     pairs = pairs_of(model)
     for pair in pairs:
-        if pair.edited:
-            pair.unpark()
-            pair.adopt()
-            pair.park()
+        pair.unpark()
+        pair.adopt()
+        pair.park()
     master_of: dict[Tensor, Tensor] = {pair.half: pair.master for pair in pairs}
     return {name: master_of.get(p, p) for name, p in model.named_parameters()}
 
@@ -48,14 +47,19 @@ class Swap:
         self.buffers = [
             (*places[name], value.to(device, copy=True)) for name, value in values.items() if name in places
         ]
-        self.made = self._mark()
+        # An edit through `.data` leaves no mark, so a few values of each weight are watched too.
+        self.probes = [_probe(p.data) for p in model.parameters() if p.layout == torch.strided and p.numel()]
+        self.made, self.probed = self._mark(), self._read()
 
     def _mark(self) -> tuple[int, int]:
-        return Record.installs, sum([edits(p) for p, _ in self.data])
+        return Record.installs, sum([edits(p) + p.data_ptr() for p, _ in self.data])
+
+    def _read(self) -> Tensor:
+        return torch.cat(self.probes)
 
     def suits(self, model: nn.Module) -> bool:
         """False once the model has been edited, moved or switched."""
-        return model is self.model and self.made == self._mark()
+        return model is self.model and self.made == self._mark() and torch.equal(self.probed, self._read())
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
@@ -71,6 +75,11 @@ class Swap:
             else:  # There may be new half weights, made from the values that were swapped in.
                 with exact_weights(self.model):
                     _put([(p, old.to(p.device)) for p, old in data[: len(self.exact)]], buffers)
+
+
+def _probe(t: Tensor) -> Tensor:
+    n = min(t.numel(), 16)
+    return t.as_strided((n,), (t.numel() // n,))
 
 
 def _put(data: list[tuple[Tensor, Tensor]], buffers: list[tuple[dict[str, Any], str, Tensor]]) -> None:

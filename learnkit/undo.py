@@ -14,7 +14,7 @@ from learnkit.events import Callback, Run
 from learnkit.precision.convert import exact_weights, record
 from learnkit.precision.pins import pins_of, set_pins
 from learnkit.precision.snapshot import Snapshot
-from learnkit.randomness import forked_random
+from learnkit.saving.chance import chance_of, fresh_workers, put_chance
 
 
 @contextmanager
@@ -22,9 +22,10 @@ def undone(run: Run) -> Iterator[None]:
     """However the block ends, restore the model, the optimizer, the Learner's callbacks and the random generators."""
     model = run.model
     with ExitStack() as stack:
-        stack.enter_context(forked_random(run.device))
+        stack.callback(put_chance, run, chance_of(run))
+        stack.enter_context(fresh_workers(run))
         own = [cb for cb in run.cbs if not any(cb is guest for guest in run.guests)]
-        parts = [run.opt.state, run.opt.param_groups, run.loss_func, run.dls.train.generators(), own]
+        parts = [run.opt.state, run.opt.param_groups, run.loss_func, own]
         _remember(parts, stack, {id(module) for module in model.modules()})
         stack.enter_context(_model_undone(model))
         yield
@@ -59,8 +60,6 @@ def _remember(value: Any, stack: ExitStack, seen: set[int]) -> None:
     inside: Iterable[Any] = ()
     if isinstance(value, Tensor):
         stack.callback(_refill_tensor, value, value.detach().to("cpu", copy=True))
-    elif isinstance(value, torch.Generator):
-        stack.callback(value.set_state, value.get_state())
     elif isinstance(value, (list, deque, set, dict)):
         stack.callback(_refill, value, value.copy())
         inside = value.values() if isinstance(value, dict) else value
