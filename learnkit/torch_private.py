@@ -178,3 +178,9 @@ def restarting_workers(loaders: list[DataLoader[Any]]) -> Iterator[None]:
     finally:
         for loader, workers in zip(persistent, running, strict=True):
             vars(loader).update(persistent_workers=True, _iterator=workers)
+
+
+def forget_recurrent_traces() -> None:
+    """A first export leaves its LSTM and GRU kernels cached, and they fix the sequence length in the next."""
+    for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+        op._dispatch_cache.clear()
