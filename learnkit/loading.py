@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from learnkit.data import Normalize, Target
 from learnkit.data.loader import Transform
 from learnkit.export import ExportError, container, recipes, weights
+from learnkit.export.contents import undone_on_error
 from learnkit.export.items import loaded_data, stored_parts
 from learnkit.export.stored_loss import loss_from_json
 from learnkit.learner import Learner
 from learnkit.precision import Precision, exact_weights, set_pins, set_precision
 from learnkit.precision.convert import DTYPES, INPUT, LAYOUT
-from learnkit.torch_private import uncompiled
+from learnkit.torch_private import plain_name, uncompiled
 
 _NONE = type(None)
 _FIELDS: dict[str, type | tuple[type, ...]] = {
@@ -64,16 +65,19 @@ def load_learner(
         loss = loss_from_json(description["loss"])
     given = {"preprocess": preprocess, "tfms": tfms, "normalize": normalize, "target": target}
     dls = loaded_data(description, parts | {key: part for key, part in given.items() if part is not None})
+    kind = Learner
     if model is None:
-        model = _rebuilt(path, description, state, sum(t.numel() for t in stored.values()), check)
-        options.setdefault("splitter", recipes.splitter())
+        model = _rebuilt(path, description, state, check)
+        from learnkit.vision.learners import TimmLearner, encoder_groups
+
+        kind, options = TimmLearner, {"splitter": encoder_groups, **options}
     else:
         _into_own_model(path, description, state, uncompiled(model), check)
     plain = uncompiled(model)
     set_precision(plain, "fp32")
-    names = {INPUT, LAYOUT, *dict(plain.named_modules())}
-    set_pins(plain, {name: reason for name, reason in description["pins"].items() if name in names})
-    learn = Learner(dls, model, loss if loss_func is None else loss_func, device=device, **options)
+    names, pins = [INPUT, LAYOUT, *dict(plain.named_modules())], description["pins"]
+    set_pins(plain, {name: pins[plain_name(name)] for name in names if plain_name(name) in pins})
+    learn = kind(dls, model, loss if loss_func is None else loss_func, device=device, **options)
     precision = precision or ("fp32" if device.type == "cpu" else description["precision"])
     return learn.to_fp16() if precision == "fp16" else learn.to_bf16() if precision == "bf16" else learn
 
@@ -100,14 +104,14 @@ def _reading(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _rebuilt(path: Path, description: dict[str, Any], state: Mapping[str, Any], size: int, check: bool) -> nn.Module:
+def _rebuilt(path: Path, description: dict[str, Any], state: Mapping[str, Any], check: bool) -> nn.Module:
     if description["recipe"] is None:
         raise ValueError(
             f"{path} holds the weights of a {description['model'][:100]}, but no code. Build that model as it was "
             "built for training, and pass it: load_learner(file, model=...)."
         )
     with _reading(path):
-        model = recipes.build(description["recipe"], size)
+        model = recipes.build(description["recipe"], state)
         found = weights.restore(model, state, description | {"small_fingerprint": True}, check)
     if found:
         raise ExportError(
@@ -120,7 +124,7 @@ def _rebuilt(path: Path, description: dict[str, Any], state: Mapping[str, Any], 
 def _into_own_model(
     path: Path, description: dict[str, Any], state: Mapping[str, Any], model: nn.Module, check: bool
 ) -> None:
-    with exact_weights(model), weights.undone_on_error(model):
+    with exact_weights(model), undone_on_error(model):
         if found := weights.restore(model, state, description, check):
             hint = " If that is meant, pass check=False." if found.startswith("on a test input") else ""
             raise ValueError(

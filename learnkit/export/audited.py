@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from learnkit.calls import ModelCall
 from learnkit.data import split_batch
+from learnkit.export.contents import float_dtype
 from learnkit.export.items import LoadedData
 from learnkit.losses import own_loss
 from learnkit.parts import Parts
@@ -51,8 +52,7 @@ def audited(learn: Parts, precision: Precision, dl: Iterable[Any] | None) -> Ite
         )
     if {p.dtype for p in model.parameters()} == {torch.float64}:
         model = model if precision == "fp32" else copy.deepcopy(model).float()  # The switch would round the original.
-    wide = torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
-    batch, call = cast_floats(batch, wide), ModelCall(model, learn.known_loss() is own_loss)
+    batch, call = cast_floats(batch, float_dtype(model)), ModelCall(model, learn.known_loss() is own_loss)
     with _borrowed(model):
         set_precision(model, precision)
         if precision != "fp32":
@@ -64,7 +64,7 @@ def audited(learn: Parts, precision: Precision, dl: Iterable[Any] | None) -> Ite
                 audit(job, batch, "halves")
         pins, halved = pins_of(model), {pair.master for pair in pairs_of(model)}
         with exact_weights(model), torch.no_grad():
-            yield Audited(model, call, precision, pins, set(halved), batch and batch[0])
+            yield Audited(model, call, precision, pins, halved, batch and batch[0])
 
 
 def _batch(learn: Parts, dl: Iterable[Any] | None) -> Batch | None:

@@ -50,9 +50,10 @@ def read(path: Path) -> tuple[dict[str, Tensor], str]:
 
 def checksum(tensors: Mapping[str, Tensor], description: str) -> str:
     crc = zlib.crc32(description.encode())
-    for name in sorted(tensors):
-        if tensors[name].numel():
-            crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
+    for name, t in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {t.dtype} {list(t.shape)}".encode(), crc)
+        if t.numel():
+            crc = zlib.crc32(t.reshape(-1).view(torch.uint8).numpy().data, crc)
     return f"{crc:08x}"
 
 

@@ -11,14 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from learnkit.calls import ModelCall
+from learnkit.export.contents import float_dtype, loose_tensors
 from learnkit.precision.convert import device_of
 from learnkit.precision.faults import relative_error
 from learnkit.precision.trace import untraceable
-from learnkit.tree import tensors
+from learnkit.torch_private import plain_name
+from learnkit.tree import cast_floats, tensors
 
 _LONGEST_AXIS, _MOST_VALUES, _KEPT = 4096, 2**24, 32
 _SMALL_IMAGE = 64
-_TOLERANCE = 0.01  # A GPU's fp32 convolutions round their inputs as fp16 would.
+_TOLERANCE, _GPU_TOLERANCE = 0.01, 0.1  # A GPU may round the inputs of fp32 convolutions and products.
 _DTYPES = {
     str(dtype).removeprefix("torch."): dtype
     for dtype in (torch.float32, torch.float64, torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool)
@@ -56,17 +58,20 @@ def made_up(inputs: Inputs, device: torch.device, small: bool = False) -> tuple[
     return tuple(values)
 
 
-def take(model: nn.Module, inputs: Inputs | None, rounded: dict[str, Tensor], small: bool) -> list[float] | None:
-    """The answer with the weights that the file will hold. None for a model that has no steady one."""
+def take(model: nn.Module, inputs: Inputs | None, state: Mapping[str, Any], small: bool) -> list[float] | None:
+    """The answer on a CPU, with the values of `state` that the file will hold. None if there is no steady one."""
     if inputs is None:
         return None
+    own = loose_tensors(model) | dict(model.named_parameters())
+    changed = {name: t for name, t in own.items() if not t.is_cpu or state.get(plain_name(name), t).dtype != t.dtype}
+    stand_ins = {name: state.get(plain_name(name), t).to("cpu", t.dtype) for name, t in changed.items()}
 
     def net(*args: Any, **kwargs: Any) -> Any:
-        return torch.func.functional_call(model, rounded, args, kwargs) if rounded else model(*args, **kwargs)
+        return torch.func.functional_call(model, stand_ins, args, kwargs) if stand_ins else model(*args, **kwargs)
 
     try:
         with untraceable(model):
-            first, second = (_answer(model, net, inputs, small) for _ in range(2))
+            first, second = (_answer(model, net, made_up(inputs, torch.device("cpu"), small)) for _ in range(2))
     except Exception:  # The model may refuse an input that is made up.
         return None
     steady = len(first) and first.isfinite().all() and relative_error(first, second) < 1e-5
@@ -77,16 +82,17 @@ def difference(model: nn.Module, inputs: Inputs, expected: list[float], small: b
     """How the answer of an fp32 model in eval mode differs from `expected`, if it does."""
     try:
         with untraceable(model), torch.no_grad():
-            found = _answer(model, model, inputs, small)
+            found = _answer(model, model, made_up(inputs, device_of(model), small))
     except Exception as error:
         return f"it raises {type(error).__name__}: {str(error)[:200]}"
     if len(found) != len(expected):
         return "its output has another shape"
-    error = relative_error(torch.tensor(expected, dtype=torch.float32), found, 1e-6)
-    return f"its output is off by {error:.0%}" if error > _TOLERANCE else None
+    off = relative_error(torch.tensor(expected, dtype=torch.float32), found, 1e-6)
+    allowed = _TOLERANCE if device_of(model).type == "cpu" else _GPU_TOLERANCE
+    return f"its output is off by {off:.0%}" if off > allowed else None
 
 
-def _answer(model: nn.Module, net: Any, inputs: Inputs, small: bool) -> Tensor:
-    pred = ModelCall(model)(net, made_up(inputs, device_of(model), small), ())
+def _answer(model: nn.Module, net: Any, xb: tuple[Any, ...]) -> Tensor:
+    pred = ModelCall(model)(net, cast_floats(xb, float_dtype(model)), ())
     flat = torch.cat([t.detach().flatten().cpu().float() for t in tensors(pred) if t.is_floating_point()])
     return flat if len(flat) <= _KEPT else flat[torch.arange(_KEPT) * (len(flat) - 1) // (_KEPT - 1)]

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
+
 from learnkit.data import ArrayItem, DataLoaders, Loader, Normalize, Target, target_from_json, to_half
 from learnkit.data.loader import Transform
 from learnkit.data.new_items import unknown_preprocess
@@ -93,13 +96,33 @@ def _as_json(part: Any) -> Any:
 def stored_parts(data: Mapping[str, Any]) -> dict[str, Any]:
     """Each of `PARTS` as the file has it, or a `Gone`."""
     readers: dict[str, Callable[[Any], Any]] = {
-        "preprocess": lambda d: ArrayItem.from_json(d) if d["kind"] == "array" else vision().preprocess_from_json(d),
-        "normalize": Normalize.from_json,
+        "preprocess": _read_preprocess,
+        "normalize": _read_normalize,
         "target": target_from_json,
     }
     parts = {key: None if data[key] is None else read(data[key]) for key, read in readers.items()}
     gone = {key: Gone(f"{PARTS[key]} {name}", key) for key, name in data["not_stored"].items()}
     return {"tfms": (), **parts, **gone}
+
+
+def _read_preprocess(data: Mapping[str, Any]) -> Any:
+    if data["kind"] == "image":
+        return vision().preprocess_from_json(data)
+    if data["kind"] != "array":
+        raise ValueError(f"Unknown preprocessing {data['kind']!r}.")
+    specs = data["inputs"] or ()
+    dtypes = {None, *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))}
+    if not all(spec["dtype"] in dtypes for spec in (specs.values() if isinstance(specs, Mapping) else specs)):
+        raise ValueError("An input has an unknown dtype.")
+    return ArrayItem.from_json(data)
+
+
+def _read_normalize(data: Mapping[str, Any]) -> Normalize:
+    # Normalize broadcasts them, and a row against a column would take the square of the file's size.
+    if np.shape(data["mean"]) != np.shape(data["std"]):
+        raise ValueError("The normalization's mean and std differ in shape.")
+    others = [_read_normalize(other) for other in data["others"]]
+    return Normalize(data["mean"], data["std"], data["axis"], data["input"], others)
 
 
 def loaded_data(description: Mapping[str, Any], parts: Mapping[str, Any]) -> LoadedData:

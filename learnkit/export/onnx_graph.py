@@ -38,7 +38,8 @@ def finish(model: ir.Model, halved: set[str], pinned: set[str], notes: Mapping[s
     _name_axes(model.graph)
     _strip(model)
     model.metadata_props.update(notes)
-    return ir.to_proto(model).SerializeToString()
+    content: bytes = ir.to_proto(model).SerializeToString()
+    return content
 
 
 class _Halving:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from learnkit.randomness import forked_random
 
 # An encoder may be built up to three times to find the sizes it takes, each time with a head that is then dropped.
-_TRIES, _DROPPED_VALUES = 4, 2**28
+_TRIES, _DROPPED_VALUES = 4, 2**27
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 
 
@@ -20,20 +20,16 @@ def vision() -> Any:
     return import_module("learnkit.vision")
 
 
-def splitter() -> Any:
-    """The parameter groups that `freeze` and `fine_tune` use in a rebuilt model."""
-    return import_module("learnkit.vision.learners").encoder_groups
-
-
 def is_ours(thing: object) -> bool:
     """A user's subclass is not, since its JSON would rebuild the base class."""
     return type(thing).__module__.startswith("learnkit.")
 
 
-def build(recipe: Mapping[str, Any], stored_values: int) -> nn.Module:
+def build(recipe: Mapping[str, Any], state: Mapping[str, Any]) -> nn.Module:
     """The model, unless it is far larger than the file that claims to hold its weights."""
     build_model = vision().build_model
-    with forked_random(torch.device("cpu")), _Budget(_TRIES * stored_values + _DROPPED_VALUES):
+    held = {t for t in state.values() if isinstance(t, torch.Tensor) and t.layout == torch.strided}
+    with forked_random(torch.device("cpu")), _Budget(_TRIES * sum(t.numel() for t in held) + _DROPPED_VALUES):
         return build_model(recipe)  # type: ignore[no-any-return]
 
 

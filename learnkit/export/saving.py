@@ -18,6 +18,7 @@ from learnkit.notices import say
 from learnkit.parts import Parts
 from learnkit.precision import Precision
 from learnkit.precision.convert import device_of
+from learnkit.torch_private import plain_name
 
 _SEEN_BY_PREDICTIONS = ("before_batch", "around_forward", "after_pred")
 
@@ -55,27 +56,29 @@ def _model(subject: Audited, inputs: fingerprint.Inputs | None) -> tuple[dict[st
         with suppress(ValueError):
             xb = fingerprint.made_up(inputs, device_of(model), small=recipe is not None)
     stored, notes = weights.pack(subject, xb)
-    rounded = {
-        name: stored[name].to(p) for name, p in model.named_parameters() if p in subject.halved and name in stored
-    }
-    answer = fingerprint.take(model, inputs, rounded, small=recipe is not None)
+    state = weights.unpack(stored, notes)
     about = {
-        **{"model": name_of(type(model)), "recipe": recipe, "precision": subject.precision, "pins": subject.pins},
-        **{"tensors": notes, "inputs": inputs, "fingerprint": answer, "small_fingerprint": recipe is not None},
+        "model": name_of(type(model)),
+        "recipe": recipe,
+        "precision": subject.precision,
+        "pins": {plain_name(name): reason for name, reason in subject.pins.items()},
+        "tensors": notes,
+        "inputs": inputs,
+        "fingerprint": fingerprint.take(model, inputs, state, small=recipe is not None),
+        "small_fingerprint": recipe is not None,
     }
-    if recipe is not None and (change := _change_since_built(stored, about)):
+    if recipe is not None and (change := _change_since_built(state, about)):
         say(f"The model was changed after learnkit built it ({change}). Load it with load_learner(file, model=...).")
         about["recipe"] = None
     return stored, about
 
 
-def _change_since_built(stored: dict[str, Tensor], about: dict[str, Any]) -> str | None:
+def _change_since_built(state: dict[str, Any], about: dict[str, Any]) -> str | None:
     """Better to find out now than at load, when the process that has the model may be gone."""
     try:
-        built = recipes.build(about["recipe"], sum(t.numel() for t in stored.values()))
+        return weights.restore(recipes.build(about["recipe"], state), state, about, check=True)
     except MemoryError as error:
         return str(error)
-    return weights.restore(built, weights.unpack(stored, about["tensors"]), about, check=True)
 
 
 def _not_stored(learn: Parts, description: dict[str, Any]) -> list[str]:

@@ -1,0 +1,91 @@
+"""What a model holds, beside its `state_dict` too."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from learnkit.calls import ModelCall
+from learnkit.precision.trace import untraceable
+from learnkit.torch_private import edits, own_buffers, own_parameters, plain_name
+from learnkit.tree import map_tensors, take_rows, tensors
+
+
+def float_dtype(model: nn.Module) -> torch.dtype:
+    """What the loop brings a full-precision model's inputs to."""
+    first = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
+    return torch.float64 if first == torch.float64 else torch.float32
+
+
+def plain_state(model: nn.Module) -> dict[str, Any]:
+    """The live tensors of `state_dict`, under the same names whether or not a part is compiled."""
+    return {plain_name(name): t for name, t in model.state_dict(keep_vars=True).items()}
+
+
+def plain_modules(model: nn.Module) -> dict[str, nn.Module]:
+    return {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
+
+
+def loose_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers, and the tensors that are plain attributes."""
+    found = dict(model.named_buffers())
+    for prefix, module in model.named_modules():
+        found |= {f"{prefix}.{name}".lstrip("."): t for name, t in vars(module).items() if isinstance(t, Tensor)}
+    return found
+
+
+def constants(model: nn.Module, xb: tuple[Any, ...]) -> dict[str, Tensor]:
+    """Tensors that `state_dict` leaves out but predictions depend on, such as `self.projection = torch.randn(...)`.
+
+    They are those that a forward pass reads and does not change. The rest are caches, and may hold training data.
+    """
+    saved = model.state_dict().keys()
+    loose = {name: (t, _edits(t)) for name, t in loose_tensors(model).items() if name not in saved}
+    for rows in (slice(2), slice(None)) if loose else ():
+        with suppress(Exception), untraceable(model):
+            inputs = map_tensors(Tensor.clone, take_rows(xb, rows))
+            with _Reads() as reads:
+                ModelCall(model)(model, inputs, ())
+            after = loose_tensors(model)
+            kept = {name: t for name, (t, count) in loose.items() if after.get(name) is t and _edits(t) == count}
+            return {plain_name(name): t for name, t in kept.items() if id(t) in reads.ids}
+    return {}
+
+
+def _edits(t: Tensor) -> int:
+    return 0 if t.is_inference() else edits(t)
+
+
+class _Reads(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if tensors(result) or getattr(func, "__name__", "") in ("item", "tolist", "__float__", "__int__", "__bool__"):
+            self.ids.update(map(id, tensors((args, kwargs))))
+        return result
+
+
+@contextmanager
+def undone_on_error(model: nn.Module) -> Iterator[None]:
+    """If the block fails, the model holds the tensors and the values that it had."""
+    tables = [table for m in model.modules() for table in (own_parameters(m), own_buffers(m), vars(m))]
+    contents = [{name: t for name, t in table.items() if isinstance(t, Tensor)} for table in tables]
+    values = {t: t.detach().clone() for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t)}
+    modes = {module: module.training for module in model.modules()}
+    try:
+        yield
+    except BaseException:
+        for module, mode in modes.items():
+            module.training = mode
+        for table, content in zip(tables, contents, strict=True):
+            for name, t in content.items():
+                table[name] = t
+        for t, value in values.items():
+            t.data = value
+        raise
