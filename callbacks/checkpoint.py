@@ -11,8 +11,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from learnkit.callbacks.mixed_precision import MixedPrecision
-from learnkit.callbacks.schedule import ParamScheduler
+from learnkit.atomic import check_writable
 from learnkit.checkpoint import all_or_nothing, put_callback_states, put_state, together
 from learnkit.events import Callback, CancelFitException, Run
 from learnkit.notices import say
@@ -56,6 +55,9 @@ class Checkpoint(Callback):
         if saved is not None and (saved["finished"] or len(saved["fits"]) > len(history.passed) + 1):
             _skip(run, history, plan, saved)
             raise CancelFitException
+        with together(run.world):
+            if run.world.rank == 0:
+                check_writable(history.path)
         run.resumed, history.ends_last = saved is not None, history.ends_last and saved is None
         fit = _Fit(run, history, plan, self.every, saved)
         del saved  # It holds a copy of every weight.
@@ -93,10 +95,8 @@ class Checkpoint(Callback):
             raise ValueError(f"Checkpoint cannot write to {path}. Give it the name of a file, such as 'run.pth'.")
         own = self._history if self._history is not None and self._history.path == path else History(path)
         history = self._history = _HISTORIES.setdefault(run.model, {}).setdefault(path, own)
-        precision = next((cb.precision for cb in run.cbs if isinstance(cb, MixedPrecision)), "fp32")
-        schedules = {name: f for cb in run.cbs if isinstance(cb, ParamScheduler) for name, f in cb.schedules.items()}
         with together(run.world):
-            plan = history.as_first_tried(plan_of(run, precision, schedules))
+            plan = plan_of(run)
         plan = run.world.gather(plan)[0]
         with together(run.world):
             saved = history.find(plan, self.resume)

@@ -20,6 +20,26 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
     Missing folders are made, a link is followed, and an existing file's permissions are kept.
     """
     target = Path(path).expanduser().resolve()
+    with _workplace(path, target) as folder:
+        temporary = folder / target.name
+        yield temporary
+        _sync(temporary, os.O_RDWR)
+        with suppress(OSError):
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
+    with suppress(OSError):  # Windows and some network drives cannot sync a folder.
+        _sync(target.parent, os.O_RDONLY)
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Raise now what `atomic_write` would raise as it starts."""
+    with _workplace(path, Path(path).expanduser().resolve()):
+        pass
+
+
+@contextmanager
+def _workplace(path: str | os.PathLike[str], target: Path) -> Iterator[Path]:
+    """A temporary folder beside `target`."""
     if target.exists() and not target.is_file():
         kind = IsADirectoryError if target.is_dir() else OSError
         raise kind(f"Cannot write {path}: it is a folder or a device. Give the name of a file.")
@@ -28,19 +48,14 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
         target.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(target.parent, prefix)
         with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as folder, _lock(Path(folder)):
-            temporary = Path(folder, target.name)
-            yield temporary
-            _sync(temporary, os.O_RDWR)
-            with suppress(OSError):
-                shutil.copymode(target, temporary)
-            os.replace(temporary, target)
+            yield Path(folder)
     except OSError as error:
-        if error.errno is None or prefix not in str(error.filename or prefix):
+        named = str(error.filename or prefix)
+        if error.errno is None or not (prefix in named or Path(named) in target.parents):  # About another file.
             raise
-        reason = f"Could not write {path}: {error.strerror}. Any earlier file of that name is unchanged."
+        where = "" if prefix in named else f" ({named})"
+        reason = f"Could not write {path}: {error.strerror}{where}. Any earlier file of that name is unchanged."
         raise OSError(error.errno, reason) from error
-    with suppress(OSError):  # Windows and some network drives cannot sync a folder.
-        _sync(target.parent, os.O_RDONLY)
 
 
 def _sync(path: Path, mode: int) -> None:

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -15,9 +16,10 @@ from learnkit.events import Callback
 from learnkit.precision import exact_weights, pins_of, precision_of, set_pins
 from learnkit.precision.convert import INPUT, LAYOUT
 from learnkit.saving import files
-from learnkit.saving.files import CheckpointError, State, storable
+from learnkit.saving.files import CheckpointError, State
 from learnkit.saving.optimizers import kind_of, optimizer_state, put_optimizer_state
 from learnkit.saving.weights import put_weights, some, weights_of
+from learnkit.storable import storable
 from learnkit.torch_private import plain_name
 from learnkit.tree import map_tensors
 from learnkit.world import World
@@ -27,17 +29,30 @@ Name = str | os.PathLike[str]
 SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors")
 
 
-def save_state(path: Name, model: nn.Module, opt: Optimizer | None = None, cbs: Iterable[Callback] = ()) -> Path:
+def save_state(
+    path: Name,
+    model: nn.Module,
+    opt: Optimizer | None = None,
+    cbs: Iterable[Callback] = (),
+    *,
+    vocab: Iterable[Any] | None = None,
+) -> Path:
     """Write the exact weights and the rest to `path`, atomically."""
     path = Path(path)
     if path.suffix == ".safetensors":
         raise ValueError(f"{path} would not be a safetensors file. Use learn.export, or a name that ends in .pth.")
-    files.write(path, state_of(model, opt, cbs))
+    files.write(path, state_of(model, opt, cbs) | {"vocab": _names(vocab)})
     return path
 
 
 def load_state(
-    path: Name, model: nn.Module, opt: Optimizer | None = None, cbs: Iterable[Callback] = (), *, strict: bool = True
+    path: Name,
+    model: nn.Module,
+    opt: Optimizer | None = None,
+    cbs: Iterable[Callback] = (),
+    *,
+    strict: bool = True,
+    vocab: Iterable[Any] | None = None,
 ) -> None:
     """Load a file from `save_state`, or a plain `state_dict`, in the model's precision. An error changes nothing."""
     state, cbs = files.read(Path(path)), list(cbs)
@@ -46,11 +61,18 @@ def load_state(
     if opt is not None and saved is not None and saved.get("kind") != kind_of(opt):
         notes.append(f"its optimizer is {saved.get('kind')}, so this {type(opt).__name__} starts afresh")
         state["optimizer"] = None
+    if (then := state.get("vocab")) and (now := _names(vocab)) and then != now and len(then) == len(now):
+        i = next(i for i in range(len(now)) if then[i] != now[i])
+        notes.append(f"it was trained on other classes: number {i} was {then[i]!r} and is {now[i]!r} in this data")
     with all_or_nothing(path, model, opt, cbs):
         notes += put_state(state, model, opt, strict=strict)
         put_callback_states(state.get("callbacks", {}), cbs)
         if notes:
             warnings.warn(f"Loaded {path}, but {'; '.join(notes)}.", stacklevel=3)
+
+
+def _names(vocab: Iterable[Any] | None) -> list[str] | None:
+    return None if vocab is None else [str(name) for name in vocab]
 
 
 def state_of(model: nn.Module, opt: Optimizer | None, cbs: Iterable[Callback]) -> State:
@@ -157,10 +179,17 @@ def together(world: World) -> Iterator[None]:
 
 
 def save(
-    name: Name, folder: Path, world: World, model: nn.Module, opt: Optimizer | None, cbs: Iterable[Callback]
+    name: Name,
+    folder: Path,
+    world: World,
+    model: nn.Module,
+    opt: Optimizer | None,
+    cbs: Iterable[Callback],
+    vocab: Iterable[Any] | None = None,
 ) -> Path:
+    """`save_state` under a name, by the first process alone."""
     path = file_for(name, folder)
     with together(world):
         if world.rank == 0:
-            save_state(path, model, opt, cbs)
+            save_state(path, model, opt, cbs, vocab=vocab)
     return path

@@ -160,3 +160,19 @@ def test_a_function_mode_does_not_see_an_unwatched_block():
             torch.sin(x)
         torch.cos(x)
     assert seen == [torch.cos]
+
+
+def test_plain_names_are_those_of_the_uncompiled_model():
+    plain = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(1, 1)))
+    compiled = torch.compile(torch.nn.Sequential(torch.compile(plain[0])))
+    assert [private.plain_name(key) for key in compiled.state_dict()] == list(plain.state_dict())
+
+
+def test_module_versions_reach_the_module_that_loads():
+    norm = torch.nn.BatchNorm1d(1)
+    state = norm.state_dict()
+    assert private.module_versions(state) == {"": {"version": 2}}
+    del state["num_batches_tracked"]
+    assert norm.load_state_dict(state, strict=False).missing_keys
+    private.set_module_versions(state, {"": {"version": 1}})  # From before there was such a count.
+    assert not norm.load_state_dict(state, strict=False).missing_keys

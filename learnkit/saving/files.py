@@ -2,23 +2,20 @@
 
 import pickle
 import zipfile
-from collections import Counter, OrderedDict
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from learnkit.atomic import atomic_write
+from learnkit.storable import decoded, encoded
 
 FORMAT, VERSION = "learnkit.state", 1
 
 State = dict[str, Any]
 
-_FIELDS = {"model": dict, "pins": dict, "optimizer": (dict, type(None)), "callbacks": dict}
-_SIMPLE = frozenset({type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device})
+_FIELDS: State = {"version": int, "model": dict, "pins": dict, "optimizer": (dict, type(None)), "callbacks": dict}
 _OTHERS_WEIGHTS = ("model", "state_dict", "model_state_dict")
 # What fastai keeps beside the weights. They are read as blanks.
 _PASSED_OVER = (
@@ -31,30 +28,10 @@ class CheckpointError(ValueError):
     """A file cannot be loaded, or belongs to another model or run. Nothing was changed."""
 
 
-def storable(value: Any, owner: str) -> Any:
-    """`value` in the types that can be read back without running code. Containers are copied; tensors are not."""
-    kind = type(value)
-    if kind in _SIMPLE:
-        return value
-    if isinstance(value, Tensor):
-        return value.detach()
-    if isinstance(value, np.generic):
-        return storable(value.item(), owner)
-    if isinstance(value, Mapping):
-        items = {storable(key, owner): storable(item, owner) for key, item in value.items()}
-        return kind(items) if kind in (OrderedDict, Counter) else items
-    if kind in (list, tuple, set):
-        return kind(value if _SIMPLE.issuperset(map(type, value)) else (storable(item, owner) for item in value))
-    raise TypeError(
-        f"{owner} holds a {kind.__name__}, which cannot be saved. Use numbers, text, tensors, and lists, tuples, sets "
-        "and dicts of those."
-    )
-
-
 def write(path: Path, state: State) -> None:
     with atomic_write(path) as temporary, temporary.open("wb") as file:
         try:
-            torch.save({"format": FORMAT, "version": VERSION, **state}, file)
+            torch.save({"format": FORMAT, "version": VERSION, **encoded(state)}, file)
         except RuntimeError as error:  # Torch's attempt to close the archive fails too, and hides the cause.
             if isinstance(error.__context__, (OSError, KeyboardInterrupt)):
                 raise error.__context__ from None
@@ -71,12 +48,10 @@ def read(path: Path) -> State:
                 f"{path} is in a newer format (version {version}) than this learnkit reads ({VERSION}). "
                 "Upgrade learnkit."
             )
-        wrong = [
-            key for key, kind in (_FIELDS | {"version": int}).items() if not isinstance(content.get(key, 0.0), kind)
-        ]
+        wrong = [key for key, kind in _FIELDS.items() if not isinstance(content.get(key, 0.0), kind)]
         if wrong:
             raise CheckpointError(f"{path} is damaged: it has no valid {wrong[0]!r}. Load another copy.")
-        return content
+        return decoded(content)  # type: ignore[no-any-return]
     nested = [content.get(key) for key in _OTHERS_WEIGHTS] if isinstance(content, dict) else []
     for weights in (*nested, content):
         if _are_weights(weights):

@@ -4,6 +4,7 @@ The checkpoint itself has the latest fit. The end of each earlier one is kept be
 skipped fit finds the learner as that fit left it.
 """
 
+import copy
 import os
 import shutil
 import uuid
@@ -50,24 +51,27 @@ class History:
             return None
         # A notebook cell that is run again after an interrupt starts with its first fit.
         for earlier in range(index, -1 if self.broken else index - 1, -1):
-            if not differences(plans[earlier], plan):
+            if not differences(plans[earlier], again := self._as_if_unbroken(plan, plans[earlier])):
+                plan.update(again)
                 del self.passed[earlier:]
                 return saved
+        found = differences(plans[index], self._as_if_unbroken(plan, plans[index]))
         raise CheckpointError(
             f"{self.path} is from a different run{f', in its fit {index + 1}' * (len(plans) > 1)}: "
-            f"{some(differences(plans[index], plan), '; ')}. Give Checkpoint another path, or pass resume=False to "
+            f"{some(found, '; ')}. Give Checkpoint another path, or pass resume=False to "
             "overwrite it. To start from its weights, call learn.load(path) first."
         )
 
-    def as_first_tried(self, plan: State) -> State:
-        """What an interrupted fit did to the model and the callbacks does not make its second try another run."""
+    def _as_if_unbroken(self, plan: State, saved: State) -> State:
+        """What an interrupted fit did to the model and the callbacks does not make a second try another run."""
         if self.broken is None:
             return plan
-        first, left = self.broken
-        return plan | {
-            part: {k: first[part].get(k, v) if left[part].get(k, ()) == v else v for k, v in plan[part].items()}
-            for part in left
-        }
+        (first, left), plan = self.broken, copy.deepcopy(plan)
+        for part, values in left.items():
+            for key, value in values.items():
+                if first[part].get(key) != value == plan[part].get(key) and key in saved[part]:
+                    plan[part][key] = saved[part][key]
+        return plan
 
     def end_of(self, index: int) -> Path:
         return self.path.with_name(f"{self.path.stem}.fit{index + 1}{self.path.suffix}")

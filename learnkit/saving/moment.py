@@ -1,17 +1,19 @@
 """A fit at one moment between two batches: take it, and put it back."""
 
 import copy
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from learnkit.checkpoint import by_name, callback_states, put_callback_states, put_state, state_of
-from learnkit.events import Run, hooks
+from learnkit.events import Callback, Run, hooks
 from learnkit.precision.convert import record
 from learnkit.saving.chance import chance_of, own_attributes, put_chance
-from learnkit.saving.files import State, storable
-from learnkit.saving.plan import SCALARS
+from learnkit.saving.files import State
+from learnkit.saving.plan import SCALARS, is_setting
+from learnkit.storable import storable
 from learnkit.torch_private import plain_name, uncompiled
 from learnkit.tree import map_tensors, tensors
 
@@ -21,7 +23,11 @@ LIGHT = 2**18  # State with more elements than this, such as averaged weights, i
 def epoch_start(run: Run) -> State:
     """What the events that open an epoch depend on, so that they can be run again as they ran."""
     opening = {id(cb) for event in ("before_epoch", "around_phase", "before_train") for cb, _ in hooks(run.cbs, event)}
-    states = {name: storable(cb.state_dict(), name) for name, cb in by_name(run.cbs).items() if id(cb) in opening}
+    states: State = {}
+    for name, cb in by_name(run.cbs).items():
+        with suppress(AttributeError):  # Its state is made in this first epoch.
+            state = storable(cb.state_dict(), f"{name}.state_dict()")  # Of all, so that a mistake shows at once.
+            states |= {name: state} if id(cb) in opening else {}
     light = map_tensors(torch.clone, _light(states))
     return {"seen": run.seen, "step": run.step, "callbacks": _placed(light), "chance": chance_of(run)}
 
@@ -68,8 +74,9 @@ def put_moment(run: Run, state: State, edits: dict[str, State]) -> None:
     for name, module in model.named_modules():
         module.training = plain_name(name) not in evaluating
         _put_attributes(uncompiled(module), parts.get(f"model.{plain_name(name)}", {}))
-    if isinstance(run.loss_func, nn.Module) and "the loss" in parts:
-        run.loss_func.load_state_dict(parts["the loss"])
+    for name, held in _held(run).items():
+        if name in parts:
+            held.load_state_dict(parts[name])
     put_callback_states(parts, run.cbs)
     vars(run).update(moment["position"], n_train=moment["n_train"], record=dict(moment["record"]))
     record(model).inferred = moment["inferred"]
@@ -83,7 +90,7 @@ def edits_since(state: State, then: State, now: State) -> dict[str, State]:
         owner: {
             key: value
             for key, value in now["settings"][owner].items()
-            if key in old and type(saved[owner].get(key, ())) in SCALARS and saved[owner][key] == old[key] != value
+            if key in old and is_setting(saved[owner].get(key, ...)) and saved[owner][key] == old[key] != value
         }
         for owner, old in then["settings"].items()
         if owner in now["settings"] and isinstance(saved.get(owner), dict)
@@ -103,9 +110,22 @@ def _loose_state(run: Run, weights: State) -> State:
         found = {k: v for k, v in own_attributes(module).items() if type(v) in SCALARS or (not stock and _is_carry(v))}
         found |= {k: t for k, t in module.named_buffers(recurse=False) if f"{name}.{k}".lstrip(".") not in weights}
         loose[f"model.{name}"] = storable(found, f"The model's {name}")
-    if isinstance(run.loss_func, nn.Module):
-        loose["the loss"] = storable(run.loss_func.state_dict(), "The loss function")
-    return loose
+    return loose | {name: storable(held.state_dict(), name) for name, held in _held(run).items()}
+
+
+def _held(run: Run) -> dict[str, Any]:
+    """The loss, and the schedulers and other models of callbacks that do not say themselves what their state is."""
+    found: dict[str, Any] = {"the loss function": run.loss_func}
+    for name, cb in by_name(run.cbs).items():
+        if type(cb).state_dict is Callback.state_dict:
+            found |= {f"{name}.{key}": value for key, value in vars(cb).items() if key[0] != "_"}
+    saved = {id(part) for part in (run.opt, *run.cbs, *run.model.modules())}
+    return {
+        name: part
+        for name, part in found.items()
+        if hasattr(type(part), "load_state_dict")
+        and saved.isdisjoint(map(id, part.modules() if isinstance(part, nn.Module) else [part]))
+    }
 
 
 def _is_carry(value: Any) -> bool:

@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from learnkit.optim import align_state, params_of
 from learnkit.precision.convert import device_of
-from learnkit.saving.files import State, storable
+from learnkit.saving.files import State
+from learnkit.storable import storable
 from learnkit.torch_private import plain_name
 
 # These say how a step is computed on this machine, or which parameters a group has.

@@ -1,8 +1,9 @@
 """What a fit sets out to do, by which a checkpoint tells its own run from another."""
 
+import copy
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -23,18 +24,27 @@ SCALARS = (type(None), bool, int, float, str)
 SAMPLES = 8
 
 _SHAPING = ("before_batch", "after_pred", "after_loss", "prepare_grads", "before_step", "after_step")
-_HYPERS = {"lr": "the learning rate", "weight_decay": "the weight decay"}
+_HYPERS = {
+    "lr": "the learning rate",
+    "weight_decay": "the weight decay",
+    "mom": "the momentum",
+    "wd": "the weight decay",
+}
 
 
-def plan_of(run: Run, precision: str, schedules: Mapping[str, Callable[[float], Any]]) -> State:
+def plan_of(run: Run) -> State:
     """ "facts" must be the same for a fit to go on; "samples" nearly so. "settings" may change."""
     train, valid, groups = run.dls.train, run.dls.valid, hypers_of(run.opt)
+    own = [cb for cb in run.cbs if _is_ours(cb)]
+    precision = next((cb.precision for cb in own if hasattr(cb, "precision")), "fp32")
+    schedules = {name: schedule for cb in own for name, schedule in getattr(cb, "schedules", {}).items()}
     chance = chance_of(run)
     try:
         shapes = {name: [_numbers(f(i / 16)) for i in range(17)] for name, f in schedules.items()}
         samples = {"the training data": _sample(train), "the validation data": valid and _sample(valid)}
     finally:
         put_chance(run, chance)
+    hypers = {key: _once([_numbers(group.get(key)) for group in groups]) for key in run.opt.defaults}
     facts = {
         "the number of epochs": int(run.n_epochs),
         "the number of processes": run.world.size,
@@ -44,11 +54,10 @@ def plan_of(run: Run, precision: str, schedules: Mapping[str, Callable[[float], 
         "the number of validation items": valid and valid.n_items,
         "the precision": precision,
         "the optimizer": type(run.opt).__name__,
-        "the optimizer's": {key: _once([_numbers(group.get(key)) for group in groups]) for key in run.opt.defaults},
+        **{_HYPERS[key]: hypers.pop(key, None) for key in ("lr", "weight_decay")},
+        "the optimizer's": hypers,
         **{f"the schedule of {_HYPERS.get(name, name)}": shape for name, shape in shapes.items()},
     }
-    for key, label in _HYPERS.items():
-        facts[label] = facts["the optimizer's"].pop(key, None)  # type: ignore[union-attr]
     parts = parts_of(run)
     return {"facts": facts | parts["facts"], "samples": samples, "settings": parts["settings"]}
 
@@ -56,31 +65,44 @@ def plan_of(run: Run, precision: str, schedules: Mapping[str, Callable[[float], 
 def parts_of(run: Run) -> State:
     """The part of a plan that the fit itself may change as it goes."""
     modules = {plain_name(name): uncompiled(module) for name, module in run.model.named_modules()}
+    loss = run.loss_func
     shaping = {id(cb) for event in _SHAPING for cb, _ in hooks(run.cbs, event)}
-    facts: State = {"the loss function": _layer(run.loss_func) if isinstance(run.loss_func, nn.Module) else None}
+    facts: State = {
+        "the loss function": _layer(loss) if isinstance(loss, nn.Module) else getattr(loss, "__name__", None)
+    }
     facts |= {f"the model's layer {name!r}" if name else "the model's": _layer(m) for name, m in modules.items()}
     facts |= {f"the shape of {plain_name(name)}": tuple(p.shape) for name, p in run.model.named_parameters()}
     facts["the number of frozen weights"] = sum(p.numel() for p in run.model.parameters() if not p.requires_grad)
     for name, cb in by_name(run.cbs).items():
         # A user's own callback may only log, or stop the run, and is free to come and go.
-        if id(cb) in shaping and type(cb).__module__.startswith("learnkit."):
+        if id(cb) in shaping and _is_ours(cb):
             facts[f"the callback {name}"] = _options(cb)
-    settings = {f"model.{name}": scalars(own_attributes(module)) for name, module in modules.items()}
-    return {"facts": facts, "settings": settings | {name: scalars(vars(cb)) for name, cb in by_name(run.cbs).items()}}
+    settings = {f"model.{name}": _settings(own_attributes(module)) for name, module in modules.items()}
+    return {"facts": facts, "settings": settings | {name: _settings(vars(cb)) for name, cb in by_name(run.cbs).items()}}
 
 
-def scalars(attributes: Mapping[str, Any]) -> State:
-    return {key: value for key, value in attributes.items() if type(value) in SCALARS}
+def _settings(attributes: Mapping[str, Any]) -> State:
+    return {key: copy.copy(value) for key, value in attributes.items() if is_setting(value)}
+
+
+def is_setting(value: Any) -> bool:
+    if type(value) in (list, tuple, set):
+        return len(value) <= 32 and all(type(item) in SCALARS for item in value)
+    return type(value) in SCALARS
+
+
+def _is_ours(cb: Callback) -> bool:
+    return any(kind.__module__.startswith("learnkit.callbacks.") for kind in type(cb).__mro__)
 
 
 def _layer(module: nn.Module) -> State:
     stock = type(module).__module__.startswith("torch.nn.")
-    options = {key: value for key, value in scalars(own_attributes(module)).items() if stock and key[0] != "_"}
+    options = {key: value for key, value in _settings(own_attributes(module)).items() if stock and key[0] != "_"}
     return {"class": type(module).__name__, **options}
 
 
 def _options(cb: Callback) -> State:
-    return {key: value for key, value in scalars(vars(cb)).items() if key in inspect.signature(type(cb)).parameters}
+    return {key: value for key, value in _settings(vars(cb)).items() if key in inspect.signature(type(cb)).parameters}
 
 
 def _numbers(value: Any) -> Any:

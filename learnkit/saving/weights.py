@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from learnkit.saving.files import CheckpointError, storable
+from learnkit.saving.files import CheckpointError
+from learnkit.storable import storable
 from learnkit.torch_private import module_versions, plain_name, set_module_versions
 
 
