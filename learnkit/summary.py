@@ -85,10 +85,10 @@ def summarize(model: nn.Module, call: ModelCall, batch: Batch, opt: Optimizer | 
             new = [p for p in own if p not in counted]
             counted.update(own)
             trains = {p.requires_grad for p in own}
-            state = "" if not own else "partly" if len(trains) > 1 else "yes" if True in trains else "frozen"
+            frozen = "" if not own else "partly" if len(trains) > 1 else "yes" if True in trains else "frozen"
             cells = (name or "(model)", type(module).__name__, now.outputs.get(name, ""), sum(p.numel() for p in new))
             dtypes = _names({p.dtype for p in own}), _names(now.computed[name])
-            layers.append(dict(zip(COLUMNS, (*cells, state, *dtypes, pins.get(name, "")), strict=True)))
+            layers.append(dict(zip(COLUMNS, (*cells, frozen, *dtypes, pins.get(name, "")), strict=True)))
 
     params, originals = list(model.parameters()), masters(model)
     total = sum(p.numel() for p in params)
@@ -127,7 +127,7 @@ class _Watch(TorchFunctionMode):
         with ExitStack() as stack:
             stack.enter_context(untraceable(model))
             stack.enter_context(half_scope(device_of(model).type, record(model).dtype, backward=False))
-            stack.enter_context(torch.enable_grad())  # type: ignore[no-untyped-call]
+            stack.enter_context(torch.enable_grad())
             for name, module in model.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))

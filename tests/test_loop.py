@@ -266,7 +266,7 @@ def test_bad_input_names_the_fix_and_leaves_the_learner_usable(precision):
     data = batches(x, y)
     learn = switch(Learner(DataLoaders(Dry()), mlp(), device="cpu"), precision)
     data[1] = (x[:16], torch.full((16,), 7))
-    with pytest.raises(ValueError, match="label 7 .* only 3 classes"):
+    with pytest.raises(ValueError, match=r"label 7 .* only 3 classes"):
         learn.fit(1)
     data.clear()
     with pytest.raises(ValueError, match="training loader gave no batches"):

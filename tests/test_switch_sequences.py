@@ -35,7 +35,8 @@ def trained(learn, rng, interrupt):
     note(learn.opt)
     hook, before = learn.opt.register_step_post_hook(note), last["weights"]
     if interrupt:
-        stop = throw(KeyboardInterrupt, lambda run, n=rng.randrange(1, 4): run.iter == n)
+        n = rng.randrange(1, 4)
+        stop = throw(KeyboardInterrupt, lambda run: run.iter == n)
         with pytest.raises(KeyboardInterrupt):
             learn.fit(1, cbs=at(**{rng.choice(STEP_EVENTS): stop}))
     else:
