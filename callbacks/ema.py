@@ -101,7 +101,8 @@ class EMA(Callback):
 
     def _track(self, run: Run) -> None:
         """Average what is being trained now. What has no average yet starts from its value."""
-        self._params = {name: p for name, p in named_masters(run.model).items() if p.requires_grad}
+        masters = named_masters(run.model).items()
+        self._params = {name: p for name, p in masters if p.requires_grad and p.layout == torch.strided}
         saved = run.model.state_dict().keys()
         places = buffer_places(run.model).items()
         self._buffers = {name: (table, key) for name, (table, key) in places if name in saved and _smooth(table[key])}
@@ -132,8 +133,11 @@ class EMA(Callback):
 
     def _leave_in(self, model: nn.Module) -> None:
         self._forget_if_edited(model)
-        with exact_weights(model):
-            model.load_state_dict(self._usable(model), strict=False)
+        values = self._usable(model)
+        with exact_weights(model), torch.no_grad():
+            for name, t in (*model.named_parameters(), *model.named_buffers()):
+                if name in values:
+                    t.copy_(values[name])
         self._follows = self._checksums(model)
 
 

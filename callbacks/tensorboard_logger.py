@@ -30,7 +30,8 @@ class TensorBoardCallback(Callback):
         self._named = log_dir is not None
         self.log_dir = Path("runs", f"{datetime.now():%Y-%m-%d_%H-%M-%S.%f}") if log_dir is None else Path(log_dir)
         self.step = 0
-        self._active = False
+        self._active = self._loaded = False
+        self._latest: dict[str, float] = {}  # What has been written at `step`.
         self._writer: Any = None
         self._unread: list[tuple[int, Tensor, float, float]] = []
 
@@ -48,34 +49,47 @@ class TensorBoardCallback(Callback):
                     self._flush()
                 self._writer = None
 
-    def before_train(self, run: Run) -> None:
-        if self._active and self._writer is None:
-            purge = self.step + 1 if run.resumed else None  # Hides what was logged after the checkpoint.
-            self._writer = self._new_writer(str(run.path / self.log_dir), purge_step=purge)
-
     def after_batch(self, run: Run) -> None:
-        if self._writer is not None and run.training:
-            self.step += 1
+        if self._active and run.training:
+            self._open(run)
+            self.step, self._latest = self.step + 1, {}
             if run.has_loss:
                 self._unread.append((self.step, run.loss.detach(), run.opt.param_groups[-1]["lr"], run.loss_scale))
             if len(self._unread) >= READ_EVERY:
                 self._write_batches()
 
     def after_epoch(self, run: Run) -> None:
-        if self._writer is not None:
+        if self._active:
+            self._open(run)
             self._write_batches()
-            for name, value in run.record.items():
-                if isinstance(value, (Real, Tensor)):
-                    self._writer.add_scalar(name, value, self.step)
+            numbers = {name: v for name, v in run.record.items() if isinstance(v, Real) or getattr(v, "ndim", 1) == 0}
+            self._write({name: float(value) for name, value in numbers.items()}, self.step)
             self._writer.flush()
 
     def state_dict(self) -> dict[str, Any]:
         if self._writer is not None:
             self._flush()  # A resumed fit will not see these batches again.
-        return {"step": self.step, "log_dir": str(self.log_dir)}
+        return {"step": self.step, "log_dir": str(self.log_dir), "latest": self._latest}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.step, self.log_dir = state["step"], self.log_dir if self._named else Path(state["log_dir"])
+        self._latest, self._loaded = state["latest"], True
+
+    def _open(self, run: Run) -> None:
+        """Not before the first batch, since only then does a resumed fit know its step."""
+        if self._writer is None:
+            # A purge hides all from a step on, and the checkpoint may have been written in the middle of one.
+            purge = self.step if self._loaded else None
+            self._writer = self._new_writer(str(run.path / self.log_dir.expanduser()), purge_step=purge)
+            for name, value in self._latest.items() if self._loaded else ():
+                self._writer.add_scalar(name, value, self.step)
+            self._loaded = False
+
+    def _write(self, scalars: dict[str, float], step: int) -> None:
+        for name, value in scalars.items():
+            self._writer.add_scalar(name, value, step)
+        if step == self.step:
+            self._latest = self._latest | scalars
 
     def _flush(self) -> None:
         self._write_batches()
@@ -85,5 +99,4 @@ class TensorBoardCallback(Callback):
         batches, self._unread = self._unread, []
         losses = torch.stack([loss for _, loss, _, _ in batches]).tolist() if batches else []
         for (step, _, lr, scale), loss in zip(batches, losses, strict=True):
-            for name, value in {"loss": loss, "lr": lr, "loss_scale": scale}.items():
-                self._writer.add_scalar(f"batch/{name}", value, step)
+            self._write({"batch/loss": loss, "batch/lr": float(lr), "batch/loss_scale": scale}, step)

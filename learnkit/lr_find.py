@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from learnkit.callbacks.schedule import SchedExp
 from learnkit.events import Callback, CancelEpochException, CancelFitException, Run
 from learnkit.figures import finish, new_figure
 from learnkit.loop import Loop
-from learnkit.notices import quietly
+from learnkit.notices import quietly, say
 from learnkit.plots import BLUE, ORANGE, RED
 from learnkit.precision import NonFiniteError
 from learnkit.undo import undone
@@ -39,10 +40,14 @@ def steep(lrs: Sequence[float], losses: Sequence[float]) -> float:
 
 
 def valley(lrs: Sequence[float], losses: Sequence[float]) -> float:
-    """The rate at which the loss has come half of the way down to its lowest."""
+    """The rate at which the loss has come two thirds of the way down to its lowest."""
     falling = losses[: int(np.argmin(losses)) + 1]
-    halfway = (median(falling[: len(falling) // 4 + 1]) + falling[-1]) / 2
-    return max(lr for lr, loss in zip(lrs, falling, strict=False) if loss >= halfway)
+    level = max((_plateau(falling) + 2 * falling[-1]) / 3, falling[-1])
+    return max(lr for lr, loss in zip(lrs, falling, strict=False) if loss >= level)
+
+
+def _plateau(falling: Sequence[float]) -> float:
+    return median(falling[: len(falling) // 4 + 1])
 
 
 class Sweep(tuple[float, ...]):
@@ -110,6 +115,10 @@ def lr_find(
             "loss, or lower start_lr."
         )
     losses = _smoothed(finder.losses)
+    if not _falls(finder.losses, losses):
+        say(
+            "lr_find: the loss fell at none of the rates, so the suggestion is a guess. Stay well below where it rises."
+        )
     found = Sweep(float(suggest(finder.lrs, losses)) for suggest in funcs)
     found.lrs, found.losses = finder.lrs, losses
     found.names = [getattr(suggest, "__name__", type(suggest).__name__) for suggest in funcs]
@@ -154,3 +163,10 @@ def _smoothed(losses: list[float]) -> list[float]:
     for average in (np.median, np.mean):
         values = np.array([average(values[max(i - reach, 0) : i + reach + 1]) for i in range(len(values))])
     return [float(value) for value in values]
+
+
+def _falls(raw: list[float], smoothed: list[float]) -> bool:
+    """Whether the descent is more than the batches differ anyway."""
+    falling = smoothed[: int(np.argmin(smoothed)) + 1]
+    noise = median(abs(a - b) for a, b in pairwise(raw[: max(len(falling), FEWEST_STEPS)]))
+    return _plateau(falling) - falling[-1] > 1.5 * noise

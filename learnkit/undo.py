@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from learnkit.precision.convert import exact_weights, record
 from learnkit.precision.pins import pins_of, set_pins
 from learnkit.precision.snapshot import Snapshot
 from learnkit.saving.chance import chance_of, fresh_workers, put_chance
+from learnkit.tree import map_tensors
 
 
 @contextmanager
@@ -71,7 +72,8 @@ def _remember(value: Any, stack: ExitStack, seen: set[int]) -> None:
         _remember(part, stack, seen)
     # Such as a torch scheduler that a callback holds. This runs first, and what was noted above then has the last word.
     if hasattr(type(value), "load_state_dict") and not isinstance(value, torch.optim.Optimizer):
-        stack.callback(value.load_state_dict, copy.deepcopy(value.state_dict()))
+        with suppress(AttributeError):  # A callback may have no state until its first fit.
+            stack.callback(value.load_state_dict, copy.deepcopy(map_tensors(Tensor.detach, value.state_dict())))
 
 
 def _refill_tensor(t: Tensor, value: Tensor) -> None:

@@ -91,7 +91,33 @@ def test_workers_that_persist_are_left_as_they_were(trained):
         if find:
             learn.lr_find(num_it=8, show_plot=False)
         results.append(outcome(learn))
+        vars(learn.dls.train.source.loader).clear()  # The cycle collector would wait 5 s for each worker.
     assert_same_bits(*results)
+
+
+def test_callbacks_of_the_users_own_are_put_back_in_place():
+    class Stepper(Callback):
+        def __init__(self, opt, log):
+            self.scheduler, self.log = torch.optim.lr_scheduler.StepLR(opt, 1, 0.9), log
+
+        def after_step(self, run):
+            self.scheduler.step()
+            self.log.append(run.step)
+            self.latest = run.loss
+
+    class Late(Callback):
+        def before_fit(self, run):
+            self.count = 0
+
+        def state_dict(self):
+            return {"count": self.count}
+
+    learn, log = learner(), []
+    learn.add_cb(stepper := Stepper(learn.opt, log)).fit(1)
+    before = list(log), stepper.scheduler.state_dict(), stepper.latest.item()
+    learn.add_cb(late := Late()).lr_find(num_it=8, show_plot=False)
+    assert (log, stepper.scheduler.state_dict(), stepper.latest.item()) == before
+    assert stepper.log is log and not vars(late)
 
 
 def test_divergence_leaves_no_pins_and_says_nothing(capsys):
@@ -133,6 +159,14 @@ def test_it_stops_once_the_loss_diverges():
     assert 30 < len(learn.lr_find(end_lr=1e4).lrs) < 80 < len(learn.lr_find(end_lr=1e4, stop_div=False).lrs)
 
 
+def test_it_says_so_when_the_loss_does_not_fall(capsys):
+    learn = learner()
+    learn.lr_find(show_plot=False)
+    assert capsys.readouterr().out == ""
+    learn.lr_find(end_lr=1e-6, show_plot=False)
+    assert "fell at none" in capsys.readouterr().out
+
+
 def test_a_negative_loss_is_no_divergence():
     found = learner(loss_func=lambda pred, y: nn.functional.cross_entropy(pred, y) - 100).lr_find(show_plot=False)
     assert len(found.lrs) > 80 and found.valley == pytest.approx(0.01, abs=0.09) and found.valley > 1e-3
@@ -143,7 +177,7 @@ def test_the_suggestions_on_a_known_curve():
     losses = [2 - 1 / (1 + 1e-3 / lr) + lr / 10 for lr in lrs]
     assert steep(lrs, losses) == pytest.approx(1e-3)
     assert minimum(lrs, losses) == pytest.approx(1e-2, rel=0.3)
-    assert valley(lrs, losses) == pytest.approx(1e-3, rel=0.3)
+    assert valley(lrs, losses) == pytest.approx(2e-3, rel=0.3)
 
 
 def test_the_result_unpacks_and_plots():

@@ -184,3 +184,23 @@ def test_a_copy_of_the_learner_keeps_its_average(precision):
     learn = trained(precision)
     preds = learn.get_preds()[0]
     assert_same_bits(copy.deepcopy(learn).get_preds()[0], preds)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.head = nn.LSTM(2, 4, batch_first=True), nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3))
+
+    def forward(self, x):
+        return self.head(self.rnn(x.view(-1, 4, 2))[0][:, -1])
+
+
+@pytest.mark.parametrize("kind", ["compiled", "recurrent"])
+def test_code_that_holds_on_to_the_weights_sees_the_average(precision, kind, device):
+    make = Recurrent if kind == "recurrent" else mlp
+    learn = switch(learner(make(), splitter=None, cbs=EMA(0.9), device=device), precision)
+    (learn.compile(backend="aot_eager") if kind == "compiled" else learn).fit(2, 0.05)
+    other = switch(learner(make(), splitter=None, device=device), precision)
+    other.model.load_state_dict(predicting_state(learn))
+    torch.testing.assert_close(learn.get_preds()[0], other.get_preds()[0], atol=2e-3, rtol=0)
+    assert not torch.allclose(learn.remove_cb(EMA).get_preds()[0], other.get_preds()[0], atol=1e-2)

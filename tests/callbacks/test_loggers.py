@@ -21,6 +21,9 @@ def column(name, file="history.csv"):
 
 
 def scalars(folder):
+    # Files that one process makes within a second end in a count, which TensorBoard would sort as text.
+    for file in Path(folder).iterdir():
+        file.rename(file.with_suffix(f".{int(file.suffix[1:]):06}"))
     events = EventAccumulator(str(folder)).Reload()
     return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
 
