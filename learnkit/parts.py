@@ -210,7 +210,7 @@ class Parts:
     def new_run(self, cbs: Callbacks = (), *, loss: bool = True, fitting: bool = False, eager: bool = False) -> Run:
         """The state for one call, with `cbs` beside the learner's own callbacks."""
         model, extra = self._model, as_callbacks(cbs)
-        sync_if_mixed(model, model.modules())
+        sync_if_mixed(model)
         if fitting:
             sync(model)
         replaced = MixedPrecision if any(isinstance(cb, MixedPrecision) for cb in extra) else ()

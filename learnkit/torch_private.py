@@ -184,3 +184,26 @@ def forget_recurrent_traces() -> None:
     """A first export leaves its LSTM and GRU kernels cached, and they fix the sequence length in the next."""
     for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
         op._dispatch_cache.clear()
+
+
+def watching_results(note: Callable[[Any, Any], None]) -> Any:
+    """A block that calls `note(arguments, result)` for each op, those of backward passes included."""
+
+    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **(kwargs or {}))
+            note((args, kwargs), result)
+            return result
+
+    return Watch()  # type: ignore[no-untyped-call]
+
+
+def all_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The modules of `model.modules()`, in another order and in a fifth of its time."""
+    found, seen = [model], {model}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found

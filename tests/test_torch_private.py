@@ -176,3 +176,10 @@ def test_module_versions_reach_the_module_that_loads():
     assert norm.load_state_dict(state, strict=False).missing_keys
     private.set_module_versions(state, {"": {"version": 1}})  # From before there was such a count.
     assert not norm.load_state_dict(state, strict=False).missing_keys
+
+
+def test_all_modules_finds_each_module_once():
+    shared = torch.nn.Linear(1, 1)
+    model = torch.nn.Sequential(shared, torch.nn.Sequential(shared, torch.nn.ReLU()))
+    model.register_module("absent", None)
+    assert sorted(map(id, torch_private.all_modules(model))) == sorted(map(id, model.modules()))

@@ -4,7 +4,7 @@ Each module keeps a `Record` of its own, so a part of a model can be copied, pic
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, Literal
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from learnkit.notices import say
 from learnkit.precision.forward import HALVES, HalfForward
 from learnkit.precision.pair import Pair
-from learnkit.torch_private import catch_casts, own_buffers, own_parameters, stock_cast, uncompiled
+from learnkit.torch_private import all_modules, catch_casts, own_buffers, own_parameters, stock_cast, uncompiled
 
 Precision = Literal["fp32", "fp16", "bf16"]
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -92,7 +92,8 @@ def _load_into_masters(module: nn.Module, state: dict[str, Any], prefix: str, *r
 
 
 def device_of(model: nn.Module) -> torch.device:
-    return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
+    first = next(chain(model.parameters(), model.buffers()), None)
+    return torch.device("cpu") if first is None else first.device
 
 
 def exact_dtype(model: nn.Module) -> torch.dtype:
@@ -131,10 +132,10 @@ def sync(model: nn.Module) -> None:
     set_precision(model, precision_of(model))
 
 
-def sync_if_mixed(model: nn.Module, modules: Iterable[nn.Module]) -> None:
+def sync_if_mixed(model: nn.Module) -> None:
     """A `sync` that reads no weight unless a module is new or was cast by itself."""
     dtype = record(model).dtype
-    if any("_learnkit" not in vars(m) or record(m).dtype != dtype for m in modules):
+    if any(getattr(vars(m).get("_learnkit"), "dtype", None) is not dtype for m in all_modules(model)):
         record(model).inferred = 0
         sync(model)
 

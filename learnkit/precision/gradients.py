@@ -136,27 +136,25 @@ class OptimizerLink:
     """Makes an optimizer that holds the masters train the half model, also when it is stepped by hand."""
 
     def __init__(self, opt: Optimizer, model: nn.Module) -> None:
-        self.opt, self.model = opt, model
+        self.opt, self.gradients = opt, Gradients(model)
         self.managed: Gradients | None = None  # Set while a training loop collects the gradients itself.
         opt.register_step_pre_hook(self._before_step)
         opt.register_step_post_hook(self._after_step)
         vars(opt).update(zero_grad=self._zero_grad, _learnkit=self)
 
-    def _pairs(self) -> list[Pair]:
-        return pairs_of(self.model) if self.managed is None else self.managed.pairs
-
     def _zero_grad(self, set_to_none: bool = True) -> None:
         type(self.opt).zero_grad(self.opt, set_to_none)
         own = {p for group in self.opt.param_groups for p in group["params"]}
-        for pair in self._pairs():
+        for pair in self.gradients.pairs:
             if pair.master in own:
                 pair.half.grad, pair.shares_grad = None, False
 
     def _before_step(self, *call: Any) -> None:
-        if self.managed is not None:
-            self.managed.adopt_edits()
+        if not (pairs := self.gradients.pairs):
             return
-        pairs = self._pairs()
+        if self.managed is not None:
+            self.gradients.adopt_edits()
+            return
         for pair in pairs:
             pair.adopt()
             if pair.shares_grad:
@@ -171,10 +169,10 @@ class OptimizerLink:
             )
 
     def _after_step(self, *call: Any) -> None:
-        stepped = [pair for pair in self._pairs() if pair.master.grad is not None]
-        copy_grouped((pair.half, pair.master) for pair in stepped)
-        for pair in stepped:
-            pair.note_edits()
+        if stepped := [pair for pair in self.gradients.pairs if pair.master.grad is not None]:
+            copy_grouped((pair.half, pair.master) for pair in stepped)
+            for pair in stepped:
+                pair.note_edits()
 
 
 def link(opt: Optimizer, model: nn.Module) -> OptimizerLink:
@@ -183,5 +181,6 @@ def link(opt: Optimizer, model: nn.Module) -> OptimizerLink:
     for group in opt.param_groups:
         group["params"][:] = [master_of.get(p, p) for p in group["params"]]
     found: OptimizerLink = vars(opt).get("_learnkit") or OptimizerLink(opt, model)
-    found.model = model
+    if found.gradients.model is not model:
+        found.gradients = Gradients(model)
     return found

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from learnkit.precision.pair import copy_grouped
-from learnkit.torch_private import own_buffers
+from learnkit.torch_private import all_modules, own_buffers
 
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 
@@ -18,7 +18,7 @@ class Snapshot:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         modules = list(modules)
-        self.buffers = [table for module in modules if isinstance(table := own_buffers(module), dict)]
+        self.buffers = [table for module in modules if type(table := own_buffers(module)) is dict]
         # torch's own layers keep their state in buffers, but for what the old weight-norm hooks compute anew.
         self.attributes = [vars(module) for module in modules if not type(module).__module__.startswith("torch.")]
         self.containers: list[tuple[Any, Any]] = []
@@ -64,7 +64,7 @@ def _differ(a: Tensor, b: Tensor) -> bool:
 @contextmanager
 def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
     """Afterwards, each module is in the mode that it had."""
-    was, others = model.training, {module for module in model.modules() if module.training != training}
+    was, others = model.training, {module for module in all_modules(model) if module.training != training}
     if not others:
         yield
         return
@@ -73,6 +73,6 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
         yield
     finally:
         model.train(was)  # A model's own `train` may do more than set the flags.
-        for module in model.modules():
+        for module in all_modules(model):
             if (module.training != training) != (module in others):
                 module.training = not module.training
