@@ -182,4 +182,4 @@ def test_all_modules_finds_each_module_once():
     shared = torch.nn.Linear(1, 1)
     model = torch.nn.Sequential(shared, torch.nn.Sequential(shared, torch.nn.ReLU()))
     model.register_module("absent", None)
-    assert sorted(map(id, torch_private.all_modules(model))) == sorted(map(id, model.modules()))
+    assert sorted(map(id, private.all_modules(model))) == sorted(map(id, model.modules()))
