@@ -14,14 +14,16 @@ import torch
 from torch import Tensor
 
 from learnkit import checkpoint, inference, optim
+from learnkit.benchmark import Benchmark, benchmark
 from learnkit.callbacks import MixedPrecision
 from learnkit.callbacks.schedule import SecondStage, flat_cos, one_cycle
 from learnkit.callbacks.scores import Scores
 from learnkit.data import Loader
+from learnkit.distributed.loop import loop_for
 from learnkit.events import Callback, hooks
 from learnkit.export.onnx_file import export_onnx
 from learnkit.export.saving import export
-from learnkit.loop import Loop, as_predicted
+from learnkit.loop import as_predicted
 from learnkit.lr_find import Suggest, Sweep, lr_find, valley
 from learnkit.optim import PerGroup
 from learnkit.outline import outline
@@ -94,7 +96,7 @@ class Learner(Parts):
             raise ValueError("Every parameter is frozen, so there is nothing to train. Call unfreeze() first.")
         optim.set_hypers(run.opt, self.lr if lr is None else lr, self.wd if wd is None else wd)
         run.n_epochs = n_epoch
-        Loop(run).fit()
+        loop_for(run).fit()
 
     def fit_one_cycle(
         self,
@@ -199,11 +201,15 @@ class Learner(Parts):
         run, audits = self.new_run(loss=False), any(isinstance(cb, MixedPrecision) and cb.audit for cb in self.cbs)
         return summarize(self.model, run.call, self._sample(sys.maxsize), self._opt, audits)
 
+    def benchmark(self, steps: int = 10, precisions: Iterable[Precision] = ("fp32", "fp16", "bf16")) -> Benchmark:
+        """The time and the peak memory of a training step in each precision. The learner is left as it was."""
+        return benchmark(self, steps, precisions)
+
     def validate(self, dl: Iterable[Any] | None = None, cbs: Callbacks = ()) -> dict[str, float]:
         """`valid_loss` and each metric, on `dl` or the validation data."""
         scores = Scores(self.metrics)
         run = self.new_run([scores, *as_callbacks(cbs)])
-        Loop(run).infer(run.world.shard(self.loader(dl), training=False))
+        loop_for(run).infer(run.world.shard(self.loader(dl), training=False))
         return scores.values
 
     def get_preds(
@@ -259,7 +265,7 @@ class Learner(Parts):
         precision: None is the learner's. A half export is audited on the first batch of `dl` or the validation data.
         """
         with self.as_predicted():
-            return export(self, file, precision, dl)
+            return self.world.once(lambda: export(self, file, precision, dl))
 
     def export_onnx(
         self,
@@ -275,7 +281,7 @@ class Learner(Parts):
         precision and dl are as for `export`. dynamic_axes: further axes of the inputs that may vary in length.
         """
         with self.as_predicted():
-            return export_onnx(self, file, precision, dl, act, tuple(dynamic_axes))
+            return self.world.once(lambda: export_onnx(self, file, precision, dl, act, tuple(dynamic_axes)))
 
     def loader(self, dl: Iterable[Any] | None = None) -> Loader:
         """`dl` as one of this learner's loaders, or the validation loader."""

@@ -189,7 +189,7 @@ def forget_recurrent_traces() -> None:
 def watching_results(note: Callable[[Any, Any], None]) -> Any:
     """A block that calls `note(arguments, result)` for each op, those of backward passes included."""
 
-    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
+    class Watch(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = func(*args, **(kwargs or {}))
             note((args, kwargs), result)
@@ -207,3 +207,8 @@ def all_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
                 seen.add(child)
                 found.append(child)
     return found
+
+
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    """The names of a module's own buffers that were registered with `persistent=False`."""
+    return module._non_persistent_buffers_set
