@@ -1,5 +1,6 @@
 """`load_learner`: an export as a Learner again. Names in the file are only ever looked up in fixed tables."""
 
+import copy
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -28,6 +29,7 @@ _FIELDS: dict[str, type | tuple[type, ...]] = {
 }
 
 
+@torch.inference_mode(False)
 def load_learner(
     file: str | os.PathLike[str],
     model: nn.Module | None = None,
@@ -72,6 +74,8 @@ def load_learner(
 
         kind, options = TimmLearner, {"splitter": encoder_groups, **options}
     else:
+        if any(not nn.parameter.is_lazy(p) and p.is_inference() for p in model.parameters()):
+            model = copy.deepcopy(model)  # Weights made in inference mode could be neither switched nor trained.
         _into_own_model(path, description, state, uncompiled(model), check)
     plain = uncompiled(model)
     set_precision(plain, "fp32")

@@ -196,7 +196,7 @@ class DataLoaders:
         loader = loader.within(self._setting)
         if self._valid is not None and not loader.tfms:
             loader.tfms = list(self._valid.tfms)
-        if self.has_data:
+        if self._knows_inputs:
             loader.n_inputs = self._count_inputs
         return loader
 
@@ -206,6 +206,10 @@ class DataLoaders:
             batch = as_batch(self.train.source.first(1))
             self._sample["inputs"] = split_batch(batch, len(batch) > 1)[0]
         return self._sample["inputs"]
+
+    @property
+    def _knows_inputs(self) -> bool:
+        return self.has_data
 
     def _count_inputs(self) -> int:
         return len(self._inputs())
@@ -234,7 +238,7 @@ class DataLoaders:
         """
         if isinstance(items, (DataLoader, Loader)):
             return self.adopt(items).ordered()
-        like, n_inputs = self._valid or self._train, self._count_inputs() if self.has_data else None
+        like, n_inputs = self._valid or self._train, self._count_inputs() if self._knows_inputs else None
         return self.adopt(items_loader(items, with_labels, bs, like, self._setting, self.item_preprocess(), n_inputs))
 
     def target_for(self, loss_func: Any = None) -> Target:

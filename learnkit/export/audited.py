@@ -32,7 +32,7 @@ class Audited:
     call: ModelCall
     precision: Precision
     pins: dict[str, str]
-    halved: set[Tensor]  # The parameters that are stored in `precision`.
+    halved: set[nn.Parameter]  # The parameters that are stored in `precision`.
     inputs: tuple[Any, ...] | None  # A batch as the model gets it, if there is data.
 
 
@@ -59,7 +59,7 @@ def audited(learn: Parts, precision: Precision, dl: Iterable[Any] | None) -> Ite
             job = Job(model, lambda xb, yb: call(model, xb, yb))
             unfit = _unfit_weights(model)
             set_pins(model, pins_of(model) | unfit)
-            announce(job, unfit)
+            announce(job.model, unfit)
             if batch is not None:
                 audit(job, batch, "halves")
         pins, halved = pins_of(model), {pair.master for pair in pairs_of(model)}

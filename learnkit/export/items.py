@@ -44,8 +44,11 @@ class LoadedData(DataLoaders):
         loader = super().adopt(dl)
         if loader.setting is self._setting and loader is not dl:
             loader.tfms = loader.tfms or list(self.tfms)
-            loader.n_inputs = self._count_inputs if self.inputs else None
         return loader
+
+    @property
+    def _knows_inputs(self) -> bool:
+        return bool(self.inputs) or self.has_data
 
     def _count_inputs(self) -> int:
         return len(self.inputs) if self.inputs else super()._count_inputs()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from learnkit.atomic import atomic_write
+from learnkit.checkpoint import together
 from learnkit.export import fingerprint
 from learnkit.export.audited import Audited, audited
 from learnkit.export.items import PARTS, data_to_json
@@ -59,13 +60,19 @@ def export_onnx(
         notes = {"target": about["target"], "preprocess": about["preprocess"], "pins": list(subject.pins)}
         content = onnx_graph.finish(model, *_halved_and_pinned(pipeline, subject), {"learnkit": json.dumps(notes)})
     _check(content, trials, precision)
-    if learn.world.rank == 0:
-        with atomic_write(path) as temporary:
-            temporary.write_bytes(content)
-        lost = [f"the {PARTS[key]} {name}" for key, name in about["not_stored"].items() if key in _BEFORE_THE_GRAPH]
-        if lost := lost + [f"the callback {name}" for name in own_callbacks(learn)]:
-            message = f"{path.name} lacks {' and '.join(lost)}. The program that runs it must do that work."
-            warnings.warn(message, stacklevel=3)
+    with together(learn.world):
+        if learn.world.rank == 0:
+            with atomic_write(path) as temporary:
+                temporary.write_bytes(content)
+    lost = [f"the {PARTS[key]} {name}" for key, name in about["not_stored"].items() if key in _BEFORE_THE_GRAPH]
+    if lost := lost + [f"the callback {name}" for name in own_callbacks(learn)]:
+        warnings.warn(f"{path.name} lacks {' and '.join(lost)}. The program that runs it must do that.", stacklevel=3)
+    if not trials[0].steady:
+        warnings.warn(
+            f"The model answers one input differently each time, so the values that {path.name} gives are unchecked. "
+            "An ONNX graph keeps no state between calls: make any state an input and an output.",
+            stacklevel=3,
+        )
     return path
 
 

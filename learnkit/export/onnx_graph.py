@@ -19,7 +19,7 @@ _WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN"}
 # These stay in half if all their inputs are. The rest, norms and softmax among them, run in fp32.
 _FOLLOWING = {
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice", "Split", "Concat"),
-    *("Gather", "Resize", "MaxPool", "Relu", "LeakyRelu", "PRelu", "Tanh", "HardSwish", "Add"),
+    *("Gather", "MaxPool", "Relu", "LeakyRelu", "PRelu", "Tanh", "HardSwish", "Add"),
 }
 
 
@@ -124,9 +124,7 @@ class _Halving:
 
 
 def _floats(node: ir.Node) -> dict[int, ir.Value]:
-    """The fp32 inputs that share the op's type. Resize's scales are fp32 whatever its data is."""
-    inputs = node.inputs[:1] if node.op_type == "Resize" else node.inputs
-    return {index: value for index, value in enumerate(inputs) if value is not None and value.dtype == _FLOAT}
+    return {index: value for index, value in enumerate(node.inputs) if value is not None and value.dtype == _FLOAT}
 
 
 def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:

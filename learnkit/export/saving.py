@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from learnkit.checkpoint import together
 from learnkit.events import hooks
 from learnkit.export import container, fingerprint, recipes, weights
 from learnkit.export.audited import Audited, audited
@@ -29,10 +30,11 @@ def export(learn: Parts, file: str | os.PathLike[str], precision: Precision | No
     with audited(learn, precision or learn.precision, dl) as subject:
         stored, about_model = _model(subject, input_shapes(learn, subject))
     description |= about_model
-    if learn.world.rank == 0:
-        container.write(path, stored, description)
-        if lost := _not_stored(learn, description):
-            warnings.warn(f"{path.name} holds no code, so it lacks {'; '.join(lost)}.", stacklevel=3)
+    with together(learn.world):
+        if learn.world.rank == 0:
+            container.write(path, stored, description)
+    if lost := _not_stored(learn, description):
+        warnings.warn(f"{path.name} holds no code, so it lacks {'; '.join(lost)}.", stacklevel=3)
     return path
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from learnkit import DataLoaders, Learner, load_learner
 from learnkit.callbacks import EMA
-from learnkit.precision import masters
+from learnkit.precision import masters, set_pins
 from tests.export.models import CASES, VOCAB, Sampling, TwoInputs, assert_agree, mlp, probs, table, trained
 
 
@@ -76,6 +76,25 @@ def test_pinned_code_stays_fp32_on_a_runtime_that_really_computes_in_half():
     assert_agree(ReferenceEvaluator(str(file)).run(None, feed(file, x))[0], probs(learn, x), 1e-2)
 
 
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_pin_covers_a_modules_own_code_but_not_its_children(pinned):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Linear(8, 8)
+
+        def forward(self, x):
+            return x + self.inner(x)
+
+    learn, _ = trained(lambda: nn.Sequential(nn.Linear(6, 8), Block(), nn.Linear(8, 3)))
+    if pinned:
+        set_pins(learn.model, {"1": "for this test"})
+    graph = onnx.load(learn.export_onnx(precision="fp16")).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
+    half = [node.op_type for node in graph.node if types.get(node.output[0]) == onnx.TensorProto.FLOAT16]
+    assert (half.count("Gemm"), "Add" in half) == (3, not pinned)
+
+
 def test_folding_batchnorm_never_overflows_a_weight():
     learn, x = trained()
     with torch.no_grad():
@@ -125,13 +144,13 @@ def test_a_loaded_learner_exports_without_data():
     assert_agree(run(loaded.export_onnx(precision="fp16"), x)[0], probs(learn, x), 1e-2)
 
 
-def test_a_random_model_exports_and_a_transform_is_named():
+def test_a_transform_and_a_random_model_are_named():
     def clip(batch):
         return batch[0].clamp(0, 30), *batch[1:]
 
     learn, x = trained(Sampling)
     learn.dls.valid.add_tfm(clip)
-    with pytest.warns(UserWarning, match="lacks the batch transform clip"):
+    with pytest.warns(UserWarning, match="lacks the batch transform clip"), pytest.warns(match="are unchecked"):
         assert run(learn.export_onnx(), x)[0].shape == (60, 3)
 
 
