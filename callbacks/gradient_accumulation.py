@@ -19,6 +19,8 @@ class GradientAccumulation(Callback):
     Each batch has a say in proportion to the targets that its loss counted. An epoch's last step may have fewer.
     """
 
+    weighs_batches = True  # Across processes too, so the loop leaves that to it.
+
     def __init__(self, n_acc: int = 32) -> None:
         if not n_acc >= 1:
             raise ValueError(f"n_acc is the number of samples for each step, and must be at least 1, not {n_acc}.")

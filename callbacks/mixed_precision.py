@@ -1,6 +1,7 @@
 """Train and predict with half weights, fp32 masters and a scaled loss."""
 
 import math
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -9,15 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from learnkit.distributed.batchnorm import on_own_rows
+from learnkit.distributed.group import ProcessError
 from learnkit.events import Callback, CancelBatchException, RetryBatchException, Run, Signal
 from learnkit.losses import compute_loss
 from learnkit.notices import say
-from learnkit.precision.audit import Depth, Findings, audit, largest_whole_number
-from learnkit.precision.convert import DTYPES, INPUT, Precision, device_of, precision_of, record, set_precision
+from learnkit.precision.audit import Depth, Findings, announce, audit, largest_whole_number
+from learnkit.precision.convert import DTYPES, INPUT, Precision, Record, device_of, precision_of, record, set_precision
 from learnkit.precision.forward import autocast, half_scope, widen
 from learnkit.precision.gradients import Gradients, link
 from learnkit.precision.losing import CAUSES, LostBatches
-from learnkit.precision.pins import Selector, keep_in_fp32
+from learnkit.precision.pins import Selector, keep_in_fp32, pins_of, set_pins
 from learnkit.precision.scaler import LossScaler, new_scaler
 from learnkit.precision.snapshot import Snapshot
 from learnkit.precision.trace import Job, is_out_of_memory
@@ -55,6 +58,7 @@ class MixedPrecision(Callback):
         self._edits_through_data = False
         self._input_peaks: list[Tensor] = []
         self._snapshot = Snapshot(())
+        self._agreed_at = -1  # `Record.installs` when the processes last compared their pins.
 
     def switch(self, model: nn.Module) -> None:
         keep_in_fp32(model, self.keep_fp32)
@@ -97,6 +101,9 @@ class MixedPrecision(Callback):
             self._snapshot.take()
             try:
                 yield
+            except RetryBatchException:  # Another process may have asked for it.
+                self._snapshot.restore()
+                raise
             except Exception as error:
                 self._rescue(run, error)
                 raise
@@ -124,6 +131,9 @@ class MixedPrecision(Callback):
         if self.lost.in_a_row >= max(run.iter, 2):
             self.lost.give_up()
 
+    def after_validate(self, run: Run) -> None:
+        self._agree(run, Findings())  # Each process has audited its own batches, since their numbers may differ.
+
     def after_fit(self, run: Run) -> None:
         if self.skipped and not run.trial:
             lost, overflows = self.lost.total, self.skipped - self.lost.total
@@ -146,7 +156,7 @@ class MixedPrecision(Callback):
         # An edit through `.data` leaves no mark, so look early in each epoch, and always once there has been one.
         edited = self._gradients.adopt_edits(unmarked=self._edits_through_data or run.iter < 2)
         if self.audit and (_audit_is_due(run.seen) or not self.scaler.calibrated):
-            scale = self._audit(run, "glance").scale
+            scale = self._agree(run, self._audit(run, "glance")).scale
             if scale is not None and not self.scaler.calibrated:
                 self.scaler.scale, self.scaler.calibrated = scale, True
         run.loss_scale = self.scaler.scale
@@ -160,7 +170,7 @@ class MixedPrecision(Callback):
         return []
 
     def _rescue(self, run: Run, error: Exception) -> None:
-        if self.audit and not isinstance(error, Signal) and not is_out_of_memory(error):
+        if self.audit and not isinstance(error, (Signal, ProcessError)) and not is_out_of_memory(error):
             self._snapshot.restore()
             if self._audit(run, "whole").pinned:
                 raise RetryBatchException from None
@@ -180,7 +190,7 @@ class MixedPrecision(Callback):
 
     def _check_gradients(self, run: Run, edited: list[Tensor | bool]) -> None:
         """One read from the device tells whether the batch counts."""
-        alarms = torch.zeros(4, device=run.device)
+        alarms = torch.zeros(5, device=run.device)
         self._gradients.collect(run.loss_scale, alarms[0])
         alarms[1] = ~run.loss.detach().isfinite()
         if self._input_peaks:
@@ -188,7 +198,15 @@ class MixedPrecision(Callback):
             alarms[2] = (peak > largest_whole_number(self.dtype)) & (peak < math.inf)
         if found := [flag.to(run.device) for flag in edited if isinstance(flag, Tensor)]:
             alarms[3] = torch.stack(found).any()
-        overflow, bad_loss, large_input, unmarked_edit = run.world.largest(alarms).tolist()
+        if run.world.size > 1 and self._agreed_at != Record.installs:
+            alarms[4] = 1
+        try:
+            overflow, bad_loss, large_input, unmarked_edit, new_pins = run.world.largest(alarms).tolist()
+        except RetryBatchException:  # Another process's backward pass raised, and pins have mended that.
+            self._snapshot.restore()
+            raise
+        if new_pins:
+            self._agree(run, Findings())
         self._edits_through_data |= bool(unmarked_edit)
         if overflow or bad_loss or large_input:
             self._gradients.drop()
@@ -205,6 +223,7 @@ class MixedPrecision(Callback):
         run.pred, run.loss = None, run.loss.detach()
         expected = scaler.probing and not bad_loss and not large_input
         found = self._audit(run, "whole" if bad_loss else "halves") if self.audit and not expected else Findings()
+        found = self._agree(run, found)
         if found.pinned:
             raise RetryBatchException
         overflowed = scaler.dynamic and not bad_loss and not found.broken
@@ -225,7 +244,24 @@ class MixedPrecision(Callback):
         loss_func = run.loss_func
         loss = None if loss_func is None else lambda pred, yb: compute_loss(loss_func, pred, yb)
         job = Job(run.model, lambda xb, yb: run.call(run.model, xb, yb), loss, backward=run.training)
-        return audit(job, (run.xb, run.yb), depth)
+        with on_own_rows(run.model):
+            return audit(job, (run.xb, run.yb), depth)
+
+    def _agree(self, run: Run, own: Findings) -> Findings:
+        """Give every process the pins that any has, and make one finding of theirs."""
+        if run.world.size == 1:
+            return own
+        root, before = record(run.model), pins_of(run.model)
+        found, pins, inferred = zip(*run.world.gather((own, before, root.inferred)), strict=True)
+        joined = dict(ChainMap(*pins))
+        set_pins(run.model, joined)
+        announce(run.model, {name: reason for name, reason in joined.items() if name not in before})
+        root.inferred, self._agreed_at = max(inferred), Record.installs
+        return Findings(
+            dict(ChainMap(*(theirs.pinned for theirs in found))),
+            min((theirs.scale for theirs in found if theirs.scale is not None), default=None),
+            next((theirs.broken for theirs in found if theirs.broken), None),
+        )
 
 
 def _audit_is_due(batches: int) -> bool:

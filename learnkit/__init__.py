@@ -1,6 +1,7 @@
 """A fastai-style Learner for PyTorch whose `to_fp16()` simply works."""
 
 from learnkit.data import Category, DataLoaders, Mask, MultiCategory, Normalize, Number, Picture, to_half
+from learnkit.distributed.group import ProcessError
 from learnkit.events import (
     Callback,
     CancelBackwardException,
@@ -63,6 +64,7 @@ __all__ = [
     "Number",
     "Picture",
     "Precision",
+    "ProcessError",
     "Recall",
     "Run",
     "SegmentationInterpretation",

@@ -189,7 +189,4 @@ def save(
 ) -> Path:
     """`save_state` under a name, by the first process alone."""
     path = file_for(name, folder)
-    with together(world):
-        if world.rank == 0:
-            save_state(path, model, opt, cbs, vocab=vocab)
-    return path
+    return world.once(lambda: save_state(path, model, opt, cbs, vocab=vocab))

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from learnkit.data import Loader, Target, results_figure, split_batch
+from learnkit.distributed.loop import loop_for
 from learnkit.events import Callback, Run
-from learnkit.loop import Loop
 from learnkit.losses import takes_scores
 from learnkit.metrics import main_output
 from learnkit.tree import map_tensors, tensors
@@ -33,7 +33,7 @@ class EachBatch(Callback):
 def each_batch(run: Run, dl: Loader, f: Callable[[Run], None]) -> None:
     """Predict this process's part of `dl`, in item order, and call `f(run)` with each batch."""
     run.cbs.append(EachBatch(f))
-    Loop(run).infer(run.world.shard(dl.ordered(), training=False))
+    loop_for(run).infer(run.world.shard(dl.ordered(), training=False))
 
 
 def get_preds(run: Run, dl: Loader, activate: Callable[[Any], Any]) -> tuple[Any, Any]:
@@ -76,7 +76,7 @@ def probabilities(run: Run, batch: Any, labelled: bool, target: Target, loss_fun
     found: list[Tensor] = []
     run.cbs.append(EachBatch(lambda run: found.append(main_output(run.pred))))
     run.read = lambda run: iter([batch])
-    Loop(run).infer(Loader([batch], labelled=labelled))
+    loop_for(run).infer(Loader([batch], labelled=labelled))
     if not found:
         raise ValueError("A callback cancelled the batch, so there is no prediction.")
     return _with_rows(target.activate(found[0], loss_func)).cpu()

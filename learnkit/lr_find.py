@@ -12,9 +12,9 @@ import numpy as np
 
 from learnkit import optim
 from learnkit.callbacks.schedule import SchedExp
+from learnkit.distributed.loop import loop_for
 from learnkit.events import Callback, CancelEpochException, CancelFitException, Run
 from learnkit.figures import finish, new_figure
-from learnkit.loop import Loop
 from learnkit.notices import quietly, say
 from learnkit.plots import BLUE, ORANGE, RED
 from learnkit.precision import NonFiniteError
@@ -106,7 +106,7 @@ def lr_find(
         optim.set_hypers(run.opt, start_lr, wd)
         run.trial, run.n_epochs, run.cbs = True, 2 * num_it, [*run.cbs, finder]
         try:
-            Loop(run).fit()
+            loop_for(run).fit()
         except NonFiniteError as error:
             cause = error
     if len(finder.losses) < FEWEST_STEPS:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import torch.distributed as dist
+
 _quiet = ContextVar("quiet", default=False)
 
 
@@ -21,7 +23,8 @@ def quietly() -> Iterator[None]:
 
 def say(line: str) -> None:
     """Print a line, once among the processes of a job, over whatever progress bar a terminal is showing."""
-    if os.environ.get("RANK", "0") == "0" and not _quiet.get():
+    rank = str(dist.get_rank()) if dist.is_available() and dist.is_initialized() else os.environ.get("RANK", "0")
+    if rank == "0" and not _quiet.get():
         erase = "\r\x1b[K" if sys.stdout.isatty() and "ipykernel" not in sys.modules else ""
         print(erase + line, flush=True)
 

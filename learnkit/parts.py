@@ -1,10 +1,10 @@
 """What a Learner is made of, and how its parts are kept in step. `learner.py` has the verbs."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,12 @@ from learnkit import optim
 from learnkit.callbacks import MixedPrecision, ProgressCallback, Recorder
 from learnkit.calls import ModelCall
 from learnkit.data import DataLoaders, Target, split_batch
+from learnkit.distributed.batchnorm import synchronize
+from learnkit.distributed.group import own_device
+from learnkit.distributed.processes import current_world
 from learnkit.events import Callback, Run
 from learnkit.losses import own_loss
+from learnkit.notices import say
 from learnkit.precision.convert import (
     DTYPES,
     Precision,
@@ -34,6 +38,7 @@ from learnkit.tree import cast_floats
 from learnkit.world import World
 
 Callbacks = Callback | type[Callback] | Iterable[Callback | type[Callback]] | None
+Self = TypeVar("Self", bound="Parts")
 
 
 class Parts:
@@ -55,14 +60,14 @@ class Parts:
     ) -> None:
         self.opt_func, self.wd, self.splitter, self.path, self.train_bn = opt_func, wd, splitter, Path(path), train_bn
         self.lr = (opt_func.keywords if isinstance(opt_func, partial) else {}).get("lr", 1e-3) if lr is None else lr
-        self.world = World()
+        self.world = current_world()
         self.recorder = Recorder(metrics)
         self._cbs: list[Callback] = [self.recorder, ProgressCallback(self._losses)]
         self._opt: Optimizer | None = None
         self._built_with: object = None  # None for an optimizer that the user made.
         self._loss_func, self._known = loss_func, dict[str, Any]()
         _check_types(dls, model)
-        self._model = uncompiled(model).to(device or _default_device(model, dls))
+        self._model = uncompiled(model).to(device or _default_device(model, dls, self.world))
         self._dls = dls.view(self)
         self.model = model
         self.add_cbs(cbs)
@@ -207,6 +212,24 @@ class Parts:
                 cb.switch(self._model)
             self._cbs.append(cb)
 
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Under torchrun: in this block the learner works as if this were the only process, and waits for no other."""
+        world, self.world = self.world, World()
+        try:
+            yield
+        finally:
+            self.world = world
+
+    def sync_batchnorm(self: Self) -> Self:
+        """Have BatchNorm take its statistics from the rows of all processes. With one process, nothing changes."""
+        if self.world.size > 1 and self.device.type != "cuda":
+            say("sync_batchnorm needs GPUs, so each process goes on normalizing by its own rows.")
+        elif self.world.size > 1:
+            with exact_weights(self._model):
+                synchronize(self._model)
+        return self
+
     def new_run(self, cbs: Callbacks = (), *, loss: bool = True, fitting: bool = False, eager: bool = False) -> Run:
         """The state for one call, with `cbs` beside the learner's own callbacks."""
         model, extra = self._model, as_callbacks(cbs)
@@ -253,8 +276,10 @@ def _holds_all(opt: Optimizer, model: nn.Module) -> bool:
     return set(masters(model)) <= set(optim.params_of(opt))
 
 
-def _default_device(model: nn.Module, dls: DataLoaders) -> torch.device:
+def _default_device(model: nn.Module, dls: DataLoaders, world: World) -> torch.device:
     """Where the user put the data or the model, or else the best there is."""
+    if world.size > 1 and dls.device != torch.device("cpu"):  # A script's `.cuda()` would put all on one GPU.
+        return own_device()
     if dls.device is not None or device_of(model).type != "cpu":
         return dls.device or device_of(model)
     return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")

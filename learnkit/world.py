@@ -1,5 +1,6 @@
 """The processes that train together. One process alone is a world that does nothing, so callers need no branches."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 from torch import Tensor
@@ -10,6 +11,8 @@ T = TypeVar("T")
 
 
 class World:
+    """`gather`, `largest` and `shard` must be called by every process."""
+
     rank, size = 0, 1
 
     def gather(self, value: T) -> list[T]:
@@ -17,8 +20,12 @@ class World:
         return [value]
 
     def largest(self, values: Tensor) -> Tensor:
-        """The elementwise maximum over the processes."""
+        """The elementwise maximum over the processes, for the host to read."""
         return values
+
+    def once(self, work: Callable[[], T]) -> T:
+        """The first process does `work`, such as writing a file. Any other that asks waits for the result."""
+        return work()
 
     def shard(self, dl: Loader, training: bool) -> Loader:
         """This process's part of a loader."""

@@ -183,3 +183,9 @@ def test_all_modules_finds_each_module_once():
     model = torch.nn.Sequential(shared, torch.nn.Sequential(shared, torch.nn.ReLU()))
     model.register_module("absent", None)
     assert sorted(map(id, private.all_modules(model))) == sorted(map(id, model.modules()))
+
+
+def test_unsaved_buffers_are_those_that_a_state_dict_leaves_out():
+    norm = torch.nn.BatchNorm1d(1)
+    norm.register_buffer("carry", torch.zeros(1), persistent=False)
+    assert private.unsaved_buffers(norm) == dict(norm.named_buffers()).keys() - norm.state_dict().keys() == {"carry"}

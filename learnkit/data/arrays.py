@@ -1,5 +1,6 @@
 """Tensors from the arrays and tables that users hold, with errors that name the column."""
 
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from learnkit.data.targets import Category, MultiCategory, Target, brief, check_labels
+from learnkit.distributed.group import current_group
 
 
 def column_names(table: Any) -> list[str] | None:
@@ -147,6 +149,8 @@ def split_rows(n: int, valid_pct: float, seed: int | None) -> tuple[Tensor, Tens
     n_valid = max(1, round(n * valid_pct)) if valid_pct else 0
     if n_valid >= n:
         raise ValueError(f"With {n} rows and valid_pct={valid_pct} none is left to train on.")
+    if seed is None and (group := current_group()) is not None:  # Every process must split alike.
+        seed = group.once(lambda: secrets.randbits(32))
     # numpy promises that this generator's stream never changes.
     order = torch.from_numpy(np.random.RandomState(seed).permutation(n))
     return order[n_valid:].sort().values, order[:n_valid].sort().values

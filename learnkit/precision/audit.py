@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from learnkit.notices import say
 from learnkit.precision.convert import DTYPES, INPUT, LAYOUT, exact_weights, precision_of, record
@@ -38,15 +38,15 @@ def audit(job: Job, batch: Batch, depth: Depth = "glance") -> Findings:
         set_pins(model, before)
         raise
     findings.pinned = {name: reason for name, reason in pins_of(model).items() if name not in before}
-    announce(job, findings.pinned)
+    announce(model, findings.pinned)
     return findings
 
 
-def announce(job: Job, pinned: dict[str, str]) -> None:
+def announce(model: nn.Module, pinned: dict[str, str]) -> None:
     if pinned:
-        names = [describe(job.model, name) for name in pinned]
+        names = [describe(model, name) for name in pinned]
         listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-        say(f"{precision_of(job.model)}: keeping {listed} in fp32, because {next(iter(pinned.values()))}.")
+        say(f"{precision_of(model)}: keeping {listed} in fp32, because {next(iter(pinned.values()))}.")
 
 
 def largest_whole_number(dtype: torch.dtype) -> float:

@@ -41,7 +41,7 @@ def plan_of(run: Run) -> State:
     chance = chance_of(run)
     try:
         shapes = {name: [_numbers(f(i / 16)) for i in range(17)] for name, f in schedules.items()}
-        samples = {"the training data": _sample(train), "the validation data": valid and _sample(valid)}
+        samples = {"the training data": sample_of(train), "the validation data": valid and sample_of(valid)}
     finally:
         put_chance(run, chance)
     hypers = {key: _once([_numbers(group.get(key)) for group in groups]) for key in run.opt.defaults}
@@ -117,7 +117,7 @@ def _once(values: list[Any]) -> Any:
     return values[0] if all(value == values[0] for value in values) else values
 
 
-def _sample(dl: Loader) -> list[float] | None:
+def sample_of(dl: Loader) -> list[float] | None:
     """Sums over a few items, which tell one split or fold from another. None for data that reads differently twice."""
     n = dl.n_items
     if not n or isinstance(dl.dataset, IterableDataset):
@@ -144,21 +144,21 @@ def differences(then: State, now: State) -> list[str]:
             found.append(f"{label} is {'new' if label in now['facts'] else 'gone'}")
         elif isinstance(old, dict) and isinstance(new, dict):
             # Only options that both have, since another version of torch has others.
-            changed = [key for key in old if key in new and not _close(old[key], new[key], 1e-9)]
+            changed = [key for key in old if key in new and not close(old[key], new[key], 1e-9)]
             owner = label if label.endswith("'s") else f"{label}:"
             found += [f"{owner} {key} was {old[key]} and is now {new[key]}" for key in changed]
-        elif not _close(old, new, 1e-9):
+        elif not close(old, new, 1e-9):
             found.append(f"{label} differs" if len(f"{old}{new}") > 120 else f"{label} was {old} and is now {new}")
     for label, old in then["samples"].items():
         # Another machine may decode and resize an image a little differently.
-        if not found and old and now["samples"][label] and not _close(old, now["samples"][label], 1e-3):
+        if not found and old and now["samples"][label] and not close(old, now["samples"][label], 1e-3):
             found.append(f"{label} holds other items (if it is split or made at random, seed that)")
     return found
 
 
-def _close(a: Any, b: Any, tolerance: float) -> bool:
+def close(a: Any, b: Any, tolerance: float) -> bool:
     if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(_close(x, y, tolerance) for x, y in zip(a, b, strict=True))
+        return len(a) == len(b) and all(close(x, y, tolerance) for x, y in zip(a, b, strict=True))
     if isinstance(a, float) and isinstance(b, float):
         return math.isclose(a, b, rel_tol=tolerance) or (math.isnan(a) and math.isnan(b))
     return bool(a == b)

@@ -1,0 +1,1 @@
+"""Several processes that train one model, as torchrun starts them. One process alone runs none of this."""

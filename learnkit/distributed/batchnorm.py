@@ -1,0 +1,38 @@
+"""BatchNorm over the rows of all processes."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import nn
+
+_STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+def synchronize(model: nn.Module) -> None:
+    """Put a `SyncBatchNorm` in the place of each BatchNorm layer, with the same parameters and buffers."""
+    convert, known = nn.SyncBatchNorm.convert_sync_batchnorm, _STOCK
+    if (timm := sys.modules.get("timm.layers")) is not None:  # torch's would drop the activation inside timm's layer.
+        convert, known = timm.convert_sync_batchnorm, (*known, timm.BatchNormAct2d)  # type: ignore[assignment]
+    norms = {name: m for name, m in model.named_modules(remove_duplicate=False) if name and isinstance(m, _STOCK)}
+    for name, norm in norms.items():
+        if type(norm) not in known:
+            raise TypeError(
+                f"'{name}' is a {type(norm).__name__}, whose own code a SyncBatchNorm would lose. "
+                "Derive that class from nn.SyncBatchNorm instead."
+            )
+    converted = {norm: convert(norm).train(norm.training) for norm in norms.values()}  # type: ignore[no-untyped-call]
+    for name, norm in norms.items():
+        model.set_submodule(name, converted[norm])
+
+
+@contextmanager
+def on_own_rows(model: nn.Module) -> Iterator[None]:
+    """Inside, a `SyncBatchNorm` that is training normalizes by this process's rows, and talks to no other."""
+    with ExitStack() as stack:
+        for norm in model.modules():
+            if isinstance(norm, nn.SyncBatchNorm) and norm.training:
+                for name, value in (("training", False), ("running_mean", None), ("running_var", None)):
+                    stack.callback(setattr, norm, name, getattr(norm, name))
+                    setattr(norm, name, value)
+        yield

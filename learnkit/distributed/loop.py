@@ -1,0 +1,236 @@
+"""The loop of one process among several. What is raised in one of them is raised in all, at the same event."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from learnkit import events
+from learnkit.data import Loader
+from learnkit.distributed import state
+from learnkit.distributed.gradients import Averager, leaves_of
+from learnkit.distributed.group import Group, forget_passing_on, was_passed_on
+from learnkit.distributed.processes import Processes
+from learnkit.events import EVENTS, CancelBackwardException, Run, Signal
+from learnkit.loop import Loop
+from learnkit.losses import counted_targets
+from learnkit.optim import params_of
+from learnkit.torch_private import edits
+
+# Where two processes raise different ones at once, the later in this list holds.
+SIGNALS = (
+    events.RetryBatchException,
+    events.CancelStepException,
+    events.CancelBatchException,
+    events.CancelValidException,
+    events.CancelTrainException,
+    events.CancelEpochException,
+    events.CancelFitException,
+)
+IN_A_BATCH = frozenset(EVENTS[EVENTS.index("before_batch") : EVENTS.index("batch_done") + 1])
+
+
+def loop_for(run: Run) -> Loop:
+    return SharedLoop(run, run.world.group) if isinstance(run.world, Processes) else Loop(run)
+
+
+class SharedLoop(Loop):
+    """The processes meet before each backward pass, and after each event at which one of them might go its own way.
+
+    Batches without training are each process's own affair, since their numbers may differ.
+    """
+
+    def __init__(self, run: Run, group: Group) -> None:
+        super().__init__(run)
+        self.group, self.nested = group, bool(group.task)
+        self.meetings = set(EVENTS) - IN_A_BATCH
+        self.fresh = True  # There were no gradients when this batch began.
+        self.averaging = False  # The wrapper is at work on this backward pass.
+        self.averaged = False
+
+    def fit(self) -> None:
+        run, group = self.run, self.group
+        with self._together("a fit"):
+            state.share_optimizer(run, group)
+            self.averager, self.loss_func = Averager(run, group), run.loss_func
+            self.buffers = state.buffers_of(run.model, statistics=False)
+            own = {event for event in IN_A_BATCH if not all(_raises_in_all(*hook) for hook in self.hooks[event])}
+            weighed = any(getattr(cb, "weighs_batches", False) for cb in run.cbs)
+            found = group.gather((own, bool(self.buffers)))
+            self.meetings.update(*(theirs for theirs, _ in found))
+            self.has_buffers, self.weighs = any(has for _, has in found), not weighed
+            run.read = partial(self._read, run.read)
+            try:
+                with state.own_chances(run.device, group):
+                    super().fit()
+            finally:
+                del self.averager
+
+    def infer(self, dl: Loader) -> None:
+        with self._together("a pass without training"):
+            super().infer(dl)
+
+    @contextmanager
+    def _together(self, task: str) -> Iterator[None]:
+        run, group = self.run, self.group
+        try:
+            with group.busy_with(task):
+                state.check_alike(run, group)
+                if not self.nested:  # In mid-fit the weights are alike, and may be an average that was swapped in.
+                    state.share_weights(run, group)
+                state.share_buffers(state.buffers_of(run.model), run.device, group)
+                yield
+        except Exception as error:
+            if not isinstance(error, Signal):
+                group.report(error)
+            if not self.nested:
+                forget_passing_on(error)
+            raise
+
+    def _read(self, read: Callable[[Run], Iterator[Any]], run: Run) -> Iterator[Any]:
+        if not run.training or read is not Run.read:
+            return read(run)
+        return run.dl.exact(run.iter, self.group.gather(run.dl.draw_seed())[0])
+
+    def _fire(self, event: str) -> None:
+        run = self.run
+        if event in IN_A_BATCH and not run.training:
+            return super()._fire(event)
+        if event in ("after_train", "after_fit"):
+            state.share_buffers(state.buffers_of(run.model), run.device, self.group)
+            state.mend_drift(run, self.group)
+        marks = self._marks() if event == "after_backward" and event in self.meetings else None
+        try:
+            super()._fire(event)
+        except CancelBackwardException:
+            if event == "before_backward":
+                self._before_backward(cancelled=True)
+            raise
+        except Signal as signal:
+            self._pass_on(signal)
+            raise
+        if event == "before_backward":
+            self._before_backward(cancelled=False)
+        elif event == "score_epoch":
+            run.record.update(self.group.gather(run.record)[0])
+        elif event in self.meetings:
+            self._meet(event, edited=marks is not None and marks != self._marks())
+
+    def _within(self, event: str, body: Callable[[], None]) -> None:
+        if event in IN_A_BATCH and not self.run.training:
+            return super()._within(event, body)
+
+        def entered() -> None:
+            self._meet(f"into {event}")
+            body()
+
+        try:
+            super()._within(event, entered if event in self.meetings else body)
+        except Signal as signal:
+            self._pass_on(signal)
+            raise
+        if event in self.meetings:
+            self._meet(event)
+
+    def _pass_on(self, signal: Signal) -> None:
+        for urgency, kind in enumerate(SIGNALS, 1):
+            if isinstance(signal, kind) and not was_passed_on(signal):
+                self.group.interrupt(kind(), urgency)
+
+    def _meet(self, event: str, edited: bool = False) -> None:
+        run = self.run
+        stop, edited = map(any, zip(*self.group.exchange(event, [bool(run.stop), edited]), strict=True))
+        run.stop, self.averaged = stop, self.averaged and not edited
+
+    def _marks(self) -> list[Any]:
+        """These change if a callback adds to the gradients, as by a backward pass of its own."""
+        return [p.grad is not None and (id(p.grad), edits(p.grad)) for p in params_of(self.run.opt)]
+
+    def _passes(self) -> None:
+        run = self.run
+        if run.training:
+            self.fresh = self.fresh or all(p.grad is None for p in params_of(run.opt))
+            if self.has_buffers:
+                state.share_buffers(self.buffers, run.device, self.group)
+        try:
+            super()._passes()
+        finally:
+            self.fresh = self.fresh and not run.training
+
+    def _forward_and_backward(self) -> None:
+        run = self.run
+        if not run.training:
+            return super()._forward_and_backward()
+        weight, self.averaged = run.loss_weight, False
+        try:
+            super()._forward_and_backward()
+            run.loss, self.averaged = self.mean_loss, self.averaging
+        except Exception:
+            if self.averaging:
+                self.averager.finish_failed_pass()
+            raise
+        finally:
+            run.loss_weight, self.averaging = weight, False
+
+    def _before_backward(self, cancelled: bool) -> None:
+        """Agree on how the gradients are to be averaged, and give each process's loss the say that its targets have."""
+        run, averager = self.run, self.averager
+        whole = run.will_step and self.fresh and not cancelled and not averager.sparse
+        leaves = leaves_of(run.loss) if whole else None
+        sums = _sums(self.loss_func)
+        count = torch.as_tensor(1 if sums else counted_targets(self.loss_func, run.xb, run.yb)).to(run.loss)
+        # The mean over no targets is NaN, but the other processes may have some.
+        loss = run.loss if count.is_cpu and count else run.loss.where(count > 0, 0.0)
+        own = torch.stack([count, count * loss.detach()])
+        flags = [run.will_step, cancelled, leaves is None, not (leaves and averager.wraps(leaves))]
+        rows = self.group.exchange("before_backward", flags + (own.tolist() if run.device.type == "cpu" else []))
+        stepping, cancelling, in_part, stale, *totals = map(sum, zip(*rows, strict=True))
+        run.will_step = bool(stepping)
+        if totals:
+            own = own.new_tensor(totals)
+        else:  # Reading them would make the host wait for the GPU.
+            own = own.to(run.device)
+            dist.all_reduce(own)
+        self.mean_loss = (own[1] if sums else own[1] / own[0]).to(loss.device)
+        if sums:
+            run.loss_weight = run.loss_weight * self.group.size
+        elif self.weighs:
+            run.loss_weight = run.loss_weight * (count * self.group.size / own[0]).nan_to_num(0.0)
+        run.loss = loss
+        if cancelling:
+            raise CancelBackwardException
+        if leaves is not None and not in_part and (not stale or averager.wrap(leaves)):
+            averager.expect(loss)
+            self.averaging = True
+
+    def _step(self) -> None:
+        self._average()
+        super()._step()
+
+    def _closure(self) -> Tensor:
+        loss = super()._closure()
+        self._average()
+        return loss
+
+    def _average(self) -> None:
+        if not self.averaged:
+            self.averager.average()
+            self.averaged = True
+
+    def _clear_gradients(self) -> None:
+        super()._clear_gradients()
+        self.fresh = True
+
+
+def _raises_in_all(cb: events.Callback, hook: Callable[[Run], Any]) -> bool:
+    """learnkit's own callbacks decide from values that every process has."""
+    return all(getattr(part, "__module__", "").startswith("learnkit.") for part in (type(cb), hook))
+
+
+def _sums(loss_func: Any) -> bool:
+    options = loss_func.keywords if isinstance(loss_func, partial) else getattr(loss_func, "__dict__", {})
+    return options.get("reduction") == "sum"

@@ -1,0 +1,192 @@
+"""Two processes take the steps that one would take on both their batches."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.backends.debugging import aot_eager
+from torch.utils.checkpoint import checkpoint
+
+from learnkit import Learner
+from learnkit.callbacks import EMA, GradientAccumulation, GradientClip, MixUp
+from tests.distributed.shared import (
+    SGD,
+    assert_alike,
+    assert_in_step,
+    everyone,
+    in_order,
+    late_all_reduces,
+    learner,
+    plain_torch,
+)
+from tests.helpers import at, batches, blobs, exact_state, mlp, switch
+
+TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 2e-2}
+
+
+def assert_as_plain_torch(model, x, y, precision="fp32", n_acc=16, loss_func=None, lr=0.05):
+    expected = plain_torch(model, batches(x, y, 2 * n_acc) * 2, loss_func, lr)
+    learn = switch(Learner(in_order(x, y, 16), model, loss_func or nn.CrossEntropyLoss(), SGD), precision)
+    learn.fit(2, lr, cbs=[GradientAccumulation(n_acc)] * (n_acc > 16))
+    torch.testing.assert_close(exact_state(learn), expected, atol=TOLERANCE[precision], rtol=0)
+    assert_in_step(learn)
+    return learn
+
+
+@pytest.mark.parametrize("n_acc", [16, 48])
+@pytest.mark.parametrize("precision", TOLERANCE)
+def test_two_batches_of_16_are_one_of_32(rank, precision, n_acc):
+    # The last batches have 4 rows in one process and 3 in the other.
+    assert_as_plain_torch(mlp(norm=False), *blobs(135), precision, n_acc)
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_shuffled_fit_is_that_of_one_process(rank, precision, accumulate):
+    def fit(learn, n_acc):
+        torch.manual_seed(1)
+        learn.fit_one_cycle(2, 0.01, cbs=[GradientClip(0.5), *[GradientAccumulation(n_acc)] * accumulate])
+
+    model = mlp(norm=False)
+    one, two = (learner(copy.deepcopy(model), precision, bs, opt_func=torch.optim.AdamW) for bs in (32, 16))
+    with one.alone():
+        fit(one, 64)
+    fit(two, 32)
+    close = partial(torch.testing.assert_close, atol=TOLERANCE[precision], rtol=0)
+    close(exact_state(two), exact_state(one))
+    close(two.recorder.losses, one.recorder.losses)
+    close(*([record | {"time": 0} for record in learn.recorder.history] for learn in (two, one)))
+    assert_in_step(two)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_step_is_averaged_once(rank, precision):
+    learn, local = learner(precision=precision), []
+    size = sum(p.numel() for p in learn.model.parameters())
+    look = at(after_backward=lambda run: local.append(len(set(everyone(float(run.params[0].grad.sum())))) > 1))
+    with late_all_reduces() as sizes:
+        learn.fit(1, cbs=look)
+    assert (sizes, local) == ([], [False] * 5)
+    with late_all_reduces() as sizes:
+        learn.fit(1, cbs=[look, GradientAccumulation(48)])
+    assert (sizes, local[5:]) == ([size] * 2, [True] * 5)
+
+
+@pytest.mark.parametrize("n_acc", [16, 32])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("kind", ["ignored", "all ignored in one", "weighted", "sum"])
+def test_each_target_has_the_same_say(rank, kind, precision, n_acc):
+    x, y = blobs(128)
+    if "ignored" in kind:
+        y[1:100:2] = -100  # Process 1 gets the odd rows.
+        y[1:100:16] = 0 if kind == "ignored" else -100
+    options = {"weighted": {"weight": torch.tensor([0.2, 1.0, 3.0])}, "sum": {"reduction": "sum"}}.get(kind, {})
+    lr = 0.001 if kind == "sum" else 0.05
+    learn = assert_as_plain_torch(mlp(norm=False), x, y, precision, n_acc, nn.CrossEntropyLoss(**options), lr)
+    assert not learn.recorder.skipped and torch.tensor(learn.recorder.losses).isfinite().all()
+
+
+class Routed(nn.Module):
+    """Rows with a large first feature take a layer that the others do not, and one layer is never used."""
+
+    def __init__(self):
+        super().__init__()
+        self.main, self.rare, self.unused = nn.Linear(8, 3), nn.Linear(8, 3), nn.Linear(8, 3)
+
+    def forward(self, x):
+        chosen = x[:, :1] > 6
+        return self.main(x) + self.rare(x) * chosen if chosen.any() else self.main(x)
+
+
+class Recomputed(nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.first, self.shared, self.last = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 3)
+        self.reentrant = reentrant
+
+    def forward(self, x):
+        return self.last(self.shared(checkpoint(self.shared, self.first(x).tanh(), use_reentrant=self.reentrant)))
+
+
+class Tied(nn.Module):
+    def __init__(self, sparse):
+        super().__init__()
+        self.table, self.last = nn.Embedding(12, 8, sparse=sparse), nn.Linear(8, 3)
+        self.turn = nn.Parameter(torch.ones(8, dtype=torch.complex64))
+
+    def forward(self, x):
+        x = self.table(x[:, :3].argmax(1)) + (x.float() * self.turn).real
+        return self.last(x) + self.last(x.flip(1))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("name", ["routed", "checkpointed", "reentrant", "tied", "sparse"])
+def test_models_that_a_plain_wrapper_refuses(rank, name, precision):
+    x, y = blobs(96)
+    x[[3, 64, 65], 0] = 7.0  # In one process, then in neither, then in both.
+    kinds = {"routed": Routed, "checkpointed": partial(Recomputed, False), "reentrant": partial(Recomputed, True)}
+    assert_as_plain_torch(kinds.get(name, partial(Tied, name == "sparse"))(), x, y, precision)
+
+
+def test_a_layer_that_is_never_used_costs_no_late_all_reduce(rank):
+    with late_all_reduces() as sizes:
+        learner(Routed(), "fp16").fit(1)
+    assert sizes == []
+
+
+def test_a_backward_pass_of_a_callback_counts(rank):
+    x, y = blobs(96)
+    again = at(after_backward=lambda run: F.cross_entropy(run.model(*run.xb), *run.yb).backward())
+    model = mlp(norm=False)
+    expected = plain_torch(model, batches(x, y, 32), lambda pred, y: 2 * F.cross_entropy(pred, y))
+    learn = Learner(in_order(x, y, 16), model, nn.CrossEntropyLoss(), SGD)
+    learn.fit(1, 0.05, cbs=again)
+    torch.testing.assert_close(exact_state(learn), expected, atol=1e-5, rtol=0)
+
+
+def test_lbfgs_sees_one_loss(rank):
+    model, opt = nn.Linear(8, 3), partial(torch.optim.LBFGS, max_iter=3, line_search_fn="strong_wolfe")
+    one, two = (Learner(in_order(*blobs(64), bs), copy.deepcopy(model), F.cross_entropy, opt) for bs in (64, 32))
+    with one.alone():
+        one.fit(1, 1.0)
+    two.fit(1, 1.0)
+    torch.testing.assert_close(exact_state(two), exact_state(one), atol=1e-4, rtol=0)
+    assert_in_step(two)
+
+
+def test_switching_and_unfreezing_between_fits(rank):
+    torch.manual_seed(rank)
+    learn = learner(mlp(), splitter=list, cbs=[EMA(), MixUp()])
+    for change in ("freeze", "to_fp16", "unfreeze", "to_bf16", "to_fp32", "freeze", "to_fp16"):
+        getattr(learn, change)()
+        before = everyone(exact_state(learn))[0]["0.0.weight"]
+        learn.fit(1)
+        assert_in_step(learn)
+        assert exact_state(learn)["0.0.weight"].equal(before) != learn.model[0][0].weight.requires_grad
+    assert_alike(learn.get_preds()[0].tolist())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_unfreezing_in_mid_fit(rank, precision):
+    learn = learner(precision=precision, splitter=list).freeze()
+    before = exact_state(learn)["0.0.weight"]
+    with late_all_reduces() as sizes:
+        learn.fit(2, cbs=at(after_epoch=lambda run: learn.unfreeze()))
+    assert not exact_state(learn)["0.0.weight"].equal(before) and not sizes
+    assert_in_step(learn)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_compiled_model(rank, precision):
+    model, graphs, (x, y) = mlp(norm=False), [], blobs(96)
+    expected = plain_torch(model, batches(x, y, 32))
+    learn = switch(Learner(in_order(x, y, 16), model, nn.CrossEntropyLoss(), SGD), precision)
+    learn.compile(backend=lambda graph, inputs: graphs.append(graph) or aot_eager(graph, inputs))
+    with late_all_reduces() as sizes:
+        learn.fit(1, 0.05)
+    torch.testing.assert_close(exact_state(learn), expected, atol=TOLERANCE[precision], rtol=0)
+    assert len(graphs) == 1 and not sizes
+    assert_in_step(learn)
