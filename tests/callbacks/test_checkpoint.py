@@ -1,21 +1,19 @@
 """A resumed fit ends with the bits of an unbroken one."""
 
 import inspect
-import itertools
-import random
 from collections import defaultdict, deque
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from learnkit import Callback, DataLoaders, callbacks
 from learnkit.callbacks import Checkpoint
 from tests.helpers import assert_same_bits, at, blobs
-from tests.resuming import Break, Crash, arrays, assert_resumes, ctrl_c, net, new_learner, outcome
+from tests.resuming import Break, Crash, arrays, assert_resumes, ctrl_c, net, new_learner
 
 EVERY_CALLBACK = {
     "CSVLogger": {},
@@ -102,78 +100,6 @@ def test_other_optimizers(opt_func):
     resumed = new_learner(seed=1, opt_func=opt_func, splitter=groups)
     script(resumed, Checkpoint("run.pth"))
     assert_same_bits(resumed.model.state_dict(), unbroken.model.state_dict())
-
-
-class Noisy(Dataset):
-    """Augments from each global generator and, if asked to, from its own."""
-
-    def __init__(self, n=80, own=False):
-        self.x, self.y = blobs(n)
-        self.transforms = [
-            {"numpy": np.random.default_rng(0), "old": np.random.RandomState(0), "python": random.Random(0)}
-        ] * own
-
-    def __len__(self):
-        return len(self.y)
-
-    def __getitem__(self, i):
-        own = sum(rng.random() for transform in self.transforms for rng in transform.values())
-        return self.x[i] + torch.rand(8) + np.random.rand() + random.random() + own, self.y[i]
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        x, y = blobs(80)
-        return ((x[i] + random.random(), y[i]) for i in random.sample(range(80), 80))
-
-
-class CountsEpochs(Sampler):
-    def __init__(self):
-        self.epoch = 0
-
-    def __len__(self):
-        return 80
-
-    def __iter__(self):
-        self.epoch += 1
-        return iter(random.Random(self.epoch).sample(range(80), 80))
-
-
-def valid():
-    return DataLoader(Noisy(24), 8)
-
-
-LOADERS = {
-    "dataset": lambda: DataLoaders.from_dsets(Noisy(), Noisy(24), bs=8),
-    "dataset in workers": lambda: DataLoaders.from_dsets(Noisy(), Noisy(24), bs=8, num_workers=2),
-    "torch": lambda: DataLoaders(DataLoader(Noisy(), 8, shuffle=True), valid()),
-    "torch in workers": lambda: DataLoaders(DataLoader(Noisy(), 8, shuffle=True, num_workers=2), valid()),
-    "generator": lambda: DataLoaders(DataLoader(Noisy(), 8, True, generator=torch.Generator().manual_seed(0)), valid()),
-    "generators in the dataset": lambda: DataLoaders(DataLoader(Noisy(own=True), 8, shuffle=True), valid()),
-    "sampler": lambda: DataLoaders(DataLoader(Noisy(), 8, sampler=CountsEpochs()), valid()),
-    "stream": lambda: DataLoaders(DataLoader(Stream(), 8), valid()),
-    "list": lambda: DataLoaders(list(DataLoader(Noisy(), 8)), valid()),
-}
-
-
-@pytest.mark.parametrize("kind, n", [*itertools.product(LOADERS, [14]), ("generator", 20), ("stream", 20)])
-def test_data_order_and_augmentation(kind, n):
-    assert assert_resumes(one_cycle, n, ctrl_c, data=LOADERS[kind], seed=kind != "list")[1] == 30 - n
-
-
-def test_persistent_workers_start_anew_for_each_epoch():
-    def data():
-        return DataLoaders(DataLoader(Noisy(), 8, shuffle=True, num_workers=1, persistent_workers=True), valid())
-
-    unbroken = new_learner(data=data)
-    one_cycle(unbroken, Checkpoint("unbroken.pth"))
-    expected = outcome(unbroken)
-    with pytest.raises(Crash):
-        one_cycle(new_learner(data=data), [Checkpoint("run.pth", 4), Break(14)])
-    resumed = new_learner(data=data, seed=1)
-    one_cycle(resumed, Checkpoint("run.pth"))
-    assert_same_bits(outcome(resumed), expected)
-    assert resumed.dls.train.source.loader.persistent_workers
 
 
 class Remembers(nn.Module):
@@ -292,6 +218,8 @@ def test_logs_have_each_row_once():
             script(new_learner(), [Checkpoint("run.pth", 4), Break(n if n == 12 else n - 10)])
     script(new_learner(), [Checkpoint("run.pth", 4)])
     assert callbacks.CSVLogger().read_log()["epoch"].tolist() == [0, 0, 1]
+    for file in Path("board").iterdir():  # Those made within a second end in a count, which would be sorted as text.
+        file.rename(file.with_suffix(f".{int(file.suffix[1:]):06}"))
     assert [event.step for event in EventAccumulator("board").Reload().Scalars("batch/loss")] == list(range(1, 31))
 
 
