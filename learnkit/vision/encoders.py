@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
 from difflib import get_close_matches
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import timm
 import torch
@@ -29,37 +28,45 @@ def check_architecture(arch: object) -> str:
     return arch
 
 
-def size_options(arch: str, size: Size) -> Iterator[tuple[dict[str, Any], Size | None]]:
-    """Ways to build `arch`, best first: timm's arguments, and the one size that the network then takes, if any."""
-    config = timm.models.get_pretrained_cfg(arch)
-    if config is None or not config.fixed_input_size:
-        yield {}, None
-    else:
-        yield {"dynamic_img_size": True, "dynamic_img_pad": True}, None
-        if max(size) <= 1024:
-            yield {"img_size": size}, size
-    if config is not None:
-        yield {}, config.input_size[1:]
+class Encoder(NamedTuple):
+    network: nn.Module
+    size: Size
+    """The size from which `create_encoder` builds this network again."""
+    fixed_size: Size | None
+    """The one size that it takes, if it is that strict."""
+    sample: Any
+    """Its output for a blank image."""
 
 
-def create_encoder(arch: str, size: Size, pretrained: Weights, **options: Any) -> tuple[nn.Module, Size | None, Any]:
-    """The network, the one size that it takes if it is that strict, and its output for a blank image."""
-    failures, small = [], (min(size[0], 256), min(size[1], 256))
-    for arguments, fixed in size_options(check_architecture(arch), size):
+def create_encoder(arch: str, size: Size, pretrained: Weights, **options: Any) -> Encoder:
+    config = timm.models.get_pretrained_cfg(check_architecture(arch))
+    native = config.input_size[1:] if config else (224, 224)
+    # Ways to build it, best first: timm's arguments, and the size that the network is then tied to.
+    strict = config is not None and config.fixed_input_size
+    ways: list[tuple[dict[str, Any], Size | None]] = [
+        ({"dynamic_img_size": True, "dynamic_img_pad": True} if strict else {}, None),
+        *([({"img_size": size} if strict else {}, size)] if max(size) <= 1024 else []),
+        ({}, native),
+    ]
+    awkward = min(size[0], 128) | 1, min(size[1], 128) | 1
+    failures = []
+    for arguments, fixed in ways:
         try:
             # A trial without the weights, so that a failed download is never mistaken for an unfit size.
-            encoder = timm.create_model(arch, pretrained=False, **arguments, **options)
+            network = timm.create_model(arch, pretrained=False, **arguments, **options)
             with torch.no_grad():
-                sample = encoder.eval()(torch.zeros(1, options["in_chans"], *(fixed or small)))
+                sample = network.eval()(torch.zeros(1, options["in_chans"], *(fixed or awkward)))
         except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
             failures.append(error)
             continue
-        if pretrained:
-            encoder = _with_weights(arch, pretrained, **arguments, **options)
-        return encoder.train(), fixed, sample
-    raise ValueError(f"timm's {arch} cannot be used here: {failures[-1]} Choose another architecture.") from failures[
-        -1
-    ]
+        try:
+            network = _with_weights(arch, pretrained, **arguments, **options) if pretrained else network
+        except RuntimeError as error:
+            if "size mismatch" in str(error) and "img_size" in arguments and size != native:  # As in an MLP-Mixer.
+                return create_encoder(arch, native, pretrained, **options)
+            raise
+        return Encoder(network.train(), size, fixed, sample)
+    raise ValueError(f"timm's {arch} cannot be used here ({failures[-1]}). Choose another.") from failures[-1]
 
 
 def _with_weights(arch: str, source: Weights, **arguments: Any) -> nn.Module:

@@ -24,7 +24,8 @@ class Classifier(nn.Module):
 
     def __init__(self, arch: str, n_in: int, n_out: int, size: Size, pretrained: Weights, scaled: bool = False) -> None:
         super().__init__()
-        self.encoder, self.fixed_size, sample = create_encoder(arch, size, pretrained, in_chans=n_in, num_classes=0)
+        encoder, size, self.fixed_size, sample = create_encoder(arch, size, pretrained, in_chans=n_in, num_classes=0)
+        self.encoder = encoder
         self.head = nn.Linear(sample.shape[1], n_out)
         self.scaled = scaled
         if scaled:  # So that the head learns amounts near 1, whether they are ages or prices.
@@ -42,7 +43,9 @@ class UNet(nn.Module):
 
     def __init__(self, arch: str, n_in: int, n_out: int, size: Size, pretrained: Weights) -> None:
         super().__init__()
-        encoder, self.fixed_size, sample = create_encoder(arch, size, pretrained, in_chans=n_in, features_only=True)
+        encoder, size, self.fixed_size, sample = create_encoder(
+            arch, size, pretrained, in_chans=n_in, features_only=True
+        )
         info: Any = encoder.feature_info
         self.channels_last = getattr(encoder, "output_fmt", None) == "NHWC" or any(
             level.shape[1] != channels for level, channels in zip(sample, info.channels(), strict=True)

@@ -112,6 +112,16 @@ def test_weights_from_a_file_start_frozen_and_leave_no_path_in_the_recipe(photos
     build_model(learn.model.recipe).load_state_dict(learn.model.state_dict())
 
 
+def test_weights_that_fit_only_their_own_size_are_used_at_it(photos):
+    source = timm.create_model("mixer_s32_224").eval()
+    save_file(source.state_dict(), "weights.safetensors")
+    model = vision_learner(ImageDataLoaders.from_folder(photos, size=64), "mixer_s32_224", "weights.safetensors").model
+    assert torch.equal(model.encoder.stem.proj.weight.cpu(), source.stem.proj.weight)
+    rebuilt, x = build_model(model.recipe), torch.rand(1, 3, 64, 64)
+    rebuilt.load_state_dict(model.state_dict())
+    assert torch.equal(rebuilt.eval()(x), model.cpu().eval()(x))
+
+
 def test_the_wrong_learner_for_the_data_names_the_right_one(photos, scenes):
     with pytest.raises(ValueError, match="Use vision_learner"):
         unet_learner(ImageDataLoaders.from_folder(photos), TINY, False)
@@ -175,6 +185,6 @@ def test_the_image_folder_example(photos, example):
 @pytest.mark.real_data
 @pytest.mark.pretrained
 def test_the_camvid_example(real_data, example):
-    printed = example("camvid.py", real_data("camvid.tar.gz"), "--size", 48, 64, "--epochs", 1)
+    printed = example("camvid.py", real_data("camvid.tar.gz"), "--size", 32, 48, "--epochs", 1)
     assert all(name in printed.split("0016E5_07959.jpg")[1] for name in ("sky", "building", "road"))
     assert load_image("camvid_results.png").std() > 0.1

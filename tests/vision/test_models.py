@@ -18,6 +18,7 @@ FAMILIES = [
     "swin_tiny_patch4_window7_224",
     "levit_128s",
     "test_mambaout",
+    "hrnet_w18_small",
 ]
 
 
