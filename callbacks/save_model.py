@@ -19,7 +19,7 @@ class SaveModelCallback(TrackerCallback):
     """Save the weights that were scored whenever `monitor` is the best so far, and put the best back at the end.
 
     fname: a name for `learn.load`.
-    every_epoch: save each epoch as `fname_0`, `fname_1` and so on instead, and leave the last weights in the model.
+    every_epoch: save each epoch, or each nth, as `fname_0`, `fname_1` and so on instead, and put nothing back.
     at_end: save only once, after the last epoch, whatever its score.
     with_opt: save the optimizer's state too. See `TrackerCallback` for the other options.
     """
@@ -30,7 +30,7 @@ class SaveModelCallback(TrackerCallback):
         comp: Callable[[float, float], Any] | None = None,
         min_delta: float = 0.0,
         fname: str | Path = "model",
-        every_epoch: bool = False,
+        every_epoch: bool | int = False,
         at_end: bool = False,
         with_opt: bool = False,
         reset_on_fit: bool = True,
@@ -69,7 +69,8 @@ class SaveModelCallback(TrackerCallback):
 
     def judge(self, run: Run, improved: bool) -> None:
         if self.every_epoch:
-            self._save(run, self._file.with_stem(f"{self._file.stem}_{run.epoch}"))
+            if run.epoch % self.every_epoch == 0:
+                self._save(run, self._file.with_stem(f"{self._file.stem}_{run.epoch}"))
         elif improved and not self.at_end:
             self.best_epoch = run.epoch
             self._save(run, self._file, keep=True)

@@ -23,11 +23,8 @@ class ParamScheduler(Callback):
     A name is a key of the optimizer's groups, or "mom" (momentum, or Adam's first beta) or "wd".
     """
 
-    def __init__(self, schedules: Mapping[str, Schedule]) -> None:
-        self.schedules = dict(schedules)
-        for name, schedule in self.schedules.items():
-            if not callable(schedule):
-                raise TypeError(f"The schedule for {name!r} must be a function of the progress, not {schedule!r}.")
+    def __init__(self, schedules: Mapping[str, Schedule | Sequence[Schedule]]) -> None:
+        self.schedules = {name: _as_one(name, schedule) for name, schedule in schedules.items()}
 
     def around_run(self, run: Run) -> Iterator[None]:
         if not run.fitting:
@@ -67,6 +64,14 @@ class SecondStage(Callback):
     def around_fit(self, run: Run) -> Iterator[None]:
         run.second_stage = True
         yield
+
+
+def _as_one(name: str, schedule: Schedule | Sequence[Schedule]) -> Schedule:
+    if callable(schedule):
+        return schedule
+    if not isinstance(schedule, Sequence) or not all(map(callable, schedule)):
+        raise TypeError(f"The schedule for {name!r} must be a function, or one for each group, not {schedule!r}.")
+    return lambda progress: [part(progress) for part in schedule]
 
 
 def _key(opt: Optimizer, name: str) -> str:

@@ -93,7 +93,11 @@ def test_fine_tune_checks_its_arguments_before_the_first_stage():
 def test_any_hyper_parameter_follows_its_schedule_and_goes_back():
     learn, eps, decays, betas = ten_batches(splitter=list), [], [], []
     before = [{**group, "params": None} for group in learn.opt.param_groups]
-    schedules = {"eps": lambda t: [1e-8, 1e-3 + t], "wd": SchedLin(0, 1), "betas": lambda t: (0.5, 0.6 + t / 10)}
+    schedules = {
+        "eps": [SchedNo(1e-8), lambda t: 1e-3 + t],
+        "wd": SchedLin(0, 1),
+        "betas": lambda t: (0.5, 0.6 + t / 10),
+    }
     learn.fit(
         1, cbs=[ParamScheduler(schedules), watch("eps", eps), watch("weight_decay", decays), watch("betas", betas)]
     )

@@ -107,10 +107,13 @@ def test_a_file_from_another_run_is_never_loaded():
     assert_same_bits(exact_state(learn), states[0])
 
 
-@pytest.mark.parametrize(("option", "saved"), [("every_epoch", {"m_0": 0, "m_1": 1}), ("at_end", {"m": 1})])
+@pytest.mark.parametrize(
+    ("option", "saved"),
+    [({"every_epoch": True}, {"m_0": 0, "m_1": 1}), ({"every_epoch": 2}, {"m_0": 0}), ({"at_end": True}, {"m": 1})],
+)
 def test_saving_whatever_the_score(option, saved):
     learn = Learner(DataLoaders(batches(*blobs())), mlp())
-    states = fit(learn, [1, 2], SaveModelCallback(fname="m", with_opt=True, **{option: True}))
+    states = fit(learn, [1, 2], SaveModelCallback(fname="m", with_opt=True, **option))
     assert_same_bits(exact_state(learn), states[1])
     assert {file.stem for file in Path("models").iterdir()} == set(saved)
     for name, epoch in saved.items():
