@@ -1,0 +1,151 @@
+"""learnkit's targets on a CPU, each measured through the Learner at its defaults, on one thread.
+
+    python benchmarks/cpu_targets.py [--images FOLDER] [--only loop predict] [--precision bf16]
+
+It needs the `bench` extra for the rows that name a peer, and else the `vision` extra.
+"""
+
+from functools import partial
+from pathlib import Path
+
+import memory
+import overheads
+from memory import CPU
+from models import WORKLOADS, label
+from report import Targets, command_line, describe_machine, positive, ratio
+from trainers import Setup, installed
+from workers import Workers, race
+
+MODELS = ("resnet18", "unet", "alexnet", "wide_resnet", "resnet50", "transformer", "lstm")
+RECORDED_BYTES = 5 * 32 + 32 * 8  # The recorder's five Python numbers a step, and the shuffled order of 32 items.
+
+
+def loop(table, workers, args):
+    found = workers["own"].call(overheads.loop_overhead, args.steps // 2, 6 * args.rounds)
+    for verb, value, limit in zip(("fit", "fit_one_cycle"), found, (1.15, 1.2), strict=True):
+        table.add(f"`{verb}` over a hand-written loop: MLP 32-64-10, batch 32, SGD", value, "at most", limit)
+
+
+def step(table, workers, args):
+    full, half = Setup("learnkit"), Setup("learnkit", args.precision)
+    for name in args.models or MODELS:
+        timings = race(workers, [full, half], name, args.size, CPU, args.rounds)
+        measure = f"{args.precision} step over fp32 step: {label(name, args.size)}"
+        table.add(measure, timings[half].over(timings[full]), "at most", 1.6 if name == "lstm" else 1.2)
+
+
+def saved(table, workers, args):
+    def share(name):
+        half, full = (
+            workers["own"].call(memory.saved_for_backward, p, name, args.size) for p in (args.precision, "fp32")
+        )
+        return half / full
+
+    for name in args.models or MODELS:
+        measure = f"Bytes saved for backward, {args.precision} over fp32: {label(name, args.size)}"
+        table.measure(measure, partial(share, name), "at most", 0.55)
+
+
+def peak(table, workers, args):
+    def per_parameter(precision, name):
+        peak, parameters = workers["own"].call(memory.fit_peak, Setup("learnkit", precision), name, "tiny", CPU)
+        return peak / parameters
+
+    for name in args.models or ("wide_mlp", "resnet18", "alexnet"):
+        measure = f"Peak bytes per trained parameter, AdamW, {args.precision}: {label(name, 'tiny')}"
+        table.measure(measure, partial(per_parameter, args.precision, name), "at most", 18.2)
+
+
+def reads(table, workers, args):
+    for precision, limit in (("fp32", 0), (args.precision, 1)):
+        count = partial(workers["own"].call, overheads.host_reads, precision)
+        table.measure(f"Host reads per step, {precision}", count, "at most", limit)
+
+
+def images(table, workers, args):
+    measure = "fastai's {} epoch from image files over learnkit's"
+    if args.images is None or not installed("fastai"):
+        return table.add(
+            measure.format("first"), "missing: " + ("fastai" if args.images else "--images"), "at least", 1.5
+        )
+    with Workers(threads=None) as defaults:
+        epochs = [
+            [
+                defaults[name].call(overheads.image_epochs, name, args.images.resolve(), 32)
+                for name in ("fastai", "learnkit")
+            ]
+            for _ in range((args.rounds + 1) // 2)
+        ]
+    for i, which in enumerate(("first", "second")):
+        theirs, ours = ([seconds[i] for seconds in library] for library in zip(*epochs, strict=True))
+        table.add(measure.format(which), ratio(theirs, ours), "at least", 1.5)
+
+
+def predict(table, workers, args):
+    for name in args.models or ("mlp", "resnet18"):
+        for precision in ("fp32", args.precision):
+            extra = partial(
+                workers["own"].call, overheads.predict_overhead, precision, name, args.size, 10 * args.rounds
+            )
+            table.measure(f"`predict` beyond preprocessing and forward: {name}, {precision}", extra, "under", 1, " ms")
+
+
+def imports(table, workers, args):
+    seconds = partial(overheads.import_seconds, rounds=(args.rounds + 1) // 2)
+    table.add("`import learnkit`, beyond torch", seconds("learnkit"), "under", 0.15, " s")
+    for peer, module in (("fastai", "fastai.basics"), ("lightning", "lightning")):
+        table.add(
+            f"`import {module}`, beyond torch", seconds(module, rounds=1) if installed(peer) else "missing", unit=" s"
+        )
+
+
+def growth(table, workers, args):
+    for verb, precision in (
+        ("fit", "fp32"),
+        ("fit", args.precision),
+        ("validate", args.precision),
+        ("get_preds", "fp32"),
+    ):
+        seconds, size = workers["own"].call(overheads.growth, precision, verb, args.steps // 4, (args.rounds + 1) // 2)
+        table.add(f"Time for ten times the items: `{verb}`, {precision}", seconds, "at most", 11)
+        if verb != "get_preds":  # Which returns numbers for each item.
+            table.add(f"Peak bytes for each further batch: `{verb}`, {precision}", size, "at most", RECORDED_BYTES)
+
+
+def audit(table, workers, args):
+    for name in args.models or ("mlp", "convnet", "transformer"):
+        size = "tiny" if name == "transformer" else args.size
+        share = partial(workers["own"].call, overheads.audits_share, args.precision, name, size, args.steps)
+        table.measure(f"The audits' share of {args.steps:,} steps: {label(name, size)}", share, "under", 2, "%")
+    for name in args.models or ("resnet18", "unet", "transformer"):
+        rise = partial(workers["own"].call, memory.audit_over_step, args.precision, name, args.size)
+        table.measure(f"An audit's peak memory over a step's: {label(name, args.size)}", rise, "at most", 1)
+
+
+PARTS = {part.__name__: part for part in (loop, step, saved, peak, reads, images, predict, imports, growth, audit)}
+
+
+def main():
+    parser = command_line(__doc__)
+    parser.add_argument("--images", type=Path, metavar="FOLDER", help="holds train/<class> and valid/<class>")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, help="instead of each part's own")
+    parser.add_argument("--precision", choices=["fp16", "bf16"], default="fp16")
+    parser.add_argument("--size", choices=["tiny", "small", "cpu"], default="cpu", help="of the batches")
+    parser.add_argument("--rounds", type=positive, default=5)
+    parser.add_argument("--steps", type=positive, default=1000, help="of the audited run; others are in proportion")
+    args = parser.parse_args()
+    if args.steps < 4:
+        parser.error("--steps must be at least 4")
+    if args.images and not args.images.is_dir():
+        parser.error(f"{args.images} is not a folder; unpack the images first")
+    describe_machine(CPU, 1)
+    table = Targets("Targets on a CPU")
+    with Workers() as workers:
+        for name in args.only:
+            PARTS[name](table, workers, args)
+    table.finish()
+
+
+if __name__ == "__main__":
+    main()
