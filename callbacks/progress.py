@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from learnkit.events import Callback, Run
+from learnkit.notices import without_math
 
 REDRAW = 0.2  # Seconds.
 
@@ -142,7 +143,7 @@ class _Notebook(_Log):
 
     def _draw(self) -> None:
         display = sys.modules["IPython.display"]
-        content = display.HTML(self.table + (self.shown.progress if self.shown else ""))
+        content = display.HTML(without_math(self.table + (self.shown.progress if self.shown else "")))
         if self.handle is None:
             self.handle = display.display(content, display_id=True)
         else:

@@ -35,3 +35,8 @@ def add_context(error: BaseException, where: str) -> None:
         error.args = (f"{error.args[0]}\n{where}",)
     else:
         vars(error).setdefault("__notes__", []).append(where)
+
+
+def without_math(page: str) -> str:
+    """HTML in which a notebook does not typeset what stands between dollar signs."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{page}</div>'

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from learnkit.calls import ModelCall
+from learnkit.notices import without_math
 from learnkit.precision.audit import audit
 from learnkit.precision.convert import INPUT, NAMES, device_of, exact_weights, masters, precision_of, record
 from learnkit.precision.forward import half_scope
@@ -65,7 +66,7 @@ class Summary:
             body = "".join(row(cells, head, "td") for cells in rows)
             tables.append(f"<table><thead>{row(head, head, 'th')}</thead><tbody>{body}</tbody></table>")
         title, *notes = (f"<p>{html.escape(text)}</p>" for text in (self.title, *self.notes))
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join([title, *tables, *notes])}</div>'
+        return without_math("".join([title, *tables, *notes]))
 
 
 def summarize(model: nn.Module, call: ModelCall, batch: Batch, opt: Optimizer | None, audits: bool) -> Summary:

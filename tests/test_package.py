@@ -1,0 +1,73 @@
+"""learnkit as it is installed, away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+USER_SCRIPT = """
+import sys
+sys.modules.update(dict.fromkeys(["timm", "torchvision", "sklearn", "onnx", "tensorboard", "pandas"]))
+
+import callbacks, torch, learnkit, learnkit.callbacks
+assert callbacks.OWNER == "the user"
+assert learnkit.callbacks.__file__.startswith(sys.argv[1])
+assert not {"matplotlib", "fastprogress", "safetensors"} & sys.modules.keys(), "import learnkit must stay light"
+
+x = torch.randn(256, 4)
+dls = learnkit.DataLoaders.from_arrays(x, (x[:, 0] > 0).long())
+learn = learnkit.Learner(dls, torch.nn.Linear(4, 2), metrics=learnkit.accuracy).to_fp16()
+learn.fit(10, 0.1)
+assert learn.model.weight.dtype == torch.float16 and learn.validate()["accuracy"] > 0.9
+try:
+    import learnkit.vision
+except ImportError as error:
+    print(error)
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """What a clone holds of the package, so that no build writes into the checkout."""
+    copy = tmp_path / "clone"
+    for folder in ("learnkit", "callbacks"):
+        shutil.copytree(ROOT / folder, copy / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / file, copy)
+    return copy
+
+
+def from_wheel(source):
+    run(sys.executable, "-m", "build", source)  # Makes the wheel from the sdist, and so tests both.
+    return next(source.glob("dist/*.whl"))
+
+
+def from_git(source):
+    for step in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", *step, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("requirement", [from_wheel, from_git])
+def test_an_installed_copy_is_complete_and_trains_in_fp16(requirement, source, tmp_path):
+    site = tmp_path / "site"
+    expected = {path.relative_to(source) for path in source.glob("learnkit/**/*.py")}
+    expected |= {"learnkit" / path.relative_to(source) for path in source.glob("callbacks/**/*.py")}
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement(source))
+    assert {path.relative_to(site) for path in site.rglob("*.py")} == expected
+    assert (site / "learnkit/py.typed").exists()
+
+    (tmp_path / "callbacks.py").write_text("OWNER = 'the user'")
+    (tmp_path / "train.py").write_text(USER_SCRIPT)
+    assert '".[vision]"' in run(sys.executable, "train.py", site, env={**os.environ, "PYTHONPATH": str(site)})
