@@ -202,7 +202,7 @@ class Learner(Parts):
         return summarize(self.model, run.call, self._sample(sys.maxsize), self._opt, audits)
 
     def benchmark(self, steps: int = 10, precisions: Iterable[Precision] = ("fp32", "fp16", "bf16")) -> Benchmark:
-        """The time and the peak memory of a training step in each precision. The learner is left as it was."""
+        """Print the time and the peak memory of a training step in each precision. The learner is left as it was."""
         return benchmark(self, steps, precisions)
 
     def validate(self, dl: Iterable[Any] | None = None, cbs: Callbacks = ()) -> dict[str, float]:
