@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from learnkit.ctrl_c import at_safe_points, safe_point
 from learnkit.data import Loader, split_batch
 from learnkit.events import (
     EVENTS,
@@ -40,6 +41,7 @@ class Loop:
         self.hooks = {event: hooks(run.cbs, event) for event in EVENTS}
         self.dtype = exact_dtype(run.model)
 
+    @at_safe_points()
     def fit(self) -> None:
         run = self.run
         train = run.world.shard(run.dls.train, training=True)
@@ -53,6 +55,7 @@ class Loop:
             self._clear_gradients()
             run.model.eval()
 
+    @at_safe_points()
     def infer(self, dl: Loader) -> None:
         """One pass without training. The model's modules are left in the modes they had."""
         with in_mode(self.run.model, training=False), suppress(CancelEpochException, CancelFitException):
@@ -122,6 +125,7 @@ class Loop:
             run.xb, run.yb = self._split(batch, labelled)
             self._batch()
             run.iter += 1
+            safe_point()
         if run.iter == 0 and run.world.size == 1:
             role = "training " if run.training else "validation " if run.fitting else ""
             raise ValueError(f"The {role}loader gave no batches. Check its data, and drop_last against the batch size.")

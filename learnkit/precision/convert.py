@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from learnkit.ctrl_c import at_safe_points
 from learnkit.notices import say
 from learnkit.precision.forward import HALVES, HalfForward
 from learnkit.precision.pair import Pair
@@ -112,6 +113,7 @@ def precision_of(model: nn.Module) -> Precision:
     return NAMES.get(max(sizes, key=sizes.__getitem__, default=torch.float32), "fp32")
 
 
+@at_safe_points()
 def set_precision(model: nn.Module, precision: Precision) -> None:
     """Switch `model` in place. Called with the precision it has, this takes in edits and new layers."""
     if precision not in DTYPES:
@@ -147,13 +149,14 @@ def exact_weights(model: nn.Module) -> Iterator[None]:
     if root.released:
         yield
         return
-    pairs = _release(model)
-    try:
-        root.released = True
-        yield
-    finally:
-        root.released = False
-        _install(model, dtype, pairs)
+    with at_safe_points():
+        pairs = _release(model)
+        try:
+            root.released = True
+            yield
+        finally:
+            root.released = False
+            _install(model, dtype, pairs)
 
 
 def pairs_of(model: nn.Module) -> list[Pair]:

@@ -48,6 +48,7 @@ class Gradients:
     def end(self) -> None:
         self.held = {}
         self.drop()
+        self.adopt_edits()
         for pair in self.pairs:
             pair.in_training = False
             pair.park()
@@ -152,9 +153,15 @@ class OptimizerLink:
     def _before_step(self, *call: Any) -> None:
         if not (pairs := self.gradients.pairs):
             return
-        if self.managed is not None:
+        if self.managed is None:
+            self._collect_by_hand(pairs)
+        else:
             self.gradients.adopt_edits()
-            return
+        for pair in pairs:
+            if pair.master.grad is not None:
+                pair.trust_master()
+
+    def _collect_by_hand(self, pairs: list[Pair]) -> None:
         for pair in pairs:
             pair.adopt()
             if pair.shares_grad:

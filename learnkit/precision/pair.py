@@ -32,6 +32,10 @@ class Pair:
     def note_edits(self) -> None:
         self.seen = edits(self.master), edits(self.half)
 
+    def trust_master(self) -> None:
+        """Count the master as edited. A fused step leaves no mark, and may be cut off before the half is refreshed."""
+        self.seen = -1, self.seen[1]
+
     @property
     def edited(self) -> bool:
         return self.seen != (edits(self.master), edits(self.half))
