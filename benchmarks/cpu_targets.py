@@ -52,8 +52,9 @@ def peak(table, workers, args):
         return peak / parameters
 
     for name in args.models or ("wide_mlp", "resnet18", "alexnet"):
-        measure = f"Peak bytes per trained parameter, AdamW, {args.precision}: {label(name, 'tiny')}"
-        table.measure(measure, partial(per_parameter, args.precision, name), "at most", 18.2)
+        measure = f"Peak bytes per trained parameter, AdamW: {label(name, 'tiny')}"
+        table.measure(f"{measure}, fp32", partial(per_parameter, "fp32", name))
+        table.measure(f"{measure}, {args.precision}", partial(per_parameter, args.precision, name), "at most", 18.2)
 
 
 def reads(table, workers, args):

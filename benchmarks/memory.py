@@ -22,7 +22,7 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each st
 def tensor_memory(device=CPU):
     """Yields `found`, which gets the `peak` of the block's allocations, and what is `left` of them at its end.
 
-    On a CPU, `found.rise(label)` is the peak of the last `record_function(label)` block inside.
+    On a CPU, `found.rise(label)` is the largest rise within the last `record_function(label)` block inside.
     """
     found = SimpleNamespace()
     if device.type == "cuda":
@@ -38,7 +38,8 @@ def tensor_memory(device=CPU):
 
     def rise(label):
         span = [event for event in events if event.name() == label][-1]
-        return max(accumulate(size for time, size in changes if span.start_ns() <= time <= span.end_ns()))
+        levels = list(accumulate((size for at, size in changes if span.start_ns() <= at <= span.end_ns()), initial=0))
+        return max(level - lowest for level, lowest in zip(levels, accumulate(levels, min), strict=True))
 
     levels = list(accumulate((size for _, size in changes), initial=0))
     found.peak, found.left, found.rise = max(levels), levels[-1], rise

@@ -68,7 +68,7 @@ def images(*sizes):
 
 WORKLOADS = {
     "mlp": Workload(lambda size: mlp(32, 64, CLASSES), ((32, 32),) * 4),
-    "wide_mlp": Workload(lambda size: mlp(*[1024] * 6, CLASSES), ((2, 1024), (2, 1024), (512, 1024), (4096, 1024))),
+    "wide_mlp": Workload(lambda size: mlp(*[1024] * 13, CLASSES), ((2, 1024), (2, 1024), (512, 1024), (4096, 1024))),
     "convnet": Workload(lambda size: convnet(), images((4, 16), (16, 32), (64, 32), (512, 32))),
     "alexnet": Workload(partial(from_torchvision, "alexnet"), images((2, 64), (8, 128), (32, 224), (128, 224))),
     "wide_resnet": Workload(

@@ -1,13 +1,12 @@
 """Train for a few steps in each precision, note their time and memory, and undo it all."""
 
-import html
 import time
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from numbers import Integral
-from statistics import median
+from statistics import median, median_high
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from learnkit import optim
 from learnkit.callbacks import MixedPrecision
 from learnkit.distributed.loop import loop_for
 from learnkit.events import Callback, CancelEpochException, CancelFitException, Run
-from learnkit.notices import quietly
+from learnkit.notices import quietly, say
 from learnkit.parts import Parts
 from learnkit.precision import NonFiniteError, Precision, masters, pins_of, precision_of, set_precision
 from learnkit.precision.convert import DTYPES, record
@@ -28,6 +27,7 @@ from learnkit.tree import count_rows, tensors
 from learnkit.undo import undone
 
 WARM_UP = 3  # The audit, the optimizer's state and any compiling fall into these steps.
+WATCHED = 2  # Steps whose memory is counted. One of them may be an epoch's short last batch.
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Measured:
 
 
 class Benchmark(dict[str, Measured]):
-    """What was measured, by precision. It shows as a table."""
+    """What was measured, by precision."""
 
     device: torch.device
 
@@ -62,7 +62,7 @@ class Benchmark(dict[str, Measured]):
         return table
 
     def _caption(self) -> str:
-        text = f"Training steps on {self.device}. Data is the wait for batches; the last two columns are over fp32's."
+        text = f"Training steps on {self.device}. Data is the wait for batches; time and memory are over fp32's."
         lacking = [name for name in self if name != "fp32" and not has_cpu_arithmetic(DTYPES[name])]  # type: ignore[index]
         if self.device.type == "cpu" and lacking:
             text += f"\nThis CPU has no {' or '.join(lacking)} arithmetic: half precision can save memory, not time."
@@ -77,13 +77,8 @@ class Benchmark(dict[str, Measured]):
         ]
         return "\n".join([*lines, self._caption()])
 
-    def _repr_html_(self) -> str:
-        def row(cells: list[str], tag: str) -> str:
-            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-        head, *rows = self._cells()
-        table = f"<table><thead>{row(head, 'th')}</thead><tbody>{''.join(row(r, 'td') for r in rows)}</tbody></table>"
-        return f'<div class="tex2jax_ignore mathjax_ignore">{table}<p>{self._caption()}</p></div>'
+    def _ipython_display_(self) -> None:
+        """`benchmark` has printed it, so at the end of a cell it would show twice. `print` shows it again."""
 
 
 def benchmark(learn: Parts, steps: int, precisions: Precision | Iterable[Precision]) -> Benchmark:
@@ -102,13 +97,14 @@ def benchmark(learn: Parts, steps: int, precisions: Precision | Iterable[Precisi
         try:
             with undone(run), quietly(), _switched(learn, precision):
                 optim.set_hypers(run.opt, learn.lr, learn.wd)
-                run.trial, run.n_epochs, run.cbs = True, WARM_UP + steps + 1, [stopwatch, *learn.cbs]
+                run.trial, run.n_epochs, run.cbs = True, WARM_UP + steps + WATCHED, [stopwatch, *learn.cbs]
                 loop_for(run).fit()
                 found[precision] = stopwatch.result(len(pins_of(run.model)) if precision != "fp32" else 0)
         except (RuntimeError, MemoryError, NonFiniteError) as error:
             if not foreign and not is_out_of_memory(error):
                 raise
             found[precision] = Measured(failed=f"{type(error).__name__}: {error}".splitlines()[0][:200])
+    say(repr(found))
     return found
 
 
@@ -129,20 +125,21 @@ def _switched(learn: Parts, precision: Precision) -> Iterator[None]:
 
 
 class _Stopwatch(Callback):
-    """Times whole optimizer steps, and then watches the memory of one more."""
+    """Times whole optimizer steps, and then watches the memory of further ones."""
 
     def __init__(self, steps: int) -> None:
         self.steps, self.done = steps, 0
         self.timings: list[tuple[float, float, int]] = []
         self.seconds = self.waited = 0.0
-        self.rows = self.skipped = self.held = self.rise = 0
-        self.watch = ExitStack()
+        self.rows = self.skipped = self.peak = 0
+        self.watch, self.watching = ExitStack(), False
 
     def result(self, pins: int) -> Measured:
-        if not self.held or not self.timings:
+        if not self.watching:
             raise ValueError("A callback cancelled the fit before there were steps to measure. Remove it for now.")
-        seconds, waited, rows = map(median, zip(*self.timings, strict=True))
-        return Measured(seconds, waited, self.held + self.rise, int(rows), pins, self.skipped)
+        usual = median_high(rows for *_, rows in self.timings)
+        seconds, waited, rows = map(median, zip(*(step for step in self.timings if step[2] >= usual), strict=True))
+        return Measured(seconds, waited, self.peak, int(rows), pins, self.skipped)
 
     def around_run(self, run: Run) -> Iterator[None]:
         with self.watch:
@@ -152,9 +149,9 @@ class _Stopwatch(Callback):
         self.last = time.perf_counter()
 
     def before_batch(self, run: Run) -> None:
-        if self.done == WARM_UP + self.steps and not self.held:
-            self.held = _bytes_held(run)
-            self.watch.enter_context(self._cuda_peak(run.device) if run.device.type == "cuda" else self._tensor_peak())
+        if self.done == WARM_UP + self.steps and not self.watching:
+            self.watching = True
+            self.watch.enter_context((self._cuda_peak if run.device.type == "cuda" else self._tensor_peak)(run))
         self.waited += self._lap(run.device)
         self.rows += count_rows(run.xb)
 
@@ -171,9 +168,9 @@ class _Stopwatch(Callback):
         raise CancelEpochException
 
     def _step_done(self) -> None:
-        if self.held:
+        if self.done + 1 == WARM_UP + self.steps + WATCHED:
             raise CancelFitException
-        if self.done >= WARM_UP:
+        if self.done >= WARM_UP and not self.watching:
             self.timings.append((self.seconds, self.waited, self.rows))
         self.done, self.seconds, self.waited, self.rows = self.done + 1, 0.0, 0.0, 0
 
@@ -184,16 +181,15 @@ class _Stopwatch(Callback):
         return self.last - before
 
     @contextmanager
-    def _cuda_peak(self, device: torch.device) -> Iterator[None]:
-        torch.cuda.reset_peak_memory_stats(device)
-        start = torch.cuda.memory_allocated(device)
+    def _cuda_peak(self, run: Run) -> Iterator[None]:
+        torch.cuda.reset_peak_memory_stats(run.device)
         yield
-        self.rise = torch.cuda.max_memory_allocated(device) - start
+        self.peak = torch.cuda.max_memory_allocated(run.device)
 
     @contextmanager
-    def _tensor_peak(self) -> Iterator[None]:
+    def _tensor_peak(self, run: Run) -> Iterator[None]:
         """Only CUDA's allocator keeps a peak, so elsewhere count what each op returns for as long as it lives."""
-        alive: dict[int, int] = {}
+        alive = {0: _bytes_held(run)}
 
         def note(args: Any, result: Any) -> None:
             given = {id(storage) for storage in _storages(args)}
@@ -201,7 +197,7 @@ class _Stopwatch(Callback):
                 if id(storage) not in given and id(storage) not in alive:
                     alive[id(storage)] = storage.nbytes()
                     weakref.finalize(storage, alive.pop, id(storage)).atexit = False
-                    self.rise = max(self.rise, sum(alive.values()))
+                    self.peak = max(self.peak, sum(alive.values()))
 
         with torch.compiler.set_stance("force_eager"), watching_results(note):
             yield

@@ -189,3 +189,11 @@ def test_unsaved_buffers_are_those_that_a_state_dict_leaves_out():
     norm = torch.nn.BatchNorm1d(1)
     norm.register_buffer("carry", torch.zeros(1), persistent=False)
     assert private.unsaved_buffers(norm) == dict(norm.named_buffers()).keys() - norm.state_dict().keys() == {"carry"}
+
+
+def test_results_are_watched_in_backward_too():
+    w, results = torch.ones(3, requires_grad=True), []
+    loss = (w * torch.tensor([1.0, 2.0, 3.0])).sum()
+    with private.watching_results(lambda args, result: results.append(result)):
+        loss.backward()
+    assert any(torch.equal(result, w.grad) for result in results)
