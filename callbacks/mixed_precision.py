@@ -24,6 +24,7 @@ from learnkit.precision.pins import Selector, keep_in_fp32, pins_of, set_pins
 from learnkit.precision.scaler import LossScaler, new_scaler
 from learnkit.precision.snapshot import Snapshot
 from learnkit.precision.trace import Job, is_out_of_memory
+from learnkit.torch_private import all_modules
 from learnkit.tree import cast_floats, tensors
 
 
@@ -74,7 +75,7 @@ class MixedPrecision(Callback):
             stack.enter_context(half_scope(run.device.type, self.dtype, backward=run.fitting))
             stack.callback(setattr, self, "_snapshot", self._snapshot)  # A callback may predict in mid-fit.
             # Outside training, torch's own layers keep no state.
-            kept = (m for m in run.model.modules() if run.fitting or not type(m).__module__.startswith("torch."))
+            kept = (m for m in all_modules(run.model) if run.fitting or not type(m).__module__.startswith("torch."))
             self._snapshot = Snapshot(kept)
             if run.fitting:
                 stack.enter_context(self._training(run))
@@ -190,29 +191,28 @@ class MixedPrecision(Callback):
 
     def _check_gradients(self, run: Run, edited: list[Tensor | bool]) -> None:
         """One read from the device tells whether the batch counts."""
-        alarms = torch.zeros(5, device=run.device)
-        self._gradients.collect(run.loss_scale, alarms[0])
-        alarms[1] = ~run.loss.detach().isfinite()
-        if self._input_peaks:
-            peak = torch.stack(self._input_peaks).abs().max()
-            alarms[2] = (peak > largest_whole_number(self.dtype)) & (peak < math.inf)
-        if found := [flag.to(run.device) for flag in edited if isinstance(flag, Tensor)]:
-            alarms[3] = torch.stack(found).any()
-        if run.world.size > 1 and self._agreed_at != Record.installs:
-            alarms[4] = 1
+        alarm, peaks = torch.zeros((), device=run.device), self._input_peaks
+        self._gradients.collect(run.loss_scale, alarm)
+        edits = [flag.to(run.device) for flag in edited if isinstance(flag, Tensor)]
+        overflow, loss, *rest = torch.stack([alarm, run.loss.detach(), *peaks, *edits]).tolist()
+        sizes = [abs(value) for value in rest[: len(peaks)]]
+        large_input = all(map(math.isfinite, sizes)) and max(sizes, default=0) > largest_whole_number(self.dtype)
+        new_pins = run.world.size > 1 and self._agreed_at != Record.installs
+        alarms = overflow, not math.isfinite(loss), large_input, any(rest[len(peaks) :]), new_pins
         try:
-            overflow, bad_loss, large_input, unmarked_edit, new_pins = run.world.largest(alarms).tolist()
+            everywhere = run.world.gather(alarms)
         except RetryBatchException:  # Another process's backward pass raised, and pins have mended that.
             self._snapshot.restore()
             raise
+        overflow, bad_loss, large_input, unmarked_edit, new_pins = map(any, zip(*everywhere, strict=True))
         if new_pins:
             self._agree(run, Findings())
-        self._edits_through_data |= bool(unmarked_edit)
+        self._edits_through_data |= unmarked_edit
         if overflow or bad_loss or large_input:
             self._gradients.drop()
             self._gradients.set_aside()
             self._snapshot.restore()
-            self._recover(run, bool(bad_loss), bool(large_input))
+            self._recover(run, bad_loss, large_input)
         self.lost.in_a_row = 0
         if run.will_step:
             self.scaler.accept()

@@ -189,4 +189,4 @@ def save(
 ) -> Path:
     """`save_state` under a name, by the first process alone."""
     path = file_for(name, folder)
-    return world.once(lambda: save_state(path, model, opt, cbs, vocab=vocab))
+    return world.once(f"save {name}", lambda: save_state(path, model, opt, cbs, vocab=vocab))

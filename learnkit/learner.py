@@ -265,7 +265,7 @@ class Learner(Parts):
         precision: None is the learner's. A half export is audited on the first batch of `dl` or the validation data.
         """
         with self.as_predicted():
-            return self.world.once(lambda: export(self, file, precision, dl))
+            return export(self, file, precision, dl)
 
     def export_onnx(
         self,
@@ -281,7 +281,7 @@ class Learner(Parts):
         precision and dl are as for `export`. dynamic_axes: further axes of the inputs that may vary in length.
         """
         with self.as_predicted():
-            return self.world.once(lambda: export_onnx(self, file, precision, dl, act, tuple(dynamic_axes)))
+            return export_onnx(self, file, precision, dl, act, tuple(dynamic_axes))
 
     def loader(self, dl: Iterable[Any] | None = None) -> Loader:
         """`dl` as one of this learner's loaders, or the validation loader."""

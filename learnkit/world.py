@@ -23,8 +23,8 @@ class World:
         """The elementwise maximum over the processes, for the host to read."""
         return values
 
-    def once(self, work: Callable[[], T]) -> T:
-        """The first process does `work`, such as writing a file. Any other that asks waits for the result."""
+    def once(self, name: str, work: Callable[[], T]) -> T:
+        """The first process does `work`, such as writing a file. Any other that asks for `name` waits for it."""
         return work()
 
     def shard(self, dl: Loader, training: bool) -> Loader:

@@ -150,7 +150,7 @@ def split_rows(n: int, valid_pct: float, seed: int | None) -> tuple[Tensor, Tens
     if n_valid >= n:
         raise ValueError(f"With {n} rows and valid_pct={valid_pct} none is left to train on.")
     if seed is None and (group := current_group()) is not None:  # Every process must split alike.
-        seed = group.once(lambda: secrets.randbits(32))
+        seed = group.once("split", lambda: secrets.randbits(32))
     # numpy promises that this generator's stream never changes.
     order = torch.from_numpy(np.random.RandomState(seed).permutation(n))
     return order[n_valid:].sort().values, order[:n_valid].sort().values

@@ -11,11 +11,11 @@ import pickle
 import sys
 import traceback
 import uuid
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -25,7 +25,7 @@ from learnkit.tree import map_tensors
 
 T = TypeVar("T")
 
-WIDTH = 8  # The numbers that one exchange can carry.
+FIRST_BYTES = 512  # A longer message takes a second round.
 PATIENCE = timedelta(seconds=30)  # How long a process that has failed waits to tell the others, before it just ends.
 FAILED = 1000  # The urgency of an error.
 
@@ -39,6 +39,16 @@ class ProcessError(RuntimeError):
     """Another process of the job has failed, has ended, or is doing something else."""
 
 
+class Message(NamedTuple):
+    urgency: int  # Above 0, the value is an exception.
+    task: str
+    topic: str
+    value: Any
+
+    def place(self) -> str:
+        return (f"in {self.task}" if self.task else "outside a fit") + f" (at {self.topic})" * bool(self.topic)
+
+
 class Group:
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -47,8 +57,9 @@ class Group:
         self.task = ""  # What the process is busy with.
         self.lost = False
         self._talk: Any = dist.new_group(backend="gloo", timeout=self.timeout)
-        self._exchanges = self._solos = 0
-        self._job = self.gather(uuid.uuid4().hex)[0]  # A job that torchrun starts again has the same store.
+        self._exchanges = 0
+        self._chores: Counter[str] = Counter()  # Calls of `once` since the last exchange.
+        self._job = self.first(uuid.uuid4().hex)  # A job that torchrun starts again has the same store.
 
     @contextmanager
     def busy_with(self, task: str) -> Iterator[None]:
@@ -58,42 +69,36 @@ class Group:
         finally:
             self.task = outer
 
-    def exchange(self, topic: str, numbers: Sequence[float] = ()) -> list[list[float]]:
-        """Every process's `numbers`, by rank. Raises what another process has passed to `interrupt`."""
-        rows = self._exchange(0, topic, numbers)
-        if any(row[0] for row in rows):
-            self._raise_most_urgent(rows, None)
-        if len({row[1] for row in rows}) > 1:
-            places = self._collect(f"in {self.task}" if self.task else "outside a fit")
-            other = next(rank for rank, row in enumerate(rows) if row[1] != rows[0][1])
-            raise passed_on(
-                ProcessError(
-                    f"The processes are out of step: process 0 is {places[0]}, and process {other} is "
-                    f"{'elsewhere ' * (places[0] == places[other])}{places[other]}. {SAME_CALLS}"
-                )
-            )
-        return [row[2 : 2 + len(numbers)] for row in rows]
+    def gather(self, value: T, topic: str = "") -> list[T]:
+        """Every process's `value`, by rank, with its tensors on the CPU. Raises what another passes to `interrupt`."""
+        messages = self._exchange(Message(0, self.task, topic, map_tensors(Tensor.cpu, value)))
+        _raise_most_urgent(messages)
+        for rank, message in enumerate(messages):
+            if (message.task, message.topic) != (messages[0].task, messages[0].topic):
+                places = f"process 0 is {messages[0].place()}, and process {rank} is {message.place()}"
+                raise passed_on(ProcessError(f"The processes are out of step: {places}. {SAME_CALLS}"))
+        return [message.value for message in messages]
 
-    def gather(self, value: T) -> list[T]:
-        """Every process's `value`, by rank, with its tensors on the CPU."""
-        data = pickle.dumps(map_tensors(Tensor.cpu, value))
-        return self._unpickled(data, self.exchange("gather", [len(data)]))
+    def first(self, value: T, topic: str = "") -> T:
+        """The first process's `value`."""
+        theirs: T = self.gather(None if self.rank else value, topic)[0]  # type: ignore[assignment]
+        return theirs if self.rank else value
 
-    def interrupt(self, signal: Exception, urgency: int) -> NoReturn:
+    def interrupt(self, signal: Exception, urgency: int) -> None:
         """Raise `signal` in every process, unless another has something more urgent."""
-        self._raise_most_urgent(self._exchange(urgency, "", ()), signal)
+        _raise_most_urgent(self._exchange(Message(urgency, self.task, "", signal)))
 
     def report(self, error: Exception) -> None:
         """Have the others raise too. Those that wait on a GPU cannot hear it, and learn of it when this one ends."""
         if not was_passed_on(error) and not self.lost:
             with suppress(ProcessError):
-                self._raise_most_urgent(self._exchange(FAILED, "", (), PATIENCE), self._failure(error))
+                self._exchange(Message(FAILED, self.task, "", self._failure(error)), PATIENCE)
             passed_on(error)
 
-    def once(self, work: Callable[[], T]) -> T:
+    def once(self, name: str, work: Callable[[], T]) -> T:
         """The first process does `work`. Any other that asks waits for its result; the first waits for none."""
-        self._solos += 1
-        store, key = self._talk.get_group_store(), f"{self._job}/{self._exchanges}/{self._solos}"
+        self._chores[name] += 1
+        store, key = self._talk.get_group_store(), f"{self._job}/{self._exchanges}/{name}/{self._chores[name]}"
         if self.rank:
             store.wait([key], self.timeout)
             result, failure = pickle.loads(store.get(key))
@@ -113,28 +118,20 @@ class Group:
         trace = "".join(traceback.format_exception(error)).rstrip()
         return ProcessError(f"Process {self.rank} failed with {type(error).__name__}: {error}\n\n{trace}")
 
-    def _exchange(
-        self, urgency: int, topic: str, numbers: Sequence[float], timeout: timedelta | None = None
-    ) -> list[list[float]]:
-        self._exchanges, self._solos = self._exchanges + 1, 0
-        own = [urgency, zlib.crc32(f"{self.task}/{topic}".encode()), *numbers, *[0] * (WIDTH - len(numbers))]
-        return [row.tolist() for row in self._all(torch.tensor(own, dtype=torch.float64, device="cpu"), timeout)]
+    def _exchange(self, message: Message, timeout: timedelta | None = None) -> list[Message]:
+        data = pickle.dumps(tuple(message))
+        self._exchanges += 1
+        self._chores.clear()
+        data = len(data).to_bytes(8, "little") + data
+        parts = self._swap(data[:FIRST_BYTES], FIRST_BYTES, timeout)
+        if (rest := max(int.from_bytes(part[:8], "little") for part in parts) + 8 - FIRST_BYTES) > 0:
+            parts = [a + b for a, b in zip(parts, self._swap(data[FIRST_BYTES:], rest, None), strict=True)]
+        return [Message(*pickle.loads(part[8:])) for part in parts]  # Pickle stops at its own end mark.
 
-    def _raise_most_urgent(self, rows: list[list[float]], own: Exception | None) -> NoReturn:
-        urgencies = [row[0] for row in rows]
-        raise passed_on(self._collect(own)[urgencies.index(max(urgencies))]) from None
-
-    def _collect(self, value: Any) -> list[Any]:
-        data = pickle.dumps(value)
-        return self._unpickled(data, [size.tolist() for size in self._all(torch.tensor([len(data)], device="cpu"))])
-
-    def _unpickled(self, data: bytes, sizes: list[list[float]]) -> list[Any]:
-        padded = bytearray(data.ljust(int(max(sizes)[0])))  # Pickle stops at its own end mark.
-        return [pickle.loads(part.numpy()) for part in self._all(torch.frombuffer(padded, dtype=torch.uint8))]  # type: ignore[arg-type]
-
-    def _all(self, own: Tensor, timeout: timedelta | None = None) -> list[Tensor]:
+    def _swap(self, data: bytes, size: int, timeout: timedelta | None) -> list[bytes]:
         if self.lost:
             raise ProcessError("This process has lost contact with the others, and cannot work with them again.")
+        own = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
         parts = [torch.empty_like(own) for _ in range(self.size)]
         try:
             self._talk.allgather(parts, own, timeout=timeout or self.timeout).wait()
@@ -145,7 +142,12 @@ class Group:
                 f"{self.timeout.total_seconds():g} s (LEARNKIT_TIMEOUT). If it failed, its own output has the error. "
                 f"{SAME_CALLS}"
             ) from error
-        return parts
+        return [part.numpy().tobytes() for part in parts]
+
+
+def _raise_most_urgent(messages: list[Message]) -> None:
+    if (message := max(messages, key=lambda message: message.urgency)).urgency:
+        raise passed_on(message.value) from None
 
 
 def passed_on(error: Exception) -> Exception:

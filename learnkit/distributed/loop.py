@@ -81,7 +81,7 @@ class SharedLoop(Loop):
             with group.busy_with(task):
                 state.check_alike(run, group)
                 if not self.nested:  # In mid-fit the weights are alike, and may be an average that was swapped in.
-                    state.share_weights(run, group)
+                    state.share_weights(run)
                 state.share_buffers(state.buffers_of(run.model), run.device, group)
                 yield
         except Exception as error:
@@ -94,7 +94,7 @@ class SharedLoop(Loop):
     def _read(self, read: Callable[[Run], Iterator[Any]], run: Run) -> Iterator[Any]:
         if not run.training or read is not Run.read:
             return read(run)
-        return run.dl.exact(run.iter, self.group.gather(run.dl.draw_seed())[0])
+        return run.dl.exact(run.iter, self.group.first(run.dl.draw_seed(), "the start of an epoch"))
 
     def _fire(self, event: str) -> None:
         run = self.run
@@ -116,7 +116,7 @@ class SharedLoop(Loop):
         if event == "before_backward":
             self._before_backward(cancelled=False)
         elif event == "score_epoch":
-            run.record.update(self.group.gather(run.record)[0])
+            run.record.update(self.group.first(run.record, event))
         elif event in self.meetings:
             self._meet(event, edited=marks is not None and marks != self._marks())
 
@@ -143,7 +143,7 @@ class SharedLoop(Loop):
 
     def _meet(self, event: str, edited: bool = False) -> None:
         run = self.run
-        stop, edited = map(any, zip(*self.group.exchange(event, [bool(run.stop), edited]), strict=True))
+        stop, edited = map(any, zip(*self.group.gather([bool(run.stop), edited], event), strict=True))
         run.stop, self.averaged = stop, self.averaged and not edited
 
     def _marks(self) -> list[Any]:
@@ -186,8 +186,8 @@ class SharedLoop(Loop):
         # The mean over no targets is NaN, but the other processes may have some.
         loss = run.loss if count.is_cpu and count else run.loss.where(count > 0, 0.0)
         own = torch.stack([count, count * loss.detach()])
-        flags = [run.will_step, cancelled, leaves is None, not (leaves and averager.wraps(leaves))]
-        rows = self.group.exchange("before_backward", flags + (own.tolist() if run.device.type == "cpu" else []))
+        flags = [bool(run.will_step), cancelled, leaves is None, not (leaves and averager.wraps(leaves))]
+        rows = self.group.gather(flags + (own.tolist() if run.device.type == "cpu" else []), "before_backward")
         stepping, cancelling, in_part, stale, *totals = map(sum, zip(*rows, strict=True))
         run.will_step = bool(stepping)
         if totals:

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from learnkit.data import Loader
-from learnkit.distributed.group import WIDTH, Group, current_group
+from learnkit.distributed.group import Group, current_group
 from learnkit.saving.plan import close, sample_of
-from learnkit.tree import map_tensors
 from learnkit.world import World
 
 T = TypeVar("T")
@@ -28,13 +27,10 @@ class Processes(World):
         return self.group.gather(value)
 
     def largest(self, values: Tensor) -> Tensor:
-        if values.numel() > WIDTH:
-            return torch.stack(self.gather(values)).amax(0)
-        rows = self.group.exchange("largest", values.flatten().tolist())
-        return torch.tensor(rows, dtype=torch.float64, device="cpu").amax(0).to(values.dtype).view(values.shape)
+        return torch.tensor(self.gather(values.tolist()), dtype=values.dtype, device="cpu").amax(0)
 
-    def once(self, work: Callable[[], T]) -> T:
-        return self.group.once(work)
+    def once(self, name: str, work: Callable[[], T]) -> T:
+        return self.group.once(name, work)
 
     def shard(self, dl: Loader, training: bool) -> Loader:
         with self.group.busy_with("a fit" if training else "a pass without training"):
@@ -50,8 +46,8 @@ class Processes(World):
             dataset = dataset.dataset
         sizes = [len(subset) for subset in subsets], len(dl.generators())
         own = [subset.indices for subset in subsets], [generator.get_state() for generator in dl.generators()]
-        first_sizes, first = self.gather((sizes, None if self.rank else map_tensors(Tensor.clone, own)))[0]
-        if self.rank and first_sizes == sizes and first is not None:
+        first_sizes, first = self.group.first((sizes, own), "the split")
+        if self.rank and first_sizes == sizes:
             for subset, indices in zip(subsets, first[0], strict=True):
                 subset.indices = indices
             for generator, state in zip(dl.generators(), first[1], strict=True):
@@ -61,7 +57,7 @@ class Processes(World):
         sample = None
         with suppress(ValueError):  # Items cannot be picked out of some ready-made batches.
             sample = sample_of(dl)
-        (sizes, sample), *others = self.gather(((dl.n_items, dl.n_batches, dl.bs), sample))
+        (sizes, sample), *others = self.group.gather(((dl.n_items, dl.n_batches, dl.bs), sample), "the data")
         for rank, (their_sizes, theirs) in enumerate(others, 1):
             if their_sizes != sizes:
                 told = [f"{n} items in {batches} batches of {bs}" for n, batches, bs in (sizes, their_sizes)]

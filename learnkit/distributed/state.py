@@ -31,7 +31,7 @@ def check_alike(run: Run, group: Group) -> None:
     if run.fitting:
         facts |= {"the number of epochs": run.n_epochs, "the number of trained parameters": len(run.params)}
         facts |= {"the optimizer": type(run.opt).__name__}
-    first, *others = group.gather(facts)
+    first, *others = group.gather(facts, "the start")
     for rank, theirs in enumerate(others, 1):
         if label := next((label for label in first | theirs if first.get(label) != theirs.get(label)), None):
             raise ValueError(
@@ -40,17 +40,17 @@ def check_alike(run: Run, group: Group) -> None:
             )
 
 
-def share_weights(run: Run, group: Group) -> None:
+def share_weights(run: Run) -> None:
     with exact_weights(run.model):
         params = [*run.model.parameters(), *(params_of(run.opt) if run.fitting else ())]
-        _broadcast(dict.fromkeys(p for p in params if not nn.parameter.is_lazy(p)), run.device, group)
+        _broadcast(dict.fromkeys(p for p in params if not nn.parameter.is_lazy(p)), run.device)
 
 
 def share_optimizer(run: Run, group: Group) -> None:
     """It differs after a `load` or a fit in one process alone."""
     if len(set(group.gather(_checksum(tensors(list(run.opt.state.values())))))) > 1:
-        state = group.gather(None if group.rank else run.opt.state_dict())[0]
-        if group.rank and state is not None:
+        state = group.first(run.opt.state_dict())
+        if group.rank:
             run.opt.load_state_dict(state)
 
 
@@ -63,7 +63,7 @@ def mend_drift(run: Run, group: Group) -> None:
                 "way in each.",
                 stacklevel=2,
             )
-        share_weights(run, group)
+        share_weights(run)
 
 
 def buffers_of(model: nn.Module, statistics: bool = True) -> list[Place]:
@@ -80,16 +80,16 @@ def buffers_of(model: nn.Module, statistics: bool = True) -> list[Place]:
 def share_buffers(places: list[Place], device: torch.device, group: Group) -> None:
     found = [getattr(module, name) for module, name in places]
     plain = all(type(t) is Tensor and t.layout == torch.strided and 0 not in t.stride() for t in found)
-    rows = group.exchange("buffers", [plain, hash(tuple((t.shape, t.itemsize) for t in found if plain)) % 2**50])
-    if plain and all(row == rows[0] for row in rows):
-        return _broadcast(found, device, group)
-    first = group.gather([] if group.rank else found)[0]
+    layouts = group.gather(hash(tuple((t.shape, t.itemsize) for t in found)) if plain else None, "the buffers")
+    if plain and len(set(layouts)) == 1:
+        return _broadcast(found, device)
+    first = group.first(found)
     if group.rank and len(first) == len(places):
         for (module, name), value in zip(places, first, strict=True):
             own_buffers(module)[name] = value if value is None else value.to(device)
 
 
-def _broadcast(found: Iterable[Tensor], device: torch.device, group: Group) -> None:
+def _broadcast(found: Iterable[Tensor], device: torch.device) -> None:
     # Through `.data`, so that a graph which saved the tensor does not see an edit.
     with torch.inference_mode():
         for flat in flattened([t.data for t in found if t.layout == torch.strided and t.numel()], device):
@@ -109,8 +109,7 @@ def own_chances(device: torch.device, group: Group) -> Iterator[None]:
     Generators that were alike before are alike afterwards, so that a seeded script goes on to make the same data.
     """
     before = random_state(device)
-    first = group.gather(None if group.rank else before)[0]
-    assert first is not None
+    first = group.first(before)
     alike = [kind for kind in before if _same(before[kind], first[kind])]
     if group.rank:
         seed = mix(draw_seed(), group.rank)
@@ -122,8 +121,7 @@ def own_chances(device: torch.device, group: Group) -> Iterator[None]:
                 torch.cuda.manual_seed(mix(seed, 3))
     yield
     after = random_state(device)
-    first = group.gather(None if group.rank else after)[0]
-    assert first is not None
+    first = group.first(after)
     set_random_state(after | {kind: first[kind] for kind in alike}, device)
 
 

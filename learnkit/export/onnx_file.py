@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from learnkit.atomic import atomic_write
-from learnkit.checkpoint import together
 from learnkit.export import fingerprint
 from learnkit.export.audited import Audited, audited
 from learnkit.export.items import PARTS, data_to_json
@@ -60,10 +59,12 @@ def export_onnx(
         notes = {"target": about["target"], "preprocess": about["preprocess"], "pins": list(subject.pins)}
         content = onnx_graph.finish(model, *_halved_and_pinned(pipeline, subject), {"learnkit": json.dumps(notes)})
     _check(content, trials, precision)
-    with together(learn.world):
-        if learn.world.rank == 0:
-            with atomic_write(path) as temporary:
-                temporary.write_bytes(content)
+
+    def write() -> None:
+        with atomic_write(path) as temporary:
+            temporary.write_bytes(content)
+
+    learn.world.once(f"export {file}", write)
     lost = [f"the {PARTS[key]} {name}" for key, name in about["not_stored"].items() if key in _BEFORE_THE_GRAPH]
     if lost := lost + [f"the callback {name}" for name in own_callbacks(learn)]:
         warnings.warn(f"{path.name} lacks {' and '.join(lost)}. The program that runs it must do that.", stacklevel=3)

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from learnkit.checkpoint import together
 from learnkit.events import hooks
 from learnkit.export import container, fingerprint, recipes, weights
 from learnkit.export.audited import Audited, audited
@@ -30,9 +29,7 @@ def export(learn: Parts, file: str | os.PathLike[str], precision: Precision | No
     with audited(learn, precision or learn.precision, dl) as subject:
         stored, about_model = _model(subject, input_shapes(learn, subject))
     description |= about_model
-    with together(learn.world):
-        if learn.world.rank == 0:
-            container.write(path, stored, description)
+    learn.world.once(f"export {file}", lambda: container.write(path, stored, description))
     if lost := _not_stored(learn, description):
         warnings.warn(f"{path.name} holds no code, so it lacks {'; '.join(lost)}.", stacklevel=3)
     return path

@@ -1,5 +1,6 @@
 """Real processes on 127.0.0.1. Run as a program, this is one of them, and runs the tests that it is sent."""
 
+import faulthandler
 import importlib
 import os
 import pickle
@@ -16,7 +17,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-TIMEOUT = 240
+TIMEOUT = 150
 
 
 def free_port():
@@ -93,7 +94,11 @@ class Job:
                 if failure:
                     failures.append(f"Process {self.pipes.index(pipe)}: {failure}")
                     deadline = min(deadline, time.monotonic() + 3)
-        return "\n".join(failures + [f"Process {self.pipes.index(pipe)} did not finish." for pipe in waiting])
+        for rank in map(self.pipes.index, waiting):
+            self.processes[rank].send_signal(signal.SIGUSR1)
+            time.sleep(1)
+            failures.append(f"Process {rank} did not finish:\n{self.logs[rank].read_text()[-3000:]}")
+        return "\n".join(failures)
 
     def close(self):
         for pipe, process in zip(self.pipes, self.processes, strict=True):
@@ -106,6 +111,7 @@ def serve(pipe):
     import numpy as np
     import torch
 
+    faulthandler.register(signal.SIGUSR1)
     while True:
         module, name, arguments, folder = pickle.loads(pipe.recv_bytes())
         os.chdir(folder)

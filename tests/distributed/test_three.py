@@ -1,0 +1,32 @@
+"""With more than two processes, the order in which gradients are added shows in the last bit."""
+
+import pytest
+import torch
+from torch import nn
+
+from learnkit import Learner, ProcessError
+from learnkit.callbacks import Checkpoint
+from tests.distributed.shared import SGD, assert_in_step, in_order, plain_torch
+from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, throw
+
+PROCESSES = 3
+
+
+def test_three_processes_match_one_and_resume_exactly(rank):
+    def new_learner():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 600), nn.Tanh(), nn.Linear(600, 600), nn.Tanh(), nn.Linear(600, 3))
+        return Learner(in_order(*blobs(118), 8), model, nn.CrossEntropyLoss(), SGD, 0.01)
+
+    learn = new_learner()
+    expected = plain_torch(learn.model, batches(*blobs(118), 24), lr=0.01)
+    learn.fit(1)
+    torch.testing.assert_close(exact_state(learn), expected, atol=1e-5, rtol=0)
+    assert_in_step(learn)
+
+    cut = at(after_pred=throw(KeyError, lambda run: rank == run.iter == 2))
+    with pytest.raises(KeyError if rank == 2 else ProcessError):
+        new_learner().fit(1, cbs=[Checkpoint("run.pth", every=1), cut])
+    resumed = new_learner()
+    resumed.fit(1, cbs=Checkpoint("run.pth", every=1))
+    assert_same_bits(exact_state(resumed), exact_state(learn))
