@@ -5,10 +5,11 @@ python benchmarks/loaders.py
 
 import resource
 import sys
-import time
 from collections import deque
+from statistics import median
 
 import torch
+from report import heading, interleaved, row
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -33,10 +34,11 @@ def peak_mb():
 
 
 def memory():
+    heading("An interpretation's memory", "masks of 96 × 128", "peak of the process")
     for n in (200, 2000):
         learn = Learner(DataLoaders.from_dsets(Scenes(n), Scenes(n), bs=8), nn.Conv2d(3, 12, 1), device="cpu")
         SegmentationInterpretation.from_learner(learn)
-        print(f"peak memory after interpreting {n} masks of 96 × 128: {peak_mb():.0f} MB")
+        row(f"{n:,}", f"{peak_mb():.0f} MB")
 
 
 def speed():
@@ -53,14 +55,9 @@ def speed():
     }
     jobs = {name: (lambda dl=dl: deque(dl, 0)) for name, dl in loaders.items()}
     jobs["item_batch"] = lambda: [normalized.item_batch(x[0].numpy()) for _ in ready]
-    best = dict.fromkeys(jobs, float("inf"))
-    for _ in range(ROUNDS):
-        for name, job in jobs.items():
-            start = time.process_time()
-            job()
-            best[name] = min(best[name], time.process_time() - start)
-    for name, seconds in best.items():
-        print(f"{name:28}{seconds / len(ready) * 1e6:8.1f} µs a batch")
+    heading(f"Loaders, with {BS} rows of 8 columns in a batch", "loader", "time a batch")
+    for name, seconds in zip(jobs, interleaved(jobs.values(), ROUNDS), strict=True):
+        row(name, f"{median(seconds) / len(ready) * 1e6:.1f} µs")
 
 
 if __name__ == "__main__":

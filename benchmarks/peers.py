@@ -19,12 +19,6 @@ LIBRARIES = ("loop", "learnkit", *PEERS)
 HOPELESS = 8  # Times the fp32 loop's step. No choice of optimizer mends that, so it is not waited for twice.
 
 
-def cell(timing, base):
-    if problem := timing.problem or base.problem:
-        return problem
-    return f"{timing.over(base):.2f}{'' if timing.turns else '†'} ({timing.dtype})"
-
-
 def compare(workers, args, precision, same, hopeless):
     title = "the same optimizer and memory format" if same else "each library's defaults"
     own = "fp32 loop" if precision == "fp32" else "autocast loop"
@@ -32,15 +26,16 @@ def compare(workers, args, precision, same, hopeless):
     for name in args.models:
         base, setups = Setup("loop", "fp32", same), [Setup(library, precision, same) for library in LIBRARIES]
         cells = {setup: "missing" for setup in setups if not installed(setup.library)}
-        cells |= {setup: "as slow as above" for setup in setups if (name, setup.library, precision) in hopeless}
+        cells |= {setup: "slow, as above" for setup in setups if (name, setup.library, precision) in hopeless}
         entered = [setup for setup in dict.fromkeys([base, *setups]) if setup not in cells]
         timings = race(workers, entered, name, args.size, args.device, args.rounds, args.turn, patience=args.patience)
         for setup, timing in timings.items():
-            cells[setup] = cell(timing, timings[base])
-            if not timing.problem and not timing.turns and timing.over(timings[base]) > HOPELESS:
+            found = timing.over(timings[base])
+            cells[setup] = found if isinstance(found, str) else f"{found:.2f} ({timing.dtype})"
+            if not isinstance(found, str) and found > HOPELESS and len(timing.turns) == 1 < args.rounds:
                 hopeless.add((name, setup.library, precision))
-        step = f"{median(timings[base].turns) * 1e3:.3g} ms" if timings[base].turns else timings[base].problem
-        row(label(name, args.size), step.replace("e+03", "e3"), *(cells[setup] for setup in setups))
+        step = timings[base].problem or f"{median(timings[base].turns) * 1e3:,.2f} ms"
+        row(label(name, args.size), step, *(cells[setup] for setup in setups))
 
 
 def main():
@@ -52,8 +47,10 @@ def main():
     parser.add_argument("--threads", type=positive, default=1)
     parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument("--turn", type=float, default=0.1, help="seconds that the loop trains for in a round")
-    parser.add_argument("--patience", type=float, default=5, help="seconds after which a fit gets no more turns")
+    parser.add_argument("--patience", type=float, default=3, help="seconds after which a fit gets no more turns")
     args = parser.parse_args()
+    if args.patience <= 0:
+        parser.error("--patience must be above 0")
     args.size = args.size or ("small" if args.device.type == "cpu" else "gpu")
     describe_machine(args.device, args.threads)
     start, hopeless = time.monotonic(), set()
@@ -63,7 +60,7 @@ def main():
                 compare(workers, args, precision, same, hopeless)
     print(
         "\nStep time over the fp32 loop's, as the median of interleaved rounds. In brackets: the dtype that the linear "
-        "and convolution layers really gave. †: the first step alone, since it took so long. The loop, Lightning and "
+        "and convolution layers really gave. Slow fits get fewer rounds. The loop, Lightning and "
         f"Accelerate have no default optimizer, and get torch's AdamW. The run took {time.monotonic() - start:.0f} s."
     )
 

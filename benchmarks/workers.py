@@ -14,6 +14,7 @@ import tempfile
 import time
 import traceback
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from statistics import median
@@ -48,7 +49,11 @@ class Worker:
             self.process = context.Process(target=_serve, args=(theirs, self.threads, self.folder.name))
             self.process.start()
             theirs.close()
-        self.pipe.send((function, args))
+        self.send((function, args))
+
+    def send(self, message):
+        with suppress(OSError):  # The process has died, which `receive` will tell.
+            self.pipe.send(message)
 
     def receive(self):
         try:
@@ -136,8 +141,8 @@ class _Finished(BaseException):
 class _Turns:
     """The batches of a fit. After each turn they send its time and the dtypes that the layers gave, and wait."""
 
-    def __init__(self, model, batches, device, probe, first):
-        self.batches, self.device, self.first, self.dtypes = batches, device, first, {}
+    def __init__(self, model, batches, device, probe):
+        self.batches, self.device, self.dtypes = batches, device, {}
         layers = [m for m in model.modules() if probe and isinstance(m, (nn.Linear, nn.Conv2d))]
         self.hooks = [layer.register_forward_hook(self._note) for layer in layers]
 
@@ -148,7 +153,7 @@ class _Turns:
         return 10**7
 
     def __iter__(self):
-        steps, batches = self.first, cycle(self.batches)
+        steps, batches = 1, cycle(self.batches)
         while steps:
             if self.device.type == "cuda":  # Untimed, to take back the memory that was left to the others.
                 yield from islice(batches, 2)
@@ -163,10 +168,10 @@ class _Turns:
         raise _Finished
 
 
-def _fit_in_turns(setup, name, size, device, first):
+def _fit_in_turns(setup, name, size, device):
     model, batches = workload(name, size, device)
     try:
-        train(setup, model, _Turns(model, batches, device, not setup.compiled, first), device)
+        train(setup, model, _Turns(model, batches, device, not setup.compiled), device)
     except _Finished:
         return
     raise RuntimeError(f"{setup.library} ended the fit early.")
@@ -174,60 +179,47 @@ def _fit_in_turns(setup, name, size, device, first):
 
 @dataclass
 class Timing:
-    """The seconds a step of the first turn and of each later one, and the dtypes that the layers computed in."""
+    """The seconds of a step in each turn, and the dtypes that the layers computed in; or what went wrong."""
 
-    first: float = 0.0
     turns: list[float] = field(default_factory=list)
     dtype: str = ""
     problem: str = ""
 
     def over(self, other):
-        """The median of the rounds' ratios, or why there is none. A fit with only its first turn counts with that."""
-        if problem := self.problem or other.problem:
-            return problem
-        if not self.turns or not other.turns:
-            return median(self.turns or [self.first]) / median(other.turns or [other.first])
-        return median(a / b for a, b in zip(self.turns, other.turns, strict=False))
+        """The median of the rounds' ratios, or why there is none."""
+        return self.problem or other.problem or median(a / b for a, b in zip(self.turns, other.turns, strict=False))
 
 
-def race(workers, setups, name, size, device, rounds, turn=0.25, steps=None, patience=float("inf")):
-    """A `Timing` for each setup, over `rounds` turns of `steps` steps, or of about `turn` seconds for the first setup.
+def race(workers, setups, name, size, device, rounds, turn=0.25, patience=float("inf")):
+    """A `Timing` for each setup, over `rounds` turns of as many steps as the first setup takes in `turn` seconds.
 
-    A fit gets no further turn once it has taken `patience` seconds.
+    A fit gets no further turn once its turns have taken `patience` seconds.
     """
-    timings = {setup: Timing() for setup in setups}
-    running = {setup: workers[setup] for setup in setups}
-    spent = dict.fromkeys(setups, 0.0)
+    timings, running = {setup: Timing() for setup in setups}, list(setups)
 
-    def ask(setup, message=None):
+    def ask(setup, steps=None):
         try:
-            if message is not None:
-                running[setup].pipe.send(message)
-            return running[setup].receive()
+            if steps is not None:
+                workers[setup].send(steps)
+            seconds, timings[setup].dtype = workers[setup].receive() or (0.0, timings[setup].dtype)
+            return seconds
         except Failed as error:
             timings[setup].problem = str(error)
-            del running[setup]
+            running.remove(setup)
+            return turn
 
-    def take_turns(count, keep=True):
-        for setup in [setup for setup in running if spent[setup] < patience]:
-            if answer := ask(setup, count):
-                spent[setup] += answer[0] * count
-                timings[setup].turns += [answer[0]] * keep
-
-    for setup, worker in running.items():
-        worker.start(_fit_in_turns, setup, name, size, device, steps or 1)
-    for setup in setups:
-        if answer := ask(setup):
-            timings[setup].first, timings[setup].dtype = answer
-            spent[setup] = answer[0] if device.type == "cpu" else 0.0
-    if steps is None:  # The second step is the first with the optimizer's state, and tells how many fit in a turn.
-        lead = next(iter(running), None)
-        answer = lead and ask(lead, 1)
-        steps = max(round(turn / max(answer[0], 1e-4)), 1) if answer else 1
-        if steps > 3:
-            take_turns(steps // 4, keep=False)
+    # A first step is not timed, so they may all take it at once, unless they would have to share a GPU's memory.
+    for together in [setups] if device.type == "cpu" else [[setup] for setup in setups]:
+        for setup in together:
+            workers[setup].start(_fit_in_turns, setup, name, size, device)
+        for setup in together:
+            ask(setup)
+    steps = max(round(turn / max(ask(running[0], 1), 1e-4)), 1) if running else 1
+    for setup in list(running) if steps >= 4 else ():  # Warming up further costs little.
+        ask(setup, steps // 4)
     for _ in range(rounds):
-        take_turns(steps)
+        for setup in [setup for setup in running if steps * sum(timings[setup].turns) < patience]:
+            timings[setup].turns.append(ask(setup, steps))
     for setup in list(running):
         ask(setup, 0)
     return timings
