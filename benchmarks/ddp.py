@@ -2,14 +2,14 @@
 
 torchrun --nproc-per-node 2 benchmarks/ddp.py
 
-The two take turns, and the ratio is the median over the rounds. A round is a whole `fit`, with its set-up.
+The two take turns, and the ratio is the median over the rounds. A round is one short epoch, and includes making the
+wrapper. Where the cores are shared with other work, CPU time is the steadier measure.
 """
 
 import argparse
 import copy
 import io
 import os
-import statistics
 import time
 from contextlib import nullcontext, redirect_stdout
 
@@ -20,7 +20,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torchvision.models import resnet18
 
-from learnkit import DataLoaders, Learner
+from learnkit import Callback, DataLoaders, Learner
 from learnkit.callbacks import GradientAccumulation
 
 
@@ -54,14 +54,21 @@ def by_hand(net, opt, batches, accumulate):
             opt.zero_grad()
 
 
-def seconds(work):
-    dist.barrier()
-    start = time.perf_counter()
-    with redirect_stdout(io.StringIO()):
-        work()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
+class Stopwatch(Callback):
+    def __init__(self):
+        self.laps = []
+
+    def before_train(self, run=None):
+        self.start = self._now()
+
+    def after_train(self, run=None):
+        self.laps.append([end - start for start, end in zip(self.start, self._now(), strict=True)])
+
+    def _now(self):
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        dist.barrier()
+        return time.perf_counter(), time.process_time()
 
 
 def compare(name, make, shape, steps, accumulate, rounds):
@@ -74,13 +81,18 @@ def compare(name, make, shape, steps, accumulate, rounds):
     learn.dls, cbs = DataLoaders(batches), [GradientAccumulation(shape[0] * accumulate)] * (accumulate > 1)
     net = DistributedDataParallel(model.to(learn.device))
     opt = torch.optim.AdamW(net.parameters(), fused=True)
-    works = [lambda: by_hand(net, opt, batches, accumulate), lambda: learn.fit(1, cbs=cbs)]
-    times = [[seconds(work) for work in works] for _ in range(rounds + 1)][1:]
+    watch = Stopwatch()
+    for _ in range(rounds + 1):
+        watch.before_train()
+        by_hand(net, opt, batches, accumulate)
+        watch.after_train()
+        with redirect_stdout(io.StringIO()):
+            learn.fit(1, cbs=[watch, *cbs])
+    hand, ours = torch.tensor(watch.laps[2:]).view(rounds, 2, 2).unbind(1)
     if learn.world.rank == 0:
-        hand, ours = (1000 * statistics.median(column) / steps for column in zip(*times, strict=True))
-        ratios = sorted(ours / hand for hand, ours in times)
-        spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
-        print(f"{name:<28}{hand:>12.2f}{ours:>13.2f}{statistics.median(ratios):>8.2f}  {spread}", flush=True)
+        times = "".join(f"{1000 * laps[:, 0].quantile(0.5) / steps:>14.2f}" for laps in (hand, ours))
+        ratios = "".join(f"{r.quantile(0.5):>8.2f} ({r.min():.2f} to {r.max():.2f})" for r in (ours / hand).T)
+        print(f"{name:<28}{times}{ratios}", flush=True)
 
 
 if __name__ == "__main__":
@@ -89,7 +101,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", default="", help="a part of the names of the cases to run")
     args = parser.parse_args()
     if os.environ.get("RANK", "0") == "0":
-        print(f"{'a batch, in fp32':<28}{'by hand, ms':>12}{'learnkit, ms':>13}{'ratio':>8}  range")
+        print(f"{'a batch, in fp32':<28}{'by hand, ms':>14}{'learnkit, ms':>14}{'ratio':>23}{'ratio of CPU time':>23}")
     for name, case in CASES.items():
         if args.only in name:
             compare(name, *case, args.rounds)

@@ -5,9 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from learnkit import events
 from learnkit.data import Loader
@@ -15,9 +13,9 @@ from learnkit.distributed import state
 from learnkit.distributed.gradients import Averager, leaves_of
 from learnkit.distributed.group import Group, forget_passing_on, was_passed_on
 from learnkit.distributed.processes import Processes
+from learnkit.distributed.shares import Shares
 from learnkit.events import EVENTS, CancelBackwardException, Run, Signal
 from learnkit.loop import Loop
-from learnkit.losses import counted_targets
 from learnkit.optim import params_of
 from learnkit.torch_private import edits
 
@@ -33,6 +31,8 @@ SIGNALS = (
 )
 IN_A_BATCH = frozenset(EVENTS[EVENTS.index("before_batch") : EVENTS.index("batch_done") + 1])
 
+_RUNNING: list[nn.Module] = []  # A callback may call a learner in mid-fit.
+
 
 def loop_for(run: Run) -> Loop:
     return SharedLoop(run, run.world.group) if isinstance(run.world, Processes) else Loop(run)
@@ -46,7 +46,7 @@ class SharedLoop(Loop):
 
     def __init__(self, run: Run, group: Group) -> None:
         super().__init__(run)
-        self.group, self.nested = group, bool(group.task)
+        self.group = group
         self.meetings = set(EVENTS) - IN_A_BATCH
         self.fresh = True  # There were no gradients when this batch began.
         self.averaging = False  # The wrapper is at work on this backward pass.
@@ -56,13 +56,12 @@ class SharedLoop(Loop):
         run, group = self.run, self.group
         with self._together("a fit"):
             state.share_optimizer(run, group)
-            self.averager, self.loss_func = Averager(run, group), run.loss_func
+            self.averager, self.shares = Averager(run, group), Shares(run, on_host=run.device.type == "cpu")
             self.buffers = state.buffers_of(run.model, statistics=False)
             own = {event for event in IN_A_BATCH if not all(_raises_in_all(*hook) for hook in self.hooks[event])}
-            weighed = any(getattr(cb, "weighs_batches", False) for cb in run.cbs)
             found = group.gather((own, bool(self.buffers)))
             self.meetings.update(*(theirs for theirs, _ in found))
-            self.has_buffers, self.weighs = any(has for _, has in found), not weighed
+            self.has_buffers = any(has for _, has in found)
             run.read = partial(self._read, run.read)
             try:
                 with state.own_chances(run.device, group):
@@ -77,19 +76,24 @@ class SharedLoop(Loop):
     @contextmanager
     def _together(self, task: str) -> Iterator[None]:
         run, group = self.run, self.group
+        _RUNNING.append(run.model)
         try:
             with group.busy_with(task):
                 state.check_alike(run, group)
-                if not self.nested:  # In mid-fit the weights are alike, and may be an average that was swapped in.
+                if (
+                    run.model not in _RUNNING[:-1]
+                ):  # In mid-fit the weights are alike, and may be an average that was swapped in.
                     state.share_weights(run)
                 state.share_buffers(state.buffers_of(run.model), run.device, group)
                 yield
         except Exception as error:
             if not isinstance(error, Signal):
                 group.report(error)
-            if not self.nested:
+            if len(_RUNNING) == 1:
                 forget_passing_on(error)
             raise
+        finally:
+            _RUNNING.pop()
 
     def _read(self, read: Callable[[Run], Iterator[Any]], run: Run) -> Iterator[Any]:
         if not run.training or read is not Run.read:
@@ -168,7 +172,7 @@ class SharedLoop(Loop):
         weight, self.averaged = run.loss_weight, False
         try:
             super()._forward_and_backward()
-            run.loss, self.averaged = self.mean_loss, self.averaging
+            run.loss, self.averaged = self.whole_loss, self.averaging
         except Exception:
             if self.averaging:
                 self.averager.finish_failed_pass()
@@ -177,34 +181,19 @@ class SharedLoop(Loop):
             run.loss_weight, self.averaging = weight, False
 
     def _before_backward(self, cancelled: bool) -> None:
-        """Agree on how the gradients are to be averaged, and give each process's loss the say that its targets have."""
+        """Agree on whether there is a step, on the loss, and on how the gradients are to be averaged."""
         run, averager = self.run, self.averager
         whole = run.will_step and self.fresh and not cancelled and not averager.sparse
+        offered = self.shares.offer()
         leaves = leaves_of(run.loss) if whole else None
-        sums = _sums(self.loss_func)
-        count = torch.as_tensor(1 if sums else counted_targets(self.loss_func, run.xb, run.yb)).to(run.loss)
-        # The mean over no targets is NaN, but the other processes may have some.
-        loss = run.loss if count.is_cpu and count else run.loss.where(count > 0, 0.0)
-        own = torch.stack([count, count * loss.detach()])
         flags = [bool(run.will_step), cancelled, leaves is None, not (leaves and averager.wraps(leaves))]
-        rows = self.group.gather(flags + (own.tolist() if run.device.type == "cpu" else []), "before_backward")
+        rows = self.group.gather([*flags, *offered], "before_backward")
         stepping, cancelling, in_part, stale, *totals = map(sum, zip(*rows, strict=True))
-        run.will_step = bool(stepping)
-        if totals:
-            own = own.new_tensor(totals)
-        else:  # Reading them would make the host wait for the GPU.
-            own = own.to(run.device)
-            dist.all_reduce(own)
-        self.mean_loss = (own[1] if sums else own[1] / own[0]).to(loss.device)
-        if sums:
-            run.loss_weight = run.loss_weight * self.group.size
-        elif self.weighs:
-            run.loss_weight = run.loss_weight * (count * self.group.size / own[0]).nan_to_num(0.0)
-        run.loss = loss
+        run.will_step, self.whole_loss = bool(stepping), self.shares.settle(totals)
         if cancelling:
             raise CancelBackwardException
         if leaves is not None and not in_part and (not stale or averager.wrap(leaves)):
-            averager.expect(loss)
+            averager.expect(run.loss)
             self.averaging = True
 
     def _step(self) -> None:
@@ -229,8 +218,3 @@ class SharedLoop(Loop):
 def _raises_in_all(cb: events.Callback, hook: Callable[[Run], Any]) -> bool:
     """learnkit's own callbacks decide from values that every process has."""
     return all(getattr(part, "__module__", "").startswith("learnkit.") for part in (type(cb), hook))
-
-
-def _sums(loss_func: Any) -> bool:
-    options = loss_func.keywords if isinstance(loss_func, partial) else getattr(loss_func, "__dict__", {})
-    return options.get("reduction") == "sum"

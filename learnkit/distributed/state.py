@@ -15,7 +15,7 @@ from learnkit.data.seeds import draw_seed, mix
 from learnkit.distributed.gradients import flattened
 from learnkit.distributed.group import Group
 from learnkit.events import Run
-from learnkit.optim import params_of
+from learnkit.optim import align_state, params_of
 from learnkit.precision.convert import exact_weights, masters, precision_of
 from learnkit.randomness import random_state, set_random_state
 from learnkit.torch_private import own_buffers, plain_name, unsaved_buffers
@@ -52,6 +52,7 @@ def share_optimizer(run: Run, group: Group) -> None:
         state = group.first(run.opt.state_dict())
         if group.rank:
             run.opt.load_state_dict(state)
+            align_state(run.opt, run.device)
 
 
 def mend_drift(run: Run, group: Group) -> None:
@@ -97,7 +98,7 @@ def _broadcast(found: Iterable[Tensor], device: torch.device) -> None:
 
 
 def _checksum(found: Iterable[Tensor]) -> int:
-    dense = (t.detach().reshape(-1) for t in found if t.layout == torch.strided and t.numel())
+    dense = (t.detach().contiguous().view(-1) for t in found if t.layout == torch.strided and t.numel())
     sums = [t.view(torch.uint8 if t.itemsize % 4 else torch.int32).sum() for t in dense]
     return hash(tuple(int(total) for total in sums))
 

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from learnkit import Learner
 from learnkit.callbacks import EMA, GradientAccumulation, GradientClip, MixUp
+from learnkit.distributed.shares import Shares
 from tests.distributed.shared import (
     SGD,
     assert_alike,
@@ -75,17 +77,23 @@ def test_a_step_is_averaged_once(rank, precision):
     assert (sizes, local[5:]) == ([size] * 2, [True] * 5)
 
 
-@pytest.mark.parametrize("n_acc", [16, 32])
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(
+    ("precision", "n_acc", "on_host"),
+    [("fp32", 16, True), ("fp32", 16, False), ("fp16", 16, True), ("fp16", 32, False)],
+)
 @pytest.mark.parametrize("kind", ["ignored", "all ignored in one", "weighted", "sum"])
-def test_each_target_has_the_same_say(rank, kind, precision, n_acc):
+def test_each_target_has_the_same_say(rank, kind, precision, n_acc, on_host):
     x, y = blobs(128)
     if "ignored" in kind:
         y[1:100:2] = -100  # Process 1 gets the odd rows.
         y[1:100:16] = 0 if kind == "ignored" else -100
     options = {"weighted": {"weight": torch.tensor([0.2, 1.0, 3.0])}, "sum": {"reduction": "sum"}}.get(kind, {})
     lr = 0.001 if kind == "sum" else 0.05
-    learn = assert_as_plain_torch(mlp(norm=False), x, y, precision, n_acc, nn.CrossEntropyLoss(**options), lr)
+    model, loss_func = mlp(norm=False), nn.CrossEntropyLoss(**options)
+    first_loss = loss_func(model(x[:32]), y[:32]).item()
+    with patch("learnkit.distributed.loop.Shares", lambda run, **_: Shares(run, on_host)):  # False is the GPUs' way.
+        learn = assert_as_plain_torch(model, x, y, precision, n_acc, loss_func, lr)
+    assert learn.recorder.losses[0] == pytest.approx(first_loss, rel=TOLERANCE[precision])
     assert not learn.recorder.skipped and torch.tensor(learn.recorder.losses).isfinite().all()
 
 

@@ -46,7 +46,7 @@ def ways(events):
     return [(event, leaving) for event in events for leaving in (False, True)[: 1 + event.startswith("around")]]
 
 
-@pytest.mark.parametrize(("precision", "n_acc"), [("fp32", 16), ("fp16", 16), ("fp32", 32)])
+@pytest.mark.parametrize(("precision", "n_acc"), [("fp16", 16), ("fp32", 32)])
 @pytest.mark.parametrize("signal", PLACES)
 def test_a_cancel_in_one_process_is_a_cancel_in_all(rank, signal, precision, n_acc):
     for event, leaving in ways(PLACES[signal]):

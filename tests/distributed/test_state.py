@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset, random_split
 
 from learnkit import DataLoaders, Learner
+from learnkit.distributed.group import own_device
 from tests.distributed.shared import SGD, assert_alike, assert_in_step, everyone, learner
 from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, mlp
 
@@ -64,7 +66,8 @@ def test_the_first_process_s_weights_hold(rank):
     torch.manual_seed(rank)
     learn = learner(mlp(), "fp16")
     first = everyone(exact_state(learn))[0]
-    assert_alike(learn.validate())
+    with torch.inference_mode():
+        assert_alike(learn.validate())
     assert_same_bits(exact_state(learn), first)
 
 
@@ -144,3 +147,26 @@ def test_what_must_be_alike_is_named(rank):
     ]:
         with pytest.raises(ValueError, match=message):
             fit(**options)
+
+
+def test_a_learner_inside_a_callback_is_shared_too(rank):
+    torch.manual_seed(rank)
+    inner, outer = learner(mlp()), learner()
+    outer.fit(1, cbs=at(after_epoch=lambda run: inner.fit(1)))
+    assert_in_step(inner)
+    assert_in_step(outer)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "by_torchrun", "expected"), [(0, True, "cpu"), (4, True, "cuda:2"), (1, False, "cuda:0"), (2, True, None)]
+)
+def test_the_third_process_picks_its_device(monkeypatch, gpus, by_torchrun, expected):
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    if by_torchrun:
+        monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
+    with patch.multiple(torch.cuda, is_available=lambda: gpus > 0, device_count=lambda: gpus, current_device=lambda: 0):
+        if expected:
+            assert own_device() == torch.device(expected)
+        else:
+            with pytest.raises(ValueError, match="has 2 GPUs, but at least 3 processes"):
+                own_device()
