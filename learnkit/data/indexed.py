@@ -118,15 +118,14 @@ class Indexed(Source):
     def batches(self, skip: int = 0, seed: int | None = None, pin: bool = False) -> Iterator[Any]:
         if seed is None:
             seed = draw_seed() if self.shuffle or self.augmenting else 0
-        if self.shuffle:
-            order = torch.randperm(self.n_items, generator=torch.Generator().manual_seed(seed), device="cpu")
-        else:
-            order = torch.arange(self.n_items, device="cpu")
-        starts, size, rank, world = self._starts()[skip:], self.size, self.rank, self.world
-        if self.training:
-            picks = ((start, order[start + rank : start + size * world : world]) for start in starts)
-        else:
-            picks = ((start, order[start : start + size]) for start in starts)
+        n, size, rank, world = self.n_items, self.size, self.rank, self.world
+        order = torch.randperm(n, generator=torch.Generator().manual_seed(seed), device="cpu") if self.shuffle else None
+
+        def pick(start: int) -> Tensor:
+            part = slice(start + rank, start + size * world, world) if self.training else slice(start, start + size)
+            return torch.arange(*part.indices(n), device="cpu") if order is None else order[part]
+
+        picks = ((start, pick(start)) for start in self._starts()[skip:])
         if self.workers is None:
             return (self._rows(rows) for _, rows in picks)
         salt = rank if self.training else 0
