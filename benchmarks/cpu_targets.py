@@ -17,7 +17,9 @@ from trainers import Setup, installed
 from workers import Workers, race
 
 MODELS = ("resnet18", "unet", "alexnet", "wide_resnet", "resnet50", "transformer", "lstm")
-RECORDED_BYTES = 5 * 32 + 32 * 8  # The recorder's five Python numbers a step, and the shuffled order of 32 items.
+# What a batch has to add, at 32 bytes for a Python number in a list. A fit records five numbers, and holds the shuffled
+# order of the batch's 32 items. A validation keeps the pair of a loss and a count.
+GROWTH = {"fit": 5 * 32 + 32 * 8, "validate": 2 * 32 + 56}
 
 
 def loop(table, workers, args):
@@ -101,16 +103,12 @@ def imports(table, workers, args):
 
 
 def growth(table, workers, args):
-    for verb, precision in (
-        ("fit", "fp32"),
-        ("fit", args.precision),
-        ("validate", args.precision),
-        ("get_preds", "fp32"),
-    ):
-        seconds, size = workers["own"].call(overheads.growth, precision, verb, args.steps // 4, (args.rounds + 1) // 2)
-        table.add(f"Time for ten times the items: `{verb}`, {precision}", seconds, "at most", 11)
-        if verb != "get_preds":  # Which returns numbers for each item.
-            table.add(f"Peak bytes for each further batch: `{verb}`, {precision}", size, "at most", RECORDED_BYTES)
+    measure = partial(workers["own"].call, overheads.growth, max(args.steps // 10, 1), args.rounds)
+    for verb, limit in GROWTH.items():
+        for precision in ("fp32", args.precision):
+            seconds, size = measure(precision, verb)
+            table.add(f"Time for ten times the items: `{verb}`, {precision}", seconds, "at most", 11)
+            table.add(f"Peak bytes for each further batch of 32: `{verb}`, {precision}", size, "at most", limit)
 
 
 def audit(table, workers, args):

@@ -72,11 +72,11 @@ WORKLOADS = {
     "convnet": Workload(lambda size: convnet(), images((4, 16), (16, 32), (64, 32), (512, 32))),
     "alexnet": Workload(partial(from_torchvision, "alexnet"), images((2, 64), (8, 128), (32, 224), (128, 224))),
     "wide_resnet": Workload(
-        partial(from_torchvision, "wide_resnet50_2"), images((2, 32), (4, 64), (8, 128), (32, 224))
+        partial(from_torchvision, "wide_resnet50_2"), images((4, 64), (4, 64), (8, 128), (32, 224))
     ),
-    "resnet18": Workload(partial(from_torchvision, "resnet18"), images((2, 32), (8, 64), (16, 128), (128, 224))),
-    "resnet50": Workload(partial(from_torchvision, "resnet50"), images((2, 32), (8, 64), (8, 128), (64, 224))),
-    "unet": Workload(unet, ((2, 3, 32, 32), (4, 3, 64, 64), (8, 3, 96, 128), (32, 3, 352, 480))),
+    "resnet18": Workload(partial(from_torchvision, "resnet18"), images((4, 64), (8, 64), (16, 128), (128, 224))),
+    "resnet50": Workload(partial(from_torchvision, "resnet50"), images((4, 64), (8, 64), (8, 128), (64, 224))),
+    "unet": Workload(unet, ((2, 3, 64, 64), (4, 3, 64, 64), (8, 3, 96, 128), (32, 3, 352, 480))),
     "transformer": Workload(
         lambda size: Transformer(*{"tiny": (64, 1), "gpu": (512, 6)}.get(size, (256, 2))),
         ((8, 16), (8, 64), (16, 128), (64, 512)),

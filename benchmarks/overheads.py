@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from trainers import LR, Setup, learner, plain_steps
 
 from learnkit import Callback, DataLoaders, Learner, accuracy
-from learnkit.callbacks import mixed_precision
+from learnkit.callbacks import auditor
 
 HOST_READS = {"item", "tolist", "cpu", "numpy", "nonzero", "equal", "allclose"}
 HOST_READS |= {"__bool__", "__float__", "__int__", "__index__", "__array__", "__format__", "__repr__"}
@@ -77,7 +77,7 @@ def import_seconds(module, rounds):
 def audits_share(precision, name, size, steps):
     """The percentage of a fit's time that passes inside its audits."""
     model, batches = workload(name, size)
-    audit, spent = mixed_precision.audit, []
+    audit, spent = auditor.audit, []
 
     def timed(*args):
         start = time.process_time()
@@ -87,12 +87,12 @@ def audits_share(precision, name, size, steps):
 
     learner(Setup("learnkit", precision), workload(name, size)[0], batches[:1], CPU).fit(1)  # Torch's lazy imports.
     learn, start = learner(Setup("learnkit", precision), model, repeated(batches, steps), CPU), time.process_time()
-    with patch.object(mixed_precision, "audit", timed):
+    with patch.object(auditor, "audit", timed):
         learn.fit(1)
     return 100 * sum(spent) / (time.process_time() - start)
 
 
-def growth(precision, verb, steps, rounds):
+def growth(steps, rounds, precision, verb):
     """For ten times the batches of arrays: the ratio of the times, and the peak bytes that each further batch adds."""
 
     def job(n):
@@ -100,7 +100,7 @@ def growth(precision, verb, steps, rounds):
         dls = DataLoaders.from_arrays(x, y, valid_pct=0, bs=32, normalize=True)
         learn = Learner(dls, workload("mlp", "cpu")[0], metrics=accuracy, device=CPU)
         getattr(learn, f"to_{precision}")()
-        return partial(learn.fit_one_cycle, 1) if verb == "fit" else partial(getattr(learn, verb), dls.train)
+        return partial(learn.fit_one_cycle, 1) if verb == "fit" else partial(learn.validate, learn.dls.train.ordered())
 
     def peak(job):
         with tensor_memory() as tensors:

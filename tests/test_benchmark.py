@@ -147,7 +147,7 @@ def test_the_dtype_that_each_peer_really_computes_in_is_shown():
 def test_every_cpu_target_gets_a_figure():
     _, *rows = table_of("cpu_targets.py --models convnet --size tiny --rounds 1 --steps 8")
     assert [row[1] for row in rows if row[3] == "not measured"] == ["missing: --images"]
-    assert len([row for row in rows if row[3] in ("met", "MISSED")]) == 19
+    assert len([row for row in rows if row[3] in ("met", "MISSED")]) == 20
     assert [float(row[1]) for row in rows if row[0].startswith("Host reads")] == [0, 1]
 
 
