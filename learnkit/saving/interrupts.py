@@ -13,6 +13,18 @@ from learnkit.world import World
 
 POLL, MOST_BATCHES = 1.0, 50  # How often several processes ask each other for signals: in seconds, and at least.
 
+_shielding: list["Interrupts"] = []
+
+
+def _leave_process_group() -> None:
+    """torchrun signals a whole process group, but a loader's workers must last until the processes have all saved."""
+    if _shielding:
+        os.setpgid(0, 0)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_process_group)
+
 
 class Interrupts:
     def __init__(self, world: World) -> None:
@@ -30,8 +42,12 @@ class Interrupts:
                     if (handler := signal.getsignal(number)) not in (None, signal.SIG_IGN):
                         self._handlers[number] = handler
                         signal.signal(number, self._receive)
+            if self.world.size > 1:
+                _shielding.append(self)
             yield
         finally:
+            if self in _shielding:
+                _shielding.remove(self)
             while self._handlers:
                 signal.signal(*self._handlers.popitem())
 

@@ -47,6 +47,30 @@ def test_a_process_on_another_machine_dies_or_falls_silent(trouble):
     assert "ProcessError: Process 0 has lost contact" in Path("0.log").read_text()
 
 
+PREEMPTED = """
+import os, signal, time, torch
+from learnkit import Callback, DataLoaders, Learner
+from learnkit.callbacks import Checkpoint
+
+class Preempt(Callback):
+    def after_batch(self, run):
+        if run.seen == 3:
+            if run.world.rank == 0:
+                os.kill(os.getppid(), signal.SIGTERM)
+            time.sleep(2)
+
+data = torch.utils.data.TensorDataset(torch.ones(4000, 4), torch.arange(4000) % 2)
+dls = DataLoaders(torch.utils.data.DataLoader(data, 8, num_workers=1, multiprocessing_context="fork"))
+Learner(dls, torch.nn.Linear(4, 2)).fit(1, cbs=[Preempt, Checkpoint("run.pth", every=None)])
+"""
+
+
+def test_sigterm_to_the_launcher_saves_a_checkpoint():
+    Path("train.py").write_text(PREEMPTED)
+    finish(torchrun(["train.py"], "log", free_port()))
+    assert 3 <= position(Path("run.pth"))["iter"] < 250, Path("log").read_text()
+
+
 def two_machines(folder, data):
     options = f"--arch test_resnet --size 32 --bs 8 --accumulate 2 --epochs 3 --workers 0 --save-every 3 --out {folder}"
     arguments, port = [ROOT / "examples/imagenet.py", data, *options.split()], free_port()
