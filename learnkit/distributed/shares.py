@@ -1,6 +1,7 @@
 """Make one loss of the processes' losses, in which each counted target has the same say."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -30,7 +31,7 @@ class Shares:
             run.loss = run.loss.where(torch.as_tensor(count) > 0, 0.0)
         return [float(count), float(count) * run.loss.item()] if self.on_host else []
 
-    def settle(self, totals: list[float]) -> Tensor:
+    def settle(self, totals: Sequence[float]) -> Tensor:
         """Set this process's `loss_weight`, and return the loss of all."""
         run, size, loss = self.run, self.run.world.size, self.run.loss.detach()
         weight: Tensor | float
