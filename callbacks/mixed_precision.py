@@ -1,7 +1,6 @@
 """Train and predict with half weights, fp32 masters and a scaled loss."""
 
 import math
-from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -10,22 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learnkit.distributed.batchnorm import on_own_rows
-from learnkit.distributed.group import ProcessError
-from learnkit.events import Callback, CancelBatchException, RetryBatchException, Run, Signal
-from learnkit.losses import compute_loss
+from learnkit.callbacks.auditor import Auditor, extremes, is_due
+from learnkit.events import Callback, CancelBatchException, RetryBatchException, Run, hooks
 from learnkit.notices import say
-from learnkit.precision.audit import Depth, Findings, announce, audit, largest_whole_number
-from learnkit.precision.convert import DTYPES, INPUT, Precision, Record, device_of, precision_of, record, set_precision
+from learnkit.precision.audit import Findings, largest_whole_number
+from learnkit.precision.convert import DTYPES, INPUT, Precision, Record, in_layout, precision_of, record, set_precision
+from learnkit.precision.edits import Edits
 from learnkit.precision.forward import autocast, half_scope, widen
-from learnkit.precision.gradients import Gradients, link
+from learnkit.precision.gradients import Gradients
+from learnkit.precision.link import managing
 from learnkit.precision.losing import CAUSES, LostBatches
 from learnkit.precision.pins import Selector, keep_in_fp32, pins_of, set_pins
-from learnkit.precision.scaler import LossScaler, new_scaler
+from learnkit.precision.scaler import LossScaler, NonFiniteError, new_scaler
 from learnkit.precision.snapshot import Snapshot
-from learnkit.precision.trace import Job, is_out_of_memory
 from learnkit.torch_private import all_modules
-from learnkit.tree import cast_floats, tensors
+from learnkit.tree import cast_floats, map_tensors
 
 
 class MixedPrecision(Callback):
@@ -35,7 +33,7 @@ class MixedPrecision(Callback):
     dynamic: halve the scale at an overflow, and double it after `growth_interval` clean steps.
     keep_fp32: modules to pin, by name, pattern or class.
     audit: compare half with fp32 now and then, and pin the modules that need it.
-    channels_last: the memory format of convolution weights. None is on for CUDA, if the audit is there to undo it.
+    channels_last: convolution weights' memory format in a fit. None is on for CUDA, if the audit can undo it.
     """
 
     def __init__(
@@ -55,16 +53,13 @@ class MixedPrecision(Callback):
         self.finds_scale = not self.scaler.calibrated
         self.skipped = 0  # In the latest fit: overflows and bad batches together.
         self.lost = LostBatches()
-        self._masks = False  # The model's output holds -inf in fp32 too.
-        self._edits_through_data = False
+        self._auditor = Auditor(self.dtype)
+        self._lowered = False  # The scale was lowered to suit this batch.
         self._input_peaks: list[Tensor] = []
         self._snapshot = Snapshot(())
-        self._agreed_at = -1  # `Record.installs` when the processes last compared their pins.
 
     def switch(self, model: nn.Module) -> None:
         keep_in_fp32(model, self.keep_fp32)
-        by_default = self.audit and device_of(model).type == "cuda"
-        record(model).channels_last = by_default if self.channels_last is None else self.channels_last
         set_precision(model, self.precision)
 
     def around_run(self, run: Run) -> Iterator[None]:
@@ -74,31 +69,36 @@ class MixedPrecision(Callback):
                 self.switch(run.model)
             stack.enter_context(half_scope(run.device.type, self.dtype, backward=run.fitting))
             stack.callback(setattr, self, "_snapshot", self._snapshot)  # A callback may predict in mid-fit.
+            parts = [run.model, *([run.loss_func] if isinstance(run.loss_func, nn.Module) else [])]
             # Outside training, torch's own layers keep no state.
-            kept = (m for m in all_modules(run.model) if run.fitting or not type(m).__module__.startswith("torch."))
-            self._snapshot = Snapshot(kept)
+            self._snapshot = Snapshot([m for part in parts for m in all_modules(part)], stock_layers=run.fitting)
             if run.fitting:
                 stack.enter_context(self._training(run))
             yield
 
     @contextmanager
     def _training(self, run: Run) -> Iterator[None]:
-        self.skipped, self.lost, self._gradients = 0, LostBatches(), Gradients(run.model)
-        opt = link(run.opt, run.model)
+        model, pins = run.model, pins_of(run.model)
+        foreign = [cb for cb in run.cbs if not type(cb).__module__.startswith("learnkit.") or type(cb) is Callback]
+        late = any(hooks(foreign, event) for event in ("after_backward", "prepare_grads", "before_step"))
+        by_default = self.audit and run.device.type == "cuda"
+        self.skipped, self.lost, self._lowered = 0, LostBatches(), False
+        self._gradients = Gradients(model, run.opt, Edits(always=bool(foreign), late=late))
+        layout = in_layout(model, by_default if self.channels_last is None else self.channels_last)
         try:
-            opt.managed = self._gradients
-            self._gradients.begin()
-            yield
-        finally:
-            opt.managed = None
-            self._gradients.end()
+            with layout, managing(run.opt, self._gradients):
+                yield
+        except NonFiniteError:
+            set_pins(model, pins)  # A model that diverges overflows everywhere, which says nothing of a sound one.
+            raise
 
     def around_batch(self, run: Run) -> Iterator[None]:
-        if run.training:
-            self._gradients.set_aside()
         good = False
         try:
-            edited = self._before_training(run) if run.training else self._before_inference(run)
+            if run.training:
+                self._before_training(run)
+            elif self.audit:
+                self._auditor.before_inference(run)
             self._snapshot.take()
             try:
                 yield
@@ -106,10 +106,11 @@ class MixedPrecision(Callback):
                 self._snapshot.restore()
                 raise
             except Exception as error:
-                self._rescue(run, error)
+                if self.audit:
+                    self._auditor.rescue(run, error, self._snapshot)
                 raise
             if run.training:
-                self._check_gradients(run, edited)
+                self._check_gradients(run)
             good = True
         finally:
             if run.training:
@@ -117,7 +118,7 @@ class MixedPrecision(Callback):
 
     def around_forward(self, run: Run) -> Iterator[None]:
         exact, narrow = run.xb, INPUT not in record(run.model).pins
-        self._input_peaks = _extremes(exact) if narrow and self.audit else []
+        self._input_peaks = extremes(exact, run.device) if narrow and self.audit else []
         try:
             run.xb = cast_floats(exact, self.dtype) if narrow else exact
             with autocast(run.device.type, self.dtype):
@@ -126,14 +127,14 @@ class MixedPrecision(Callback):
             run.xb = exact
         run.pred = widen(run.pred, contiguous=True)
         if self.audit and not run.training:
-            self._check_predictions(run)
+            self._auditor.check_predictions(run, self._input_peaks, self._snapshot)
 
     def after_train(self, run: Run) -> None:
         if self.lost.in_a_row >= max(run.iter, 2):
             self.lost.give_up()
 
     def after_validate(self, run: Run) -> None:
-        self._agree(run, Findings())  # Each process has audited its own batches, since their numbers may differ.
+        self._auditor.agree(run, Findings())  # Each process has audited its own batches.
 
     def after_fit(self, run: Run) -> None:
         if self.skipped and not run.trial:
@@ -143,133 +144,76 @@ class MixedPrecision(Callback):
             say(f"{self.precision}: skipped {self.skipped} of {run.seen} batches: {'; '.join(reasons)}.")
 
     def state_dict(self) -> dict[str, Any]:
-        flags = {name: vars(self)[name] for name in ("skipped", "_masks", "_edits_through_data")}
-        return {"precision": self.precision, "scaler": asdict(self.scaler), "lost": asdict(self.lost), "flags": flags}
+        counts = {"skipped": self.skipped, "lost": asdict(self.lost), "masks": self._auditor.masks}
+        return {"precision": self.precision, "scaler": asdict(self.scaler), **counts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["precision"] == self.precision:
             options = {"dynamic": self.scaler.dynamic, "growth_interval": self.scaler.growth_interval}
             self.scaler = LossScaler(**state["scaler"] | options) if self.scaler.dynamic else self.scaler
-            self.lost = LostBatches(**state["lost"])
-            vars(self).update(state["flags"])
+            self.skipped, self.lost, self._auditor.masks = (
+                state["skipped"],
+                LostBatches(**state["lost"]),
+                state["masks"],
+            )
 
-    def _before_training(self, run: Run) -> list[Tensor | bool]:
-        # An edit through `.data` leaves no mark, so look early in each epoch, and always once there has been one.
-        edited = self._gradients.adopt_edits(unmarked=self._edits_through_data or run.iter < 2)
-        if self.audit and (_audit_is_due(run.seen) or not self.scaler.calibrated):
-            scale = self._agree(run, self._audit(run, "glance")).scale
-            if scale is not None and not self.scaler.calibrated:
-                self.scaler.scale, self.scaler.calibrated = scale, True
-        run.loss_scale = self.scaler.scale
-        return edited if run.iter == 1 else []
+    def _before_training(self, run: Run) -> None:
+        scaler, auditor = self.scaler, self._auditor
+        self._gradients.set_aside()
+        if self.audit and not self._lowered and (is_due(run.seen) or scaler.doubted or not scaler.calibrated):
+            scale = auditor.agree(run, auditor.look(run, "glance")).scale
+            if scale is not None and self.finds_scale:
+                scaler.calibrate(scale)
+        run.loss_scale = scaler.scale
 
-    def _before_inference(self, run: Run) -> list[Tensor | bool]:
-        root = record(run.model)
-        if self.audit and _audit_is_due(root.inferred) and self._audit(run, "glance").broken:
-            return []  # That batch showed nothing, so the next is audited too.
-        root.inferred += 1
-        return []
-
-    def _rescue(self, run: Run, error: Exception) -> None:
-        if self.audit and not isinstance(error, (Signal, ProcessError)) and not is_out_of_memory(error):
-            self._snapshot.restore()
-            if self._audit(run, "whole").pinned:
-                raise RetryBatchException from None
-
-    def _check_predictions(self, run: Run) -> None:
-        extremes = _extremes(run.pred)
-        values = torch.stack([*extremes, *self._input_peaks]).tolist() if extremes or self._input_peaks else []
-        odd = [v for v in values[: len(extremes)] if not math.isfinite(v) and not (v < 0 and self._masks)]
-        if odd or any(largest_whole_number(self.dtype) < abs(v) for v in values[len(extremes) :]):
-            after = Snapshot(run.model.modules())
-            after.take()
-            self._snapshot.restore()
-            if self._audit(run, "whole").pinned:
-                raise RetryBatchException
-            after.restore()
-            self._masks |= bool(odd) and all(v < 0 for v in odd)
-
-    def _check_gradients(self, run: Run, edited: list[Tensor | bool]) -> None:
+    def _check_gradients(self, run: Run) -> None:
         """One read from the device tells whether the batch counts."""
-        alarm, peaks = torch.zeros((), device=run.device), self._input_peaks
-        self._gradients.collect(run.loss_scale, alarm)
-        edits = [flag.to(run.device) for flag in edited if isinstance(flag, Tensor)]
-        overflow, loss, *rest = torch.stack([alarm, run.loss.detach(), *peaks, *edits]).tolist()
-        sizes = [abs(value) for value in rest[: len(peaks)]]
-        large_input = all(map(math.isfinite, sizes)) and max(sizes, default=0) > largest_whole_number(self.dtype)
-        new_pins = run.world.size > 1 and self._agreed_at != Record.installs
-        alarms = overflow, not math.isfinite(loss), large_input, any(rest[len(peaks) :]), new_pins
+        gradients, alarm, peaks = self._gradients, torch.zeros((), device=run.device), self._input_peaks
+        gradients.collect(run.loss_scale, alarm)
+        edits = gradients.edits.alarm(gradients.pairs)
+        overflow, loss, *rest = torch.stack([alarm, run.loss.detach().to(run.device), *peaks, *edits]).tolist()
+        if edits and rest.pop():
+            gradients.edits.adopt()
+        large_input = all(map(math.isfinite, rest)) and max(map(abs, rest), default=0) > largest_whole_number(
+            self.dtype
+        )
+        new_pins = run.world.size > 1 and self._auditor.agreed_at != Record.installs
         try:
-            everywhere = run.world.gather(alarms)
+            everywhere = run.world.gather((overflow, not math.isfinite(loss), large_input, new_pins))
         except RetryBatchException:  # Another process's backward pass raised, and pins have mended that.
             self._snapshot.restore()
             raise
-        overflow, bad_loss, large_input, unmarked_edit, new_pins = map(any, zip(*everywhere, strict=True))
+        overflow, bad_loss, large_input, new_pins = map(any, zip(*everywhere, strict=True))
         if new_pins:
-            self._agree(run, Findings())
-        self._edits_through_data |= unmarked_edit
+            self._auditor.agree(run, Findings())
         if overflow or bad_loss or large_input:
-            self._gradients.drop()
-            self._gradients.set_aside()
+            gradients.drop()
+            gradients.set_aside()
             self._snapshot.restore()
             self._recover(run, bad_loss, large_input)
         self.lost.in_a_row = 0
+        self.scaler.doubted, self._lowered = self._lowered, False
         if run.will_step:
             self.scaler.accept()
 
     def _recover(self, run: Run, bad_loss: bool, large_input: bool) -> None:
         """Run the batch again if pins or a lower scale can save it, and else skip it."""
-        scaler = self.scaler
-        run.pred, run.loss = None, run.loss.detach()
-        expected = scaler.probing and not bad_loss and not large_input
-        found = self._audit(run, "whole" if bad_loss else "halves") if self.audit and not expected else Findings()
-        found = self._agree(run, found)
+        scaler, auditor = self.scaler, self._auditor
+        run.pred, run.loss = map_tensors(Tensor.detach, run.pred), run.loss.detach()
+        looks = self.audit and (bad_loss or large_input or not scaler.probing)
+        found = auditor.agree(run, auditor.look(run, "whole" if bad_loss else "halves") if looks else Findings())
         if found.pinned:
             raise RetryBatchException
         overflowed = scaler.dynamic and not bad_loss and not found.broken
         if overflowed and self.finds_scale and found.scale is not None and found.scale < scaler.scale:
-            scaler.scale, scaler.clean = found.scale, 0
+            scaler.scale, scaler.clean, self._lowered = found.scale, 0, True
             raise RetryBatchException
         if overflowed:
             scaler.back_off()
             if not scaler.calibrated:
                 raise RetryBatchException
         run.skipped, run.has_loss = True, overflowed
-        self.skipped += 1
+        self.skipped, scaler.doubted, self._lowered = self.skipped + 1, self._lowered, False
         if not overflowed:
             self.lost.add(found.broken or ("scale" if not bad_loss and scaler.scale > 1 else "unknown"))
         raise CancelBatchException
-
-    def _audit(self, run: Run, depth: Depth) -> Findings:
-        loss_func = run.loss_func
-        loss = None if loss_func is None else lambda pred, yb: compute_loss(loss_func, pred, yb)
-        job = Job(run.model, lambda xb, yb: run.call(run.model, xb, yb), loss, backward=run.training)
-        with on_own_rows(run.model):
-            return audit(job, (run.xb, run.yb), depth)
-
-    def _agree(self, run: Run, own: Findings) -> Findings:
-        """Give every process the pins that any has, and make one finding of theirs."""
-        if run.world.size == 1:
-            return own
-        root, before = record(run.model), pins_of(run.model)
-        found, pins, inferred = zip(*run.world.gather((own, before, root.inferred)), strict=True)
-        joined = dict(ChainMap(*pins))
-        set_pins(run.model, joined)
-        announce(run.model, {name: reason for name, reason in joined.items() if name not in before})
-        root.inferred, self._agreed_at = max(inferred), Record.installs
-        return Findings(
-            dict(ChainMap(*(theirs.pinned for theirs in found))),
-            min((theirs.scale for theirs in found if theirs.scale is not None), default=None),
-            next((theirs.broken for theirs in found if theirs.broken), None),
-        )
-
-
-def _audit_is_due(batches: int) -> bool:
-    """Activations grow fastest early on."""
-    return batches in (100, 1000) or batches % 2000 == 0
-
-
-def _extremes(tree: Any) -> list[Tensor]:
-    """The least and the greatest value of each dense float tensor, NaN if it holds one."""
-    floats = [t for t in tensors(tree) if t.is_floating_point() and t.layout == torch.strided and not t.is_nested]
-    return [end for t in floats if t.numel() for end in torch.aminmax(t.detach())]

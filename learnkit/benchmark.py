@@ -19,7 +19,7 @@ from learnkit.events import Callback, CancelEpochException, CancelFitException, 
 from learnkit.notices import quietly, say
 from learnkit.parts import Parts
 from learnkit.precision import NonFiniteError, Precision, masters, pins_of, precision_of, set_precision
-from learnkit.precision.convert import DTYPES, record
+from learnkit.precision.convert import DTYPES
 from learnkit.precision.kernels import has_cpu_arithmetic
 from learnkit.precision.trace import is_out_of_memory
 from learnkit.torch_private import watching_results
@@ -112,7 +112,7 @@ def benchmark(learn: Parts, steps: int, precisions: Precision | Iterable[Precisi
 def _switched(learn: Parts, precision: Precision) -> Iterator[None]:
     """Afterwards the learner has its own `MixedPrecision` again, with its options."""
     model, cbs = learn.model, learn.cbs
-    before, layout, own = precision_of(model), record(model).channels_last, cbs.copy()
+    before, own = precision_of(model), cbs.copy()
     try:
         if precision == "fp32":
             set_precision(model, precision)
@@ -120,7 +120,7 @@ def _switched(learn: Parts, precision: Precision) -> Iterator[None]:
             learn.add_cbs(MixedPrecision(precision))
         yield
     finally:
-        record(model).channels_last, cbs[:] = layout, own
+        cbs[:] = own
         set_precision(model, before)
 
 

@@ -3,8 +3,10 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from itertools import count
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from learnkit.data.batches import TARGET_KEYS
@@ -43,7 +45,20 @@ class ModelCall:
 
     @cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.model.forward).parameters
+        return dict(inspect.signature(self.model.forward).parameters)
 
 
 _ONE_TENSOR = ("input", "x", "xb", "img", "image", "images")
+
+
+def compiled(model: nn.Module, options: Mapping[str, Any]) -> Callable[..., Any]:
+    """torch keeps at most 8 graphs for each code object, and all half models would share their wrapper's."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace(co_name=f"call_{next(_compilations)}")
+    return torch.compile(call, **options)  # type: ignore[no-any-return]
+
+
+_compilations = count()

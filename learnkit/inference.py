@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +14,7 @@ from learnkit.distributed.loop import loop_for
 from learnkit.events import Callback, Run
 from learnkit.losses import takes_scores
 from learnkit.metrics import main_output
-from learnkit.tree import map_tensors, tensors
+from learnkit.tree import count_rows, map_tensors
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,19 +38,26 @@ def each_batch(run: Run, dl: Loader, f: Callable[[Run], None]) -> None:
 
 
 def get_preds(run: Run, dl: Loader, activate: Callable[[Any], Any]) -> tuple[Any, Any]:
-    own: list[tuple[int, Any, Any]] = []
+    own: list[tuple[int, int, Any, Any]] = []
 
     def keep(run: Run) -> None:
         # A copy, since a model or a loader may use the same tensor again for the next batch.
         found = activate(run.pred), run.yb[0] if run.yb else None
         pred, y = map_tensors(lambda t: t.detach().to("cpu", copy=True), found)
-        own.append((run.iter, pred, y))
+        own.append((run.iter, _items(run.xb), pred, y))
 
     each_batch(run, dl, keep)
     batches = sorted((batch for rank in run.world.gather(own) for batch in rank), key=lambda batch: batch[0])
     if not batches:
         raise ValueError("A callback cancelled every batch, so there are no predictions.")
-    return concatenate([batch[1] for batch in batches]), concatenate([batch[2] for batch in batches])
+    _, sizes, preds, targets = map(list, zip(*batches, strict=True))
+    return concatenate(preds, sizes), concatenate(targets, sizes)
+
+
+def _items(xb: tuple[Any, ...]) -> int:
+    """A detector's batch is a list of images."""
+    images = xb[0] if xb and isinstance(xb[0], (list, tuple)) else ()
+    return len(images) if images and all(getattr(x, "ndim", 0) == 3 for x in images) else count_rows(xb)
 
 
 def activation(target: Target, loss_func: Any) -> Callable[[Any], Any]:
@@ -57,18 +65,35 @@ def activation(target: Target, loss_func: Any) -> Callable[[Any], Any]:
     return lambda pred: target.activate(main_output(pred) if takes_scores(loss_func) else pred, loss_func)
 
 
-def concatenate(batches: list[Any]) -> Any:
-    """Join batches tensor by tensor. Tensors that differ in shape from batch to batch become a list of items."""
-    if isinstance(batches[0], list) and any(len(batch) != len(batches[0]) or not tensors(batch) for batch in batches):
-        return [item for batch in batches for item in batch]
-    columns: Iterator[tuple[Tensor, ...]] = zip(*map(tensors, batches), strict=True)
-
-    def join(first: Tensor) -> Tensor | list[Tensor]:
-        parts = [_with_rows(part) for part in next(columns)]
+def concatenate(batches: list[Any], sizes: list[int]) -> Any:
+    """Join batches of these sizes part by part. What cannot be one tensor becomes a list of items, or of batches."""
+    first = batches[0]
+    if isinstance(first, Tensor):
+        parts = [_with_rows(part) for part in batches]
         ragged = len({part.shape[1:] for part in parts}) > 1
         return [item for part in parts for item in part] if ragged else torch.cat(parts)
+    if isinstance(first, Mapping):
+        joined = {key: concatenate([batch[key] for batch in batches], sizes) for key in first}
+        return type(first)(**joined) if dataclasses.is_dataclass(first) else joined
+    if dataclasses.is_dataclass(first) and not isinstance(first, type):
+        names = [field.name for field in dataclasses.fields(first) if field.init]
+        return dataclasses.replace(first, **{n: concatenate([getattr(b, n) for b in batches], sizes) for n in names})
+    if not isinstance(first, (tuple, list)):
+        return None if first is None else batches
+    if _holds_items(batches, sizes):
+        return [item for batch in batches for item in batch]
+    columns = [concatenate(list(column), sizes) for column in zip(*batches, strict=True)]
+    return getattr(first, "_make", type(first))(columns)
 
-    return map_tensors(join, batches[0])
+
+def _holds_items(batches: list[Any], sizes: list[int]) -> bool:
+    """Whether these sequences have an entry for each item, as a detector's do, rather than one for each output."""
+    if len(set(map(len, batches))) > 1:
+        return True
+    entries = [(entry, n) for batch, n in zip(batches, sizes, strict=True) for entry in batch]
+    outputs = all(isinstance(entry, Tensor) and entry.shape[:1] in ((n,), ()) for entry, n in entries)
+    strings = all(isinstance(entry, str) for entry, _ in entries)
+    return list(map(len, batches)) == sizes and not outputs and (isinstance(batches[0], list) or strings)
 
 
 def probabilities(run: Run, batch: Any, labelled: bool, target: Target, loss_func: Any) -> Tensor:

@@ -10,7 +10,6 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from learnkit import checkpoint, inference, optim
@@ -18,6 +17,7 @@ from learnkit.benchmark import Benchmark, benchmark
 from learnkit.callbacks import MixedPrecision
 from learnkit.callbacks.schedule import SecondStage, flat_cos, one_cycle
 from learnkit.callbacks.scores import Scores
+from learnkit.calls import compiled
 from learnkit.data import Loader
 from learnkit.distributed.loop import loop_for
 from learnkit.events import Callback, hooks
@@ -193,7 +193,7 @@ class Learner(Parts):
 
     def compile(self: Self, **options: Any) -> Self:
         """Run the model through `torch.compile(**options)`, but for single items. `learn.model` stays as it is."""
-        self._compiled = torch.compile(self.model, **options)
+        self._compiled = compiled(self.model, options)
         return self
 
     def summary(self) -> Summary:

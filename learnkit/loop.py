@@ -28,7 +28,7 @@ from learnkit.events import (
 )
 from learnkit.losses import compute_loss
 from learnkit.notices import add_context
-from learnkit.precision.convert import exact_dtype
+from learnkit.precision.convert import exact_dtype, precision_held
 from learnkit.precision.snapshot import in_mode
 from learnkit.tree import cast_floats
 
@@ -63,7 +63,7 @@ class Loop:
 
     def _fit(self, train: Loader, valid: Loader | None) -> None:
         run = self.run
-        with suppress(CancelFitException):
+        with suppress(CancelFitException), precision_held(run.model):
             self._fire("before_fit")
             while run.epoch < run.n_epochs and not run.stop:
                 self._within("around_epoch", lambda: self._epoch(train, valid))

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from learnkit.data.losses import ignored_by, loss_family
 from learnkit.metrics import main_output
-from learnkit.tree import count_rows
+from learnkit.tree import count_rows, map_tensors, tensors
 
 
 def own_loss(pred: Any, *yb: Any) -> Tensor:
@@ -54,7 +54,7 @@ def _fitted_loss(loss_func: Callable[..., Tensor], pred: Any, yb: tuple[Any, ...
         return loss_func(pred, *yb)
     if family is None:
         if isinstance(pred, Tensor) and pred.shape != y.shape and _differ_by_ones(pred, y):
-            with _RowByRow():
+            with _RowByRow(pred, y):
                 return loss_func(pred, y)
         return loss_func(pred, y)
     pred = main_output(pred)
@@ -75,18 +75,27 @@ def _differ_by_ones(a: Tensor, b: Tensor) -> bool:
 
 
 class _RowByRow(TorchFunctionMode):
-    """Where an (N,) tensor meets an (N, 1) one inside a user's loss, they are paired, not broadcast to (N, N).
+    """Where (N, 1) predictions meet (N,) targets inside a user's loss, they are paired, not broadcast to (N, N).
 
-    Reshaping the targets beforehand would break the losses that squeeze the predictions themselves.
+    Reshaping the targets beforehand would break the losses that squeeze the predictions themselves. Tensors that
+    the loss has reshaped, and those that come from one side only, are left to broadcast: ranking losses mean to.
     """
 
+    def __init__(self, pred: Tensor, y: Tensor) -> None:
+        self.pred, self.y = pred, y
+        self.sources = {y: y, pred: pred}  # What each tensor was computed from; the predictions count first.
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "").strip("_")
+        name, given = getattr(func, "__name__", "").strip("_"), tensors((args, kwargs))
+        sources = {t: source for t in given if (source := self.sources.get(t)) is not None}
         if name.removeprefix("r") in _ELEMENTWISE or loss_family(func) not in (None, "softmax", "exp"):
-            found = [arg for arg in args if isinstance(arg, Tensor) and arg.ndim]
-            if len(found) > 1 and all(_differ_by_ones(found[0], t) for t in found):
-                args = [t.reshape(found[0].shape) if any(t is other for other in found) else t for t in args]
-        return func(*args, **(kwargs or {}))
+            whole = {t: source for t, source in sources.items() if t.shape == source.shape}
+            if len(set(whole.values())) == 2:
+                args, kwargs = map_tensors(lambda t: t.reshape(self.pred.shape) if t in whole else t, (args, kwargs))
+        result = func(*args, **(kwargs or {}))
+        if sources and isinstance(result, Tensor):
+            self.sources[result] = self.pred if self.pred in set(sources.values()) else self.y
+        return result
 
 
 _ELEMENTWISE = {

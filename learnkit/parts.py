@@ -31,7 +31,7 @@ from learnkit.precision.convert import (
     sync,
     sync_if_mixed,
 )
-from learnkit.precision.gradients import link
+from learnkit.precision.link import link
 from learnkit.precision.snapshot import in_mode
 from learnkit.torch_private import uncompiled
 from learnkit.tree import cast_floats
@@ -244,6 +244,7 @@ class Parts:
         opt = self.opt if fitting else None
         if opt is not None:
             optim.align_state(opt, device)
+            self._mention_untrained(loss_func, opt)
         net = model if eager or self._compiled is None else self._compiled
         call = self._known.get("call") or self._known.setdefault(
             "call", ModelCall(model, self.known_loss() is own_loss)
@@ -254,6 +255,17 @@ class Parts:
         run = Run(model, net, call, self._dls, own + guests, device, loss_func, opt, self.path, self.world, ignored)
         run.fitting, run.guests = fitting, guests
         return run
+
+    def _mention_untrained(self, loss_func: Any, opt: Optimizer) -> None:
+        """A loss's parameters may be meant to train, as in ArcFace, or not, as in a perceptual loss."""
+        if isinstance(loss_func, nn.Module) and not self._known.get("mentioned"):
+            held = {*optim.params_of(opt), *self._model.parameters()}
+            if any(p.requires_grad and p not in held for p in loss_func.parameters()):
+                self._known["mentioned"] = True
+                say(
+                    f"{type(loss_func).__name__} has parameters of its own, which are not being trained. To train "
+                    "them, set learn.opt to an optimizer that holds them too; else call requires_grad_(False) on it."
+                )
 
 
 def as_callbacks(cbs: Callbacks) -> list[Callback]:

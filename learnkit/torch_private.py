@@ -113,11 +113,6 @@ def edits(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
-    """What `register_hook` was called with."""
-    return list((tensor._backward_hooks or {}).values())
-
-
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """`target.copy_(source)` for each pair. On a GPU it is one kernel, given one dtype a list and equal strides."""
     if targets:
@@ -212,3 +207,13 @@ def all_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
 def unsaved_buffers(module: torch.nn.Module) -> set[str]:
     """The names of a module's own buffers that were registered with `persistent=False`."""
     return module._non_persistent_buffers_set
+
+
+def norm_each(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Each tensor's 2-norm, in fp32."""
+    return list(torch._foreach_norm(tensors, 2, dtype=torch.float32))
+
+
+def gradient_hook_table(tensor: torch.Tensor) -> dict[int, Callable[..., Any]] | None:
+    """The live table behind `register_hook`, if that was ever called."""
+    return tensor._backward_hooks

@@ -142,3 +142,55 @@ def test_torchscript_modules_train(part):
     full.fit(1, 0.1)
     half.to_fp16().fit(1, 0.1)
     torch.testing.assert_close(exact_state(half), exact_state(full), atol=2e-3, rtol=0)
+
+
+PAIRWISE = {
+    "ranking": lambda pred, y: (F.softplus(pred.T - pred) * (y[:, None] > y[None, :])).mean(),
+    "survival": lambda pred, y: ((pred.exp() * (y[:, None] >= y)).sum(0).log() - pred[:, 0]).mean(),
+}
+
+
+@pytest.mark.parametrize("name", PAIRWISE)
+def test_a_loss_that_means_to_broadcast_still_does(name):
+    x, y, model = torch.randn(16, 8), torch.randn(16), nn.Linear(8, 1)
+    expected = PAIRWISE[name](model(x), y).item()
+    assert Learner(DataLoaders([(x, y)], [(x, y)]), model, PAIRWISE[name]).validate()["valid_loss"] == pytest.approx(
+        expected
+    )
+
+
+@pytest.mark.parametrize("n", [7, 8])
+def test_a_detectors_lists_come_back_with_an_entry_for_each_image(n):
+    class Detector(nn.Linear):
+        def forward(self, images):
+            return [{"boxes": super(Detector, self).forward(image[0])} for image in images]
+
+    images = [torch.randn(1, i + 1, 4) for i in range(n)]
+    data = [(images[i : i + 4], [{"id": torch.tensor([j])} for j in range(n)][i : i + 4]) for i in (0, 4)]
+    preds, targets = Learner(DataLoaders(data, data), Detector(4, 4), lambda pred, y: 0).get_preds()
+    assert [len(pred["boxes"]) for pred in preds] == [int(target["id"]) + 1 for target in targets] == [*range(1, n + 1)]
+
+
+def test_outputs_that_cannot_be_joined_come_back_batch_by_batch():
+    class Uncertain(nn.Linear):
+        def forward(self, x):
+            return torch.distributions.Normal(mean := super().forward(x), 1), mean
+
+    data = batches(*blobs(40))
+    (normals, means), _ = Learner(DataLoaders(data, data), Uncertain(8, 1), lambda pred, y: 0).get_preds()
+    assert torch.equal(torch.cat([normal.loc.cpu() for normal in normals]), means)
+
+
+def test_a_learner_on_dict_batches_can_be_copied():
+    data = [FORMS["own loss"][1](x, y) for x, y in batches(*blobs())]
+    learn = Learner(DataLoaders(data, data), OwnLoss(8, 3)).to_fp16()
+    learn.fit(1)
+    assert copy.deepcopy(learn).validate() == learn.validate()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_a_torchscript_model_can_be_pinned():
+    x, model = torch.full((8, 4), 170.0), nn.Sequential(nn.Linear(4, 4, bias=False), nn.ReLU())
+    nn.init.constant_(model[0].weight, 100)
+    learn = Learner(DataLoaders([(x, x)], [(x, x)]), torch.jit.script(model), F.mse_loss).to_fp16()
+    assert (learn.get_preds(learn.dls.test_dl(x))[0] == 68_000).all()

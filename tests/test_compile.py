@@ -87,3 +87,10 @@ def test_inductor_in_half(device):
     for learn in (eager, compiled.compile(fullgraph=True)):
         learn.fit(2)
     torch.testing.assert_close(exact_state(compiled), exact_state(eager), atol=2e-3, rtol=0)
+
+
+def test_learners_do_not_use_up_each_others_graphs(graphs):
+    for width in range(1, 11):
+        learn = Learner(DataLoaders(batches(*blobs(16))), nn.Sequential(nn.Linear(8, width), nn.Linear(width, 3)))
+        learn.to_fp16().compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True).fit(1)
+    assert len(graphs) == 10

@@ -122,9 +122,17 @@ def test_edits_in_place_are_counted_but_not_those_through_data():
 
 def test_gradient_hooks():
     w = torch.ones(2, requires_grad=True)
-    assert private.gradient_hooks(w) == []
+    assert private.gradient_hook_table(w) is None
     w.register_hook(torch.neg)
-    assert private.gradient_hooks(w) == [torch.neg]
+    assert list(private.gradient_hook_table(w).values()) == [torch.neg]
+    private.gradient_hook_table(w).clear()
+    w.sum().backward()
+    assert w.grad.tolist() == [1, 1]
+
+
+def test_norms_of_half_tensors_come_as_fp32():
+    (norm,) = private.norm_each([torch.full((4,), 60_000, dtype=torch.float16)])
+    assert (norm.dtype, norm.item()) == (torch.float32, 120_000)
 
 
 def test_operations_on_lists(device):

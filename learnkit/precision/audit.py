@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from learnkit.notices import say
 from learnkit.precision.convert import DTYPES, INPUT, LAYOUT, exact_weights, precision_of, record
 from learnkit.precision.faults import Fault, first_fault
-from learnkit.precision.pins import describe, pins_of, set_pins, subtree
+from learnkit.precision.pins import describe, module_at, pins_of, set_pins, subtree
 from learnkit.precision.scaler import scale_for
 from learnkit.precision.trace import Batch, Job, Trace, trace
 from learnkit.tree import count_rows, take_rows, tensors
@@ -43,6 +43,9 @@ def audit(job: Job, batch: Batch, depth: Depth = "glance") -> Findings:
 
 
 def announce(model: nn.Module, pinned: dict[str, str]) -> None:
+    pinned = dict(pinned)
+    if reason := pinned.pop(LAYOUT, None):
+        say(f"{precision_of(model)}: not using channels_last, because with it {reason}.")
     if pinned:
         names = [describe(model, name) for name in pinned]
         listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
@@ -174,7 +177,7 @@ class _Audit:
         yield [INPUT, *subtree(self.model, "")]
 
     def _cost(self, name: str) -> int:
-        own = () if name in (INPUT, LAYOUT) else self.model.get_submodule(name).parameters(recurse=False)
+        own = () if name in (INPUT, LAYOUT) else module_at(self.model, name).parameters(recurse=False)
         return sum(p.numel() for p in own)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, Literal
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +30,8 @@ NORMS = (
 
 # Pins that are not modules.
 INPUT, LAYOUT = "<input>", "<channels_last>"
+
+_in_a_fit: WeakSet[nn.Module] = WeakSet()
 
 
 class Record:
@@ -120,6 +123,8 @@ def set_precision(model: nn.Module, precision: Precision) -> None:
         raise ValueError(f"The precision must be one of {', '.join(map(repr, DTYPES))}, not {precision!r}.")
     if record(model).released:
         return
+    if model in _in_a_fit and precision != precision_of(model):
+        raise RuntimeError("The precision cannot change in mid-fit. Switch between two fits; the optimizer carries on.")
     pairs = _release(model)
     if record(model).dtype != DTYPES[precision]:
         record(model).inferred = 0
@@ -157,6 +162,33 @@ def exact_weights(model: nn.Module) -> Iterator[None]:
         finally:
             root.released = False
             _install(model, dtype, pairs)
+
+
+@contextmanager
+def in_layout(model: nn.Module, channels_last: bool) -> Iterator[None]:
+    """Only for the length of a block, because `view` fails on such weights and on what they compute."""
+    if not channels_last:
+        yield
+        return
+    try:
+        record(model).channels_last = True
+        sync(model)
+        yield
+    finally:
+        record(model).channels_last = False
+        sync(model)
+
+
+@contextmanager
+def precision_held(model: nn.Module) -> Iterator[None]:
+    """Inside, a switch is refused."""
+    outer = model in _in_a_fit
+    try:
+        _in_a_fit.add(model)
+        yield
+    finally:
+        if not outer:
+            _in_a_fit.discard(model)
 
 
 def pairs_of(model: nn.Module) -> list[Pair]:
@@ -210,8 +242,8 @@ def _install(model: nn.Module, dtype: torch.dtype, old: list[Pair]) -> None:
         for p in halved.values():
             if p not in pairs:
                 layout = channels_last and p.ndim == 4 and isinstance(module, (nn.Conv2d, nn.ConvTranspose2d))
-                if (pair := reusable.get(p)) is not None and pair.channels_last == layout:
-                    pair.follow()
+                if (pair := reusable.get(p)) is not None:
+                    pair.follow(layout)
                     pairs[p] = pair
                 else:
                     pairs[p] = Pair(p, dtype, layout)

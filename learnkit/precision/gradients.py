@@ -1,16 +1,16 @@
-"""Carry gradients from the half weights to the masters, and updates back."""
+"""Carry gradients from the half weights to the masters."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from learnkit.precision.convert import Record, masters, pairs_of
+from learnkit.precision.edits import Edits
+from learnkit.precision.hooks import SuspendedHooks, run_hooks
 from learnkit.precision.pair import Pair, copy_grouped
-from learnkit.precision.scaler import NonFiniteError
 from learnkit.torch_private import add_each, scale_and_check
 
 
@@ -20,11 +20,16 @@ class Gradients:
     Between passes the masters hold true fp32 gradients, so a batch that overflows costs nothing but itself.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self.params = model, masters(model)
+    def __init__(self, model: nn.Module, opt: Optimizer, edits: Edits | None = None) -> None:
+        self.model, self.edits = model, edits or Edits()
+        # The optimizer may hold more than the model does, such as a loss's own parameters.
+        self.params = list(
+            dict.fromkeys([*masters(model), *(p for group in opt.param_groups for p in group["params"])])
+        )
         self.held: dict[Tensor, Tensor] = {}
+        self._hooks = SuspendedHooks(())
         self._pairs: list[Pair] = []
-        self._installs = -1
+        self._installs, self._training = -1, False
 
     @property
     def pairs(self) -> list[Pair]:
@@ -32,41 +37,45 @@ class Gradients:
         if self._installs != Record.installs:
             self._pairs = sorted(pairs_of(self.model), key=lambda pair: -pair.master.numel())
             self._installs = Record.installs
+            for pair in self._pairs:
+                if self._training and pair.half.requires_grad:
+                    pair.in_training = True
+                    pair.unpark()
         return self._pairs
 
-    def adopt_edits(self, unmarked: bool = False) -> list[Tensor | bool]:
-        """Take in edits to the weights. Those made through `.data` are `unmarked`, and cost a pass to find."""
-        return [pair.adopt() for pair in self.pairs if pair.edited or (unmarked and pair.half.requires_grad)]
+    def adopt_marked_edits(self) -> None:
+        for pair in self.pairs:
+            if pair.edited:
+                pair.adopt()
 
     def begin(self) -> None:
         """Bring the masters that are to be trained to the device."""
-        for pair in self.pairs:
-            if pair.half.requires_grad:
-                pair.in_training = True
-                pair.unpark()
+        self._installs, self._training = -1, True
+        self.edits.mark(self.pairs)
 
     def end(self) -> None:
-        self.held = {}
+        self.held, self._training = {}, False
         self.drop()
-        self.adopt_edits()
+        self.adopt_marked_edits()
         for pair in self.pairs:
             pair.in_training = False
             pair.park()
 
     def set_aside(self) -> None:
         """Clear the way for a backward pass, keeping the gradients of earlier ones."""
+        self.adopt_marked_edits()
         for pair in self.pairs:
-            if pair.shares_grad and pair.half.grad is None:  # Cleared through the model.
-                pair.master.grad = None
+            pair.follow_cleared_grad()
             pair.half.grad, pair.shares_grad = None, False
         for p in self.params:
             if p.grad is not None:
                 self.held[p], p.grad = p.grad, None
+        self._hooks = SuspendedHooks([*(pair.half for pair in self.pairs), *self.params])
 
     def collect(self, scale: float, alarm: Tensor) -> None:
         """Give the masters the new gradients, unscaled, and set `alarm` to 1 if any is not finite."""
         for chunk in _shrinking_chunks([pair for pair in self.pairs if pair.half.grad is not None]):
-            _widen_gradients(chunk)
+            widen_gradients(chunk)
         groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
         for p in self.params:
             if (grad := p.grad) is not None:
@@ -82,7 +91,9 @@ class Gradients:
                 alarm.copy_(found)
 
     def keep(self) -> None:
-        """Add the earlier gradients to the new ones."""
+        """Run the parameters' hooks on the new gradients, and add the earlier ones."""
+        if self._hooks.hooks:
+            self._run_hooks()
         both = [(p.grad, held) for p, held in self.held.items() if p.grad is not None]
         add_each([new for new, _ in both], [held for _, held in both])
         self._hand_back()
@@ -95,9 +106,18 @@ class Gradients:
             pair.half.grad, pair.shares_grad = None, False
         self._hand_back()
 
+    def _run_hooks(self) -> None:
+        master_of: dict[Tensor, Tensor] = {pair.half: pair.master for pair in self.pairs}
+        for p, hooks in self._hooks.hooks.items():
+            if (grad := master_of.get(p, p).grad) is not None:
+                # The hook by which a stand-in calls its master's finds none now, so each runs once.
+                grad.copy_(run_hooks(hooks.values(), grad))
+
     def _hand_back(self) -> None:
+        self._hooks.resume()
         for p, held in self.held.items():
             if p.grad is None:
+                p.data = p.data.to(held.device)  # A pin that was taken back has sent the master to the host.
                 p.grad = held
         self.held = {}
 
@@ -116,7 +136,7 @@ def _shrinking_chunks(pairs: list[Pair]) -> Iterator[list[Pair]]:
     yield chunk
 
 
-def _widen_gradients(pairs: list[Pair]) -> None:
+def widen_gradients(pairs: list[Pair]) -> None:
     dense = []
     for pair in pairs:
         pair.unpark()
@@ -131,63 +151,3 @@ def _widen_gradients(pairs: list[Pair]) -> None:
     for pair, grad, wide in dense:
         grad.data = wide
         pair.master.grad, pair.shares_grad = grad, True
-
-
-class OptimizerLink:
-    """Makes an optimizer that holds the masters train the half model, also when it is stepped by hand."""
-
-    def __init__(self, opt: Optimizer, model: nn.Module) -> None:
-        self.opt, self.gradients = opt, Gradients(model)
-        self.managed: Gradients | None = None  # Set while a training loop collects the gradients itself.
-        opt.register_step_pre_hook(self._before_step)
-        opt.register_step_post_hook(self._after_step)
-        vars(opt).update(zero_grad=self._zero_grad, _learnkit=self)
-
-    def _zero_grad(self, set_to_none: bool = True) -> None:
-        type(self.opt).zero_grad(self.opt, set_to_none)
-        own = {p for group in self.opt.param_groups for p in group["params"]}
-        for pair in self.gradients.pairs:
-            if pair.master in own:
-                pair.half.grad, pair.shares_grad = None, False
-
-    def _before_step(self, *call: Any) -> None:
-        if not (pairs := self.gradients.pairs):
-            return
-        if self.managed is None:
-            self._collect_by_hand(pairs)
-        else:
-            self.gradients.adopt_edits()
-        for pair in pairs:
-            if pair.master.grad is not None:
-                pair.trust_master()
-
-    def _collect_by_hand(self, pairs: list[Pair]) -> None:
-        for pair in pairs:
-            pair.adopt()
-            if pair.shares_grad:
-                pair.master.grad = None
-        fresh = [pair for pair in pairs if pair.half.grad is not None]
-        _widen_gradients(fresh)
-        if any((grad := pair.master.grad) is not None and not grad.sum().isfinite() for pair in fresh):
-            self.opt.zero_grad()
-            raise NonFiniteError(
-                "The half-precision gradients are not finite, so no step was taken. Train with learn.fit, or let "
-                "learnkit.precision.MixedTraining scale the loss in your own loop."
-            )
-
-    def _after_step(self, *call: Any) -> None:
-        if stepped := [pair for pair in self.gradients.pairs if pair.master.grad is not None]:
-            copy_grouped((pair.half, pair.master) for pair in stepped)
-            for pair in stepped:
-                pair.note_edits()
-
-
-def link(opt: Optimizer, model: nn.Module) -> OptimizerLink:
-    """Tie `opt` to `model`, once. Any half weight that it holds is exchanged for its master."""
-    master_of: dict[Tensor, Tensor] = {pair.half: pair.master for pair in pairs_of(model)}
-    for group in opt.param_groups:
-        group["params"][:] = [master_of.get(p, p) for p in group["params"]]
-    found: OptimizerLink = vars(opt).get("_learnkit") or OptimizerLink(opt, model)
-    if found.gradients.model is not model:
-        found.gradients = Gradients(model)
-    return found

@@ -30,9 +30,14 @@ def set_pins(model: nn.Module, pins: Mapping[str, str]) -> None:
     sync(model)
 
 
+def module_at(model: nn.Module, name: str) -> nn.Module:
+    """As `get_submodule`, which TorchScript modules lack."""
+    return next(module for found, module in model.named_modules() if found == name)  # type: ignore[no-any-return]
+
+
 def subtree(model: nn.Module, name: str) -> list[str]:
     """The names of a module and of all that it contains."""
-    inside = set(model.get_submodule(name).modules())
+    inside = set(module_at(model, name).modules())
     return [found for found, module in model.named_modules() if module in inside]
 
 
@@ -59,9 +64,9 @@ def _matches(selector: Selector, name: str, module: nn.Module) -> bool:
 
 def describe(model: nn.Module, name: str) -> str:
     """A pin's name for a message."""
-    if name in (INPUT, LAYOUT):
-        return "the input" if name == INPUT else "the memory format"
-    kind = type(model.get_submodule(name)).__name__
+    if name == INPUT:
+        return "the input"
+    kind = type(module_at(model, name)).__name__
     return f"'{name}' ({kind})" if name else f"{kind}.forward"
 
 

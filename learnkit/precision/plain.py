@@ -9,7 +9,9 @@ from torch.optim import Optimizer
 
 from learnkit.precision.audit import audit
 from learnkit.precision.convert import Precision, device_of, set_precision
-from learnkit.precision.gradients import Gradients, link
+from learnkit.precision.edits import Edits
+from learnkit.precision.gradients import Gradients
+from learnkit.precision.link import link
 from learnkit.precision.losing import LostBatches
 from learnkit.precision.pins import Selector, keep_in_fp32
 from learnkit.precision.scaler import new_scaler
@@ -42,7 +44,8 @@ class MixedTraining:
         self.scaler = new_scaler(precision, loss_scale, dynamic, growth_interval)
         keep_in_fp32(model, keep_fp32)
         set_precision(model, precision)
-        self._gradients = link(opt, model).managed = Gradients(model)
+        tied = link(opt, model)
+        self._gradients = tied.managed = Gradients(model, opt, Edits(always=True, late=True))
         self._gradients.begin()
         self._lost, self._snapshot = LostBatches(), Snapshot(model.modules())
         self._snapshot.take()

@@ -25,7 +25,7 @@ Choices = dict[str, list[Tensor]]
 
 
 class SameChances(TorchFunctionMode):
-    """Draws noise in fp32, turns off dropout inside fused layers, and repeats the discrete choices of an `earlier` pass."""
+    """Draws noise in fp32, turns off fused layers' dropout, and repeats the discrete choices of an `earlier` pass."""
 
     def __init__(self, earlier: Choices | None = None) -> None:
         self.earlier = earlier or {}

@@ -21,12 +21,18 @@ class LossScaler:
     calibrated: bool = False
     clean: int = 0  # Steps since the scale last changed.
     probing: bool = False  # The scale last went up, so an overflow is no surprise.
+    doubted: bool = False  # The scale was lowered for one batch, which may have been an outlier.
 
     def __post_init__(self) -> None:
         if not FLOOR <= self.scale <= CEILING:
             raise ValueError(f"The loss scale must be between 2**-40 and 2**40, not {self.scale}.")
         if self.growth_interval < 1:
             raise ValueError(f"growth_interval must be at least 1, not {self.growth_interval}.")
+
+    def calibrate(self, scale: float) -> None:
+        """Take a scale that an audit found, if there is none yet, or ours is doubted or far too low."""
+        if not self.calibrated or self.doubted or scale > 16 * self.scale:
+            self.scale, self.calibrated, self.probing = scale, True, False
 
     def accept(self) -> None:
         """Note a step with finite gradients."""

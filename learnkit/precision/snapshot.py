@@ -16,11 +16,13 @@ _MODULE_FIELDS = frozenset(vars(nn.Module()))
 class Snapshot:
     """`take` before a forward pass, and `restore` if it is not to count."""
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
+    def __init__(self, modules: Iterable[nn.Module], stock_layers: bool = True) -> None:
         modules = list(modules)
-        self.buffers = [table for module in modules if type(table := own_buffers(module)) is dict]
         # torch's own layers keep their state in buffers, but for what the old weight-norm hooks compute anew.
-        self.attributes = [vars(module) for module in modules if not type(module).__module__.startswith("torch.")]
+        custom = [module for module in modules if not type(module).__module__.startswith("torch.")]
+        tables = map(own_buffers, modules if stock_layers else custom)
+        self.buffers = [table for table in tables if type(table) is dict and table]
+        self.attributes = [vars(module) for module in custom]
         self.containers: list[tuple[Any, Any]] = []
         self.tensors: list[Tensor] = []
         self.copies: list[Tensor] = []

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from learnkit.precision.convert import DTYPES, INPUT, device_of, precision_of, record
+from learnkit.precision.convert import DTYPES, INPUT, device_of, pairs_of, precision_of, record
 from learnkit.precision.forward import HALVES, autocast, half_scope, widen
+from learnkit.precision.hooks import SuspendedHooks
 from learnkit.precision.same_chances import Choices, SameChances
 from learnkit.precision.snapshot import Snapshot
 from learnkit.randomness import forked_random
@@ -20,6 +21,7 @@ from learnkit.torch_private import edits, own_parameters, unwatched
 from learnkit.tree import cast_floats, map_tensors, tensors
 
 SAMPLE = 2048
+SMALL = 2**16  # Parameters up to this size are put back too, for layers that set them from their first batch.
 
 Batch = tuple[tuple[Any, ...], tuple[Any, ...]]
 """The inputs and the targets."""
@@ -33,6 +35,7 @@ class Job:
     forward: Callable[[tuple[Any, ...], tuple[Any, ...]], Any]
     loss: Callable[[Any, tuple[Any, ...]], Tensor] | None = None
     backward: bool = False
+    others: tuple[nn.Module, ...] = ()  # More that a pass may change, such as the loss.
 
 
 class Spot(NamedTuple):
@@ -64,13 +67,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def untraceable(model: nn.Module) -> Iterator[None]:
+def untraceable(model: nn.Module, *others: nn.Module) -> Iterator[None]:
     """Afterwards, the model's state and gradients and the random generators are as before."""
-    snapshot = Snapshot(model.modules())
+    snapshot = Snapshot(module for part in (model, *others) for module in part.modules())
     snapshot.take()
-    params = [*model.parameters(), *(pair.master for m in model.modules() for pair in record(m).pairs.values())]
+    shown = [p for part in (model, *others) for p in part.parameters() if not nn.parameter.is_lazy(p)]
+    params = [*shown, *(pair.master for pair in pairs_of(model))]
     grads = {p: p.grad for p in params}
+    small = [(p, p.data, p.data.clone()) for p in shown if p.numel() <= SMALL]
     with ExitStack() as stack:
+        stack.callback(SuspendedHooks(params).resume)
         stack.enter_context(forked_random(device_of(model)))
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -80,6 +86,8 @@ def untraceable(model: nn.Module) -> Iterator[None]:
             yield
         finally:
             snapshot.restore()
+            for p, storage, values in small:
+                p.data = storage.copy_(values)
             for p, grad in grads.items():
                 p.grad = None
                 if grad is not None:  # A stand-in may hold its master's fp32 gradient, which `p.grad =` refuses.
@@ -103,7 +111,7 @@ def trace(job: Job, batch: Batch, scale: float = 1.0, choices: Choices | None = 
     model, found, chances = job.model, Trace(), SameChances(choices)
     xb, yb = map_tensors(lambda t: t.detach().clone().requires_grad_(t.requires_grad), batch)
     scope = half_scope(device_of(model).type, record(model).dtype, job.backward)
-    with untraceable(model), scope, torch.set_grad_enabled(job.backward):
+    with untraceable(model, *job.others), scope, torch.set_grad_enabled(job.backward):
         try:
             with chances:
                 with _Notes(model, found, scale) as notes, as_trained(model, xb) as inputs:
