@@ -50,7 +50,7 @@ class SharedLoop(Loop):
         self.meetings = set(EVENTS) - IN_A_BATCH
         self.fresh = True  # There were no gradients when this batch began.
         self.averaging = False  # The wrapper is at work on this backward pass.
-        self.averaged = False
+        self.averaged = False  # The gradients are the same in every process.
 
     def fit(self) -> None:
         run, group = self.run, self.group
@@ -80,9 +80,7 @@ class SharedLoop(Loop):
         try:
             with group.busy_with(task):
                 state.check_alike(run, group)
-                if (
-                    run.model not in _RUNNING[:-1]
-                ):  # In mid-fit the weights are alike, and may be an average that was swapped in.
+                if run.model not in _RUNNING[:-1]:  # In mid-fit they are alike, and may be a swapped-in average.
                     state.share_weights(run)
                 state.share_buffers(state.buffers_of(run.model), run.device, group)
                 yield
