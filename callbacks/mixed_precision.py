@@ -130,6 +130,7 @@ class MixedPrecision(Callback):
             self._auditor.check_predictions(run, self._input_peaks, self._snapshot)
 
     def after_train(self, run: Run) -> None:
+        self._gradients.release()
         if self.lost.in_a_row >= max(run.iter, 2):
             self.lost.give_up()
 

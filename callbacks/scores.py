@@ -24,20 +24,28 @@ class Scores(Callback):
         axis = getattr(run.loss_func, "axis", 1) if family in ("softmax", "exp") else None
         sigmoid = family == "sigmoid" if family in ("sigmoid", "probability") else None
         self._scorer = Scorer(self.metrics, run.ignore_index, axis=axis, sigmoid=sigmoid)
+        self._total = self._count = 0.0
         self._losses: list[Tensor] = []
         self._counts: list[Tensor | int] = []
 
     def after_batch(self, run: Run) -> None:
         if run.has_loss and not run.training:
-            self._losses.append(run.loss.detach())
+            self._losses.append(run.loss.detach().to(run.device))
             self._counts.append(counted_targets(run.loss_func, run.xb, run.yb))
             self._scorer.update(run.pred, run.yb[0] if len(run.yb) == 1 else run.yb)
+            if len(self._losses) == 64:
+                self._read(run)
 
     def after_validate(self, run: Run) -> None:
-        counts = [torch.as_tensor(n, dtype=torch.float32, device=run.device) for n in self._counts]
+        self._read(run)
+        total, count = map(sum, zip(*run.world.gather((self._total, self._count)), strict=True))
+        self.values = {"valid_loss": total / count if count else math.nan, **self._scorer.result(run.world.gather)}
+
+    def _read(self, run: Run) -> None:
+        """Many batches at a time, since a read makes the host wait for the device."""
+        counts = [n if isinstance(n, Tensor) else torch.full((), n, device=run.device) for n in self._counts]
         read = torch.stack([*self._losses, *counts]).tolist() if counts else []
-        # A batch with no counted target has a NaN loss, and no say in the mean.
-        own = [(loss, n) for loss, n in zip(read[: len(counts)], read[len(counts) :], strict=True) if n]
-        batches = [batch for rank in run.world.gather(own) for batch in rank]
-        loss = sum(loss * n for loss, n in batches) / sum(n for _, n in batches) if batches else math.nan
-        self.values = {"valid_loss": loss, **self._scorer.result(run.world.gather)}
+        for loss, n in zip(read[: len(counts)], read[len(counts) :], strict=True):
+            if n:  # A batch with no counted target has a NaN loss, and no say in the mean.
+                self._total, self._count = self._total + loss * n, self._count + n
+        self._losses, self._counts = [], []

@@ -58,7 +58,7 @@ def compiled(model: nn.Module, options: Mapping[str, Any]) -> Callable[..., Any]
         return model(*args, **kwargs)
 
     call.__code__ = call.__code__.replace(co_name=f"call_{next(_compilations)}")
-    return torch.compile(call, **options)  # type: ignore[no-any-return]
+    return torch.compile(call, **options)
 
 
 _compilations = count()

@@ -10,7 +10,7 @@ FIRST_STEPS = 3  # A model that edits its own weights does so from the start.
 
 
 class Edits:
-    """Compares the weights' norms with those they had when the last step left them.
+    """Compares the weights' checksums with those they had when the last step left them.
 
     always: code other than the model's may edit them at any time. late: also between backward and the step.
     """
@@ -18,27 +18,27 @@ class Edits:
     def __init__(self, always: bool = False, late: bool = False) -> None:
         self.always, self.late, self.steps = always, late, 0
         self._pairs: list[Pair] = []
-        self._norms: Tensor | None = None
+        self._sums: Tensor | None = None
 
     def mark(self, pairs: list[Pair]) -> None:
         self._pairs = pairs
-        self._norms = _norms(pairs) if pairs and (self.always or self.steps < FIRST_STEPS) else None
+        self._sums = _checksums(pairs) if pairs and (self.always or self.steps < FIRST_STEPS) else None
 
     def alarm(self, pairs: list[Pair]) -> list[Tensor]:
         """A flag that is set if there was an edit, still on the device; or nothing, if there is no need to look."""
-        if self._norms is None:
+        if self._sums is None:
             return []
         if pairs is not self._pairs:  # An audit has made the list anew, and maybe the weights' layout.
             for pair in pairs:
                 pair.adopt()
             self.mark(pairs)
             return []
-        return [(_norms(pairs) != self._norms).any()]
+        return [(_checksums(pairs) != self._sums).any()]
 
     def adopt(self) -> None:
         """After an alarm, take the edits into the masters."""
-        assert self._norms is not None
-        for pair, changed in zip(self._pairs, (_norms(self._pairs) != self._norms).tolist(), strict=True):
+        assert self._sums is not None
+        for pair, changed in zip(self._pairs, (_checksums(self._pairs) != self._sums).tolist(), strict=True):
             if changed:
                 pair.adopt()
                 if not pair.half.requires_grad:  # Such as a teacher's moving average, which half would round away.
@@ -47,6 +47,9 @@ class Edits:
         self.mark(self._pairs)
 
 
-def _norms(pairs: list[Pair]) -> Tensor:
-    with torch.no_grad():
-        return torch.stack(norm_each([pair.half for pair in pairs]))
+def _checksums(pairs: list[Pair]) -> Tensor:
+    weights = [pair.half.data for pair in pairs]
+    if not weights[0].is_cpu:
+        return torch.stack(norm_each(weights))  # One kernel for all. On a CPU it would copy each to fp32.
+    bits = [t.view(torch.int16 if t.element_size() == 2 else torch.int32) for t in weights]
+    return torch.stack([t.sum(dtype=t.dtype) for t in bits])

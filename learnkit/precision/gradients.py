@@ -61,6 +61,12 @@ class Gradients:
             pair.in_training = False
             pair.park()
 
+    def release(self) -> None:
+        """Let go of the gradients that a step has used, which the stand-ins still refer to."""
+        for pair in self.pairs:
+            if pair.master.grad is None:
+                pair.half.grad, pair.shares_grad = None, False
+
     def set_aside(self) -> None:
         """Clear the way for a backward pass, keeping the gradients of earlier ones."""
         self.adopt_marked_edits()
