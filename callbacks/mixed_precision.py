@@ -69,9 +69,9 @@ class MixedPrecision(Callback):
                 self.switch(run.model)
             stack.enter_context(half_scope(run.device.type, self.dtype, backward=run.fitting))
             stack.callback(setattr, self, "_snapshot", self._snapshot)  # A callback may predict in mid-fit.
-            parts = [run.model, *([run.loss_func] if isinstance(run.loss_func, nn.Module) else [])]
+            of_loss = all_modules(run.loss_func) if isinstance(run.loss_func, nn.Module) else []
             # Outside training, torch's own layers keep no state.
-            self._snapshot = Snapshot([m for part in parts for m in all_modules(part)], stock_layers=run.fitting)
+            self._snapshot = Snapshot(run.modules + of_loss, stock_layers=run.fitting)
             if run.fitting:
                 stack.enter_context(self._training(run))
             yield

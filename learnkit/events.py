@@ -69,6 +69,7 @@ class Run:
     path: Path = Path()
     world: World = field(default_factory=World)
     ignore_index: int | None = None
+    modules: list[nn.Module] = field(default_factory=list)  # The model's, as the run began.
     fitting: bool = False  # False in `validate`, `get_preds`, `predict` and `show_results`.
     trial: bool = False  # A fit that will be undone, such as `lr_find`. Nothing of it should be kept.
     resumed: bool = False  # The fit goes on from a checkpoint. Callbacks get their state after `before_fit`.
@@ -217,10 +218,21 @@ class Callback:
 EVENTS = tuple(name for name in vars(Callback) if name[0] != "_" and not name.endswith("state_dict"))
 
 
-def hooks(cbs: list[Callback], event: str) -> list[tuple[Callback, Callable[[Run], Any]]]:
-    """The callbacks that act at `event`, each with its method."""
-    idle = getattr(Callback, event)
-    return [(cb, hook) for cb in cbs if getattr(hook := getattr(cb, event), "__func__", None) is not idle]
+Hook = tuple[Callback, Callable[[Run], Any]]
+
+
+def hook_table(cbs: list[Callback]) -> dict[str, list[Hook]]:
+    """For each event, the callbacks that act at it, each with its method."""
+    table: dict[str, list[Hook]] = {event: [] for event in EVENTS}
+    for cb in cbs:
+        owners = [cb, *(kind for kind in type(cb).__mro__ if kind not in (Callback, object))]
+        for event in table.keys() & {name for owner in owners for name in vars(owner)}:
+            table[event].append((cb, getattr(cb, event)))
+    return table
+
+
+def hooks(cbs: list[Callback], event: str) -> list[Hook]:
+    return hook_table(cbs)[event]
 
 
 def _check_hook(owner: str, name: str, function: Callable[..., Any]) -> None:

@@ -12,7 +12,6 @@ from torch import Tensor
 from learnkit.ctrl_c import at_safe_points, safe_point
 from learnkit.data import Loader, split_batch
 from learnkit.events import (
-    EVENTS,
     Callback,
     CancelBackwardException,
     CancelBatchException,
@@ -24,6 +23,7 @@ from learnkit.events import (
     RetryBatchException,
     Run,
     Signal,
+    hook_table,
     hooks,
 )
 from learnkit.losses import compute_loss
@@ -32,13 +32,11 @@ from learnkit.precision.convert import exact_dtype, precision_held
 from learnkit.precision.snapshot import in_mode
 from learnkit.tree import cast_floats
 
-Hook = tuple[Callback, Callable[[Run], Any]]
-
 
 class Loop:
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.hooks = {event: hooks(run.cbs, event) for event in EVENTS}
+        self.hooks = hook_table(run.cbs)
         self.dtype = exact_dtype(run.model)
 
     @at_safe_points()
@@ -58,7 +56,7 @@ class Loop:
     @at_safe_points()
     def infer(self, dl: Loader) -> None:
         """One pass without training. The model's modules are left in the modes they had."""
-        with in_mode(self.run.model, training=False), suppress(CancelEpochException, CancelFitException):
+        with in_mode(self.run.model, False, self.run.modules), suppress(CancelEpochException, CancelFitException):
             self._within("around_run", lambda: self._phase(dl, training=False))
 
     def _fit(self, train: Loader, valid: Loader | None) -> None:

@@ -33,7 +33,7 @@ from learnkit.precision.convert import (
 )
 from learnkit.precision.link import link
 from learnkit.precision.snapshot import in_mode
-from learnkit.torch_private import uncompiled
+from learnkit.torch_private import all_modules, uncompiled
 from learnkit.tree import cast_floats
 from learnkit.world import World
 
@@ -233,7 +233,8 @@ class Parts:
     def new_run(self, cbs: Callbacks = (), *, loss: bool = True, fitting: bool = False, eager: bool = False) -> Run:
         """The state for one call, with `cbs` beside the learner's own callbacks."""
         model, extra = self._model, as_callbacks(cbs)
-        sync_if_mixed(model)
+        modules = all_modules(model)
+        sync_if_mixed(model, modules)
         if fitting:
             sync(model)
         replaced = MixedPrecision if any(isinstance(cb, MixedPrecision) for cb in extra) else ()
@@ -253,7 +254,7 @@ class Parts:
         ignored = self.known_target().ignore_index if loss else None
         ignored = getattr(loss_func, "ignore_index", None) if ignored == -100 else ignored
         run = Run(model, net, call, self._dls, own + guests, device, loss_func, opt, self.path, self.world, ignored)
-        run.fitting, run.guests = fitting, guests
+        run.fitting, run.guests, run.modules = fitting, guests, modules
         return run
 
     def _mention_untrained(self, loss_func: Any, opt: Optimizer) -> None:

@@ -17,7 +17,7 @@ from learnkit.ctrl_c import at_safe_points
 from learnkit.notices import say
 from learnkit.precision.forward import HALVES, HalfForward
 from learnkit.precision.pair import Pair
-from learnkit.torch_private import all_modules, catch_casts, own_buffers, own_parameters, stock_cast, uncompiled
+from learnkit.torch_private import catch_casts, own_buffers, own_parameters, stock_cast, uncompiled
 
 Precision = Literal["fp32", "fp16", "bf16"]
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -139,10 +139,10 @@ def sync(model: nn.Module) -> None:
     set_precision(model, precision_of(model))
 
 
-def sync_if_mixed(model: nn.Module) -> None:
+def sync_if_mixed(model: nn.Module, modules: list[nn.Module]) -> None:
     """A `sync` that reads no weight unless a module is new or was cast by itself."""
     dtype = record(model).dtype
-    if any(getattr(vars(m).get("_learnkit"), "dtype", None) is not dtype for m in all_modules(model)):
+    if [m for m in modules if (own := m.__dict__.get("_learnkit")) is None or own.dtype is not dtype]:
         record(model).inferred = 0
         sync(model)
 

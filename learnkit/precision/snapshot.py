@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ class Snapshot:
     def __init__(self, modules: Iterable[nn.Module], stock_layers: bool = True) -> None:
         modules = list(modules)
         # torch's own layers keep their state in buffers, but for what the old weight-norm hooks compute anew.
-        custom = [module for module in modules if not type(module).__module__.startswith("torch.")]
+        custom = [module for module in modules if not _is_stock(type(module))]
         tables = map(own_buffers, modules if stock_layers else custom)
         self.buffers = [table for table in tables if type(table) is dict and table]
         self.attributes = [vars(module) for module in custom]
@@ -59,14 +60,20 @@ class Snapshot:
                 t.data.copy_(copy)
 
 
+@lru_cache(maxsize=512)
+def _is_stock(kind: type) -> bool:
+    return kind.__module__.startswith("torch.")
+
+
 def _differ(a: Tensor, b: Tensor) -> bool:
     return a.shape != b.shape or a.dtype != b.dtype
 
 
 @contextmanager
-def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+def in_mode(model: nn.Module, training: bool, modules: list[nn.Module] | None = None) -> Iterator[None]:
     """Afterwards, each module is in the mode that it had."""
-    was, others = model.training, {module for module in all_modules(model) if module.training != training}
+    modules = modules or all_modules(model)
+    was, others = model.training, {module for module in modules if module.training != training}
     if not others:
         yield
         return
@@ -75,6 +82,6 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
         yield
     finally:
         model.train(was)  # A model's own `train` may do more than set the flags.
-        for module in all_modules(model):
+        for module in modules:
             if (module.training != training) != (module in others):
                 module.training = not module.training
