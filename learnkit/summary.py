@@ -127,7 +127,7 @@ class _Watch(TorchFunctionMode):
         xb, yb = map_tensors(Tensor.clone, batch)
         with ExitStack() as stack:
             stack.enter_context(untraceable(model))
-            stack.enter_context(half_scope(device_of(model).type, record(model).dtype, backward=False))
+            stack.enter_context(half_scope(device_of(model).type, record(model).dtype, backward=True))
             stack.enter_context(torch.enable_grad())
             for name, module in model.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):

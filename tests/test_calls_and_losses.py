@@ -194,3 +194,10 @@ def test_a_torchscript_model_can_be_pinned():
     nn.init.constant_(model[0].weight, 100)
     learn = Learner(DataLoaders([(x, x)], [(x, x)]), torch.jit.script(model), F.mse_loss).to_fp16()
     assert (learn.get_preds(learn.dls.test_dl(x))[0] == 68_000).all()
+
+
+def test_a_models_own_nan_loss_is_not_taken_for_divergence():
+    x, y = blobs(16)
+    learn = Learner(DataLoaders([{**halves(x), "labels": torch.full_like(y, -100)}] * 3), OwnLoss(8, 3)).to_fp16()
+    with pytest.raises(FloatingPointError, match="no counted target"):
+        learn.fit(1)

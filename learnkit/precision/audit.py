@@ -201,6 +201,8 @@ def _peak_gradient(exact: Trace, pins: dict[str, str]) -> float:
 def _cause(exact: Trace, batch: Batch) -> Cause | None:
     """Why the fp32 pass is not finite, if it is not."""
     results = [(spot.kind, t) for spot, t in exact.samples.items() if spot.kind not in ("input", "output")]
+    if any(len(t) > 1 for kind, t in results if kind == "prediction"):  # A lone number beside those is its own loss.
+        results = [(kind, t) for kind, t in results if kind != "prediction" or len(t) > 1]
     bad = {kind for kind, t in results if not _finite(t, allow_mask=kind == "prediction")}
     if not bad:
         return None
