@@ -59,7 +59,7 @@ class Run:
     """The state of one call of the Learner. Callbacks may read all of it, and write what their event produces."""
 
     model: nn.Module
-    net: Callable[..., Any]  # What the loop calls: the model, or a compiled or distributed wrapper of it.
+    net: Callable[..., Any]  # What the loop calls: the model, or a compiled wrapper of it.
     call: ModelCall
     dls: DataLoaders
     cbs: list["Callback"]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ class Snapshot:
     def __init__(self, modules: Iterable[nn.Module], stock_layers: bool = True) -> None:
         modules = list(modules)
         # torch's own layers keep their state in buffers, but for what the old weight-norm hooks compute anew.
-        custom = [module for module in modules if not _is_stock(type(module))]
+        custom = [module for module in modules if not type(module).__module__.startswith("torch.")]
         tables = map(own_buffers, modules if stock_layers else custom)
         self.buffers = [table for table in tables if type(table) is dict and table]
         self.attributes = [vars(module) for module in custom]
@@ -58,11 +57,6 @@ class Snapshot:
                 t.data = copy.clone()
             elif not t.is_inference():
                 t.data.copy_(copy)
-
-
-@lru_cache(maxsize=512)
-def _is_stock(kind: type) -> bool:
-    return kind.__module__.startswith("torch.")
 
 
 def _differ(a: Tensor, b: Tensor) -> bool:
