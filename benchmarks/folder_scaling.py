@@ -6,6 +6,7 @@ It needs the `vision` extra.
 """
 
 import argparse
+import gc
 import io
 import statistics
 import tempfile
@@ -37,6 +38,7 @@ def write_files(path, count):
 
 
 def seconds(build, path):
+    gc.collect()  # Or one run would pay for the garbage of another.
     start = time.process_time()
     build(path)
     return time.process_time() - start

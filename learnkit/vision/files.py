@@ -77,21 +77,30 @@ class FileIndex:
     def __init__(self, folder: Folder) -> None:
         self.folder = Path(folder)
         self.names = image_names(folder)
-        self._exact: defaultdict[str, list[str]] = defaultdict(list)
-        self._loose: defaultdict[str, list[str]] = defaultdict(list)
+        # Strings rather than a list for each key: so many containers would keep the garbage collector busy.
+        self._exact: dict[str, str] = {}
+        self._loose: dict[str, str] = {}
+        self._others: defaultdict[tuple[bool, str], list[str]] = defaultdict(list)
         for name in self.names:
             for full in (composed(name), os.path.splitext(composed(name))[0]):
-                self._exact[full].append(name)
+                self._add(full, name, exact=True)
                 parts = full.casefold().split("/")
                 for start in range(len(parts)):
-                    self._loose["/".join(parts[start:])].append(name)
+                    self._add("/".join(parts[start:]), name, exact=False)
+
+    def _add(self, key: str, name: str, exact: bool) -> None:
+        if (self._exact if exact else self._loose).setdefault(key, name) != name:
+            self._others[exact, key].append(name)
 
     def matches(self, name: str) -> list[str]:
         """The files that `name` can mean, relative to the folder."""
         if os.path.isabs(name):
             name = os.path.relpath(name, self.folder)
         key = composed(name).replace("\\", "/").removeprefix("./")
-        return self._exact.get(key) or self._loose.get(key.casefold(), [])
+        exact = key in self._exact
+        key = key if exact else key.casefold()
+        first = (self._exact if exact else self._loose).get(key)
+        return [] if first is None else [first, *self._others.get((exact, key), ())]
 
 
 def named_files(path: Folder, files: Sequence[Folder]) -> list[str]:
