@@ -31,7 +31,7 @@ def check_all_agree(learn, precision):
     assert {p.dtype for group in learn.opt.param_groups for p in group["params"]} == {torch.float32}
 
 
-@pytest.mark.parametrize("order", itertools.permutations(DTYPES), ids="-".join)
+@pytest.mark.parametrize("order", list(itertools.permutations(DTYPES)), ids="-".join)
 def test_model_loaders_and_stats_switch_together_and_lose_no_bit(order, device):
     learn = learner(device=device)
     learn.fit(1)

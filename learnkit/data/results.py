@@ -104,7 +104,7 @@ def _grid(images: Tensor | None, signals: Any, captions: list[Caption], titles: 
     columns = n if n <= 4 else min(6, math.ceil(math.sqrt(n)))
     rows, width = -(-n // columns), 2.2
     texts = [_lines(c, titles[i] if titles else None) for i, c in enumerate(captions)]
-    height = (width - 0.2) * (0.7 if images is None else _aspect(images)) + 0.15 * max(map(len, texts)) + 0.35
+    height = (width - 0.2) * (0.7 if images is None else _aspect(images)) + 0.18 * max(map(len, texts)) + 0.35
     fig = new_figure(figsize=(columns * width, rows * height))
     limits = (0.0, 1.0) if images is None else panels.value_range(images)
     for i, (said, lines) in enumerate(zip(captions, texts, strict=True)):

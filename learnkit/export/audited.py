@@ -17,7 +17,7 @@ from learnkit.losses import own_loss
 from learnkit.parts import Parts
 from learnkit.precision import Precision, exact_weights, pins_of, precision_of, set_pins, set_precision
 from learnkit.precision.audit import announce, audit
-from learnkit.precision.convert import DTYPES, pairs_of, record
+from learnkit.precision.convert import DTYPES, pairs_of, precision_held, record
 from learnkit.precision.trace import Batch, Job
 from learnkit.tree import cast_floats
 
@@ -53,7 +53,7 @@ def audited(learn: Parts, precision: Precision, dl: Iterable[Any] | None) -> Ite
     if {p.dtype for p in model.parameters()} == {torch.float64}:
         model = model if precision == "fp32" else copy.deepcopy(model).float()  # The switch would round the original.
     batch, call = cast_floats(batch, float_dtype(model)), ModelCall(model, learn.known_loss() is own_loss)
-    with _borrowed(model):
+    with precision_held(model, held=False), _borrowed(model):
         set_precision(model, precision)
         if precision != "fp32":
             job = Job(model, lambda xb, yb: call(model, xb, yb))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from learnkit.notices import say
 from learnkit.precision.convert import DTYPES, INPUT, LAYOUT, exact_weights, precision_of, record
-from learnkit.precision.faults import Fault, first_fault
+from learnkit.precision.faults import Fault, first_fault, peak_of
 from learnkit.precision.pins import describe, module_at, pins_of, set_pins, subtree
 from learnkit.precision.scaler import scale_for
 from learnkit.precision.trace import Batch, Job, Trace, trace
@@ -111,6 +111,9 @@ class _Audit:
             return first_fault(exact, trace(self.job, batch, scale, exact.choices), self.dtype, strict_at, headroom)
 
         fault = fault_now()
+        if mend and fault is not None and fault.certain and (beyond := self._beyond_range(exact)):
+            self._pin(beyond)  # All at once, since there may be dozens and the search takes a pass for each.
+            fault = fault_now()
         while mend and fault is not None and self._mend(fault, fault_now):
             fault = fault_now()
         if (mend or fault is None) and (peak := _peak_gradient(exact, pins_of(self.model))):
@@ -141,6 +144,14 @@ class _Audit:
                 near = float(size[large & coarse].max())
                 return {exact.last_layer: f"{self.precision} cannot hold results near {near:,.0f} well enough"}
         return {}
+
+    def _beyond_range(self, exact: Trace) -> dict[str, str]:
+        """The half layers whose true output half cannot hold."""
+        layers = {name for name, m in self.model.named_modules() if record(m).pairs and not list(m.children())}
+        outputs = [(spot.module, t) for spot, t in exact.samples.items() if spot.kind == "output"]
+        peaks = [(name, peak_of(t.nan_to_num(0, 0, 0))) for name, t in outputs if name in layers]
+        limit = torch.finfo(self.dtype).max
+        return {name: f"{self.precision} cannot hold its result {peak:,.0f}" for name, peak in peaks if peak > limit}
 
     def _mend(self, fault: Fault, fault_now: Callable[[int], Fault | None]) -> bool:
         """Keep the first candidate that gets the pass beyond `fault`, cut down to the pins that it needs."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, Literal
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,7 @@ NORMS = (
 # Pins that are not modules.
 INPUT, LAYOUT = "<input>", "<channels_last>"
 
-_in_a_fit: WeakSet[nn.Module] = WeakSet()
+_in_a_fit: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 class Record:
@@ -123,7 +123,7 @@ def set_precision(model: nn.Module, precision: Precision) -> None:
         raise ValueError(f"The precision must be one of {', '.join(map(repr, DTYPES))}, not {precision!r}.")
     if record(model).released:
         return
-    if model in _in_a_fit and precision != precision_of(model):
+    if _in_a_fit.get(model) and precision != precision_of(model):
         raise RuntimeError("The precision cannot change in mid-fit. Switch between two fits; the optimizer carries on.")
     pairs = _release(model)
     if record(model).dtype != DTYPES[precision]:
@@ -180,15 +180,14 @@ def in_layout(model: nn.Module, channels_last: bool) -> Iterator[None]:
 
 
 @contextmanager
-def precision_held(model: nn.Module) -> Iterator[None]:
-    """Inside, a switch is refused."""
-    outer = model in _in_a_fit
+def precision_held(model: nn.Module, held: bool = True) -> Iterator[None]:
+    """Inside, a switch is refused. Code that switches back before the fit goes on lifts that with `held=False`."""
+    outer = _in_a_fit.get(model, False)
     try:
-        _in_a_fit.add(model)
+        _in_a_fit[model] = held
         yield
     finally:
-        if not outer:
-            _in_a_fit.discard(model)
+        _in_a_fit[model] = outer
 
 
 def pairs_of(model: nn.Module) -> list[Pair]:

@@ -35,7 +35,7 @@ def first_fault(exact: Trace, half: Trace, dtype: torch.dtype, strict_at: int = 
     for place, (index, spot, error) in enumerate(errors):
         gradient = spot.kind == "gradient"
         allowed = (gradient_limit if gradient else limit) / (4 if index == strict_at else 1)
-        if headroom > 1 and spot in half.narrow and _peak(exact.samples[spot]) * headroom > info.max:
+        if headroom > 1 and spot in half.narrow and peak_of(exact.samples[spot]) * headroom > info.max:
             return Fault(index, [half.authors[spot]], "a result is close to overflow", certain=True)
         if place < healed_at and error < math.inf:
             continue
@@ -72,7 +72,8 @@ def _healed_at(exact: Trace, errors: list[tuple[int, Spot, float]], start: int, 
     return -1
 
 
-def _peak(truth: Tensor) -> float:
+def peak_of(truth: Tensor) -> float:
+    """The largest size, leaving out the huge negatives of a mask."""
     return float(truth.where(truth > -1e8, 0).abs().max())
 
 
