@@ -95,7 +95,7 @@ class SaveModelCallback(TrackerCallback):
                 self._keep(run)
             with checkpoint.together(run.world):
                 if run.world.rank == 0:
-                    checkpoint.save_state(file, run.model, run.opt if self.with_opt else None)
+                    checkpoint.save_state(file, run.model, run.opt if self.with_opt else None, vocab=run.dls.vocab)
         self.last_saved_path = file
 
     def state_dict(self) -> dict[str, Any]:

@@ -142,6 +142,8 @@ class Learner(Parts):
     ) -> None:
         """One cycle with the body frozen, then one for all at half the rate, the first group at `1 / lr_mult` of it."""
         _check_epochs(epochs)
+        if isinstance(base_lr, slice):
+            raise TypeError("fine_tune takes one base_lr, and spreads it by lr_mult. For a slice, use fit_one_cycle.")
         cbs, rates = as_callbacks(cbs), slice(base_lr / 2 / lr_mult, base_lr / 2)
         one_cycle(self.opt, rates, div, 1.0, pct_start, None)  # Refuses bad settings before the first stage, not after.
         if freeze_epochs:

@@ -1,11 +1,12 @@
 """Call a loss function so that nothing broadcasts, and know how many targets it averaged over."""
 
+import copy
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from learnkit.data.losses import ignored_by, loss_family
@@ -25,6 +26,18 @@ def own_loss(pred: Any, *yb: Any) -> Tensor:
 def takes_scores(loss_func: Any) -> bool:
     """Whether the loss is about the scores in a model's output, rather than the output as it is."""
     return loss_func is own_loss or loss_family(loss_func) is not None
+
+
+def ignoring(loss_func: Callable[..., Tensor], index: int) -> Callable[..., Tensor]:
+    """One of torch's class losses, made to leave out the data's ignored class unless it has one of its own."""
+    if index == -100 or ignored_by(loss_func) != -100:
+        return loss_func
+    if isinstance(loss_func, (nn.CrossEntropyLoss, nn.NLLLoss)):
+        loss_func = copy.copy(loss_func)
+        loss_func.ignore_index = index
+    elif getattr(loss_func, "func", loss_func) in (nn.functional.cross_entropy, nn.functional.nll_loss):
+        return partial(loss_func, ignore_index=index)
+    return loss_func
 
 
 def compute_loss(loss_func: Callable[..., Tensor], pred: Any, yb: tuple[Any, ...]) -> Tensor:

@@ -14,11 +14,12 @@ from learnkit import optim
 from learnkit.callbacks import MixedPrecision, ProgressCallback, Recorder
 from learnkit.calls import ModelCall
 from learnkit.data import DataLoaders, Target, split_batch
+from learnkit.data.targets import other_numbers
 from learnkit.distributed.batchnorm import synchronize
 from learnkit.distributed.group import own_device
 from learnkit.distributed.processes import current_world
 from learnkit.events import Callback, Run
-from learnkit.losses import own_loss
+from learnkit.losses import ignoring, own_loss
 from learnkit.notices import say
 from learnkit.precision.convert import (
     DTYPES,
@@ -96,6 +97,9 @@ class Parts:
     @dls.setter
     def dls(self, dls: DataLoaders) -> None:
         _check_types(dls, self._model)
+        known = {name: i for i, name in enumerate(self._dls.vocab or ())}
+        if any(known.get(name, i) != i for i, name in enumerate(dls.vocab or ())):
+            raise ValueError(f"{other_numbers(self._dls.vocab, dls.vocab)} For a new task, make a new Learner.")
         self._dls, self._known = dls.view(self, normalize=self._dls.normalize), {}
 
     @property
@@ -242,6 +246,8 @@ class Parts:
         loss_func, device = self.loss_func if loss else None, self.device
         if isinstance(loss_func, nn.Module):
             loss_func.to(device)
+        if loss_func is not None and self._dls.target is not None:
+            loss_func = ignoring(loss_func, self._dls.target.ignore_index)
         opt = self.opt if fitting else None
         if opt is not None:
             optim.align_state(opt, device)

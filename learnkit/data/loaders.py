@@ -19,7 +19,7 @@ from learnkit.data.loader import Loader, Setting
 from learnkit.data.new_items import batch_is_stacked_items, items_loader, unknown_preprocess
 from learnkit.data.normalize import Normalize
 from learnkit.data.sources import EMPTY
-from learnkit.data.targets import Target, as_vocab
+from learnkit.data.targets import Target, as_vocab, other_numbers
 from learnkit.data.workers import NumWorkers
 
 if TYPE_CHECKING:
@@ -190,6 +190,8 @@ class DataLoaders:
         own = loader.setting
         if own is self._setting:
             return loader
+        if own.vocab and self.vocab and own.vocab != self.vocab[: len(own.vocab)] and loader.labelled:
+            raise ValueError(other_numbers(self.vocab, own.vocab))
         if own.train_tfms is not None or own.normalize is not None:
             owner, normalize = self._setting.live, own.normalize or self.normalize
             return loader.within(replace(own, owner=owner, normalize=normalize, inferred=self._setting.inferred))

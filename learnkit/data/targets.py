@@ -197,6 +197,13 @@ def brief(names: list[Any] | None) -> str:
     return f"{str(names[:10])[:-1]}, ...]" if names and len(names) > 10 else str(names)
 
 
+def other_numbers(known: list[Any], new: list[Any]) -> str:
+    return (
+        f"The model knows the classes as {brief(known)}, but this data numbers them as {brief(new)}. "
+        "Build it with vocab=learn.dls.vocab (for masks, the same codes)."
+    )
+
+
 def check_labels(y: Any, n_classes: int, ignore_index: int | None = -100, where: str = "row {} of the batch") -> None:
     """Raise if `y` holds an integer label with no class."""
     if not isinstance(y, Tensor) or y.is_floating_point() or y.is_complex() or not y.numel():

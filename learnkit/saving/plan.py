@@ -3,7 +3,9 @@
 import copy
 import inspect
 import math
+import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from learnkit.checkpoint import by_name
-from learnkit.data import Loader
+from learnkit.data import Loader, Normalize
 from learnkit.events import Callback, Run, hooks
 from learnkit.saving.chance import chance_of, own_attributes, put_chance
 from learnkit.saving.files import State
@@ -33,7 +35,7 @@ _HYPERS = {
 
 
 def plan_of(run: Run) -> State:
-    """ "facts" must be the same for a fit to go on; "samples" nearly so. "settings" may change."""
+    """For a fit to go on, its "facts" must be the same, and its "samples" nearly so. Its "settings" may change."""
     train, valid, groups = run.dls.train, run.dls.valid, hypers_of(run.opt)
     own = [cb for cb in run.cbs if _is_ours(cb)]
     precision = next((cb.precision for cb in own if hasattr(cb, "precision")), "fp32")
@@ -52,6 +54,8 @@ def plan_of(run: Run) -> State:
         "the batch size": train.bs,
         "the number of batches in an epoch": run.n_train,
         "the number of validation items": valid and valid.n_items,
+        "the normalization": _statistics(run.dls.normalize),
+        "the augmentation": _augmentation(train),
         "the precision": precision,
         "the optimizer": type(run.opt).__name__,
         **{_HYPERS[key]: hypers.pop(key, None) for key in ("lr", "weight_decay")},
@@ -60,6 +64,29 @@ def plan_of(run: Run) -> State:
     }
     parts = parts_of(run)
     return {"facts": facts | parts["facts"], "samples": samples, "settings": parts["settings"]}
+
+
+def _statistics(normalize: Normalize | None) -> list[float] | None:
+    """To five digits, since another machine may add the rows up in another order."""
+    if normalize is None:
+        return None
+    stats = Normalize.to_json(normalize)
+    return [float(f"{value:.5g}") for key in ("mean", "std") for value in np.ravel(stats[key])[:64]]
+
+
+def _augmentation(dl: Loader) -> list[str]:
+    """Torchvision's transforms with their settings, and others by name."""
+    reader = getattr(getattr(dl.source, "workers", None), "reader", None)
+    steps = [getattr(reader, "augment", None), getattr(dl.dataset, "transform", None), *dl.tfms]
+    steps += [getattr(getattr(reader, "augmented", None), "transform", None)]
+    return [_describe(step) for step in steps if step is not None]
+
+
+def _describe(step: Any) -> str:
+    if isinstance(step, partial):
+        return _describe(step.func)
+    known = type(step).__module__.startswith(("torchvision.", "learnkit."))
+    return re.sub(r" at 0x\w+", "", repr(step)) if known else str(getattr(step, "__name__", type(step).__name__))
 
 
 def parts_of(run: Run) -> State:

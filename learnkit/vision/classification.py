@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from learnkit.vision.augment import Augment, batch_augmenter
 from learnkit.vision.cache import ImageCache
 from learnkit.vision.files import FileIndex, Folder, image_names, label_each, named_files, some, split
 from learnkit.vision.label_file import Column, read_label_file
-from learnkit.vision.labels import encode_labels, labels_in, validation_flags
+from learnkit.vision.labels import check_spelling, encode_labels, labels_in, validation_flags
 from learnkit.vision.preprocess import ReadImage, Resize
 
 _VALID = ("valid", "val", "validation")
@@ -85,7 +86,9 @@ class ImageDataLoaders(DataLoaders):
             options["is_valid"] = [name.startswith(f"{valid}/") for name in used]
         elif valid_pct is not None:
             options["valid_pct"] = valid_pct
-        return cls.from_lists(path, used, [name.split("/")[depth] for name in used], **options)
+        labels = [name.split("/")[depth] for name in used]
+        check_spelling(labels, used)
+        return cls.from_lists(path, used, labels, **options)
 
     @classmethod
     def from_csv(
@@ -111,7 +114,7 @@ class ImageDataLoaders(DataLoaders):
         """
         images = FileIndex(Path(path, folder))
         table = read_label_file(Path(path, csv_fname), images, fn_col, delimiter, encoding)
-        label_col = table.label_column() if label_col is None else label_col
+        label_col = table.label_column(valid_col) if label_col is None else label_col
         if target is None and options.get("vocab") is not None and isinstance(label_col, int | str):
             target = Category() if label_delim is None else MultiCategory()
         labels, target = labels_in(table, label_col, label_delim, target, decimal)
@@ -199,7 +202,10 @@ def _split_folders(
     nested = {name.split("/")[0] for name in names if name.count("/") > 1}
     # Beside car/ and bus/, train/ is a class like them.
     if not (train or valid) and (not trains or (others and not valids and trains[0] not in nested)):
-        return None, None
+        flat = {name.split("/")[0] for name in names if name.count("/") == 1}
+        if flat or not any(re.search(r"(?<![a-z])(train|test|val)", top.lower()) for top in tops):
+            return None, None
+        trains = []  # Such as training_set/<class> beside test_set/<class>.
     if len(trains) != 1 or len(valids) > 1:
         raise ValueError(f"{path} has the folders {some(tops)}. Say which to use with train= and valid=.")
     for top in trains + valids:

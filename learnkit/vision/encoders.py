@@ -73,7 +73,7 @@ def _with_weights(arch: str, source: Weights, **arguments: Any) -> nn.Module:
     if not isinstance(source, bool):
         if not os.path.isfile(source):
             raise FileNotFoundError(f"There is no weights file {source}. pretrained=True downloads timm's weights.")
-        return timm.create_model(arch, pretrained=True, pretrained_cfg_overlay={"file": os.fspath(source)}, **arguments)
+        return _from_file(arch, os.fspath(source), arguments)
     try:
         return timm.create_model(arch, pretrained=True, **arguments)
     except Exception as error:
@@ -81,6 +81,20 @@ def _with_weights(arch: str, source: Weights, **arguments: Any) -> nn.Module:
             f"Could not get pretrained weights for {arch}: {error}\n"
             "Without a network, pass the path of a weights file as pretrained=, or pretrained=False."
         ) from error
+
+
+def _from_file(arch: str, file: str, arguments: dict[str, Any]) -> nn.Module:
+    """timm passes over the weights that a file lacks. Those are the ones that differ when it is loaded twice."""
+    network, again = (
+        timm.create_model(arch, pretrained=True, pretrained_cfg_overlay={"file": file}, **arguments) for _ in range(2)
+    )
+    pairs = zip(network.named_parameters(), again.parameters(), strict=True)
+    if unfilled := [name for (name, one), other in pairs if not torch.equal(one, other)]:
+        raise ValueError(
+            f"{file} lacks {len(unfilled)} of {arch}'s weights, such as {unfilled[0]!r}. pretrained= takes a file of "
+            "timm's for this architecture. For learnkit's own, pass pretrained=False and call learn.load(file)."
+        )
+    return network
 
 
 def resized(x: Tensor, size: Size | torch.Size | None) -> Tensor:

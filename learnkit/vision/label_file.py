@@ -6,13 +6,14 @@ import csv
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 from pathlib import Path
 
 from learnkit.vision.files import FileIndex, composed, has_image_suffix, some
 
 Column = int | str
 _LABEL_HEADINGS = ("label", "labels", "class", "category", "tags", "target")
+_NAME_HEADINGS = ("name", "file", "filename", "fname", "image", "image_id", "id", "path")
 _Lines = list[tuple[int, list[str]]]
 
 
@@ -32,14 +33,21 @@ class LabelFile:
     rows: list[Row]
     names_at: int
 
-    def label_column(self) -> int:
-        """The column with a heading such as "label", or else the one beside the file names."""
-        headed = [at for at, title in enumerate(self.header) if title.casefold() in _LABEL_HEADINGS]
-        if len(headed) == 1 and headed != [self.names_at]:
-            return headed[0]
-        if len(self.header) < 2:
+    def label_column(self, valid_col: Column | None = None) -> int:
+        """The column with a heading such as "label", or else the only one that could hold the labels."""
+        taken = {self.names_at} | (set() if valid_col is None else {_position(self.path, self.header, valid_col)})
+        free = [at for at in range(len(self.header)) if at not in taken and at - len(self.header) not in taken]
+        headed = [at for at in free if self.header[at].casefold() in _LABEL_HEADINGS]
+        # Not the row numbers that pandas writes under an empty heading.
+        found = headed or [at for at in free if self.header[at]] or free
+        if not found:
             raise ValueError(f"{self.path} has file names but no column of labels. Add one.")
-        return self.names_at + 1 if self.names_at + 1 < len(self.header) else self.names_at - 1
+        if len(found) > 1:
+            raise ValueError(
+                f"{self.path} could have its labels in any of the columns {[self.header[at] for at in found]}. Pass "
+                "label_col= with one, or with a list of those that hold a 1 or a 0 for each class, or numbers."
+            )
+        return found[0]
 
     def column(self, column: Column) -> list[str]:
         at = _position(self.path, self.header, column)
@@ -96,7 +104,7 @@ def read_label_file(
         raise FileNotFoundError(
             f"{path} lists images that are not under {images.folder}: {some(missing)}. The files there have names like "
             f"{images.names[0]!r}. Add the files or remove the rows; if the column of names is not {header[at]!r}, "
-            "pass its heading as fn_col=."
+            "or that is a title above the header, pass the column's heading as fn_col=."
         )
     return LabelFile(path, header, rows, at)
 
@@ -130,11 +138,15 @@ def _names_column(lines: _Lines, images: FileIndex) -> int:
 
 
 def _split_header(path: Path, lines: _Lines, images: FileIndex, fn_col: Column) -> tuple[list[str], _Lines]:
+    above = list(takewhile(lambda line: not any(map(images.matches, line[1])), lines[:20]))
+    # A title can look like a header or a row, as in "Birds, spring 2024". The usual headings settle it.
+    headed = [i for i, (_, cells) in enumerate(above) if len(cells) > 1 and any(map(_is_heading, cells))]
+    lines = lines[headed[-1] :] if headed else lines
     for index, (_, cells) in enumerate(lines):
         if isinstance(fn_col, str):
             if fn_col.casefold() not in [cell.casefold() for cell in cells]:
                 continue
-        elif fn_col < len(cells) and _names_an_image(cells[fn_col], images):
+        elif fn_col < len(cells) and (_names_an_image(cells[fn_col], images) or _has_a_label(lines[index:], fn_col)):
             width = max(len(cells) for _, cells in lines)
             return [str(position) for position in range(width)], lines[index:]
         elif sum(map(bool, cells)) < 2:
@@ -144,6 +156,19 @@ def _split_header(path: Path, lines: _Lines, images: FileIndex, fn_col: Column) 
         return cells, lines[index + 1 :]
     wanted = f"a column named {fn_col!r}" if isinstance(fn_col, str) else "a column of file names and one of labels"
     raise ValueError(f"{path} needs {wanted}, but starts with {[cells for _, cells in lines[:2]]}.")
+
+
+def _is_heading(cell: str) -> bool:
+    return cell.casefold() in _LABEL_HEADINGS + _NAME_HEADINGS
+
+
+def _has_a_label(lines: _Lines, fn_col: int) -> bool:
+    """Whether the first of these rows shares a label with a later one, and so is no header."""
+    (_, first), *rest = lines
+    if any(map(_is_heading, first)) or len(first) != 2:
+        return False
+    at = 1 - fn_col % 2
+    return any(cells[at : at + 1] == [first[at]] for _, cells in rest)
 
 
 def _names_an_image(cell: str, images: FileIndex) -> bool:

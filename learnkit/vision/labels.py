@@ -119,7 +119,7 @@ def labels_in(
         target = _numeric_kind(cells, f"The labels in {table.path}")
     if isinstance(target, Number):
         return [_number(cell, place, decimal) for cell, place in zip(cells, places, strict=True)], target
-    _check_spelling(cells, places)
+    check_spelling(cells, places)
     return list(cells), target
 
 
@@ -129,18 +129,20 @@ def _numeric_kind(cells: Sequence[str], what: str) -> Target | None:
     if len(numeric) <= len(cells) / 2:
         return None
     if not all(re.fullmatch(r"[-+]?\d+", cell) for cell in numeric):
+        if all(re.fullmatch(r"\d+(\.0+)?", cell) for cell in numeric) and len(set(numeric)) <= len(numeric) / 2:
+            raise ValueError(f"{what} are whole numbers written with a decimal point, such as {numeric[0]}. {_ASK}")
         return Number()
     _check_they_are_classes([int(cell) for cell in numeric], what)
     return None
 
 
-def _check_spelling(cells: Sequence[str], places: Sequence[str]) -> None:
+def check_spelling(cells: Sequence[str], places: Sequence[str]) -> None:
     """Spreadsheets capitalize as people type. Single letters are let through, since a and A may be two classes."""
     seen: dict[str, str] = {}
     for cell, place in zip(cells, places, strict=True):
         first = seen.setdefault(" ".join(cell.casefold().split()), cell)
         if first != cell and len(cell) > 1:
-            raise ValueError(f"{place} has the label {cell!r}, and an earlier line {first!r}. Spell them alike.")
+            raise ValueError(f"{place} has the label {cell!r}, and an earlier one {first!r}. Spell them alike.")
 
 
 def _flag(cell: str, place: str) -> bool:

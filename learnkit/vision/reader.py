@@ -78,8 +78,10 @@ def read_mask(path: str | os.PathLike[str]) -> Tensor:
 
 @contextmanager
 def _opened(source: str | os.PathLike[str] | bytes) -> Iterator[Image.Image]:
-    if not isinstance(source, str | os.PathLike | bytes):
-        raise TypeError(f"An image is a path, bytes, a PIL image, an array or a tensor; got {type(source).__name__}.")
+    if not isinstance(source, str | os.PathLike | bytes) and not hasattr(source, "read"):
+        raise TypeError(
+            f"An image is a path, bytes, a file, a PIL image, an array or a tensor; got {type(source).__name__}."
+        )
     with _naming(source), Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as opened:
         if opened.width * opened.height > MAX_PIXELS:
             raise Image.DecompressionBombError

@@ -99,7 +99,7 @@ def test_a_column_can_choose_the_validation_rows(read):
         (CLEAN.replace("café", ""), r"002\.jpg has no label"),
         (CLEAN.replace("café", "a,b"), "line 3 has 3 cells"),
         (CLEAN.replace("café", '"café'), "unclosed quote"),
-        (CLEAN.replace("café", "na"), "line 3 has the label 'na', and an earlier line 'NA'"),
+        (CLEAN.replace("café", "na"), "line 3 has the label 'na', and an earlier one 'NA'"),
         (CLEAN.encode("cp1252"), "encoding="),
         (CLEAN.encode("utf-16"), "encoding="),
         ("id;price\n001;1,5\n002;2,25\n", "line 2: '1,5'.*decimal=','"),
@@ -117,3 +117,29 @@ def test_a_name_that_fits_two_files_is_refused(read, save):
     save("data/images/001.png")
     with pytest.raises(ValueError, match=r"images/001\.jpg, images/001\.png"):
         read(CLEAN)
+
+
+@pytest.mark.parametrize("title", ["Birds, spring 2024", "Exported,2024-01-01", "Survey2024,,"])
+def test_a_title_that_looks_like_a_header_or_a_row(read, title):
+    assert read(f"{title}\n{CLEAN}") == read(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,blue,green\n001,1,0\n002,0,1\n010,1,0\n", r"any of the columns \['blue', 'green'\]"),
+        ("id,split,species\n001,train,a\n002,valid,b\n010,train,a\n", "label_col="),
+        ("lost,NA\n001,NA\n002,café\n010,NA\n", r"'lost' \(line 1\)"),
+    ],
+)
+def test_labels_are_not_guessed(read, text, message):
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        read(text)
+
+
+def test_class_numbers_that_pandas_wrote_as_floats_are_not_taken_for_amounts(read, save):
+    save("data/images/011.jpg")
+    text = "id,label\n001,0.0\n002,1.0\n010,0.0\n011,1.0\n"
+    with pytest.raises(ValueError, match="written with a decimal point"):
+        read(text)
+    assert read(text, target=Number())["002"] == 1
