@@ -51,7 +51,10 @@ def _receive(number: int, frame: FrameType | None) -> None:
 
 def _in_bookkeeping(frame: FrameType | None) -> bool:
     while frame is not None and frame.f_code.co_name not in _LONG_WORK:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        module = str(frame.f_globals.get("__name__"))
+        package = module.partition(".")[0]
+        if module == "torch.overrides":  # It is taking one of our function modes off torch's stack, or putting it back.
+            return True
         if package not in _LIBRARIES and not package.startswith("namedtuple_"):
             return package == "learnkit"
         frame = frame.f_back

@@ -16,7 +16,7 @@ from learnkit.data import Category, DataLoaders, Loader, MultiCategory, Normaliz
 from learnkit.data.workers import NumWorkers
 from learnkit.vision.augment import Augment, batch_augmenter
 from learnkit.vision.cache import ImageCache
-from learnkit.vision.files import FileIndex, Folder, image_names, label_each, named_files, some, split
+from learnkit.vision.files import FileIndex, Folder, SpreadOut, image_names, label_each, named_files, some, split
 from learnkit.vision.label_file import Column, read_label_file
 from learnkit.vision.labels import check_spelling, encode_labels, labels_in, validation_flags
 from learnkit.vision.preprocess import ReadImage, Resize
@@ -26,7 +26,7 @@ _TEST = ("test", "testing")
 
 
 @dataclass
-class LabelledImages:
+class LabelledImages(SpreadOut):
     images: ImageCache
     labels: Tensor
 
@@ -39,11 +39,6 @@ class LabelledImages:
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         return self.images[index], self.labels[index]
-
-    def showcase(self, n: int) -> list[int]:
-        """Evenly spaced items for `show_results`: files are sorted by folder, so the first are all of one class."""
-        n = min(n, len(self))
-        return [i * len(self) // n for i in range(n)]
 
 
 class ImageDataLoaders(DataLoaders):

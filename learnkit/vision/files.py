@@ -6,7 +6,7 @@ import hashlib
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence, Sized
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -162,3 +162,12 @@ def some(names: Sequence[object], shown: int = 5) -> str:
     """The first few of `names`, for a message."""
     rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
     return ", ".join(map(str, names[:shown])) + rest
+
+
+class SpreadOut(Sized):
+    """A dataset of sorted files, whose first ones are all of one class or frames of one scene."""
+
+    def showcase(self, n: int) -> list[int]:
+        """Evenly spaced items for `show_results`."""
+        n = min(n, len(self))
+        return [i * len(self) // n for i in range(n)]

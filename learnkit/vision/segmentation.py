@@ -17,7 +17,7 @@ from learnkit.data import DataLoaders, Loader, Mask, Normalize
 from learnkit.data.targets import as_vocab, brief
 from learnkit.data.workers import NumWorkers
 from learnkit.vision.augment import Augment, batch_augmenter
-from learnkit.vision.files import Folder, composed, image_names, label_each, some, split
+from learnkit.vision.files import Folder, SpreadOut, composed, image_names, label_each, some, split
 from learnkit.vision.preprocess import ReadImage, stretch_mask
 from learnkit.vision.reader import ImageError, read_mask
 
@@ -25,7 +25,7 @@ Pair = tuple[Folder, Folder]
 
 
 @dataclass
-class MaskedImages:
+class MaskedImages(SpreadOut):
     pairs: list[tuple[str, str]]
     read: ReadImage
     target: Mask
