@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
@@ -218,7 +218,17 @@ class Callback:
 EVENTS = tuple(name for name in vars(Callback) if name[0] != "_" and not name.endswith("state_dict"))
 
 
+Callbacks = Callback | type[Callback] | Iterable[Callback | type[Callback]] | None
 Hook = tuple[Callback, Callable[[Run], Any]]
+
+
+def as_callbacks(cbs: Callbacks) -> list[Callback]:
+    listed = [] if cbs is None else list(cbs) if isinstance(cbs, Iterable) else [cbs]
+    made = [cb() if isinstance(cb, type) and issubclass(cb, Callback) else cb for cb in listed]
+    for cb in made:
+        if not isinstance(cb, Callback):
+            raise TypeError(f"{cb!r} is not a callback. Subclass learnkit.Callback.")
+    return made
 
 
 def hook_table(cbs: list[Callback]) -> dict[str, list[Hook]]:

@@ -20,14 +20,14 @@ from learnkit.callbacks.scores import Scores
 from learnkit.calls import compiled
 from learnkit.data import Loader
 from learnkit.distributed.loop import loop_for
-from learnkit.events import Callback, hooks
+from learnkit.events import Callback, Callbacks, as_callbacks, hooks
 from learnkit.export.onnx_file import export_onnx
 from learnkit.export.saving import export
 from learnkit.loop import as_predicted
 from learnkit.lr_find import Suggest, Sweep, lr_find, valley
 from learnkit.optim import PerGroup
 from learnkit.outline import outline
-from learnkit.parts import Callbacks, Parts, as_callbacks
+from learnkit.parts import Parts
 from learnkit.precision import Precision, pins_of, set_precision
 from learnkit.summary import Summary, summarize
 from learnkit.tta import tta

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from learnkit.data import Normalize, Target
-from learnkit.data.loader import Transform
+from learnkit.data.setting import Transform
 from learnkit.export import ExportError, container, recipes, weights
 from learnkit.export.contents import undone_on_error
 from learnkit.export.items import loaded_data, stored_parts

@@ -1,6 +1,6 @@
 """What a Learner is made of, and how its parts are kept in step. `learner.py` has the verbs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from learnkit.data.targets import other_numbers
 from learnkit.distributed.batchnorm import synchronize
 from learnkit.distributed.group import own_device
 from learnkit.distributed.processes import current_world
-from learnkit.events import Callback, Run
+from learnkit.events import Callback, Callbacks, Run, as_callbacks
 from learnkit.losses import ignoring, own_loss
 from learnkit.notices import say
 from learnkit.precision.convert import (
@@ -38,7 +38,6 @@ from learnkit.torch_private import all_modules, uncompiled
 from learnkit.tree import cast_floats
 from learnkit.world import World
 
-Callbacks = Callback | type[Callback] | Iterable[Callback | type[Callback]] | None
 Self = TypeVar("Self", bound="Parts")
 
 
@@ -273,15 +272,6 @@ class Parts:
                     f"{type(loss_func).__name__} has parameters of its own, which are not being trained. To train "
                     "them, set learn.opt to an optimizer that holds them too; else call requires_grad_(False) on it."
                 )
-
-
-def as_callbacks(cbs: Callbacks) -> list[Callback]:
-    listed = [] if cbs is None else list(cbs) if isinstance(cbs, Iterable) else [cbs]
-    made = [cb() if isinstance(cb, type) and issubclass(cb, Callback) else cb for cb in listed]
-    for cb in made:
-        if not isinstance(cb, Callback):
-            raise TypeError(f"{cb!r} is not a callback. Subclass learnkit.Callback.")
-    return made
 
 
 def _check_types(dls: Any, model: Any) -> None:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from learnkit.data import Loader, Mask, Picture, split_batch
 from learnkit.data.batches import join_batch
+from learnkit.events import Callbacks, as_callbacks
 from learnkit.inference import activation, get_preds
 from learnkit.metrics import main_output
-from learnkit.parts import Callbacks, Parts, as_callbacks
+from learnkit.parts import Parts
 from learnkit.tree import map_tensors, tensors
 
 Flips = Literal["horizontal", "vertical", "both"]

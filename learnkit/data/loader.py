@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,37 +12,12 @@ from learnkit.data import plain
 from learnkit.data.batches import as_batch, join_batch, split_batch, target_key, to_device, to_half
 from learnkit.data.indexed import Indexed, Reader
 from learnkit.data.losses import ignored_by
-from learnkit.data.normalize import Normalize
 from learnkit.data.seeds import seeded
+from learnkit.data.setting import Setting, Transform
 from learnkit.data.sources import Source
-from learnkit.data.targets import Category, Picture, Target, check_labels
+from learnkit.data.targets import Category, Picture, check_labels
 from learnkit.data.workers import NumWorkers, Workers
 from learnkit.tree import map_tensors, tensors
-
-Transform = Callable[[Any], Any]
-
-
-@dataclass
-class Setting:
-    """What the loaders of one DataLoaders have in common. With no `owner`, the setting is its own."""
-
-    owner: Any = None
-    device: torch.device | None = None
-    dtype: torch.dtype = torch.float32
-    normalize: Normalize | None = None
-    vocab: list[Any] | None = None
-    target: Target | None = None
-    inferred: Target | None = None
-    preprocess: Callable[[Any], Any] | None = None
-    train_tfms: list[Transform] | None = None
-
-    @property
-    def live(self) -> Any:
-        return self if self.owner is None else self.owner
-
-    @property
-    def pixels(self) -> bool:
-        return bool(getattr(self.preprocess, "pixels", False))
 
 
 class Loader:

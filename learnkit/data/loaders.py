@@ -15,9 +15,10 @@ from learnkit.data.arrays import as_labels, as_tensor, check_finite, check_lengt
 from learnkit.data.batches import as_batch, split_batch
 from learnkit.data.infer import infer_target
 from learnkit.data.items import ArrayItem, Input, add_batch_axis, prepare_item
-from learnkit.data.loader import Loader, Setting
+from learnkit.data.loader import Loader
 from learnkit.data.new_items import batch_is_stacked_items, items_loader, unknown_preprocess
 from learnkit.data.normalize import Normalize
+from learnkit.data.setting import Setting
 from learnkit.data.sources import EMPTY
 from learnkit.data.targets import Target, as_vocab, other_numbers
 from learnkit.data.workers import NumWorkers

@@ -12,8 +12,9 @@ from learnkit.data.arrays import as_labels, as_tensor, check_lengths
 from learnkit.data.batches import as_batch, has_rows, split_batch
 from learnkit.data.indexed import Indexed
 from learnkit.data.items import ArrayItem, prepare_item
-from learnkit.data.loader import Loader, Setting
+from learnkit.data.loader import Loader
 from learnkit.data.seeds import seeded
+from learnkit.data.setting import Setting
 from learnkit.data.targets import Category, Target
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from learnkit.data import ArrayItem, DataLoaders, Loader, Normalize, Target, target_from_json, to_half
-from learnkit.data.loader import Transform
 from learnkit.data.new_items import unknown_preprocess
+from learnkit.data.setting import Transform
 from learnkit.export.recipes import is_ours, vision
 
 PARTS = {"preprocess": "preprocessing", "tfms": "batch transform", "normalize": "normalization", "target": "target"}

@@ -1,0 +1,35 @@
+"""What the loaders of one DataLoaders share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from learnkit.data.normalize import Normalize
+from learnkit.data.targets import Target
+
+Transform = Callable[[Any], Any]
+
+
+@dataclass
+class Setting:
+    """What the loaders of one DataLoaders have in common. With no `owner`, the setting is its own."""
+
+    owner: Any = None
+    device: torch.device | None = None
+    dtype: torch.dtype = torch.float32
+    normalize: Normalize | None = None
+    vocab: list[Any] | None = None
+    target: Target | None = None
+    inferred: Target | None = None
+    preprocess: Callable[[Any], Any] | None = None
+    train_tfms: list[Transform] | None = None
+
+    @property
+    def live(self) -> Any:
+        return self if self.owner is None else self.owner
+
+    @property
+    def pixels(self) -> bool:
+        return bool(getattr(self.preprocess, "pixels", False))
