@@ -1,12 +1,12 @@
 """Take one step for several batches."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from learnkit.data.losses import option_of
 from learnkit.events import Callback, Run
 from learnkit.losses import counted_targets
 from learnkit.torch_private import scale_each
@@ -33,8 +33,8 @@ class GradientAccumulation(Callback):
         if isinstance(run.opt, torch.optim.LBFGS):
             raise ValueError("LBFGS computes its own gradients from one batch, so they cannot be accumulated.")
         self._loss_func = run.loss_func  # Other callbacks may wrap it for a batch.
-        self._sums = _option(run.loss_func, "reduction") == "sum"
-        weight = _option(run.loss_func, "weight")
+        self._sums = option_of(run.loss_func, "reduction") == "sum"
+        weight = option_of(run.loss_func, "weight")
         self._class_weight = float(weight.mean()) if isinstance(weight, Tensor) else 1.0
 
     def before_batch(self, run: Run) -> None:
@@ -81,7 +81,3 @@ class GradientAccumulation(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         return {}  # Checkpoints are written between steps.
-
-
-def _option(loss_func: Any, name: str) -> Any:
-    return loss_func.keywords.get(name) if isinstance(loss_func, partial) else getattr(loss_func, name, None)

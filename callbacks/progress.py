@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from learnkit.events import Callback, Run
+from learnkit.figures import in_notebook
 from learnkit.notices import without_math
 
 REDRAW = 0.2  # Seconds.
@@ -60,8 +61,7 @@ def _text(name: str, value: Any) -> str:
 
 
 def _screen() -> "_Log":
-    ipython = sys.modules.get("IPython")
-    if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
+    if in_notebook():
         return _Notebook()
     return _Terminal() if sys.stdout.isatty() else _Log()
 

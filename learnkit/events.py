@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from learnkit.calls import ModelCall
 from learnkit.data import DataLoaders, Loader
+from learnkit.precision.convert import params_of
 from learnkit.storable import is_storable
 from learnkit.world import World
 
@@ -112,7 +113,7 @@ class Run:
     @property
     def params(self) -> list[Tensor]:
         """The fp32 parameters that are being trained."""
-        return [p for group in self.opt.param_groups for p in group["params"] if p.requires_grad]
+        return [p for p in params_of(self.opt) if p.requires_grad]
 
     @property
     def progress(self) -> float:

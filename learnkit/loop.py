@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from learnkit.ctrl_c import at_safe_points, safe_point
-from learnkit.data import Loader, split_batch
+from learnkit.data import Loader
+from learnkit.data.batches import inputs_and_targets
 from learnkit.events import (
     Callback,
     CancelBackwardException,
@@ -135,8 +136,7 @@ class Loop:
                     break
             else:
                 return tuple(batch[:-1]), (batch[-1],)
-        inputs, y = split_batch(cast_floats(batch, self.dtype), labelled)
-        return (inputs,) if isinstance(inputs, Mapping) else inputs, () if y is None else (y,)
+        return inputs_and_targets(cast_floats(batch, self.dtype), labelled)
 
     def _batch(self) -> None:
         run, fire = self.run, self._fire

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from learnkit.data.losses import ignored_by, loss_family
+from learnkit.data.losses import ignored_by, loss_family, option_of
 from learnkit.metrics import main_output
 from learnkit.tree import count_rows, map_tensors, tensors
 
@@ -126,7 +126,7 @@ def counted_targets(loss_func: Any, xb: tuple[Any, ...], yb: tuple[Any, ...]) ->
     if not (ignores and isinstance(y, Tensor)) or y.is_floating_point():
         return count_rows((yb, xb))
     counted = y != ignored_by(loss_func)
-    weight = loss_func.keywords.get("weight") if isinstance(loss_func, partial) else getattr(loss_func, "weight", None)
+    weight = option_of(loss_func, "weight")
     if isinstance(weight, Tensor):
         return (weight[y.long().where(counted, 0)] * counted).sum()
     return counted.sum()

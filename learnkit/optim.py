@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from learnkit.precision.convert import NORMS, exact_weights
+from learnkit.precision.convert import NORMS, exact_weights, params_of
 
 Splitter = Callable[[nn.Module], Iterable[Any]]
 OptFunc = Callable[..., Optimizer]
@@ -88,10 +88,6 @@ def _densify(opt: Optimizer, *call: Any) -> None:
     for p in params_of(opt):
         if p.grad is not None and p.grad.is_sparse:
             p.grad = p.grad.to_dense()
-
-
-def params_of(opt: Optimizer) -> list[Tensor]:
-    return [p for group in opt.param_groups for p in group["params"]]
 
 
 def align_state(opt: Optimizer, device: torch.device) -> None:

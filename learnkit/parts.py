@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 from learnkit import optim
 from learnkit.callbacks import MixedPrecision, ProgressCallback, Recorder
 from learnkit.calls import ModelCall
-from learnkit.data import DataLoaders, Target, split_batch
+from learnkit.data import DataLoaders, Target
+from learnkit.data.batches import inputs_and_targets
 from learnkit.data.targets import other_numbers
 from learnkit.distributed.batchnorm import synchronize
 from learnkit.distributed.group import own_device
@@ -28,6 +29,7 @@ from learnkit.precision.convert import (
     exact_dtype,
     exact_weights,
     masters,
+    params_of,
     precision_of,
     sync,
     sync_if_mixed,
@@ -168,9 +170,8 @@ class Parts:
         return bool(self._known["own"])
 
     def _sample(self, rows: int) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        inputs, y = split_batch(self._dls.train.first(rows), self._dls.train.labelled)
-        inputs, y = cast_floats((inputs, y), exact_dtype(self._model))
-        return (inputs,) if isinstance(inputs, Mapping) else inputs, () if y is None else (y,)
+        train = self._dls.train
+        return inputs_and_targets(cast_floats(train.first(rows), exact_dtype(self._model)), train.labelled)
 
     def _materialize(self) -> None:
         """Lazy modules have no weights to convert or to train until they have seen a batch."""
@@ -265,7 +266,7 @@ class Parts:
     def _mention_untrained(self, loss_func: Any, opt: Optimizer) -> None:
         """A loss's parameters may be meant to train, as in ArcFace, or not, as in a perceptual loss."""
         if isinstance(loss_func, nn.Module) and not self._known.get("mentioned"):
-            held = {*optim.params_of(opt), *self._model.parameters()}
+            held = {*params_of(opt), *self._model.parameters()}
             if any(p.requires_grad and p not in held for p in loss_func.parameters()):
                 self._known["mentioned"] = True
                 say(
@@ -282,7 +283,7 @@ def _check_types(dls: Any, model: Any) -> None:
 
 
 def _holds_all(opt: Optimizer, model: nn.Module) -> bool:
-    return set(masters(model)) <= set(optim.params_of(opt))
+    return set(masters(model)) <= set(params_of(opt))
 
 
 def _default_device(model: nn.Module, dls: DataLoaders, world: World) -> torch.device:

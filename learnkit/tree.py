@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+HALVES = (torch.float16, torch.bfloat16)
+
 
 def map_tensors(f: Callable[[Tensor], Any], tree: Any) -> Any:
     """Apply `f` to each tensor. Containers keep their type, and one in which nothing changed is not copied."""

@@ -23,6 +23,12 @@ def split_batch(batch: Any, labelled: bool = True) -> tuple[Any, Any]:
     return (tuple(batch[:-1]), batch[-1]) if labelled else (tuple(batch), None)
 
 
+def inputs_and_targets(batch: Any, labelled: bool) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """A batch as the loop's `xb` and `yb`."""
+    inputs, y = split_batch(batch, labelled)
+    return (inputs,) if isinstance(inputs, Mapping) else inputs, () if y is None else (y,)
+
+
 def join_batch(batch: Any, inputs: Any, y: Any) -> Any:
     """Undo `split_batch(batch)`, with new inputs and a new target."""
     if y is None:

@@ -17,7 +17,7 @@ from learnkit.data.setting import Setting, Transform
 from learnkit.data.sources import Source
 from learnkit.data.targets import Category, Picture, check_labels
 from learnkit.data.workers import NumWorkers, Workers
-from learnkit.tree import map_tensors, tensors
+from learnkit.tree import HALVES, map_tensors, tensors
 
 
 class Loader:
@@ -122,7 +122,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         dtype = self.setting.live.dtype
-        if dtype in (torch.float16, torch.bfloat16):
+        if dtype in HALVES:
             return (to_half(batch, dtype) for batch in self.exact())
         return map(to_half, self.exact()) if to_half in self.tfms else self.exact()
 

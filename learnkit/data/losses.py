@@ -32,9 +32,14 @@ def loss_family(loss_func: Any) -> str | None:
     return None
 
 
-def ignored_by(loss_func: Any) -> int:
+def option_of(loss_func: Any, name: str) -> Any:
+    """A setting of a loss module, or of a partial of a loss function; None if it has no such."""
     settings = loss_func.keywords if isinstance(loss_func, partial) else {}
-    ignored = settings.get("ignore_index", getattr(loss_func, "ignore_index", None))
+    return settings.get(name, getattr(loss_func, name, None))
+
+
+def ignored_by(loss_func: Any) -> int:
+    ignored = option_of(loss_func, "ignore_index")
     return ignored if isinstance(ignored, int) else -100
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from learnkit.data.batches import to_half
-from learnkit.tree import map_tensors, tensors
+from learnkit.tree import HALVES, map_tensors, tensors
 
 
 class Normalize:
@@ -67,7 +67,7 @@ class Normalize:
     def _shown(self, stat: Tensor) -> Tensor:
         shown = stat.float().to(getattr(self._owner, "device", None))
         dtype = getattr(self._owner, "dtype", None)
-        return to_half(shown, dtype) if dtype in (torch.float16, torch.bfloat16) else shown
+        return to_half(shown, dtype) if dtype in HALVES else shown
 
     def view(self, owner: Any) -> "Normalize":
         """The same statistics, shown on `owner.device` in `owner.dtype`."""

@@ -19,7 +19,7 @@ from learnkit.data.sources import EMPTY
 from learnkit.data.tables import table_figure
 from learnkit.data.targets import Mask, Number, Picture, Target
 from learnkit.figures import finish, new_figure
-from learnkit.tree import count_rows, map_tensors, tensors
+from learnkit.tree import HALVES, count_rows, map_tensors, tensors
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -79,7 +79,7 @@ def check_count(n: int) -> None:
 
 def _on_host(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().cpu().to_dense()
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+    return tensor.float() if tensor.dtype in HALVES else tensor
 
 
 def _named(xb: Any, n: int) -> dict[str, Tensor]:

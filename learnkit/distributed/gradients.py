@@ -17,8 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from learnkit.distributed.group import Group
 from learnkit.events import Run
-from learnkit.optim import params_of
-from learnkit.precision.convert import pairs_of
+from learnkit.precision.convert import pairs_of, params_of
 
 BUCKET = 2**23  # Elements in one all-reduce or broadcast.
 

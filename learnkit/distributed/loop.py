@@ -16,7 +16,7 @@ from learnkit.distributed.processes import Processes
 from learnkit.distributed.shares import Shares
 from learnkit.events import EVENTS, CancelBackwardException, Run, Signal
 from learnkit.loop import Loop
-from learnkit.optim import params_of
+from learnkit.precision.convert import params_of
 from learnkit.torch_private import edits
 
 # Where two processes raise different ones at once, the later in this list holds.

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from learnkit.data.losses import option_of
 from learnkit.events import Run
 from learnkit.losses import counted_targets
 
@@ -17,9 +17,8 @@ class Shares:
 
     def __init__(self, run: Run, on_host: bool) -> None:
         self.run, self.on_host = run, on_host  # Reading a number from a GPU would make the host wait for it.
-        self.loss_func = func = run.loss_func  # Callbacks may wrap it for a batch.
-        options = func.keywords if isinstance(func, partial) else getattr(func, "__dict__", {})
-        self.sums = options.get("reduction") == "sum"
+        self.loss_func = run.loss_func  # Callbacks may wrap it for a batch.
+        self.sums = option_of(run.loss_func, "reduction") == "sum"
         self.weighs = not any(getattr(cb, "weighs_batches", False) for cb in run.cbs)
 
     def offer(self) -> list[float]:

@@ -15,8 +15,8 @@ from learnkit.data.seeds import draw_seed, mix
 from learnkit.distributed.gradients import flattened
 from learnkit.distributed.group import Group
 from learnkit.events import Run
-from learnkit.optim import align_state, params_of
-from learnkit.precision.convert import exact_weights, masters, precision_of
+from learnkit.optim import align_state
+from learnkit.precision.convert import exact_weights, masters, params_of, precision_of
 from learnkit.randomness import random_state, set_random_state
 from learnkit.torch_private import own_buffers, plain_name, unsaved_buffers
 from learnkit.tree import tensors

@@ -1,7 +1,7 @@
 """Borrow a learner's model for an export: audit it in the export's precision, and hand it back as it was."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +10,14 @@ import torch
 from torch import nn
 
 from learnkit.calls import ModelCall
-from learnkit.data import split_batch
-from learnkit.export.contents import float_dtype
+from learnkit.data.batches import inputs_and_targets
 from learnkit.export.items import LoadedData
 from learnkit.losses import own_loss
 from learnkit.parts import Parts
 from learnkit.precision import Precision, exact_weights, pins_of, precision_of, set_pins, set_precision
 from learnkit.precision.audit import announce, audit
-from learnkit.precision.convert import DTYPES, pairs_of, precision_held, record
+from learnkit.precision.convert import DTYPES, exact_dtype, pairs_of, precision_held, record
+from learnkit.precision.snapshot import in_mode
 from learnkit.precision.trace import Batch, Job
 from learnkit.tree import cast_floats
 
@@ -52,7 +52,7 @@ def audited(learn: Parts, precision: Precision, dl: Iterable[Any] | None) -> Ite
         )
     if {p.dtype for p in model.parameters()} == {torch.float64}:
         model = model if precision == "fp32" else copy.deepcopy(model).float()  # The switch would round the original.
-    batch, call = cast_floats(batch, float_dtype(model)), ModelCall(model, learn.known_loss() is own_loss)
+    batch, call = cast_floats(batch, exact_dtype(model)), ModelCall(model, learn.known_loss() is own_loss)
     with precision_held(model, held=False), _borrowed(model):
         set_precision(model, precision)
         if precision != "fp32":
@@ -72,25 +72,20 @@ def _batch(learn: Parts, dl: Iterable[Any] | None) -> Batch | None:
     if dl is None and not dls.has_data and dls.valid is None:
         return None
     loader = dls.valid or dls.train if dl is None else dls.adopt(dl)
-    inputs, y = split_batch(loader.first(loader.bs or _ROWS), loader.labelled)
-    return (inputs,) if isinstance(inputs, Mapping) else inputs, () if y is None else (y,)
+    return inputs_and_targets(loader.first(loader.bs or _ROWS), loader.labelled)
 
 
 @contextmanager
 def _borrowed(model: nn.Module) -> Iterator[None]:
     """In place, since many models cannot be copied, and a GPU may have no room for a second one."""
     precision, pins, inferred = precision_of(model), pins_of(model), record(model).inferred
-    modes = {module: module.training for module in model.modules()}
     try:
-        model.eval()
-        yield
+        with in_mode(model, training=False):
+            yield
     finally:
         set_precision(model, precision)
         set_pins(model, pins)
         record(model).inferred = inferred
-        model.train(modes[model])
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def _unfit_weights(model: nn.Module) -> dict[str, str]:

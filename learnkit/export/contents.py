@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -12,12 +11,6 @@ from learnkit.calls import ModelCall
 from learnkit.precision.trace import untraceable
 from learnkit.torch_private import edits, own_buffers, own_parameters, plain_name
 from learnkit.tree import map_tensors, take_rows, tensors
-
-
-def float_dtype(model: nn.Module) -> torch.dtype:
-    """What the loop brings a full-precision model's inputs to."""
-    first = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
-    return torch.float64 if first == torch.float64 else torch.float32
 
 
 def plain_state(model: nn.Module) -> dict[str, Any]:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from learnkit.calls import ModelCall
-from learnkit.export.contents import float_dtype, loose_tensors
-from learnkit.precision.convert import device_of
+from learnkit.export.contents import loose_tensors
+from learnkit.precision.convert import device_of, exact_dtype
 from learnkit.precision.faults import relative_error
 from learnkit.precision.trace import untraceable
 from learnkit.torch_private import plain_name
@@ -93,6 +93,6 @@ def difference(model: nn.Module, inputs: Inputs, expected: list[float], small: b
 
 
 def _answer(model: nn.Module, net: Any, xb: tuple[Any, ...]) -> Tensor:
-    pred = ModelCall(model)(net, cast_floats(xb, float_dtype(model)), ())
+    pred = ModelCall(model)(net, cast_floats(xb, exact_dtype(model)), ())
     flat = torch.cat([t.detach().flatten().cpu().float() for t in tensors(pred) if t.is_floating_point()])
     return flat if len(flat) <= _KEPT else flat[torch.arange(_KEPT) * (len(flat) - 1) // (_KEPT - 1)]

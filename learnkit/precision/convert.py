@@ -12,12 +12,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from learnkit.ctrl_c import at_safe_points
 from learnkit.notices import say
-from learnkit.precision.forward import HALVES, HalfForward
+from learnkit.precision.forward import HalfForward
 from learnkit.precision.pair import Pair
 from learnkit.torch_private import catch_casts, own_buffers, own_parameters, stock_cast, uncompiled
+from learnkit.tree import HALVES
 
 Precision = Literal["fp32", "fp16", "bf16"]
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -192,6 +194,10 @@ def precision_held(model: nn.Module, held: bool = True) -> Iterator[None]:
 
 def pairs_of(model: nn.Module) -> list[Pair]:
     return list(dict.fromkeys(pair for module in model.modules() for pair in record(module).pairs.values()))
+
+
+def params_of(opt: Optimizer) -> list[Tensor]:
+    return [p for group in opt.param_groups for p in group["params"]]
 
 
 def masters(model: nn.Module) -> list[nn.Parameter]:

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from learnkit.precision.kernels import cpu_kernels, cpu_kernels_in_backward
-from learnkit.tree import cast_floats, map_tensors
-
-HALVES = (torch.float16, torch.bfloat16)
+from learnkit.tree import HALVES, cast_floats, map_tensors
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from learnkit.precision.convert import Record, masters, pairs_of
+from learnkit.precision.convert import Record, masters, pairs_of, params_of
 from learnkit.precision.edits import Edits
 from learnkit.precision.hooks import SuspendedHooks, run_hooks
 from learnkit.precision.pair import Pair, copy_grouped
@@ -23,9 +23,7 @@ class Gradients:
     def __init__(self, model: nn.Module, opt: Optimizer, edits: Edits | None = None) -> None:
         self.model, self.edits = model, edits or Edits()
         # The optimizer may hold more than the model does, such as a loss's own parameters.
-        self.params = list(
-            dict.fromkeys([*masters(model), *(p for group in opt.param_groups for p in group["params"])])
-        )
+        self.params = list(dict.fromkeys([*masters(model), *params_of(opt)]))
         self.held: dict[Tensor, Tensor] = {}
         self._hooks = SuspendedHooks(())
         self._pairs: list[Pair] = []

@@ -10,8 +10,9 @@ import torch
 from torch import DispatchKey
 
 from learnkit.precision.saved_tensors import narrowed, recomputed
-from learnkit.precision.widened import HALVES, widened
+from learnkit.precision.widened import widened
 from learnkit.torch_private import Kernel, after_this_backward, onednn_computes_in, override_kernels
+from learnkit.tree import HALVES
 
 # Many times slower than fp32 on a CPU without arithmetic for the dtype. Compiled code calls the `.out` overloads.
 SLOW = (

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from learnkit.precision.convert import pairs_of
+from learnkit.precision.convert import pairs_of, params_of
 from learnkit.precision.gradients import Gradients, widen_gradients
 from learnkit.precision.pair import Pair, copy_grouped
 from learnkit.precision.scaler import NonFiniteError
@@ -26,7 +26,7 @@ class OptimizerLink:
         vars(opt).update(zero_grad=self._zero_grad, _learnkit=self)
 
     def _own_pairs(self) -> list[Pair]:
-        own = set(_params(self.opt))
+        own = set(params_of(self.opt))
         return [pair for pair in self.gradients.pairs if pair.master in own]
 
     def _zero_grad(self, set_to_none: bool = True) -> None:
@@ -94,7 +94,7 @@ def managing(opt: Optimizer, gradients: Gradients) -> Iterator[None]:
     def link_if_ours(other: Optimizer, *call: Any) -> None:
         if "_learnkit" not in vars(other):
             ours = {p for pair in gradients.pairs for p in (pair.half, pair.master)}
-            if not ours.isdisjoint(_params(other)):
+            if not ours.isdisjoint(params_of(other)):
                 link(other, gradients.model)
 
     own = link(opt, gradients.model)
@@ -106,7 +106,3 @@ def managing(opt: Optimizer, gradients: Gradients) -> Iterator[None]:
         finally:
             own.managed = None
             gradients.end()
-
-
-def _params(opt: Optimizer) -> list[Tensor]:
-    return [p for group in opt.param_groups for p in group["params"]]

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from learnkit.precision.forward import HALVES, widen
-from learnkit.tree import map_tensors, tensors
+from learnkit.precision.forward import widen
+from learnkit.tree import HALVES, map_tensors, tensors
 
 # The same seed gives other numbers, and on a GPU other dropout masks, in another dtype or memory format.
 HAVE_DROPOUT = {"scaled_dot_product_attention", "multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"}

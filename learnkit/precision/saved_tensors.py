@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from learnkit.precision.widened import HALVES
 from learnkit.torch_private import (
     Kernel,
     can_hook_saved_tensors,
@@ -15,7 +14,7 @@ from learnkit.torch_private import (
     hide_from_compiler,
     stock_kernel,
 )
-from learnkit.tree import cast_floats, map_tensors, tensors
+from learnkit.tree import HALVES, cast_floats, map_tensors, tensors
 
 
 def narrowed(op: str) -> Kernel:

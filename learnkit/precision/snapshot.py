@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from learnkit.precision.pair import copy_grouped
 from learnkit.torch_private import all_modules, own_buffers
 
-_MODULE_FIELDS = frozenset(vars(nn.Module()))
+MODULE_FIELDS = frozenset(vars(nn.Module()))
 
 
 class Snapshot:
@@ -31,7 +31,7 @@ class Snapshot:
         self.containers = [(table, table.copy()) for table in (*self.buffers, *self.attributes)]
         found = [t for table in self.buffers for t in table.values()]
         for table in self.attributes:
-            for key in table.keys() - _MODULE_FIELDS:
+            for key in table.keys() - MODULE_FIELDS:
                 value = table[key]
                 if type(value) in (list, dict):
                     self.containers.append((value, value.copy()))

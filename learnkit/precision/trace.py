@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from learnkit.precision.convert import DTYPES, INPUT, device_of, pairs_of, precision_of, record
-from learnkit.precision.forward import HALVES, autocast, half_scope, widen
+from learnkit.precision.forward import autocast, half_scope, widen
 from learnkit.precision.hooks import SuspendedHooks
 from learnkit.precision.same_chances import Choices, SameChances
 from learnkit.precision.snapshot import Snapshot
 from learnkit.randomness import forked_random
 from learnkit.torch_private import edits, own_parameters, unwatched
-from learnkit.tree import cast_floats, map_tensors, tensors
+from learnkit.tree import HALVES, cast_floats, map_tensors, tensors
 
 SAMPLE = 2048
 SMALL = 2**16  # Parameters up to this size are put back too, for layers that set them from their first batch.

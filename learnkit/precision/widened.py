@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from learnkit.torch_private import Kernel, hide_from_compiler, stock_kernel
-
-HALVES = (torch.float16, torch.bfloat16)
+from learnkit.tree import HALVES
 
 # Elements that are widened at a time. A block this size stays in the cache and reuses freed memory, whereas an fp32
 # copy of a whole large matrix spends longer on page faults than on the product.

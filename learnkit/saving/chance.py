@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from learnkit.checkpoint import by_name
 from learnkit.events import Run
+from learnkit.precision.snapshot import MODULE_FIELDS
 from learnkit.randomness import random_state, set_random_state
 from learnkit.saving.files import State
 from learnkit.torch_private import plain_name, restarting_workers
@@ -22,7 +23,6 @@ DEPTH, WIDTH = 10, 100  # A longer container holds data, not transforms.
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _CLOSED = (type, ModuleType, Tensor, np.ndarray, Run, random.SystemRandom)
-_MODULE_FIELDS = frozenset(vars(nn.Module()))
 
 
 def chance_of(run: Run) -> State:
@@ -46,7 +46,7 @@ def fresh_workers(run: Run) -> Iterator[None]:
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
     """What a module keeps beside its weights, children and hooks."""
-    return {key: value for key, value in vars(module).items() if key not in _MODULE_FIELDS and key != "_learnkit"}
+    return {key: value for key, value in vars(module).items() if key not in MODULE_FIELDS and key != "_learnkit"}
 
 
 def _holders(run: Run) -> dict[str, Any]:

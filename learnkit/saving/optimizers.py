@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from learnkit.optim import align_state, params_of
-from learnkit.precision.convert import device_of
+from learnkit.optim import align_state
+from learnkit.precision.convert import device_of, params_of
 from learnkit.saving.files import State
 from learnkit.storable import storable
 from learnkit.torch_private import plain_name
