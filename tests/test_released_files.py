@@ -1,0 +1,64 @@
+"""What users saved with an earlier release opens whole. `fixtures/released.py` wrote the files."""
+
+import copy
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from learnkit import DataLoaders, Learner, callbacks, load_learner
+from tests.fixtures import released
+from tests.helpers import assert_same_bits, at, exact_state
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture
+def expected():
+    return torch.load(FIXTURES / "expected-0.1.0.pt")
+
+
+def test_a_checkpoint_with_every_callback_resumes(expected):
+    saved = torch.load(shutil.copy(FIXTURES / "every-callback-0.1.0.pth", "run.pth"))
+    built_in = {name for name, cb in vars(callbacks).items() if hasattr(cb, "state_dict")} - {"TrackerCallback"}
+    assert built_in <= saved["callbacks"].keys()
+    learn, steps = released.learner("."), []
+    released.train(learn, at(after_step=lambda run: steps.append(run.step)))
+    assert steps == [6, 7, 8]
+    assert learn.recorder.losses[:10] == expected["losses"][:10]
+    assert learn.recorder.losses == pytest.approx(expected["losses"], abs=2e-3)
+    assert (learn.recorder.lrs, learn.recorder.loss_scales) == (pytest.approx(expected["lrs"]), expected["loss_scales"])
+    torch.testing.assert_close(exact_state(learn), expected["weights"], atol=2e-3, rtol=0)
+    assert len(Path("history.csv").read_text().splitlines()) == 1 + 4
+    assert [cb.batches for cb in learn.cbs if isinstance(cb, released.Noise)] == [16]
+
+
+def test_a_checkpoint_gives_its_average_to_load():
+    saved = torch.load(FIXTURES / "every-callback-0.1.0.pth")
+    learn = released.learner(".").load(FIXTURES / "every-callback-0.1.0.pth")
+    assert_same_bits(exact_state(learn), dict(saved["model"]))
+    with learn.as_predicted():
+        assert_same_bits(exact_state(learn)["1.weight"], saved["callbacks"]["EMA"]["average"]["1.weight"])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_vision_export_rebuilds_itself(precision, expected):
+    learn = load_learner(FIXTURES / "vision-0.1.0.safetensors", precision=precision)
+    found = [learn.predict(image) for image in (released.images()[0][:3] * 255).byte()]
+    torch.testing.assert_close(torch.stack([probs for *_, probs in found]), expected["probs"], atol=5e-3, rtol=0)
+    assert ([label for label, *_ in found], list(learn.pins)) == (["red", "green", "blue"], ["head"])
+
+
+@pytest.mark.parametrize("then", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_pickled_half_model_keeps_its_masters_and_pins(then, expected):
+    model = then(torch.load(FIXTURES / "half-model-0.1.0.pt", weights_only=False))
+    x, y = released.images()
+    assert (model[1].weight.dtype, model[3].weight.dtype) == (torch.float16, torch.float32)
+    torch.testing.assert_close(model(x[:4]), expected["output"], atol=2e-3, rtol=0)
+    learn = Learner(DataLoaders([(x, y)]), model, device="cpu")
+    assert (learn.precision, learn.pins) == ("fp16", {"3": "keep_fp32 names it"})
+    assert_same_bits(exact_state(learn), expected["weights"])
+    learn.fit(1)
+    assert not torch.equal(exact_state(learn)["1.weight"], expected["weights"]["1.weight"])
