@@ -13,7 +13,7 @@ import torch
 from trainers import HALVES, installed
 from workers import Failed
 
-from learnkit.precision.kernels import has_cpu_arithmetic
+from learnkit.precision.cpu_kernels.overrides import has_cpu_arithmetic
 
 PEERS = ("fastai", "lightning", "accelerate")
 RELATIONS = {"at most": operator.le, "at least": operator.ge, "under": operator.lt}

@@ -22,8 +22,8 @@ import torch
 from torch import nn
 
 from learnkit import DataLoaders, Learner, load_learner
-from learnkit.notices import quietly
-from learnkit.precision.kernels import has_cpu_arithmetic
+from learnkit._utils.notices import quietly
+from learnkit.precision.cpu_kernels.overrides import has_cpu_arithmetic
 from learnkit.vision import ImageDataLoaders, vision_learner
 
 SUFFIXES = {"export": "safetensors", "export_onnx": "onnx"}

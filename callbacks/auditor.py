@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from learnkit._utils.collectives import ProcessError
+from learnkit._utils.tree import tensors
 from learnkit.distributed.batchnorm import on_own_rows
-from learnkit.distributed.group import ProcessError
-from learnkit.events import RetryBatchException, Run, Signal
-from learnkit.losses import compute_loss
-from learnkit.precision.audit import Depth, Findings, announce, audit, largest_whole_number
+from learnkit.engine.events import RetryBatchException, Run, Signal
+from learnkit.engine.loss_call import compute_loss
+from learnkit.precision.audit.search import Depth, Findings, announce, audit, largest_whole_number
+from learnkit.precision.audit.trace import Job, is_out_of_memory
 from learnkit.precision.convert import Record, record
 from learnkit.precision.pins import pins_of, set_pins
-from learnkit.precision.snapshot import Snapshot
-from learnkit.precision.trace import Job, is_out_of_memory
-from learnkit.tree import tensors
+from learnkit.state.snapshot import Snapshot
 
 
 class Auditor:

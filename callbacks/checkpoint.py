@@ -11,16 +11,16 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from learnkit.atomic import check_writable
-from learnkit.checkpoint import all_or_nothing, put_callback_states, put_state, together
-from learnkit.events import Callback, CancelFitException, Run
-from learnkit.notices import say
-from learnkit.saving.chance import chance_of, fresh_workers, put_chance
-from learnkit.saving.files import CheckpointError, State
-from learnkit.saving.history import History
-from learnkit.saving.interrupts import Interrupts
-from learnkit.saving.moment import edits_since, epoch_start, moment_of, put_epoch_start, put_moment
-from learnkit.saving.plan import parts_of, plan_of
+from learnkit._utils.notices import say
+from learnkit.checkpoint.atomic import check_writable
+from learnkit.checkpoint.file_format import CheckpointError, State
+from learnkit.checkpoint.fit_state import edits_since, epoch_start, moment_of, put_epoch_start, put_moment
+from learnkit.checkpoint.history import History
+from learnkit.checkpoint.preemption import Interrupts
+from learnkit.checkpoint.rng_state import chance_of, fresh_workers, put_chance
+from learnkit.checkpoint.run_signature import parts_of, plan_of
+from learnkit.checkpoint.save_load import all_or_nothing, put_callback_states, put_state, together
+from learnkit.engine.events import Callback, CancelFitException, Run
 
 # A script may make a new Checkpoint for each fit, so its place among the fits is kept with the model too.
 _HISTORIES: WeakKeyDictionary[nn.Module, dict[Path, History]] = WeakKeyDictionary()

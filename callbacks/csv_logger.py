@@ -7,8 +7,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from learnkit.atomic import atomic_write
-from learnkit.events import Callback, Run
+from learnkit.checkpoint.atomic import atomic_write
+from learnkit.engine.events import Callback, Run
 
 
 class CSVLogger(Callback):

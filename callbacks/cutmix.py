@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from learnkit._utils.tree import map_tensors, tensors
 from learnkit.callbacks.mixing import Mixing, mix_targets
-from learnkit.events import Run
-from learnkit.tree import map_tensors, tensors
+from learnkit.engine.events import Run
 
 
 class CutMix(Mixing):

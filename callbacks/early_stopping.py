@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from learnkit._utils.notices import say
 from learnkit.callbacks.tracker import TrackerCallback, checked_patience
-from learnkit.events import CancelFitException, Run
-from learnkit.notices import say
+from learnkit.engine.events import CancelFitException, Run
 
 
 class EarlyStoppingCallback(TrackerCallback):

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learnkit.events import Callback, Run
+from learnkit._utils.torch_private import lerp_each
+from learnkit.engine.events import Callback, Run
 from learnkit.precision.convert import exact_weights
 from learnkit.swap import Swap, buffer_places, named_masters
-from learnkit.torch_private import lerp_each
 
 
 class EMA(Callback):

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from learnkit._utils.torch_private import scale_each
+from learnkit._utils.tree import count_rows, tensors
 from learnkit.data.losses import option_of
-from learnkit.events import Callback, Run
-from learnkit.losses import counted_targets
-from learnkit.torch_private import scale_each
-from learnkit.tree import count_rows, tensors
+from learnkit.engine.events import Callback, Run
+from learnkit.engine.loss_call import counted_targets
 
 
 class GradientAccumulation(Callback):

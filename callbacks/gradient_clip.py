@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim import LBFGS
 
-from learnkit.events import Callback, Run
+from learnkit.engine.events import Callback, Run
 
 
 @dataclass(eq=False)

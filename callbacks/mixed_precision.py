@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from learnkit._utils.notices import say
+from learnkit._utils.torch_private import all_modules
+from learnkit._utils.tree import cast_floats, map_tensors
 from learnkit.callbacks.auditor import Auditor, extremes, is_due
-from learnkit.events import Callback, CancelBatchException, RetryBatchException, Run, hooks
-from learnkit.notices import say
-from learnkit.precision.audit import Findings, largest_whole_number
+from learnkit.engine.events import Callback, CancelBatchException, RetryBatchException, Run, hooks
+from learnkit.precision.audit.search import Findings, largest_whole_number
 from learnkit.precision.convert import DTYPES, INPUT, Precision, Record, in_layout, precision_of, record, set_precision
 from learnkit.precision.edits import Edits
 from learnkit.precision.forward import autocast, half_scope, widen
 from learnkit.precision.gradients import Gradients
 from learnkit.precision.link import managing
-from learnkit.precision.losing import CAUSES, LostBatches
 from learnkit.precision.pins import Selector, keep_in_fp32, pins_of, set_pins
 from learnkit.precision.scaler import LossScaler, NonFiniteError, new_scaler
-from learnkit.precision.snapshot import Snapshot
-from learnkit.torch_private import all_modules
-from learnkit.tree import cast_floats, map_tensors
+from learnkit.precision.skipped_batches import CAUSES, LostBatches
+from learnkit.state.snapshot import Snapshot
 
 
 class MixedPrecision(Callback):

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from learnkit._utils.tree import count_rows, map_tensors, tensors
 from learnkit.data.losses import loss_family
-from learnkit.events import Callback, Run
-from learnkit.losses import compute_loss, own_loss
-from learnkit.tree import count_rows, map_tensors, tensors
+from learnkit.engine.events import Callback, Run
+from learnkit.engine.loss_call import compute_loss, own_loss
 
 
 class Mixing(Callback):

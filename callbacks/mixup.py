@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from learnkit._utils.tree import map_tensors
 from learnkit.callbacks.mixing import Mixing, mix_targets
-from learnkit.events import Run
-from learnkit.tree import map_tensors
+from learnkit.engine.events import Run
 
 
 class MixUp(Mixing):

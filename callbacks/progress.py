@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from learnkit.events import Callback, Run
-from learnkit.figures import in_notebook
-from learnkit.notices import without_math
+from learnkit._utils.notices import without_math
+from learnkit.display.figures import in_notebook
+from learnkit.engine.events import Callback, Run
 
 REDRAW = 0.2  # Seconds.
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from learnkit import plots
+from learnkit._utils.tree import count_rows
 from learnkit.callbacks.scores import Scores
-from learnkit.events import Callback, Run
+from learnkit.display import plots
+from learnkit.engine.events import Callback, Run
 from learnkit.metrics import Scorer
-from learnkit.tree import count_rows
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from learnkit._utils.notices import say
 from learnkit.callbacks.tracker import TrackerCallback, checked_patience
-from learnkit.events import Run
-from learnkit.notices import say
+from learnkit.engine.events import Run
 
 
 class ReduceLROnPlateau(TrackerCallback):

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from learnkit import checkpoint
+from learnkit._utils.notices import say
+from learnkit._utils.tree import map_tensors
 from learnkit.callbacks.tracker import TrackerCallback
-from learnkit.events import Run
-from learnkit.loop import as_predicted
-from learnkit.notices import say
+from learnkit.checkpoint import save_load
+from learnkit.engine.events import Run
+from learnkit.engine.loop import as_predicted
 from learnkit.precision import exact_weights
-from learnkit.tree import map_tensors
 
 
 class SaveModelCallback(TrackerCallback):
@@ -51,8 +51,8 @@ class SaveModelCallback(TrackerCallback):
         if run.second_stage and self.best is not None and not self._weights and not (self.every_epoch or self.at_end):
             with exact_weights(run.model):  # The first stage left its best in the model.
                 self._keep(run)
-        self._file = checkpoint.file_for(self.fname, run.path)
-        with checkpoint.together(run.world):
+        self._file = save_load.file_for(self.fname, run.path)
+        with save_load.together(run.world):
             if run.world.rank == 0:  # A folder that cannot be made fails now, and not after an epoch.
                 self._file.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -93,9 +93,9 @@ class SaveModelCallback(TrackerCallback):
         with as_predicted(run), exact_weights(run.model):
             if keep:
                 self._keep(run)
-            with checkpoint.together(run.world):
+            with save_load.together(run.world):
                 if run.world.rank == 0:
-                    checkpoint.save_state(file, run.model, run.opt if self.with_opt else None, vocab=run.dls.vocab)
+                    save_load.save_state(file, run.model, run.opt if self.with_opt else None, vocab=run.dls.vocab)
         self.last_saved_path = file
 
     def state_dict(self) -> dict[str, Any]:

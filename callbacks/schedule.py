@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from learnkit.events import Callback, Run
-from learnkit.optim import PerGroup, per_group
-from learnkit.randomness import forked_random
+from learnkit.engine.events import Callback, Run
+from learnkit.engine.optim import PerGroup, per_group
+from learnkit.state.rng import forked
 
 Schedule = Callable[[float], Any]
 """From the fit's progress, 0 to 1, to a value or to one for each parameter group."""
@@ -32,7 +32,7 @@ class ParamScheduler(Callback):
             return
         self._keys = [(name, _key(run.opt, name), schedule) for name, schedule in self.schedules.items()]
         if run.n_train is None:
-            with forked_random(run.device):
+            with forked(run.device):
                 run.n_train = sum(1 for _ in run.world.shard(run.dls.train, training=True).exact())
         before = [{key: group[key] for _, key, _ in self._keys} for group in run.opt.param_groups]
         try:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from learnkit.data.losses import loss_family
-from learnkit.events import Callback, Run
-from learnkit.losses import counted_targets
+from learnkit.engine.events import Callback, Run
+from learnkit.engine.loss_call import counted_targets
 from learnkit.metrics import Scorer
 
 

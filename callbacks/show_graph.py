@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learnkit import plots
-from learnkit.events import Callback, Run
-from learnkit.figures import finish, in_notebook, new_figure
+from learnkit.display import plots
+from learnkit.display.figures import finish, in_notebook, new_figure
+from learnkit.engine.events import Callback, Run
 
 REDRAW = 2.0  # Seconds. Drawing takes about a tenth of one.
 

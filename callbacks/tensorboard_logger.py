@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learnkit.events import Callback, Run
+from learnkit.engine.events import Callback, Run
 
 READ_EVERY = 50  # Batches. Reading a loss makes the host wait for the device.
 

@@ -4,10 +4,10 @@ import math
 
 import torch
 
+from learnkit._utils.notices import say
 from learnkit.callbacks.gradient_clip import gradient_norm
-from learnkit.events import Callback, CancelFitException, Run
-from learnkit.notices import say
-from learnkit.precision.snapshot import Snapshot
+from learnkit.engine.events import Callback, CancelFitException, Run
+from learnkit.state.snapshot import Snapshot
 
 
 class TerminateOnNaNCallback(Callback):

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from learnkit.events import Callback, Run
-from learnkit.notices import say
+from learnkit._utils.notices import say
+from learnkit.engine.events import Callback, Run
 
 _LOWER = re.compile(r"loss|error|perplexity|distance|(?<![a-z])(err|r?ms[pl]?e|s?map?e|[wc]er|ppl|nll)(?![a-z])")
 _HIGHER = re.compile(r"acc|dice|iou|jaccard|precision|recall|score|auc|auroc|psnr|ssim|corr|kappa|f1|r2")

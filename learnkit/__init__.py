@@ -1,8 +1,10 @@
 """A fastai-style Learner for PyTorch whose `to_fp16()` simply works."""
 
+from learnkit._utils.collectives import ProcessError
+from learnkit.analysis.interpretation import ClassificationInterpretation, Interpretation, SegmentationInterpretation
+from learnkit.checkpoint.file_format import CheckpointError
 from learnkit.data import Category, DataLoaders, Mask, MultiCategory, Normalize, Number, Picture, to_half
-from learnkit.distributed.group import ProcessError
-from learnkit.events import (
+from learnkit.engine.events import (
     Callback,
     CancelBackwardException,
     CancelBatchException,
@@ -14,9 +16,8 @@ from learnkit.events import (
     Run,
 )
 from learnkit.export import ExportError
-from learnkit.interpret import ClassificationInterpretation, Interpretation, SegmentationInterpretation
+from learnkit.export.load import load_learner
 from learnkit.learner import Learner
-from learnkit.loading import load_learner
 from learnkit.metrics import (
     Dice,
     DiceMulti,
@@ -33,7 +34,6 @@ from learnkit.metrics import (
     top_k_accuracy,
 )
 from learnkit.precision import NonFiniteError
-from learnkit.saving.files import CheckpointError
 
 __version__ = "0.1.0"
 

@@ -12,26 +12,27 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor
 
-from learnkit import checkpoint, inference, optim
-from learnkit.benchmark import Benchmark, benchmark
+from learnkit.analysis.benchmark import Benchmark, benchmark
+from learnkit.analysis.summary import Summary, summarize
+from learnkit.analysis.tta import tta
 from learnkit.callbacks import MixedPrecision
 from learnkit.callbacks.schedule import SecondStage, flat_cos, one_cycle
 from learnkit.callbacks.scores import Scores
-from learnkit.calls import compiled
+from learnkit.checkpoint import save_load
 from learnkit.data import Loader
-from learnkit.distributed.loop import loop_for
-from learnkit.events import Callback, Callbacks, as_callbacks, hooks
-from learnkit.export.onnx_file import export_onnx
-from learnkit.export.saving import export
-from learnkit.loop import as_predicted
+from learnkit.distributed.data_parallel import loop_for
+from learnkit.engine import inference, optim
+from learnkit.engine.events import Callback, Callbacks, as_callbacks, hooks
+from learnkit.engine.loop import as_predicted
+from learnkit.engine.model_call import compiled
+from learnkit.engine.optim import PerGroup
+from learnkit.engine.outline import outline
+from learnkit.engine.world import World
+from learnkit.export.onnx.writer import export_onnx
+from learnkit.export.save import export
 from learnkit.lr_find import Suggest, Sweep, lr_find, valley
-from learnkit.optim import PerGroup
-from learnkit.outline import outline
 from learnkit.parts import Parts
 from learnkit.precision import Precision, pins_of, set_precision
-from learnkit.summary import Summary, summarize
-from learnkit.tta import tta
-from learnkit.world import World
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -222,7 +223,7 @@ class Learner(Parts):
         return inference.get_preds(self.new_run(cbs, loss=False), self.loader(dl), act)
 
     def tta(self, dl: Iterable[Any] | None = None, n: int = 4, **options: Any) -> tuple[Tensor, Any]:
-        """As `get_preds`, averaged over augmented copies of each item. The options are `learnkit.tta.tta`'s."""
+        """As `get_preds`, averaged over augmented copies of each item. The options are those of `analysis.tta`."""
         return tta(self, self.loader(dl), n, **options)
 
     def predict(self, item: Any) -> tuple[Any, Any, Tensor]:
@@ -238,16 +239,16 @@ class Learner(Parts):
         loader = self.dls.train if dl is None and self.dls.valid is None else self.loader(dl)
         return inference.show_results(run, loader, max_n, self.target, self.known_loss())
 
-    def save(self, name: checkpoint.Name, with_opt: bool = True) -> Path:
+    def save(self, name: save_load.Name, with_opt: bool = True) -> Path:
         """Write the exact weights, the pins, the optimizer and the loss scale to `path/models/name.pth`."""
         opt, cbs = self.opt if with_opt else None, self._saved_cbs(with_opt)
-        return checkpoint.save(name, self.path, self.world, self.model, opt, cbs, self.dls.vocab)
+        return save_load.save(name, self.path, self.world, self.model, opt, cbs, self.dls.vocab)
 
-    def load(self: Self, name: checkpoint.Name, with_opt: bool = True, strict: bool = True) -> Self:
+    def load(self: Self, name: save_load.Name, with_opt: bool = True, strict: bool = True) -> Self:
         """Load what `save` or `Checkpoint` wrote, or a plain `state_dict` file. The learner keeps its precision."""
-        file = checkpoint.find(name, self.path)
+        file = save_load.find(name, self.path)
         opt, cbs = self.opt if with_opt else None, self._saved_cbs(with_opt)
-        checkpoint.load_state(file, self.model, opt, cbs, strict=strict, vocab=self.dls.vocab)
+        save_load.load_state(file, self.model, opt, cbs, strict=strict, vocab=self.dls.vocab)
         return self
 
     def _saved_cbs(self, with_opt: bool) -> list[Callback]:

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from learnkit import optim
+from learnkit._utils.notices import quietly, say
 from learnkit.callbacks.schedule import SchedExp
-from learnkit.distributed.loop import loop_for
-from learnkit.events import Callback, CancelEpochException, CancelFitException, Run
-from learnkit.figures import finish, new_figure
-from learnkit.notices import quietly, say
-from learnkit.plots import BLUE, ORANGE, RED
+from learnkit.display.figures import finish, new_figure
+from learnkit.display.plots import BLUE, ORANGE, RED
+from learnkit.distributed.data_parallel import loop_for
+from learnkit.engine import optim
+from learnkit.engine.events import Callback, CancelEpochException, CancelFitException, Run
+from learnkit.engine.trial import undone
 from learnkit.precision import NonFiniteError
-from learnkit.undo import undone
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -10,18 +10,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from learnkit import optim
+from learnkit._utils.collectives import own_device
+from learnkit._utils.notices import say
+from learnkit._utils.torch_private import all_modules, uncompiled
+from learnkit._utils.tree import cast_floats
 from learnkit.callbacks import MixedPrecision, ProgressCallback, Recorder
-from learnkit.calls import ModelCall
 from learnkit.data import DataLoaders, Target
 from learnkit.data.batches import inputs_and_targets
 from learnkit.data.targets import other_numbers
 from learnkit.distributed.batchnorm import synchronize
-from learnkit.distributed.group import own_device
 from learnkit.distributed.processes import current_world
-from learnkit.events import Callback, Callbacks, Run, as_callbacks
-from learnkit.losses import ignoring, own_loss
-from learnkit.notices import say
+from learnkit.engine import optim
+from learnkit.engine.events import Callback, Callbacks, Run, as_callbacks
+from learnkit.engine.loss_call import ignoring, own_loss
+from learnkit.engine.model_call import ModelCall
+from learnkit.engine.world import World
 from learnkit.precision.convert import (
     DTYPES,
     Precision,
@@ -35,10 +38,7 @@ from learnkit.precision.convert import (
     sync_if_mixed,
 )
 from learnkit.precision.link import link
-from learnkit.precision.snapshot import in_mode
-from learnkit.torch_private import all_modules, uncompiled
-from learnkit.tree import cast_floats
-from learnkit.world import World
+from learnkit.state.snapshot import in_mode
 
 Self = TypeVar("Self", bound="Parts")
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from learnkit._utils.torch_private import edits, own_buffers
 from learnkit.precision.convert import Record, device_of, exact_weights, pairs_of
-from learnkit.torch_private import edits, own_buffers
 
 
 def named_masters(model: nn.Module) -> dict[str, Tensor]:

@@ -31,7 +31,6 @@ from learnkit.data.items import ArrayItem
 from learnkit.data.loader import Loader
 from learnkit.data.loaders import DataLoaders
 from learnkit.data.normalize import Normalize
-from learnkit.data.results import results_figure
 from learnkit.data.targets import Category, Mask, MultiCategory, Number, Picture, Target, target_from_json
 
 __all__ = [
@@ -45,7 +44,6 @@ __all__ = [
     "Number",
     "Picture",
     "Target",
-    "results_figure",
     "split_batch",
     "split_rows",
     "target_from_json",

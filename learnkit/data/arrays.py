@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from learnkit._utils.collectives import current_group
 from learnkit.data.targets import Category, MultiCategory, Target, brief, check_labels
-from learnkit.distributed.group import current_group
 
 
 def column_names(table: Any) -> list[str] | None:

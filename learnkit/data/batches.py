@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learnkit.tree import map_tensors, take_rows, tensors
+from learnkit._utils.tree import map_tensors, take_rows, tensors
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from learnkit.data.batches import as_batch
-from learnkit.data.seeds import draw_seed, mix, seeded
 from learnkit.data.sources import EMPTY, Source, check_enough, check_indices, rows_to_train_on
 from learnkit.data.targets import brief
 from learnkit.data.workers import Workers
+from learnkit.state.rng import draw_seed, mix, seeded
 
 
 @dataclass

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from learnkit._utils.tree import map_tensors
 from learnkit.data.arrays import as_tensor, check_finite, column_names
 from learnkit.data.batches import split_batch
-from learnkit.tree import map_tensors
 
 _ASK = "Pass the item as the training data gives it, or pass preprocess= (item -> tensor) to the DataLoaders."
 

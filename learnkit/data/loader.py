@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from learnkit.data import plain
+from learnkit._utils.tree import HALVES, map_tensors, tensors
+from learnkit.data import torch_loader
 from learnkit.data.batches import as_batch, join_batch, split_batch, target_key, to_device, to_half
 from learnkit.data.indexed import Indexed, Reader
 from learnkit.data.losses import ignored_by
-from learnkit.data.seeds import seeded
 from learnkit.data.setting import Setting, Transform
 from learnkit.data.sources import Source
 from learnkit.data.targets import Category, Picture, check_labels
 from learnkit.data.workers import NumWorkers, Workers
-from learnkit.tree import HALVES, map_tensors, tensors
+from learnkit.state.rng import CPU, seeded
 
 
 class Loader:
@@ -196,9 +196,7 @@ class Loader:
     def _prepare_aside(self, batch: Any) -> Any:
         if not self.tfms:
             return self.prepare(batch, for_loss=False)
-        device = self.setting.live.device
-        on_gpu = device is not None and device.type in ("cuda", "mps")
-        with seeded(0), torch.random.fork_rng([device], enabled=on_gpu, device_type=device.type if on_gpu else "cuda"):
+        with seeded(0, device=self.setting.live.device or CPU):
             return self.prepare(batch, for_loss=False)
 
     def ordered(self) -> "Loader":
@@ -252,7 +250,7 @@ def _as_source(batches: Any) -> Source:
     if isinstance(batches, Source):
         return batches
     if isinstance(batches, DataLoader):
-        return plain.wrap(batches)
+        return torch_loader.wrap(batches)
     name = type(batches).__name__
     if isinstance(batches, Iterator):
         raise TypeError(

@@ -268,7 +268,7 @@ class DataLoaders:
 
     def show_batch(self, max_n: int = 9) -> Figure:
         """Draw training items, augmented and denormalized, with their targets."""
-        from learnkit.data.results import batch_figure
+        from learnkit.display.results import batch_figure
 
         return batch_figure(self, max_n)
 

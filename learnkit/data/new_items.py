@@ -13,9 +13,9 @@ from learnkit.data.batches import as_batch, has_rows, split_batch
 from learnkit.data.indexed import Indexed
 from learnkit.data.items import ArrayItem, prepare_item
 from learnkit.data.loader import Loader
-from learnkit.data.seeds import seeded
 from learnkit.data.setting import Setting
 from learnkit.data.targets import Category, Target
+from learnkit.state.rng import seeded
 
 
 def items_loader(

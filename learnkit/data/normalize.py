@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from learnkit._utils.tree import HALVES, map_tensors, tensors
 from learnkit.data.batches import to_half
-from learnkit.tree import HALVES, map_tensors, tensors
 
 
 class Normalize:

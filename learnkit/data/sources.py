@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
+from learnkit._utils.tree import count_rows, map_tensors, take_rows, tensors
 from learnkit.data.batches import first_rows, has_rows
-from learnkit.data.seeds import draw_seed, seeded
-from learnkit.tree import count_rows, map_tensors, take_rows, tensors
+from learnkit.state.rng import draw_seed, seeded
 
 EMPTY = "The loader has no batches. Check that its data is not empty and, with drop_last=True, fills a batch."
 

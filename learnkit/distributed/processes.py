@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
+from learnkit._utils.collectives import Group, current_group
+from learnkit.checkpoint.run_signature import close, sample_of
 from learnkit.data import Loader
-from learnkit.distributed.group import Group, current_group
-from learnkit.saving.plan import close, sample_of
-from learnkit.world import World
+from learnkit.engine.world import World
 
 T = TypeVar("T")
 

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from learnkit.calls import ModelCall
+from learnkit._utils.tree import cast_floats
 from learnkit.data.batches import inputs_and_targets
-from learnkit.export.items import LoadedData
-from learnkit.losses import own_loss
+from learnkit.engine.loss_call import own_loss
+from learnkit.engine.model_call import ModelCall
+from learnkit.export.stored_data import LoadedData
 from learnkit.parts import Parts
 from learnkit.precision import Precision, exact_weights, pins_of, precision_of, set_pins, set_precision
-from learnkit.precision.audit import announce, audit
+from learnkit.precision.audit.search import announce, audit
+from learnkit.precision.audit.trace import Batch, Job
 from learnkit.precision.convert import DTYPES, exact_dtype, pairs_of, precision_held, record
-from learnkit.precision.snapshot import in_mode
-from learnkit.precision.trace import Batch, Job
-from learnkit.tree import cast_floats
+from learnkit.state.snapshot import in_mode
 
 _ROWS = 64
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learnkit.atomic import atomic_write
+from learnkit.checkpoint.atomic import atomic_write
 
 VERSION = 1
 _VERSION, _DESCRIPTION, _CHECKSUM = "learnkit.export", "learnkit.description", "learnkit.crc32"

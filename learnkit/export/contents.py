@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from learnkit.calls import ModelCall
-from learnkit.precision.trace import untraceable
-from learnkit.torch_private import edits, own_buffers, own_parameters, plain_name
-from learnkit.tree import map_tensors, take_rows, tensors
+from learnkit._utils.torch_private import edits, own_buffers, own_parameters, plain_name
+from learnkit._utils.tree import map_tensors, take_rows, tensors
+from learnkit.engine.model_call import ModelCall
+from learnkit.precision.audit.trace import untraceable
 
 
 def plain_state(model: nn.Module) -> dict[str, Any]:

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learnkit.calls import ModelCall
+from learnkit._utils.torch_private import plain_name
+from learnkit._utils.tree import cast_floats, tensors
+from learnkit.engine.model_call import ModelCall
 from learnkit.export.contents import loose_tensors
+from learnkit.precision.audit.faults import relative_error
+from learnkit.precision.audit.trace import untraceable
 from learnkit.precision.convert import device_of, exact_dtype
-from learnkit.precision.faults import relative_error
-from learnkit.precision.trace import untraceable
-from learnkit.torch_private import plain_name
-from learnkit.tree import cast_floats, tensors
 
 _LONGEST_AXIS, _MOST_VALUES, _KEPT = 4096, 2**24, 32
 _SMALL_IMAGE = 64

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from learnkit.data import Target
 from learnkit.data.losses import ClassLoss, MultiLabelLoss, NumberLoss, loss_family
-from learnkit.export.items import Gone, name_of
-from learnkit.losses import own_loss, takes_scores
+from learnkit.engine.loss_call import own_loss, takes_scores
+from learnkit.export.stored_data import Gone, name_of
 from learnkit.metrics import main_output
 
 _CLASSES: dict[str, type[nn.Module]] = {

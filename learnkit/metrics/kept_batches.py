@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from learnkit._utils.tree import count_rows, map_tensors, tensors
 from learnkit.metrics.tally import differ_in_unit_axes
-from learnkit.tree import count_rows, map_tensors, tensors
 
 LIMIT_MB = 256
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from learnkit.tree import tensors
+from learnkit._utils.tree import tensors
 
 Tally = dict[str, Tensor]
 """Sums for each way in which the predictions can be read, best first. One batch may allow more ways than its epoch."""

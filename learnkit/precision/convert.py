@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from learnkit.ctrl_c import at_safe_points
-from learnkit.notices import say
+from learnkit._utils.notices import say
+from learnkit._utils.signals import at_safe_points
+from learnkit._utils.torch_private import catch_casts, own_buffers, own_parameters, stock_cast, uncompiled
+from learnkit._utils.tree import HALVES
 from learnkit.precision.forward import HalfForward
 from learnkit.precision.pair import Pair
-from learnkit.torch_private import catch_casts, own_buffers, own_parameters, stock_cast, uncompiled
-from learnkit.tree import HALVES
 
 Precision = Literal["fp32", "fp16", "bf16"]
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from learnkit._utils.torch_private import norm_each
 from learnkit.precision.pair import Pair
-from learnkit.torch_private import norm_each
 
 FIRST_STEPS = 3  # A model that edits its own weights does so from the start.
 

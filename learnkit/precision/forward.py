@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learnkit.precision.kernels import cpu_kernels, cpu_kernels_in_backward
-from learnkit.tree import HALVES, cast_floats, map_tensors
+from learnkit._utils.tree import HALVES, cast_floats, map_tensors
+from learnkit.precision.cpu_kernels.overrides import cpu_kernels, cpu_kernels_in_backward
 
 
 @contextmanager

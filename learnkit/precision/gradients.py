@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from learnkit._utils.torch_private import add_each, scale_and_check
 from learnkit.precision.convert import Record, masters, pairs_of, params_of
 from learnkit.precision.edits import Edits
 from learnkit.precision.hooks import SuspendedHooks, run_hooks
 from learnkit.precision.pair import Pair, copy_grouped
-from learnkit.torch_private import add_each, scale_and_check
 
 
 class Gradients:

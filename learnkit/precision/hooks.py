@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from learnkit.torch_private import gradient_hook_table
+from learnkit._utils.torch_private import gradient_hook_table
 
 
 class SuspendedHooks:

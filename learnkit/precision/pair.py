@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from learnkit._utils.torch_private import copy_each, edits, gradient_hook_table
 from learnkit.precision.hooks import run_hooks
-from learnkit.torch_private import copy_each, edits, gradient_hook_table
 
 
 class Pair:

@@ -12,7 +12,7 @@ from torch import nn
 
 from learnkit import Callback, DataLoaders, Learner, callbacks
 from learnkit.callbacks import EMA, ParamScheduler, SchedCos
-from learnkit.events import EVENTS
+from learnkit.engine.events import EVENTS
 from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, switch
 
 OPTIONS = {

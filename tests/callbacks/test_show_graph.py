@@ -41,7 +41,7 @@ def test_a_notebook_gets_one_plot_that_is_redrawn_in_place():
 
 
 def test_a_script_draws_nothing(monkeypatch):
-    monkeypatch.delattr(learnkit.plots, "draw_losses")
+    monkeypatch.delattr(learnkit.display.plots, "draw_losses")
     learn = learner()
     learn.fit(1, cbs=ShowGraphCallback)
     assert len(learn.recorder.history) == 1

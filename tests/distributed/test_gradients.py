@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from learnkit import Learner
 from learnkit.callbacks import EMA, GradientAccumulation, GradientClip, MixUp
-from learnkit.distributed.shares import Shares
+from learnkit.distributed.loss_shares import Shares
 from tests.distributed.shared import (
     SGD,
     assert_alike,
@@ -91,7 +91,7 @@ def test_each_target_has_the_same_say(rank, kind, precision, n_acc, on_host):
     lr = 0.001 if kind == "sum" else 0.05
     model, loss_func = mlp(norm=False), nn.CrossEntropyLoss(**options)
     first_loss = loss_func(model(x[:32]), y[:32]).item()
-    with patch("learnkit.distributed.loop.Shares", lambda run, **_: Shares(run, on_host)):  # False is the GPUs' way.
+    with patch("learnkit.distributed.data_parallel.Shares", lambda run, **_: Shares(run, on_host)):
         learn = assert_as_plain_torch(model, x, y, precision, n_acc, loss_func, lr)
     assert learn.recorder.losses[0] == pytest.approx(first_loss, rel=TOLERANCE[precision])
     assert not learn.recorder.skipped and torch.tensor(learn.recorder.losses).isfinite().all()

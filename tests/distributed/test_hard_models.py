@@ -9,8 +9,8 @@ from learnkit import DataLoaders, Learner
 from learnkit.precision import masters
 from tests.distributed.shared import assert_in_step, everyone
 from tests.helpers import at, relative
+from tests.precision.audit.test_hard_models import flat, probe_loss
 from tests.precision.hard_models import CASES, N
-from tests.precision.test_hard_models import flat, probe_loss
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -9,7 +9,7 @@ from torch import nn
 import learnkit
 from learnkit import CancelBatchException, CancelFitException, Learner, ProcessError
 from learnkit.callbacks import EMA, GradientAccumulation, TerminateOnNaNCallback
-from learnkit.events import EVENTS
+from learnkit.engine.events import EVENTS
 from tests.distributed.shared import SGD, assert_alike, assert_in_step, in_order, learner, plain_torch, printed
 from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, mlp, switch, throw
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset, random_split
 
 from learnkit import DataLoaders, Learner
-from learnkit.distributed.group import own_device
+from learnkit._utils.collectives import own_device
 from tests.distributed.shared import SGD, assert_alike, assert_in_step, everyone, learner
 from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, mlp
 

@@ -1,0 +1,224 @@
+"""How the processes of a job talk: small messages over gloo, which never make one wait for its GPU.
+
+All talk starts with an exchange of one fixed size. So a process that has been stopped by an exception can pass it on
+at whichever exchange the others come to next, and calls that do not match are an error rather than a hang.
+"""
+
+import atexit
+import multiprocessing
+import os
+import pickle
+import sys
+import traceback
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from learnkit._utils.tree import map_tensors
+
+T = TypeVar("T")
+
+FIRST_BYTES = 512  # A longer message takes a second round.
+PATIENCE = timedelta(seconds=30)  # How long a process that has failed waits to tell the others, before it just ends.
+FAILED = 1000  # The urgency of an error.
+
+SAME_CALLS = (
+    "Every process must make the same calls of fit, lr_find, validate, get_preds and tta. "
+    "For work in one process only, use `with learn.alone():`."
+)
+
+
+class ProcessError(RuntimeError):
+    """Another process of the job has failed, has ended, or is doing something else."""
+
+
+class Message(NamedTuple):
+    urgency: int  # Above 0, the value is an exception.
+    task: str
+    topic: str
+    value: Any
+
+    def place(self) -> str:
+        return (f"in {self.task}" if self.task else "outside a fit") + f" (at {self.topic})" * bool(self.topic)
+
+
+class Group:
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.default = dist.group.WORLD
+        self.timeout = _timeout()
+        self.task = ""  # What the process is busy with.
+        self.lost = False
+        self._talk: Any = dist.new_group(backend="gloo", timeout=self.timeout)
+        self._exchanges = 0
+        self._chores: Counter[str] = Counter()  # Calls of `once` since the last exchange.
+        self._job = self.first(uuid.uuid4().hex)  # A job that torchrun starts again has the same store.
+
+    @contextmanager
+    def busy_with(self, task: str) -> Iterator[None]:
+        outer, self.task = self.task, task
+        try:
+            yield
+        finally:
+            self.task = outer
+
+    def gather(self, value: T, topic: str = "") -> list[T]:
+        """Every process's `value`, by rank, with its tensors on the CPU. Raises what another passes to `interrupt`."""
+        messages = self._exchange(Message(0, self.task, topic, map_tensors(Tensor.cpu, value)))
+        _raise_most_urgent(messages)
+        for rank, message in enumerate(messages):
+            if (message.task, message.topic) != (messages[0].task, messages[0].topic):
+                places = f"process 0 is {messages[0].place()}, and process {rank} is {message.place()}"
+                raise passed_on(ProcessError(f"The processes are out of step: {places}. {SAME_CALLS}"))
+        return [message.value for message in messages]
+
+    def first(self, value: T, topic: str = "") -> T:
+        """The first process's `value`."""
+        theirs: T = self.gather(None if self.rank else value, topic)[0]  # type: ignore[assignment]
+        return theirs if self.rank else value
+
+    def interrupt(self, signal: Exception, urgency: int) -> None:
+        """Raise `signal` in every process, unless another has something more urgent."""
+        _raise_most_urgent(self._exchange(Message(urgency, self.task, "", signal)))
+
+    def report(self, error: Exception) -> None:
+        """Have the others raise too. Those that wait on a GPU cannot hear it, and learn of it when this one ends."""
+        if not was_passed_on(error) and not self.lost:
+            with suppress(ProcessError):
+                self._exchange(Message(FAILED, self.task, "", self._failure(error)), PATIENCE)
+            passed_on(error)
+
+    def once(self, name: str, work: Callable[[], T]) -> T:
+        """The first process does `work`. Any other that asks waits for its result; the first waits for none."""
+        self._chores[name] += 1
+        store, key = self._talk.get_group_store(), f"{self._job}/{self._exchanges}/{name}/{self._chores[name]}"
+        if self.rank:
+            store.wait([key], self.timeout)
+            result, failure = pickle.loads(store.get(key))
+            if failure is not None:
+                raise failure
+            return result  # type: ignore[no-any-return]
+        try:
+            result = work()
+        except Exception as error:
+            store.set(key, pickle.dumps((None, self._failure(error))))
+            raise
+        store.set(key, pickle.dumps((result, None)))
+        return result
+
+    def _failure(self, error: Exception) -> ProcessError:
+        # With the whole traceback, since torchrun may end this process before it has printed its own.
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        return ProcessError(f"Process {self.rank} failed with {type(error).__name__}: {error}\n\n{trace}")
+
+    def _exchange(self, message: Message, timeout: timedelta | None = None) -> list[Message]:
+        data = pickle.dumps(tuple(message))
+        self._exchanges += 1
+        self._chores.clear()
+        data = len(data).to_bytes(8, "little") + data
+        parts = self._swap(data[:FIRST_BYTES], FIRST_BYTES, timeout)
+        if (rest := max(int.from_bytes(part[:8], "little") for part in parts) + 8 - FIRST_BYTES) > 0:
+            parts = [a + b for a, b in zip(parts, self._swap(data[FIRST_BYTES:], rest, None), strict=True)]
+        return [Message(*pickle.loads(part[8:])) for part in parts]  # Pickle stops at its own end mark.
+
+    def _swap(self, data: bytes, size: int, timeout: timedelta | None) -> list[bytes]:
+        if self.lost:
+            raise ProcessError("This process has lost contact with the others, and cannot work with them again.")
+        own = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        try:
+            self._talk.allgather(parts, own, timeout=timeout or self.timeout).wait()
+        except RuntimeError as error:
+            self.lost = True
+            raise ProcessError(
+                f"Process {self.rank} has lost contact with another, which has ended or has not answered for "
+                f"{self.timeout.total_seconds():g} s (LEARNKIT_TIMEOUT). If it failed, its own output has the error. "
+                f"{SAME_CALLS}"
+            ) from error
+        return [part.numpy().tobytes() for part in parts]
+
+
+def _raise_most_urgent(messages: list[Message]) -> None:
+    if (message := max(messages, key=lambda message: message.urgency)).urgency:
+        raise passed_on(message.value) from None
+
+
+def passed_on(error: Exception) -> Exception:
+    """Mark an exception as one that every process knows of."""
+    vars(error)["_passed_on"] = True
+    return error
+
+
+def was_passed_on(error: BaseException) -> bool:
+    return "_passed_on" in vars(error)
+
+
+def forget_passing_on(error: BaseException) -> None:
+    vars(error).pop("_passed_on", None)
+
+
+_joined: list[Group] = []
+
+
+def current_group() -> Group | None:
+    """The job that this process is part of, joined on first use; or None."""
+    if not dist.is_available():
+        return None
+    if not dist.is_initialized():
+        # A loader's worker has the variables of the process that started it.
+        launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() and not multiprocessing.parent_process()
+        if not launched or int(os.environ["WORLD_SIZE"]) < 2:
+            return None
+        _join()
+    if dist.get_world_size() < 2:
+        return None
+    if not _joined or _joined[0].default is not dist.group.WORLD:
+        _joined[:] = [Group()]
+    return _joined[0]
+
+
+def own_device() -> torch.device:
+    """This process's GPU, or else the CPU: there is no backend for MPS."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    # A scheduler such as Slurm may show each process only its own GPU.
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    if index >= count and (count > 1 or "TORCHELASTIC_RUN_ID" in os.environ):
+        raise ValueError(
+            f"This machine has {count} GPU{'s' * (count > 1)}, but at least {index + 1} processes were started on it. "
+            f"Pass --nproc-per-node {count}, or set CUDA_VISIBLE_DEVICES= to train on CPUs."
+        )
+    return torch.device("cuda", min(index, count - 1))
+
+
+def _join() -> None:
+    device = own_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    with_nccl = device.type == "cuda" and dist.is_nccl_available()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if with_nccl else "gloo", timeout=_timeout())
+    atexit.register(_leave, os.getpid())
+
+
+def _leave(pid: int) -> None:
+    # After a failure, a tidy end would wait for work that the others will never finish.
+    failed = hasattr(sys, "last_value") or any(group.lost for group in _joined)
+    if os.getpid() == pid and dist.is_initialized() and not (failed and torch.cuda.is_initialized()):  # type: ignore[no-untyped-call]
+        for group in _joined:
+            group.default = group._talk = None  # Gloo's threads must end before the interpreter does.
+        dist.destroy_process_group()
+
+
+def _timeout() -> timedelta:
+    text = os.environ.get("LEARNKIT_TIMEOUT", "1800")
+    if not text.isdecimal() or not int(text):
+        raise ValueError(f"LEARNKIT_TIMEOUT is a whole number of seconds from 1 up, not {text!r}.")
+    return timedelta(seconds=int(text))

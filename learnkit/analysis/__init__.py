@@ -1,0 +1,1 @@
+"""Ways to look at a model and its predictions."""

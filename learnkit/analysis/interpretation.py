@@ -1,0 +1,218 @@
+"""Where a model goes wrong: the largest losses, the confusion matrix, and each class's scores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from learnkit._utils.tree import count_rows, map_tensors, take_rows
+from learnkit.data import Category, MultiCategory, split_batch
+from learnkit.display.captions import number, true_classes
+from learnkit.display.confusion import confusion_figure
+from learnkit.display.results import check_count, results_figure
+from learnkit.engine import inference
+from learnkit.engine.events import Run
+from learnkit.engine.loss_call import compute_loss, counted_targets, own_loss
+from learnkit.engine.world import World
+from learnkit.metrics import confusion, main_output, main_target
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from numpy.typing import NDArray
+
+    from learnkit.learner import Learner
+
+Self = TypeVar("Self", bound="Interpretation")
+MOST_CLASSES = 5000
+
+
+class Interpretation:
+    """The loss of each item in `dl` or the validation data, from one pass that keeps one number an item.
+
+        interp = Interpretation.from_learner(learn)
+        interp.plot_top_losses(9)
+
+    Plots predict their items again, so make a new one after more training.
+    """
+
+    def __init__(self, learn: Learner, dl: Iterable[Any] | None = None) -> None:
+        self.learn, self.dl, self.target = learn, learn.loader(dl).ordered(), learn.known_target()
+        if not self.dl.labelled:
+            raise ValueError("Interpretation needs targets. Make the loader with test_dl(items, with_labels=True).")
+        run = learn.new_run()
+        self._prepare(run)
+        losses: list[list[float]] = []
+        self._counts = torch.zeros((), dtype=torch.int64)
+
+        def read(run: Run) -> Iterator[Any]:
+            for batch in run.dl.exact():
+                losses.append([])
+                if run.loss_func is own_loss:  # The model gives only a batch's mean, so it gets one item at a time.
+                    run.n_iter = None
+                    yield from (take_rows(batch, slice(i, i + 1)) for i in range(count_rows(batch)))
+                else:
+                    yield batch
+
+        def note(run: Run) -> None:
+            losses[-1] += _item_losses(run).tolist()
+            self._counts = self._counts + self._count(run)
+
+        run.read = read
+        inference.each_batch(run, self.dl, note)
+        parts = run.world.gather((losses, self._counts))
+        turns = zip_longest(*(own for own, _ in parts), fillvalue=())
+        self.losses = torch.tensor([loss for turn in turns for batch in turn for loss in batch])
+        self._counts = torch.as_tensor(sum(counts for _, counts in parts))
+
+    @classmethod
+    def from_learner(cls: type[Self], learn: Learner, dl: Iterable[Any] | None = None) -> Self:
+        return cls(learn, dl)
+
+    def _prepare(self, run: Run) -> None: ...
+
+    def _count(self, run: Run) -> Tensor | int:
+        return 0
+
+    def top_losses(self, k: int | None = None, largest: bool = True) -> tuple[Tensor, Tensor]:
+        """The `k` largest losses, or all of them, and the places of their items in the loader."""
+        if k is not None and k < 1:
+            raise ValueError(f"k must be at least 1, not {k}.")
+        losses, indices = self.losses.sort(descending=largest, stable=True)
+        return losses[:k], indices[:k]
+
+    def plot_top_losses(self, k: int = 9, largest: bool = True) -> Figure:
+        """Draw the items with the largest losses. Only they are read and predicted again."""
+        return self.show_results(self.top_losses(k, largest)[1])
+
+    def show_results(self, idxs: Sequence[int] | Tensor) -> Figure:
+        """Draw the items at these places in the loader."""
+        check_count(len(idxs))
+        batch = self.dl.take(idxs)
+        titles = [f"item {int(i)}, loss {number(float(self.losses[i]))}" for i in idxs]
+        run = self.learn.new_run(loss=False, eager=True)
+        run.world = World()
+        xb, y = split_batch(map_tensors(Tensor.clone, batch))  # The model may write to its input.
+        probs = inference.probabilities(run, batch, True, self.target, self.learn.known_loss())
+        return results_figure(run.dls, self.target, xb, y, probs, titles)
+
+
+class ClassificationInterpretation(Interpretation):
+    """Also counts how each class is predicted: for one label an item, several labels, or a label for each token."""
+
+    normalized = False
+    """Whether `plot_confusion_matrix` shows shares rather than counts."""
+
+    def _prepare(self, run: Run) -> None:
+        self.target = self.learn.target
+        if not isinstance(self.target, (Category, MultiCategory)):
+            raise ValueError(
+                f"{type(self).__name__} needs classes, but the targets are of the kind {type(self.target).__name__}. "
+                "Use Interpretation for the largest losses."
+            )
+        self._ignored = run.ignore_index
+
+    def _count(self, run: Run) -> Tensor:
+        target, y = self.target, main_target(run.yb[0])
+        probs = target.activate(main_output(run.pred), run.loss_func)
+        probs = probs if probs.ndim else probs[None]
+        if isinstance(target, MultiCategory):
+            cells = 2 * (y.reshape(len(y), -1) > 0.5) + (probs.reshape(len(y), -1) > target.threshold)
+            return torch.stack([(cells == cell).sum(0) for cell in range(4)], 1).view(-1, 2, 2).cpu()
+        assert isinstance(target, Category)
+        guesses = target.classes(probs)
+        n_classes = max(2, probs.numel() // guesses.numel(), len(target.vocab or ()))
+        if n_classes > MOST_CLASSES:
+            raise ValueError(
+                f"A confusion matrix holds at most {MOST_CLASSES} classes, not {n_classes}. "
+                "Use Interpretation for the largest losses."
+            )
+        return confusion(guesses, true_classes(target, y), n_classes, self._ignored)
+
+    @property
+    def vocab(self) -> list[str]:
+        return [self.target.name(i) for i in range(len(self._counts))]
+
+    def confusion_matrix(self) -> NDArray[np.int64]:
+        """`[i, j]` counts class `i` predicted as class `j`. With several labels an item, a 2 × 2 matrix a class."""
+        return self._counts.numpy().copy()
+
+    def _square(self) -> NDArray[np.int64]:
+        if self._counts.ndim > 2:
+            raise ValueError("With several labels an item, classes are not confused in pairs. Use class_scores().")
+        return self.confusion_matrix()
+
+    def most_confused(self, min_val: int = 1) -> list[tuple[str, str, int]]:
+        """`(actual, predicted, count)` for each mistake made at least `min_val` times, the commonest first."""
+        matrix, names = self._square(), self.vocab
+        np.fill_diagonal(matrix, 0)
+        pairs = [(names[i], names[j], int(matrix[i, j])) for i, j in np.argwhere(matrix >= max(min_val, 1))]
+        return sorted(pairs, key=lambda pair: -pair[2])
+
+    def plot_confusion_matrix(
+        self, normalize: bool | None = None, title: str | None = None, cmap: str = "Blues", **figure: Any
+    ) -> Figure:
+        """`normalize` shows each row as shares of its class. Other options, such as `figsize`, go to the Figure."""
+        matrix, names = self._square(), self.vocab
+        kept = [i for i in range(len(names)) if i != self._ignored or matrix[:, i].any()]
+        shares = self.normalized if normalize is None else normalize
+        return confusion_figure(matrix[np.ix_(kept, kept)], [names[i] for i in kept], shares, title, cmap, figure)
+
+    def class_scores(self) -> dict[str, dict[str, float]]:
+        """Each class's precision, recall, f1, iou and support. A score that would be 0 / 0 is 0."""
+        counts = self.confusion_matrix()
+        if counts.ndim > 2:
+            hits, actual, guessed = counts[:, 1, 1], counts[:, 1].sum(1), counts[:, :, 1].sum(1)
+        else:
+            hits, actual, guessed = counts.diagonal(), counts.sum(1), counts.sum(0)
+        scores = {
+            "precision": hits / np.maximum(guessed, 1),
+            "recall": hits / np.maximum(actual, 1),
+            "f1": 2 * hits / np.maximum(actual + guessed, 1),
+            "iou": hits / np.maximum(actual + guessed - hits, 1),
+            "support": actual,
+        }
+        # As in scikit-learn, a class that is neither there nor predicted has no scores.
+        scored = [i for i in range(len(hits)) if i != self._ignored and (counts.ndim > 2 or actual[i] + guessed[i])]
+        return {self.target.name(i): {key: column[i].item() for key, column in scores.items()} for i in scored}
+
+    def print_classification_report(self) -> None:
+        """Print `class_scores()` as a table, with averages."""
+        scores, keys = self.class_scores(), ["precision", "recall", "f1", *["iou"] * (self.target.kind == "mask")]
+        support = np.array([row["support"] for row in scores.values()])
+        values, total = np.array([[row[key] for key in keys] for row in scores.values()]), int(support.sum())
+        if not total:
+            raise ValueError("No target counts, so there is nothing to report.")
+        rows = [*zip(scores, values, support, strict=True)]
+        rows += [("macro avg", values.mean(0), total), ("weighted avg", support @ values / total, total)]
+        width = max(len(name) for name, _, _ in rows)
+        lines = [" " * width + "".join(f"{key:>11}" for key in (*keys, "support"))]
+        lines += [f"{name:>{width}}" + "".join(f"{v:11.3f}" for v in row) + f"{n:11}" for name, row, n in rows]
+        lines.insert(-2, "")
+        if self._counts.ndim == 2:
+            accuracy = int(self._counts.trace()) / total
+            lines.insert(-2, f"{'accuracy':>{width}}{accuracy:{11 * len(keys)}.3f}{total:11}")
+        print("\n".join(lines))
+
+
+class SegmentationInterpretation(ClassificationInterpretation):
+    """Counts pixels. Classes differ so much in area that the matrix is drawn as shares."""
+
+    normalized = True
+
+
+def _item_losses(run: Run) -> Tensor:
+    """Calling the loss on one row at a time suits any loss, with a `reduction` option or without."""
+    assert run.loss_func is not None
+    n = count_rows((run.yb, run.xb))
+    losses = []
+    for row in (slice(i, i + 1) for i in range(n)):
+        yb = take_rows(run.yb, row)
+        loss = run.loss if n == 1 else compute_loss(run.loss_func, take_rows(run.pred, row), yb)
+        counted = counted_targets(run.loss_func, (), yb)
+        losses.append(loss.where(counted > 0, 0.0) if isinstance(counted, Tensor) else loss)
+    return torch.stack(losses)

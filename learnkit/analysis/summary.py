@@ -1,0 +1,166 @@
+"""Where half precision is really on: each layer's dtypes, and the memory beside fp32's."""
+
+import html
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from learnkit._utils.notices import without_math
+from learnkit._utils.tree import count_rows, map_tensors, tensors
+from learnkit.engine.model_call import ModelCall
+from learnkit.precision.audit.search import audit
+from learnkit.precision.audit.trace import Batch, Job, as_trained, untraceable
+from learnkit.precision.convert import INPUT, NAMES, device_of, exact_weights, masters, precision_of, record
+from learnkit.precision.forward import half_scope
+from learnkit.precision.pins import pins_of
+from learnkit.state.snapshot import in_mode
+
+COLUMNS = ("layer", "type", "output", "parameters", "trains", "weights", "computed in", "kept in fp32 because")
+_NUMBERS = ("parameters", "now", "fp32")
+_NO_ARITHMETIC = {"to", "float", "half", "bfloat16", "type", "type_as", "contiguous", "__get__"}
+
+
+@dataclass
+class Summary:
+    """`layers` has a dict for each layer, by `COLUMNS`. `memory` has bytes now and in fp32."""
+
+    title: str
+    layers: list[dict[str, Any]]
+    memory: dict[str, tuple[int, int]]
+    notes: list[str] = field(default_factory=list)
+
+    def _tables(self) -> list[list[list[str]]]:
+        columns = [name for name in COLUMNS if any(row[name] != "" for row in self.layers)]
+        layers = [[f"{row[name]:,}" if name == "parameters" else row[name] for name in columns] for row in self.layers]
+        total = tuple(map(sum, zip(*self.memory.values(), strict=True)))
+        memory = [[name, *map(_size, sizes)] for name, sizes in (*self.memory.items(), ("total", total))]
+        return [[columns, *layers], [["memory", "now", "fp32"], *memory]]
+
+    def __repr__(self) -> str:
+        blocks = [self.title]
+        for rows in self._tables():
+            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+            aligns = [str.rjust if name in _NUMBERS else str.ljust for name in rows[0]]
+            lines = ["  ".join(f(c, w) for f, c, w in zip(aligns, row, widths, strict=True)).rstrip() for row in rows]
+            blocks.append("\n".join([lines[0], "-" * max(map(len, lines)), *lines[1:]]))
+        return "\n\n".join([*blocks, *self.notes])
+
+    def _repr_html_(self) -> str:
+        def row(cells: list[str], names: list[str], tag: str) -> str:
+            sides = ("right" if name in _NUMBERS else "left" for name in names)
+            tags = (
+                f'<{tag} style="text-align:{s}">{html.escape(c)}</{tag}>' for c, s in zip(cells, sides, strict=True)
+            )
+            return f"<tr>{''.join(tags)}</tr>"
+
+        tables = []
+        for head, *rows in self._tables():
+            body = "".join(row(cells, head, "td") for cells in rows)
+            tables.append(f"<table><thead>{row(head, head, 'th')}</thead><tbody>{body}</tbody></table>")
+        title, *notes = (f"<p>{html.escape(text)}</p>" for text in (self.title, *self.notes))
+        return without_math("".join([title, *tables, *notes]))
+
+
+def summarize(model: nn.Module, call: ModelCall, batch: Batch, opt: Optimizer | None, audits: bool) -> Summary:
+    """Run `batch` once in the model's precision and once in fp32, leaving no trace but any pins that it needs."""
+    job, precision = Job(model, partial(call, model)), precision_of(model)
+    with in_mode(model, training=True):
+        if audits:
+            audit(job, batch)
+        now = _Watch(job, batch)
+        with exact_weights(model):
+            exact = now if precision == "fp32" else _Watch(job, batch)
+    pins, counted = pins_of(model), set[Tensor]()
+    layers = []
+    for name, module in model.named_modules():
+        own = list(module.parameters(recurse=False))
+        if own or name in pins or not any(True for _ in module.children()):
+            new = [p for p in own if p not in counted]
+            counted.update(own)
+            trains = {p.requires_grad for p in own}
+            frozen = "" if not own else "partly" if len(trains) > 1 else "yes" if True in trains else "frozen"
+            cells = (name or "(model)", type(module).__name__, now.outputs.get(name, ""), sum(p.numel() for p in new))
+            dtypes = _names({p.dtype for p in own}), _names(now.computed[name])
+            layers.append(dict(zip(COLUMNS, (*cells, frozen, *dtypes, pins.get(name, "")), strict=True)))
+
+    params, originals = list(model.parameters()), masters(model)
+    total = sum(p.numel() for p in params)
+    half = sum(p.numel() for p in params if p.element_size() == 2) / max(total, 1)
+    state = _bytes([t for per_param in (opt.state.values() if opt else ()) for t in tensors(per_param)])
+    gradients = _bytes([p for p, shown in zip(originals, params, strict=False) if shown.requires_grad])
+    memory = {
+        "weights and buffers": (_bytes([*params, *model.buffers()]), _bytes([*originals, *model.buffers()])),
+        "fp32 masters": (_bytes(list(set(originals) - set(params))), 0),
+        "gradients": (gradients, gradients),
+        "optimizer state": (state, state),
+        f"activations, {count_rows(batch)} rows": (now.saved_bytes, exact.saved_bytes),
+    }
+    trained = sum(p.numel() for p in params if p.requires_grad)
+    title = f"{type(model).__name__} in {precision} on {device_of(model)}: {total:,} parameters, {trained:,} trained"
+    notes = [f"The input stays fp32, because {pins[INPUT]}."] if INPUT in pins and precision != "fp32" else []
+    notes += ["The optimizer has no state until its first step."] * (not state and gradients > 0)
+    return Summary(title + (f", {half:.1%} half" if half else ""), layers, memory, notes)
+
+
+class _Watch(TorchFunctionMode):
+    """One training pass: each module's output shape, the dtypes that its own ops gave, and what backward needs."""
+
+    def __init__(self, job: Job, batch: Batch) -> None:
+        self.outputs: dict[str, str] = {}
+        self.computed: dict[str, set[torch.dtype]] = defaultdict(set)
+        self._stack: list[str] = []
+        model, saved = job.model, dict[int, Tensor]()  # Kept alive, so that no address is used twice.
+
+        def note(t: Tensor) -> Tensor:
+            if t.layout == torch.strided:
+                saved[t.untyped_storage().data_ptr()] = t.detach()
+            return t.detach()
+
+        xb, yb = map_tensors(Tensor.clone, batch)
+        with ExitStack() as stack:
+            stack.enter_context(untraceable(model))
+            stack.enter_context(half_scope(device_of(model).type, record(model).dtype, backward=True))
+            stack.enter_context(torch.enable_grad())
+            for name, module in model.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
+                    stack.enter_context(module.register_forward_hook(partial(self._leave, name)))
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t), self, as_trained(model, xb) as inputs:
+                job.forward(inputs, yb)
+        own = {t.untyped_storage().data_ptr() for t in (*model.parameters(), *model.buffers()) if not t.is_sparse}
+        self.saved_bytes = sum(t.untyped_storage().nbytes() for place, t in saved.items() if place not in own)
+
+    def _enter(self, name: str, module: nn.Module, args: Any) -> None:
+        self._stack.append(name)
+
+    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        self._stack.pop()
+        shapes = ["×".join(map(str, t.shape)) or "scalar" for t in tensors(output)]
+        self.outputs.setdefault(name, ", ".join(shapes[:2]) + ", ..." * (len(shapes) > 2))
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self._stack and getattr(func, "__name__", "") not in _NO_ARITHMETIC:
+            self.computed[self._stack[-1]].update(t.dtype for t in tensors(result) if t.is_floating_point())
+        return result
+
+
+def _names(dtypes: set[torch.dtype]) -> str:
+    return ", ".join(sorted(NAMES.get(dtype) or str(dtype).removeprefix("torch.") for dtype in dtypes))
+
+
+def _bytes(found: list[Tensor]) -> int:
+    return sum(t.numel() * t.element_size() for t in found)
+
+
+def _size(n: float) -> str:
+    unit = next((i for i in (3, 2, 1) if n >= 1000**i), 0)
+    return f"{n / 1000**unit:.{min(unit, 1)}f} {('B', 'kB', 'MB', 'GB')[unit]}"

@@ -1,0 +1,115 @@
+"""The file that `learn.save` and `Checkpoint` write, and other files of weights. Reading one runs no code."""
+
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from learnkit._utils.storable import decoded, encoded
+from learnkit.checkpoint.atomic import atomic_write
+
+FORMAT, VERSION = "learnkit.state", 1
+
+State = dict[str, Any]
+
+_FIELDS: State = {"version": int, "model": dict, "pins": dict, "optimizer": (dict, type(None)), "callbacks": dict}
+_OTHERS_WEIGHTS = ("model", "state_dict", "model_state_dict")
+# What fastai keeps beside the weights. They are read as blanks.
+_PASSED_OVER = (
+    *("fastcore.foundation.L", "numpy.dtype", "numpy.ndarray"),
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+)
+
+
+class CheckpointError(ValueError):
+    """A file cannot be loaded, or belongs to another model or run. Nothing was changed."""
+
+
+def write(path: Path, state: State) -> None:
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
+        try:
+            torch.save({"format": FORMAT, "version": VERSION, **encoded(state)}, file)
+        except RuntimeError as error:  # Torch's attempt to close the archive fails too, and hides the cause.
+            if isinstance(error.__context__, (OSError, KeyboardInterrupt)):
+                raise error.__context__ from None
+            raise
+
+
+def read(path: Path) -> State:
+    """The file's content, on the CPU. Another program's file gives only "model"."""
+    content = _content(path)
+    if isinstance(content, dict) and isinstance(content.get("format"), str) and content["format"] == FORMAT:
+        version = content.get("version")
+        if isinstance(version, int) and version > VERSION:
+            raise CheckpointError(
+                f"{path} is in a newer format (version {version}) than this learnkit reads ({VERSION}). "
+                "Upgrade learnkit."
+            )
+        wrong = [key for key, kind in _FIELDS.items() if not isinstance(content.get(key, 0.0), kind)]
+        if wrong:
+            raise CheckpointError(f"{path} is damaged: it has no valid {wrong[0]!r}. Load another copy.")
+        return decoded(content)  # type: ignore[no-any-return]
+    nested = [content.get(key) for key in _OTHERS_WEIGHTS] if isinstance(content, dict) else []
+    for weights in (*nested, content):
+        if _are_weights(weights):
+            return {"model": weights}
+    keys = f" with the keys {list(content)[:6]}" if isinstance(content, dict) else ""
+    raise CheckpointError(
+        f"{path} is not a checkpoint or a state_dict: it holds a {type(content).__name__}{keys}. "
+        "Load a file from learn.save, Checkpoint or torch.save(model.state_dict(), file)."
+    )
+
+
+def _are_weights(found: Any) -> bool:
+    if not isinstance(found, dict) or not all(isinstance(key, str) for key in found):
+        return False
+    return any(isinstance(value, Tensor) for value in found.values())
+
+
+class _Blank:
+    def __init__(self, *args: Any) -> None: ...
+
+    def __setstate__(self, state: Any) -> None: ...
+
+
+def _content(path: Path) -> Any:
+    path.open("rb").close()  # A file that is missing or not ours to read is not a damaged one.
+    try:
+        if path.suffix == ".safetensors":
+            from safetensors.torch import load_file
+
+            return load_file(path)
+        _check_sums(path)
+        blanks: list[Any] = [(type("Blank", (_Blank,), {}), name) for name in _PASSED_OVER]
+        with torch.serialization.safe_globals(blanks), path.open("rb") as file:
+            return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+    except MemoryError:
+        raise
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and (objects := _objects_in(path)):
+            raise CheckpointError(
+                f"{path} is not a checkpoint or a state_dict: it holds Python objects ({', '.join(objects[:3])}), "
+                "and loading those could run code. Save model.state_dict() where the file was made."
+            ) from None
+        raise CheckpointError(
+            f"{path} ({path.stat().st_size:,} bytes) cannot be read: it is truncated, damaged or not a checkpoint. "
+            "Load another copy. A file from learn.export is for load_learner."
+        ) from (None if isinstance(error, pickle.UnpicklingError) else error)
+
+
+def _check_sums(path: Path) -> None:
+    """Torch writes a checksum for each tensor, unless it is told not to, but never reads one."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(entry.CRC for entry in archive.infolist()) and (name := archive.testzip()):
+                raise zipfile.BadZipFile(f"{name} does not match its checksum.")
+
+
+def _objects_in(path: Path) -> list[str]:
+    try:
+        return sorted(set(torch.serialization.get_unsafe_globals_in_checkpoint(path)) - set(_PASSED_OVER))
+    except (ValueError, RuntimeError, pickle.UnpicklingError):
+        return []

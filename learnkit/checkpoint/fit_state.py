@@ -1,0 +1,163 @@
+"""A fit at one moment between two batches: take it, and put it back."""
+
+import copy
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from learnkit._utils.storable import storable
+from learnkit._utils.torch_private import plain_name, uncompiled
+from learnkit._utils.tree import map_tensors, tensors
+from learnkit.checkpoint.file_format import State
+from learnkit.checkpoint.rng_state import chance_of, own_attributes, put_chance
+from learnkit.checkpoint.run_signature import SCALARS, is_setting
+from learnkit.checkpoint.save_load import by_name, callback_states, put_callback_states, put_state, state_of
+from learnkit.engine.events import Callback, Run, hooks
+from learnkit.precision.convert import record
+
+LIGHT = 2**18  # State with more elements than this, such as averaged weights, is taken to be alike in every process.
+
+
+def epoch_start(run: Run) -> State:
+    """What the events that open an epoch depend on, so that they can be run again as they ran."""
+    opening = {id(cb) for event in ("before_epoch", "around_phase", "before_train") for cb, _ in hooks(run.cbs, event)}
+    states: State = {}
+    for name, cb in by_name(run.cbs).items():
+        with suppress(AttributeError):  # Its state is made in this first epoch.
+            state = storable(cb.state_dict(), f"{name}.state_dict()")  # Of all, so that a mistake shows at once.
+            states |= {name: state} if id(cb) in opening else {}
+    light = map_tensors(torch.clone, _light(states))
+    return {"seen": run.seen, "step": run.step, "callbacks": _placed(light), "chance": chance_of(run)}
+
+
+def put_epoch_start(run: Run, start: State, edits: dict[str, State]) -> None:
+    run.seen, run.step, run.iter, run.stop = start["seen"], start["step"], 0, False
+    put_callback_states(_edited(_unplaced(start["callbacks"], run), edits), run.cbs)
+    put_chance(run, start["chance"])
+
+
+def moment_of(run: Run, epoch: int, opening: State | None) -> State | None:
+    """Every process calls this, and the first gets the state. `opening` is given in the middle of an epoch."""
+    first = run.world.rank == 0
+    state = state_of(run.model, run.opt, ()) if first else {"model": {}}
+    parts = callback_states(run.cbs) | _loose_state(run, state["model"])
+    own = {"parts": _placed({} if first else _light(parts)), "chance": chance_of(run), "opening": opening}
+    processes = run.world.gather(map_tensors(Tensor.cpu, own))
+    if not first:
+        return None
+    state["callbacks"] = {name: parts.pop(name) for name in by_name(run.cbs)}
+    state["moment"] = {
+        "position": {"epoch": epoch, "iter": run.iter, "seen": run.seen, "step": run.step, "stop": bool(run.stop)},
+        "n_train": run.n_train,
+        "record": storable(run.record, "The epoch's record"),
+        "inferred": record(run.model).inferred,
+        "frozen": [plain_name(name) for name, p in run.model.named_parameters() if not p.requires_grad],
+        "evaluating": [plain_name(name) for name, module in run.model.named_modules() if not module.training],
+        "parts": parts,
+        "on_device": _placed(state["callbacks"] | parts)["on_device"],
+        "processes": processes,
+    }
+    return state
+
+
+def put_moment(run: Run, state: State, edits: dict[str, State]) -> None:
+    """`edits` are settings of callbacks and modules that the user has changed, and which stay as they now are."""
+    moment, model = state["moment"], run.model
+    own, frozen, evaluating = moment["processes"][run.world.rank], set(moment["frozen"]), set(moment["evaluating"])
+    for name, p in model.named_parameters():
+        p.requires_grad_(plain_name(name) not in frozen)
+    put_state(state, model, run.opt, exactly=True)
+    shared = {"state": state["callbacks"] | moment["parts"], "on_device": moment["on_device"]}
+    parts = _edited(_unplaced(shared, run) | _unplaced(own["parts"], run), edits)
+    for name, module in model.named_modules():
+        module.training = plain_name(name) not in evaluating
+        _put_attributes(uncompiled(module), parts.get(f"model.{plain_name(name)}", {}))
+    for name, held in _held(run).items():
+        if name in parts:
+            held.load_state_dict(parts[name])
+    put_callback_states(parts, run.cbs)
+    vars(run).update(moment["position"], n_train=moment["n_train"], record=dict(moment["record"]))
+    record(model).inferred = moment["inferred"]
+    put_chance(run, own["chance"])
+
+
+def edits_since(state: State, then: State, now: State) -> dict[str, State]:
+    """The settings that differ between two plans, and that the saved fit did not change as it went."""
+    saved = state["callbacks"] | state["moment"]["parts"]
+    return {
+        owner: {
+            key: value
+            for key, value in now["settings"][owner].items()
+            if key in old and is_setting(saved[owner].get(key, ...)) and saved[owner][key] == old[key] != value
+        }
+        for owner, old in then["settings"].items()
+        if owner in now["settings"] and isinstance(saved.get(owner), dict)
+    }
+
+
+def _edited(parts: State, edits: dict[str, State]) -> State:
+    return {owner: state | edits[owner] if edits.get(owner) else state for owner, state in parts.items()}
+
+
+def _loose_state(run: Run, weights: State) -> State:
+    """What a `state_dict` leaves out: a recurrent layer's carry, a counter, a buffer that is not persistent."""
+    loose = {}
+    for name, module in run.model.named_modules():
+        name, module = plain_name(name), uncompiled(module)
+        stock = type(module).__module__.startswith("torch.")
+        found = {k: v for k, v in own_attributes(module).items() if type(v) in SCALARS or (not stock and _is_carry(v))}
+        found |= {k: t for k, t in module.named_buffers(recurse=False) if f"{name}.{k}".lstrip(".") not in weights}
+        loose[f"model.{name}"] = storable(found, f"The model's {name}")
+    return loose | {name: storable(held.state_dict(), name) for name, held in _held(run).items()}
+
+
+def _held(run: Run) -> dict[str, Any]:
+    """The loss, and the schedulers and other models of callbacks that do not say themselves what their state is."""
+    found: dict[str, Any] = {"the loss function": run.loss_func}
+    for name, cb in by_name(run.cbs).items():
+        if type(cb).state_dict is Callback.state_dict:
+            found |= {f"{name}.{key}": value for key, value in vars(cb).items() if key[0] != "_"}
+    saved = {id(part) for part in (run.opt, *run.cbs, *run.model.modules())}
+    return {
+        name: part
+        for name, part in found.items()
+        if hasattr(type(part), "load_state_dict")
+        and saved.isdisjoint(map(id, part.modules() if isinstance(part, nn.Module) else [part]))
+    }
+
+
+def _is_carry(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) in SCALARS for key in value) and _is_carry(list(value.values()))
+    if type(value) in (list, tuple):
+        return bool(tensors(value)) and all(item is None or _is_carry(item) for item in value)
+    return type(value) is Tensor
+
+
+def _put_attributes(module: nn.Module, attributes: State) -> None:
+    for key, value in attributes.items():
+        present = getattr(module, key, ())
+        if isinstance(value, Tensor) and isinstance(present, Tensor):
+            alike = (value.dtype, value.device, value.layout) == (present.dtype, present.device, torch.strided)
+            if not (alike and value.equal(present)):  # An equal one stays, since it may be a view of a weight.
+                setattr(module, key, value)
+        elif type(value) not in SCALARS or type(present) is not type(value) or present != value:
+            setattr(module, key, value)
+
+
+def _light(states: State) -> State:
+    return {name: state for name, state in states.items() if sum(t.numel() for t in tensors(state)) <= LIGHT}
+
+
+def _placed(state: State) -> State:
+    """Files are read onto the CPU, so note which tensors were not there."""
+    return {"state": state, "on_device": [not t.is_cpu for t in tensors(state)]}
+
+
+def _unplaced(placed: State, run: Run) -> State:
+    """A copy, since the state may be put back twice, and whoever takes it may edit it in place."""
+    on_device = iter(placed["on_device"])
+    state = map_tensors(lambda t: t.to(run.device) if next(on_device) else t, placed["state"])
+    return copy.deepcopy(state)  # type: ignore[no-any-return]

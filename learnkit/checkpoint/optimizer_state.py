@@ -1,0 +1,78 @@
+"""An optimizer's state by parameter name, so that it loads whatever the grouping. Call these inside `exact_weights`."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from learnkit._utils.storable import storable
+from learnkit._utils.torch_private import plain_name
+from learnkit.checkpoint.file_format import State
+from learnkit.engine.optim import align_state
+from learnkit.precision.convert import device_of, params_of
+
+# These say how a step is computed on this machine, or which parameters a group has.
+_LOCAL = {"params", "param_names", "fused", "foreach", "capturable", "differentiable", "group", "n_groups", "decays"}
+
+
+def kind_of(opt: Optimizer) -> str:
+    """Optimizers of one kind keep the same state."""
+    name = "Adam" if type(opt) is torch.optim.AdamW else type(opt).__name__
+    options = [key for key in ("amsgrad", "centered") if opt.defaults.get(key)]
+    options += ["momentum"] * bool(isinstance(opt, torch.optim.RMSprop) and opt.defaults["momentum"])
+    return f"{name} with {' and '.join(options)}" if options else name
+
+
+def names_in(opt: Optimizer, model: nn.Module) -> dict[Tensor, str]:
+    """Parameters from outside the model, such as a loss's, are numbered."""
+    names: dict[Tensor, str] = {p: plain_name(name) for name, p in model.named_parameters()}
+    outside = [p for p in params_of(opt) if p not in names]
+    return {p: names.get(p, "") for p in params_of(opt)} | {p: f"<outside {i}>" for i, p in enumerate(outside)}
+
+
+def hypers_of(opt: Optimizer) -> list[dict[str, Any]]:
+    groups = [
+        {key: v for key, v in group.items() if key not in _LOCAL and not callable(v)} for group in opt.param_groups
+    ]
+    return storable(groups, "A parameter group")  # type: ignore[no-any-return]
+
+
+def optimizer_state(opt: Optimizer, model: nn.Module) -> State:
+    names = names_in(opt, model)
+    state = {names.get(key, key): value for key, value in opt.state.items() if key in names or isinstance(key, str)}
+    return {
+        "kind": kind_of(opt),
+        "state": storable(state, "The optimizer's state"),
+        "shared": [key for key in opt.state if isinstance(key, str)],
+        "shapes": {name: tuple(p.shape) for p, name in names.items()},
+        "groups": hypers_of(opt),
+        "outside": {name: p.detach() for p, name in names.items() if name.startswith("<")},
+    }
+
+
+def put_optimizer_state(opt: Optimizer, model: nn.Module, saved: State | None, hypers: bool) -> None:
+    """None clears the state. Without `hypers`, what the optimizer's constructor takes stays as the user set it."""
+    names, own = names_in(opt, model), opt.state_dict()
+    own["state"] = {}
+    if saved is not None:
+        numbers = dict(zip(params_of(opt), (i for group in own["param_groups"] for i in group["params"]), strict=True))
+        fitting = {p: name for p, name in names.items() if saved["shapes"].get(name) == tuple(p.shape)}
+        own["state"] = {numbers[p]: saved["state"][name] for p, name in fitting.items() if name in saved["state"]}
+        own["state"] |= {key: saved["state"][key] for key in saved["shared"]}
+        settings = (
+            () if hypers else {*inspect.signature(type(opt)).parameters, "lr", "weight_decay", "own_weight_decay"}
+        )
+        if len(saved["groups"]) == len(own["param_groups"]):
+            for group, values in zip(own["param_groups"], saved["groups"], strict=True):
+                group.update({key: value for key, value in values.items() if key not in settings})
+        for p, name in fitting.items():
+            if name in saved["outside"]:
+                p.data.copy_(saved["outside"][name])
+    groups = list(opt.param_groups)
+    opt.load_state_dict(own)
+    for group, loaded in zip(groups, opt.param_groups, strict=True):  # Callbacks may hold the groups.
+        group.update(loaded)
+    opt.param_groups[:] = groups
+    align_state(opt, device_of(model))

@@ -1,0 +1,192 @@
+"""Save and load the state of training: weights, pins, the optimizer and callbacks."""
+
+import copy
+import os
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from learnkit._utils.storable import storable
+from learnkit._utils.torch_private import plain_name
+from learnkit._utils.tree import map_tensors
+from learnkit.checkpoint import file_format
+from learnkit.checkpoint.file_format import CheckpointError, State
+from learnkit.checkpoint.optimizer_state import kind_of, optimizer_state, put_optimizer_state
+from learnkit.checkpoint.state_dicts import put_weights, some, weights_of
+from learnkit.engine.events import Callback
+from learnkit.engine.world import World
+from learnkit.precision import exact_weights, pins_of, precision_of, set_pins
+from learnkit.precision.convert import INPUT, LAYOUT
+
+Name = str | os.PathLike[str]
+
+SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors")
+
+
+def save_state(
+    path: Name,
+    model: nn.Module,
+    opt: Optimizer | None = None,
+    cbs: Iterable[Callback] = (),
+    *,
+    vocab: Iterable[Any] | None = None,
+) -> Path:
+    """Write the exact weights and the rest to `path`, atomically."""
+    path = Path(path)
+    if path.suffix == ".safetensors":
+        raise ValueError(f"{path} would not be a safetensors file. Use learn.export, or a name that ends in .pth.")
+    file_format.write(path, state_of(model, opt, cbs) | {"vocab": _names(vocab)})
+    return path
+
+
+def load_state(
+    path: Name,
+    model: nn.Module,
+    opt: Optimizer | None = None,
+    cbs: Iterable[Callback] = (),
+    *,
+    strict: bool = True,
+    vocab: Iterable[Any] | None = None,
+) -> None:
+    """Load a file from `save_state`, or a plain `state_dict`, in the model's precision. An error changes nothing."""
+    state, cbs = file_format.read(Path(path)), list(cbs)
+    saved = state.get("optimizer")
+    notes = []
+    if opt is not None and saved is not None and saved.get("kind") != kind_of(opt):
+        notes.append(f"its optimizer is {saved.get('kind')}, so this {type(opt).__name__} starts afresh")
+        state["optimizer"] = None
+    if (then := state.get("vocab")) and (now := _names(vocab)) and then != now and len(then) == len(now):
+        i = next(i for i in range(len(now)) if then[i] != now[i])
+        notes.append(f"it was trained on other classes: number {i} was {then[i]!r} and is {now[i]!r} in this data")
+    with all_or_nothing(path, model, opt, cbs):
+        notes += put_state(state, model, opt, strict=strict)
+        put_callback_states(state.get("callbacks", {}), cbs)
+        if notes:
+            warnings.warn(f"Loaded {path}, but {'; '.join(notes)}.", stacklevel=3)
+
+
+def _names(vocab: Iterable[Any] | None) -> list[str] | None:
+    return None if vocab is None else [str(name) for name in vocab]
+
+
+def state_of(model: nn.Module, opt: Optimizer | None, cbs: Iterable[Callback]) -> State:
+    """The tensors are the live ones."""
+    states = callback_states(cbs)
+    with exact_weights(model):
+        return {
+            "model": weights_of(model),
+            "precision": precision_of(model),
+            "pins": {plain_name(name): reason for name, reason in pins_of(model).items()},
+            "optimizer": None if opt is None else optimizer_state(opt, model),
+            "callbacks": states,
+        }
+
+
+def put_state(
+    state: State, model: nn.Module, opt: Optimizer | None, *, strict: bool = True, exactly: bool = False
+) -> list[str]:
+    """Returns what did not match. Unless it is done `exactly`, the model's own pins and hyper-parameters stay."""
+    with exact_weights(model):
+        differences = put_weights(model, state["model"], strict)
+        if opt is not None:
+            put_optimizer_state(opt, model, state.get("optimizer"), hypers=exactly)
+    names = {plain_name(name): name for name in (INPUT, LAYOUT, *dict(model.named_modules()))}
+    pins = {names[name]: reason for name, reason in state.get("pins", {}).items() if name in names}
+    set_pins(model, pins if exactly else pins_of(model) | pins)
+    return differences
+
+
+def by_name(cbs: Iterable[Callback]) -> dict[str, Callback]:
+    """Each callback under its class's name; a second one of a class is "Name 2"."""
+    counts: Counter[str] = Counter()
+    named = {}
+    for cb in cbs:
+        counts[name := type(cb).__name__] += 1
+        named[name if counts[name] == 1 else f"{name} {counts[name]}"] = cb
+    return named
+
+
+def callback_states(cbs: Iterable[Callback]) -> dict[str, State]:
+    return {name: storable(cb.state_dict(), f"{name}.state_dict()") for name, cb in by_name(cbs).items()}
+
+
+def put_callback_states(states: dict[str, State], cbs: Iterable[Callback]) -> None:
+    for name, cb in by_name(cbs).items():
+        if name in states:
+            cb.load_state_dict(states[name])
+
+
+@contextmanager
+def all_or_nothing(path: Name, model: nn.Module, opt: Optimizer | None, cbs: Iterable[Callback]) -> Iterator[None]:
+    """Undo a load that fails, and name the file in its error."""
+    before = map_tensors(lambda t: t.to("cpu", copy=True), state_of(model, None, ()))
+    attributes = [
+        (vars(cb), {key: copy.copy(v) if type(v) in (list, dict) else v for key, v in vars(cb).items()}) for cb in cbs
+    ]
+    groups = [] if opt is None else [(group, dict(group)) for group in opt.param_groups]
+    moments = {} if opt is None else dict(opt.state)
+    try:
+        yield
+    except BaseException as error:
+        put_state(before, model, None, exactly=True)
+        for table, content in (*attributes, *groups):
+            table.clear()
+            table.update(content)
+        if opt is not None:
+            opt.state, opt.param_groups = defaultdict(dict, moments), [group for group, _ in groups]
+        if not isinstance(error, Exception):
+            raise
+        reason = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
+        cause = None if isinstance(error, CheckpointError) else error
+        raise CheckpointError(f"Cannot load {path}: {reason.rstrip('.')}. The learner is unchanged.") from cause
+
+
+def file_for(name: Name, folder: Path) -> Path:
+    """A name means `folder/models/name.pth`. One with a suffix such as .pth or .pt is the file's own path."""
+    path = Path(name).expanduser()
+    if not path.name:
+        raise ValueError(f"{name!r} is not a name for a file. Try learn.save('stage-1').")
+    return path if path.suffix in SUFFIXES else folder / "models" / f"{path}.pth"
+
+
+def find(name: Name, folder: Path) -> Path:
+    path, models = file_for(name, folder), folder / "models"
+    for place in (path, models / name, folder / name, Path(name)):
+        if place.is_file():
+            return place
+    saved = sorted(file.stem for file in models.glob("*.pth"))
+    hint = f"{models} has {some(saved)}." if saved else "Save one with learn.save(name), or check learn.path."
+    raise FileNotFoundError(f"There is no checkpoint {path}. {hint}")
+
+
+@contextmanager
+def together(world: World) -> Iterator[None]:
+    """The processes leave the block together, and an error in one is an error in all."""
+    try:
+        yield
+    except Exception as error:
+        world.gather(str(error))
+        raise
+    for rank, failure in enumerate(world.gather(None)):
+        if failure is not None:
+            raise CheckpointError(f"In process {rank}: {failure}")
+
+
+def save(
+    name: Name,
+    folder: Path,
+    world: World,
+    model: nn.Module,
+    opt: Optimizer | None,
+    cbs: Iterable[Callback],
+    vocab: Iterable[Any] | None = None,
+) -> Path:
+    """`save_state` under a name, by the first process alone."""
+    path = file_for(name, folder)
+    return world.once(f"save {name}", lambda: save_state(path, model, opt, cbs, vocab=vocab))

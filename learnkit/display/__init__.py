@@ -1,0 +1,1 @@
+"""Figures, plots and captions. matplotlib is imported only when something is drawn."""

@@ -1,0 +1,131 @@
+"""Give every process the first one's weights, buffers and optimizer state, and random numbers of its own."""
+
+import random
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from learnkit._utils.collectives import Group
+from learnkit._utils.torch_private import own_buffers, plain_name, unsaved_buffers
+from learnkit._utils.tree import tensors
+from learnkit.distributed.averaging import flattened
+from learnkit.engine.events import Run
+from learnkit.engine.optim import align_state
+from learnkit.precision.convert import exact_weights, masters, params_of, precision_of
+from learnkit.state.rng import draw_seed, global_state, mix, set_global_state
+
+Place = tuple[nn.Module, str]
+
+
+def check_alike(run: Run, group: Group) -> None:
+    """A collective on tensors of different sizes would hang, or end the process with no message."""
+    facts: dict[str, Any] = {"the precision": precision_of(run.model), "the device": run.device.type}
+    facts |= {f"the shape of {plain_name(name)}": tuple(p.shape) for name, p in run.model.named_parameters()}
+    if run.fitting:
+        facts |= {"the number of epochs": run.n_epochs, "the number of trained parameters": len(run.params)}
+        facts |= {"the optimizer": type(run.opt).__name__}
+    first, *others = group.gather(facts, "the start")
+    for rank, theirs in enumerate(others, 1):
+        if label := next((label for label in first | theirs if first.get(label) != theirs.get(label)), None):
+            raise ValueError(
+                f"In process 0 {label} is {first.get(label)}, but in process {rank} it is {theirs.get(label)}. "
+                "Every process must set up the same learner."
+            )
+
+
+def share_weights(run: Run) -> None:
+    with exact_weights(run.model):
+        params = [*run.model.parameters(), *(params_of(run.opt) if run.fitting else ())]
+        _broadcast(dict.fromkeys(p for p in params if not nn.parameter.is_lazy(p)), run.device)
+
+
+def share_optimizer(run: Run, group: Group) -> None:
+    """It differs after a `load` or a fit in one process alone."""
+    if len(set(group.gather(_checksum(tensors(list(run.opt.state.values())))))) > 1:
+        state = group.first(run.opt.state_dict())
+        if group.rank:
+            run.opt.load_state_dict(state)
+            align_state(run.opt, run.device)
+
+
+def mend_drift(run: Run, group: Group) -> None:
+    if len(set(group.gather(_checksum(masters(run.model))))) > 1:
+        if group.rank == 0:
+            warnings.warn(
+                "The processes' weights had drifted apart, and all now have the first one's. Look for a learning rate "
+                "that differs among them, or for a callback or a layer that changes weights or gradients in its own "
+                "way in each.",
+                stacklevel=2,
+            )
+        share_weights(run)
+
+
+def buffers_of(model: nn.Module, statistics: bool = True) -> list[Place]:
+    """The buffers in the model's `state_dict`. Running `statistics` have no say in a training pass."""
+    return [
+        (module, name)
+        for module in model.modules()
+        if statistics or not hasattr(module, "track_running_stats")
+        for name, _ in module.named_buffers(recurse=False)
+        if name not in unsaved_buffers(module)
+    ]
+
+
+def share_buffers(places: list[Place], device: torch.device, group: Group) -> None:
+    found = [getattr(module, name) for module, name in places]
+    plain = all(type(t) is Tensor and t.layout == torch.strided and 0 not in t.stride() for t in found)
+    layouts = group.gather(hash(tuple((t.shape, t.itemsize) for t in found)) if plain else None, "the buffers")
+    if plain and len(set(layouts)) == 1:
+        return _broadcast(found, device)
+    first = group.first(found)
+    if group.rank and len(first) == len(places):
+        for (module, name), value in zip(places, first, strict=True):
+            own_buffers(module)[name] = value if value is None else value.to(device)
+
+
+def _broadcast(found: Iterable[Tensor], device: torch.device) -> None:
+    # Through `.data`, so that a graph which saved the tensor does not see an edit.
+    with torch.inference_mode():
+        for flat in flattened([t.data for t in found if t.layout == torch.strided and t.numel()], device):
+            dist.broadcast(flat.view(torch.uint8), 0)  # As bytes, since no backend takes every dtype.
+
+
+def _checksum(found: Iterable[Tensor]) -> int:
+    dense = (t.detach().contiguous().view(-1) for t in found if t.layout == torch.strided and t.numel())
+    sums = [t.view(torch.uint8 if t.itemsize % 4 else torch.int32).sum() for t in dense]
+    return hash(tuple(int(total) for total in sums))
+
+
+@contextmanager
+def own_chances(device: torch.device, group: Group) -> Iterator[None]:
+    """Inside, each process has its own dropout and augmentation. The first draws what it would have drawn alone.
+
+    Generators that were alike before are alike afterwards, so that a seeded script goes on to make the same data.
+    """
+    before = global_state(device)
+    first = group.first(before)
+    alike = [kind for kind in before if _same(before[kind], first[kind])]
+    if group.rank:
+        seed = mix(draw_seed(), group.rank)
+        torch.default_generator.manual_seed(mix(seed, 0))
+        random.seed(mix(seed, 1))
+        np.random.seed(mix(seed, 2))
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(mix(seed, 3))
+    yield
+    after = global_state(device)
+    first = group.first(after)
+    set_global_state(after | {kind: first[kind] for kind in alike}, device)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, tuple):
+        return all(map(_same, a, b))
+    return a.equal(b) if isinstance(a, Tensor) else bool(a == b)

@@ -1,0 +1,132 @@
+"""Call a loss function so that nothing broadcasts, and know how many targets it averaged over."""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from learnkit._utils.tree import count_rows, map_tensors, tensors
+from learnkit.data.losses import ignored_by, loss_family, option_of
+from learnkit.metrics import main_output
+
+
+def own_loss(pred: Any, *yb: Any) -> Tensor:
+    """The loss that the model worked out itself."""
+    loss = pred.get("loss") if isinstance(pred, Mapping) else getattr(pred, "loss", None)
+    for found in (loss, *(pred if isinstance(pred, (tuple, list)) else (pred,))):
+        if isinstance(found, Tensor) and found.ndim == 0:
+            return found
+    raise ValueError("The model was handed the batch's targets but returned no `loss`. Pass loss_func= to the Learner.")
+
+
+def takes_scores(loss_func: Any) -> bool:
+    """Whether the loss is about the scores in a model's output, rather than the output as it is."""
+    return loss_func is own_loss or loss_family(loss_func) is not None
+
+
+def ignoring(loss_func: Callable[..., Tensor], index: int) -> Callable[..., Tensor]:
+    """One of torch's class losses, made to leave out the data's ignored class unless it has one of its own."""
+    if index == -100 or ignored_by(loss_func) != -100:
+        return loss_func
+    if isinstance(loss_func, (nn.CrossEntropyLoss, nn.NLLLoss)):
+        loss_func = copy.copy(loss_func)
+        loss_func.ignore_index = index
+    elif getattr(loss_func, "func", loss_func) in (nn.functional.cross_entropy, nn.functional.nll_loss):
+        return partial(loss_func, ignore_index=index)
+    return loss_func
+
+
+def compute_loss(loss_func: Callable[..., Tensor], pred: Any, yb: tuple[Any, ...]) -> Tensor:
+    y = yb[0] if len(yb) == 1 else None
+    usual = isinstance(y, Tensor) and isinstance(pred, Tensor)
+    if usual and ((y.dtype is torch.int64 and pred.shape[-1:] != (1,) and pred.ndim > y.ndim) or _alike(pred, y)):  # type: ignore[union-attr]
+        loss = loss_func(pred, y)
+    else:
+        loss = _fitted_loss(loss_func, pred, yb)
+    if isinstance(loss, Tensor) and loss.ndim == 0:
+        return loss
+    if isinstance(loss, Tensor) and loss.numel() == 1:
+        return loss.reshape(())
+    found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+    raise TypeError(f"loss_func must return a tensor of one number, such as a mean, but returned {found}.")
+
+
+def _alike(pred: Tensor, y: Any) -> bool:
+    return bool(y.dtype is pred.dtype and y.shape == pred.shape)
+
+
+def _fitted_loss(loss_func: Callable[..., Tensor], pred: Any, yb: tuple[Any, ...]) -> Tensor:
+    family = loss_family(loss_func)
+    if len(yb) != 1 or not isinstance(y := yb[0], Tensor):
+        if family is not None and not yb:
+            raise ValueError("The loss needs targets, but these batches have none. A batch is (x, y).")
+        return loss_func(pred, *yb)
+    if family is None:
+        if isinstance(pred, Tensor) and pred.shape != y.shape and _differ_by_ones(pred, y):
+            with _RowByRow(pred, y):
+                return loss_func(pred, y)
+        return loss_func(pred, y)
+    pred = main_output(pred)
+    if family in ("softmax", "exp"):
+        if y.is_floating_point() and y.shape != pred.shape:
+            raise TypeError(f"The loss takes class numbers as integers, but the targets are {y.dtype}. Use y.long().")
+        return loss_func(pred, y if y.is_floating_point() else (y.squeeze(1) if y.ndim == pred.ndim > 1 else y).long())
+    if not _differ_by_ones(pred, y):
+        raise ValueError(
+            f"The model's output has shape {tuple(pred.shape)} and the targets {tuple(y.shape)}, so the loss would "
+            "compare values that do not belong together. Give the model one output for each target."
+        )
+    return loss_func(pred, y.reshape(pred.shape).to(pred.dtype))
+
+
+def _differ_by_ones(a: Tensor, b: Tensor) -> bool:
+    return [n for n in a.shape if n != 1] == [n for n in b.shape if n != 1]
+
+
+class _RowByRow(TorchFunctionMode):
+    """Where (N, 1) predictions meet (N,) targets inside a user's loss, they are paired, not broadcast to (N, N).
+
+    Reshaping the targets beforehand would break the losses that squeeze the predictions themselves. Tensors that
+    the loss has reshaped, and those that come from one side only, are left to broadcast: ranking losses mean to.
+    """
+
+    def __init__(self, pred: Tensor, y: Tensor) -> None:
+        self.pred, self.y = pred, y
+        self.sources = {y: y, pred: pred}  # What each tensor was computed from; the predictions count first.
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, given = getattr(func, "__name__", "").strip("_"), tensors((args, kwargs))
+        sources = {t: source for t in given if (source := self.sources.get(t)) is not None}
+        if name.removeprefix("r") in _ELEMENTWISE or loss_family(func) not in (None, "softmax", "exp"):
+            whole = {t: source for t, source in sources.items() if t.shape == source.shape}
+            if len(set(whole.values())) == 2:
+                args, kwargs = map_tensors(lambda t: t.reshape(self.pred.shape) if t in whole else t, (args, kwargs))
+        result = func(*args, **(kwargs or {}))
+        if sources and isinstance(result, Tensor):
+            self.sources[result] = self.pred if self.pred in set(sources.values()) else self.y
+        return result
+
+
+_ELEMENTWISE = {
+    *("add", "sub", "mul", "div", "truediv", "pow", "xlogy", "where", "maximum", "minimum", "max", "min", "dist"),
+    *("lt", "le", "gt", "ge", "eq", "ne"),
+}
+
+
+def counted_targets(loss_func: Any, xb: tuple[Any, ...], yb: tuple[Any, ...]) -> Tensor | int:
+    """What the batch's mean loss is a mean over: its rows, or for class losses the weight of the counted targets."""
+    y = yb[0] if yb else None
+    ignores = (
+        loss_func is own_loss or loss_family(loss_func) in ("softmax", "exp") or hasattr(loss_func, "ignore_index")
+    )
+    if not (ignores and isinstance(y, Tensor)) or y.is_floating_point():
+        return count_rows((yb, xb))
+    counted = y != ignored_by(loss_func)
+    weight = option_of(loss_func, "weight")
+    if isinstance(weight, Tensor):
+        return (weight[y.long().where(counted, 0)] * counted).sum()
+    return counted.sum()

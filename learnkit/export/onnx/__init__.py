@@ -1,0 +1,1 @@
+"""`learn.export_onnx`."""

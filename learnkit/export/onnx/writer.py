@@ -1,0 +1,157 @@
+"""`learn.export_onnx`: audit, trace, halve, and run the result before it is written."""
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from learnkit.checkpoint.atomic import atomic_write
+from learnkit.engine.inference import activation
+from learnkit.export import fingerprint
+from learnkit.export.audited import Audited, audited
+from learnkit.export.onnx.pipeline import Pipeline
+from learnkit.export.save import destination, input_shapes, own_callbacks
+from learnkit.export.stored_data import PARTS, data_to_json
+from learnkit.parts import Parts
+from learnkit.precision import Precision
+from learnkit.precision.audit.faults import relative_error
+from learnkit.precision.audit.trace import untraceable
+from learnkit.precision.convert import device_of
+
+_BEFORE_THE_GRAPH = ("preprocess", "tfms")
+_LARGEST_FILE = 2**31  # Of protobuf.
+_ROWS = 5
+
+
+def export_onnx(
+    learn: Parts,
+    file: str | os.PathLike[str],
+    precision: Precision | None,
+    dl: Iterable[Any] | None,
+    act: Callable[[Any], Any] | None,
+    dynamic_axes: Sequence[int],
+) -> Path:
+    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if find_spec(name) is None]:
+        raise ModuleNotFoundError(
+            f'export_onnx needs {", ".join(missing)}. In your clone of learnkit, run: pip install ".[onnx]"',
+            name=missing[0],
+        )
+    from learnkit.export.onnx import graph
+
+    if precision == "bf16":
+        raise ValueError('ONNX runtimes have few bf16 kernels. Pass precision="fp16" or "fp32".')
+    precision = precision or ("fp32" if learn.precision == "fp32" else "fp16")
+    path, target = destination(learn, file), learn.known_target()
+    about = data_to_json(learn.dls, target)
+    with audited(learn, precision, dl) as subject:
+        _check_size(subject)
+        act = act or activation(target, learn.known_loss())
+        pipeline = Pipeline(subject, learn.dls.normalize, act, _example(learn, subject))
+        trials = _trials(pipeline, dynamic_axes)
+        model = pipeline.trace(dynamic_axes, len(trials[0].outputs))
+        notes = {"target": about["target"], "preprocess": about["preprocess"], "pins": list(subject.pins)}
+        content = graph.finish(model, *_halved_and_pinned(pipeline, subject), {"learnkit": json.dumps(notes)})
+    _check(content, trials, precision)
+
+    def write() -> None:
+        with atomic_write(path) as temporary:
+            temporary.write_bytes(content)
+
+    learn.world.once(f"export {file}", write)
+    lost = [f"the {PARTS[key]} {name}" for key, name in about["not_stored"].items() if key in _BEFORE_THE_GRAPH]
+    if lost := lost + [f"the callback {name}" for name in own_callbacks(learn)]:
+        warnings.warn(f"{path.name} lacks {' and '.join(lost)}. The program that runs it must do that.", stacklevel=3)
+    if not trials[0].steady:
+        warnings.warn(
+            f"The model answers one input differently each time, so the values that {path.name} gives are unchecked. "
+            "An ONNX graph keeps no state between calls: make any state an input and an output.",
+            stacklevel=3,
+        )
+    return path
+
+
+def _halved_and_pinned(pipeline: Pipeline, subject: Audited) -> tuple[set[str], set[str]]:
+    """The weights and the modules, by every name that the tracer may know them by."""
+    pinned = {module for name, module in subject.model.named_modules() if name in subject.pins}
+    return (
+        {name for name, p in pipeline.named_parameters(remove_duplicate=False) if p in subject.halved},
+        {name for name, module in pipeline.named_modules(remove_duplicate=False) if module in pinned},
+    )
+
+
+def _check_size(subject: Audited) -> None:
+    size = sum(p.nbytes // (2 if p in subject.halved else 1) for p in subject.model.parameters())
+    if size >= _LARGEST_FILE:
+        raise ValueError(f"The weights take {size / 2**30:.1f} GiB, but one ONNX file holds under 2. Use learn.export.")
+
+
+def _example(learn: Parts, subject: Audited) -> tuple[Any, ...]:
+    inputs = input_shapes(learn, subject)
+    if inputs is None:
+        raise ValueError(
+            "An ONNX graph is traced on a batch whose inputs are tensors, or one dict of them, and this learner has "
+            "none. Pass such batches as dl=, or use learn.export."
+        )
+    return subject.inputs or fingerprint.made_up(inputs, device_of(subject.model))
+
+
+class _Trial(NamedTuple):
+    inputs: dict[str, Tensor]
+    outputs: list[Tensor]
+    steady: bool  # False for a model that draws random numbers or keeps state.
+
+
+def _trials(pipeline: Pipeline, dynamic_axes: Sequence[int]) -> list[_Trial]:
+    """Batches of other shapes than the traced one, each with the model's answer."""
+    shape = max((t.shape for t in pipeline.example().values()), key=len)
+    if not all(type(axis) is int and 0 <= axis < len(shape) for axis in dynamic_axes):
+        raise ValueError(f"dynamic_axes={dynamic_axes} must count from 0 along the input's {len(shape)} axes.")
+
+    def trial(rows: int, halved_axes: Sequence[int] = ()) -> _Trial:
+        answers = []
+        with untraceable(pipeline.model):
+            for _ in range(2):
+                answers.append([t.cpu().clone() for t in pipeline(*pipeline.batch(rows, halved_axes).values())])
+        steady = all(_error(first, second) < 1e-4 for first, second in zip(*answers, strict=True))
+        return _Trial(pipeline.batch(rows, halved_axes), answers[0], steady)
+
+    trials = [trial(_ROWS)]
+    for rows, axes in [(1, ()), *[(3, dynamic_axes)] * bool(dynamic_axes)]:
+        with suppress(Exception):  # The graph need not take what the model refuses.
+            trials.append(trial(rows, axes))
+    return trials
+
+
+def _error(truth: Tensor, found: Tensor) -> float:
+    if truth.numel() != found.numel() or not truth.numel():
+        return float(truth.numel() != found.numel())
+    return relative_error(truth.flatten().float(), found.flatten().float(), floor=1e-3)
+
+
+def _check(content: bytes, trials: list[_Trial], precision: Precision) -> None:
+    """Run the graph, since an export can succeed and still be invalid, wrong, or tied to one batch size."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    half = precision != "fp32"
+    advice = "Nothing was written. Use " + 'precision="fp32" or ' * half + "learn.export."
+    try:
+        session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        results = [session.run(None, {name: t.cpu().numpy() for name, t in trial.inputs.items()}) for trial in trials]
+    except Exception as error:  # onnxruntime's errors have no base class of their own.
+        raise RuntimeError(f"onnxruntime cannot run the exported graph: {error}\n{advice}") from error
+    for trial, result in zip(trials, results, strict=True):
+        for truth, found in zip(trial.outputs, result, strict=True):
+            # One near tie in half precision can change an index.
+            counts = trial.steady and (truth.is_floating_point() or not half)
+            if counts and (off := _error(truth, torch.as_tensor(found))) > (0.05 if half else 0.01):
+                shape = tuple(next(iter(trial.inputs.values())).shape)
+                raise RuntimeError(f"On an input of shape {shape}, the ONNX graph is off by {off:.0%}. {advice}")

@@ -1,0 +1,98 @@
+"""`learn.export`: gather what predictions need, name what cannot be stored, and write the file."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from learnkit._utils.notices import say
+from learnkit._utils.torch_private import plain_name
+from learnkit.engine.events import hooks
+from learnkit.export import applications, container, fingerprint, stored_weights
+from learnkit.export.audited import Audited, audited
+from learnkit.export.stored_data import PARTS, LoadedData, data_to_json, name_of
+from learnkit.export.stored_loss import loss_to_json
+from learnkit.parts import Parts
+from learnkit.precision import Precision
+from learnkit.precision.convert import device_of
+
+_SEEN_BY_PREDICTIONS = ("before_batch", "around_forward", "after_pred")
+
+
+def export(learn: Parts, file: str | os.PathLike[str], precision: Precision | None, dl: Iterable[Any] | None) -> Path:
+    path, target = destination(learn, file), learn.known_target()
+    description = data_to_json(learn.dls, target) | {"loss": loss_to_json(learn.known_loss(), target)}
+    with audited(learn, precision or learn.precision, dl) as subject:
+        stored, about_model = _model(subject, input_shapes(learn, subject))
+    description |= about_model
+    learn.world.once(f"export {file}", lambda: container.write(path, stored, description))
+    if lost := _not_stored(learn, description):
+        warnings.warn(f"{path.name} holds no code, so it lacks {'; '.join(lost)}.", stacklevel=3)
+    return path
+
+
+def destination(learn: Parts, file: str | os.PathLike[str]) -> Path:
+    path = learn.path / Path(file).expanduser()
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the export a file name in it.")
+    return path
+
+
+def input_shapes(learn: Parts, subject: Audited) -> fingerprint.Inputs | None:
+    if subject.inputs is not None:
+        return fingerprint.describe_inputs(subject.inputs)
+    return learn.dls.inputs if isinstance(learn.dls, LoadedData) else None
+
+
+def _model(subject: Audited, inputs: fingerprint.Inputs | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    model, xb = subject.model, subject.inputs
+    recipe = getattr(model, "recipe", None) if applications.is_ours(model) else None
+    if xb is None and inputs is not None:
+        with suppress(ValueError):
+            xb = fingerprint.made_up(inputs, device_of(model), small=recipe is not None)
+    stored, notes = stored_weights.pack(subject, xb)
+    state = stored_weights.unpack(stored, notes)
+    about = {
+        "model": name_of(type(model)),
+        "recipe": recipe,
+        "precision": subject.precision,
+        "pins": {plain_name(name): reason for name, reason in subject.pins.items()},
+        "tensors": notes,
+        "inputs": inputs,
+        "fingerprint": fingerprint.take(model, inputs, state, small=recipe is not None),
+        "small_fingerprint": recipe is not None,
+    }
+    if recipe is not None and (change := _change_since_built(state, about)):
+        say(f"The model was changed after learnkit built it ({change}). Load it with load_learner(file, model=...).")
+        about["recipe"] = None
+    return stored, about
+
+
+def _change_since_built(state: dict[str, Any], about: dict[str, Any]) -> str | None:
+    """Better to find out now than at load, when the process that has the model may be gone."""
+    try:
+        return stored_weights.restore(applications.build(about["recipe"], state), state, about, check=True)
+    except MemoryError as error:
+        return str(error)
+
+
+def _not_stored(learn: Parts, description: dict[str, Any]) -> list[str]:
+    lost = [(f"the {PARTS[key]} {name}", key) for key, name in description["not_stored"].items()]
+    if (loss := description["loss"] or {}).get("activation", "") is None:
+        lost.append((f"the activation of the loss {loss['name']}", "loss_func"))
+    dls = learn.dls
+    if dls.preprocess is None and dls.has_data:
+        transform = getattr((dls.valid or dls.train).dataset, "transform", None)
+        lost += [(f"the dataset's transform {name_of(transform)}", "preprocess")] * callable(transform)
+    lost += [(f"the callback {name}", "cbs") for name in own_callbacks(learn)]
+    return [f"{what} (pass it to load_learner as {argument}=)" for what, argument in lost]
+
+
+def own_callbacks(learn: Parts) -> list[str]:
+    """The user's callbacks that may change a prediction."""
+    acting = (cb for event in _SEEN_BY_PREDICTIONS for cb, _ in hooks(learn.cbs, event))
+    return list(dict.fromkeys(name_of(cb) for cb in acting if not applications.is_ours(cb)))

@@ -1,0 +1,138 @@
+"""How raw items become the model's inputs, and its outputs become answers: as JSON, and back."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from learnkit.data import ArrayItem, DataLoaders, Loader, Normalize, Target, target_from_json, to_half
+from learnkit.data.new_items import unknown_preprocess
+from learnkit.data.setting import Transform
+from learnkit.export.applications import is_ours, vision
+
+PARTS = {"preprocess": "preprocessing", "tfms": "batch transform", "normalize": "normalization", "target": "target"}
+"""The arguments of `load_learner` that may have to be passed again, with what a message calls them."""
+
+
+@dataclass
+class Gone:
+    """Stands where code was. Predicting without that code would be wrong, so this raises instead."""
+
+    what: str
+    argument: str
+
+    def __call__(self, item: Any) -> Any:
+        raise ValueError(
+            f"The {self.what} is code, so it is not in the export, and predictions would be wrong without it. "
+            f"Pass it again: load_learner(file, {self.argument}=...)."
+        )
+
+
+class LoadedData(DataLoaders):
+    """No data, but all that is needed to treat new items as the exported learner did."""
+
+    tfms: Sequence[Transform] = ()
+    not_stored: Mapping[str, str] = {}
+    audited = "fp32"
+    inputs: list[dict[str, Any]] | None = None
+
+    def adopt(self, dl: Iterable[Any]) -> Loader:
+        loader = super().adopt(dl)
+        if loader.setting is self._setting and loader is not dl:
+            loader.tfms = loader.tfms or list(self.tfms)
+        return loader
+
+    @property
+    def _knows_inputs(self) -> bool:
+        return bool(self.inputs) or self.has_data
+
+    def _count_inputs(self) -> int:
+        return len(self.inputs) if self.inputs else super()._count_inputs()
+
+
+def name_of(thing: Any) -> str:
+    """Never its repr, which may hold paths and data."""
+    while isinstance(thing, partial):
+        thing = thing.func
+    return str(getattr(thing, "__name__", type(thing).__name__))
+
+
+def batch_transforms(dls: DataLoaders) -> list[Transform]:
+    """Those that new items go through."""
+    tfms = dls.valid.tfms if dls.valid is not None else dls.tfms if isinstance(dls, LoadedData) else ()
+    return [f for f in tfms if f is not to_half]
+
+
+def data_to_json(dls: DataLoaders, target: Target) -> dict[str, Any]:
+    preprocess: Any = dls.item_preprocess()
+    parts = {"preprocess": preprocess, "normalize": dls.normalize, "target": target}
+    found: dict[str, Any] = dict.fromkeys(parts)
+    not_stored = {}
+    for key, part in parts.items():
+        if part is not None and (data := _as_json(part)) is not None:
+            found[key] = data
+        elif part is not None:
+            not_stored[key] = "collate_fn" if part is unknown_preprocess else name_of(part)
+    if tfms := batch_transforms(dls):
+        not_stored["tfms"] = ", ".join(map(name_of, tfms))
+    if isinstance(dls, LoadedData):
+        gone = [part.argument for part in (preprocess, *tfms) if isinstance(part, Gone)]
+        not_stored |= {key: dls.not_stored[key] for key in gone}
+    return {**found, "not_stored": not_stored}
+
+
+def _as_json(part: Any) -> Any:
+    """None for a user's own class, and for what JSON would change, such as a vocabulary of tuples."""
+    if not all(map(is_ours, (part, *getattr(part, "others", ())))) or not hasattr(part, "to_json"):
+        return None
+    data = part.to_json()
+    try:
+        return data if json.loads(json.dumps(data)) == data else None
+    except TypeError:
+        return None
+
+
+def stored_parts(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Each of `PARTS` as the file has it, or a `Gone`."""
+    readers: dict[str, Callable[[Any], Any]] = {
+        "preprocess": _read_preprocess,
+        "normalize": _read_normalize,
+        "target": target_from_json,
+    }
+    parts = {key: None if data[key] is None else read(data[key]) for key, read in readers.items()}
+    gone = {key: Gone(f"{PARTS[key]} {name}", key) for key, name in data["not_stored"].items()}
+    return {"tfms": (), **parts, **gone}
+
+
+def _read_preprocess(data: Mapping[str, Any]) -> Any:
+    if data["kind"] == "image":
+        return vision().preprocess_from_json(data)
+    if data["kind"] != "array":
+        raise ValueError(f"Unknown preprocessing {data['kind']!r}.")
+    specs = data["inputs"] or ()
+    dtypes = {None, *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))}
+    if not all(spec["dtype"] in dtypes for spec in (specs.values() if isinstance(specs, Mapping) else specs)):
+        raise ValueError("An input has an unknown dtype.")
+    return ArrayItem.from_json(data)
+
+
+def _read_normalize(data: Mapping[str, Any]) -> Normalize:
+    # Normalize broadcasts them, and a row against a column would take the square of the file's size.
+    if np.shape(data["mean"]) != np.shape(data["std"]):
+        raise ValueError("The normalization's mean and std differ in shape.")
+    others = [_read_normalize(other) for other in data["others"]]
+    return Normalize(data["mean"], data["std"], data["axis"], data["input"], others)
+
+
+def loaded_data(description: Mapping[str, Any], parts: Mapping[str, Any]) -> LoadedData:
+    for key in ("normalize", "target"):
+        if isinstance(parts[key], Gone):
+            parts[key](None)
+    dls = LoadedData.for_inference(**{key: parts[key] for key in ("preprocess", "normalize", "target")})
+    dls.tfms = [parts["tfms"]] if callable(parts["tfms"]) else list(parts["tfms"])
+    dls.not_stored, dls.audited, dls.inputs = description["not_stored"], description["precision"], description["inputs"]
+    return dls

@@ -1,0 +1,137 @@
+"""A model's tensors as safetensors takes them, and the way back into a model."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from learnkit._utils.torch_private import own_buffers, plain_name
+from learnkit.export.audited import Audited
+from learnkit.export.contents import constants, plain_modules, plain_state
+from learnkit.export.fingerprint import difference
+from learnkit.precision.convert import DTYPES, device_of
+from learnkit.precision.forward import widen
+
+
+def pack(subject: Audited, inputs: tuple[Any, ...] | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors to store, and the notes that `unpack` needs. With `inputs`, the model's constants too."""
+    unlisted = {} if inputs is None else constants(subject.model, inputs)
+    stored: dict[str, Tensor] = {}
+    notes: dict[str, Any] = {"tied": {}, "complex": [], "sparse": {}, "plain": {}, "constants": list(unlisted)}
+    first: dict[Tensor, str] = {}
+    for name, t in (plain_state(subject.model) | unlisted).items():
+        if not isinstance(t, Tensor):
+            notes["plain"][name] = _as_json(name, t)
+        elif nn.parameter.is_lazy(t):
+            raise ValueError(f"{name} belongs to a lazy module that has never run, so it has no values to export.")
+        elif first.setdefault(t, name) != name:
+            notes["tied"][name] = first[t]
+        elif t.layout != torch.strided:
+            sparse = t.detach().to_sparse().coalesce()
+            stored[f"{name}.indices"], stored[f"{name}.values"] = _whole(sparse.indices()), _whole(sparse.values())
+            notes["sparse"][name] = list(t.shape)
+        elif t.is_quantized:
+            raise TypeError(f"{name} is quantized, which an export cannot store. Export before you quantize.")
+        elif t.is_complex():
+            stored[name] = _whole(torch.view_as_real(t.detach().resolve_conj()))
+            notes["complex"].append(name)
+        else:
+            stored[name] = _whole(t, DTYPES[subject.precision] if t in subject.halved else t.dtype)
+    return stored, notes
+
+
+def _whole(t: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """safetensors refuses tensors that share memory or are not contiguous."""
+    return torch.empty(t.shape, dtype=dtype or t.dtype, device="cpu").copy_(t.detach())
+
+
+def _as_json(name: str, value: Any) -> Any:
+    with suppress(TypeError, ValueError):
+        if json.loads(json.dumps(value)) == value:
+            return value
+    raise TypeError(
+        f"The model's state holds a {type(value).__name__} at {name}, which an export cannot store. "
+        "Have get_extra_state return one tensor, or only dicts, lists, numbers and text."
+    )
+
+
+def unpack(stored: Mapping[str, Tensor], notes: Mapping[str, Any]) -> dict[str, Any]:
+    """The state as the model had it, half tensors apart."""
+    state: dict[str, Any] = {**stored, **notes["plain"]}
+    for name, shape in notes["sparse"].items():
+        indices, values = state.pop(f"{name}.indices"), state.pop(f"{name}.values")
+        state[name] = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
+    for name in notes["complex"]:
+        state[name] = torch.view_as_complex(state[name])
+    for name, original in notes["tied"].items():
+        state[name] = state[original]
+    if not set(notes["constants"]) <= {name for name, t in state.items() if isinstance(t, Tensor)}:
+        raise ValueError("A constant has no values.")
+    return state
+
+
+def restore(model: nn.Module, state: Mapping[str, Any], description: Mapping[str, Any], check: bool) -> str | None:
+    """Put `state` into a plain fp32 model and leave it in eval mode. Returns how the model differs, if it does."""
+    if found := _misfit(model, state, description["tensors"]):
+        return found
+    _fill(model, state, description["tensors"])
+    model.eval()
+    if not check or description["fingerprint"] is None:
+        return None
+    found = difference(model, description["inputs"], description["fingerprint"], description["small_fingerprint"])
+    return found and f"on a test input {found}"
+
+
+def _misfit(model: nn.Module, state: Mapping[str, Any], notes: Mapping[str, Any]) -> str | None:
+    """The first difference between the model's tensors and the file's, if there is one."""
+    own, unlisted = plain_state(model), set(notes["constants"])
+    if missing := [name for name in state if name not in own and name not in unlisted]:
+        return f"the file has {_some(missing)}, which the model lacks"
+    if extra := [name for name in own if name not in state]:
+        return f"the model has {_some(extra)}, which the file lacks"
+    first: dict[Tensor, str] = {}
+    for name, t in own.items():
+        found = state[name]
+        if not isinstance(t, Tensor) or name.endswith("_extra_state"):
+            continue
+        if not isinstance(found, Tensor) or _kind(found) != _kind(t):
+            return f"{name} is of another kind in the file than in the model, where it is {t.dtype}"
+        if not nn.parameter.is_lazy(t) and found.shape != t.shape:
+            return f"{name} has shape {tuple(found.shape)} in the file and {tuple(t.shape)} in the model"
+        if state[first.setdefault(t, name)] is not found:
+            return f"{first[t]} and {name} are one tensor in the model, and two in the file"
+    return None
+
+
+def _kind(t: Tensor) -> tuple[bool, bool]:
+    return t.layout == torch.strided, t.dtype.is_complex
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(name[:100] for name in names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _fill(model: nn.Module, state: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
+    """Copy a state that fits into a plain fp32 model."""
+    modules = plain_modules(model)
+    params = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
+    for name, original in notes["tied"].items():
+        owner, _, leaf = name.rpartition(".")
+        if name in params and original in params and params[name] is not params[original]:
+            setattr(modules[owner], leaf, params[original])
+    if {state[name].dtype for name in params if name in state} == {torch.float64}:
+        model.double()
+    own = model.state_dict(keep_vars=True)  # It carries the modules' versions, which loading consults.
+    for name, t in own.items():
+        value = state[plain_name(name)]
+        own[name] = value.to_sparse(layout=t.layout) if isinstance(t, Tensor) and t.layout != torch.strided else value
+    model.load_state_dict(own)
+    for name in notes["constants"]:
+        owner, _, leaf = name.rpartition(".")
+        for table in (own_buffers(modules[owner]), vars(modules[owner])) if owner in modules else ():
+            if leaf in table and isinstance(table[leaf], Tensor | None):
+                device = device_of(model) if table[leaf] is None else table[leaf].device
+                table[leaf] = widen(state[name].to(device, copy=True))

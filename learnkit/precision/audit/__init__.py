@@ -1,0 +1,1 @@
+"""Compare a half pass with an fp32 one, and pin the modules that half precision breaks."""

@@ -1,0 +1,1 @@
+"""Kernels that make half precision fast and right on a CPU."""

@@ -1,0 +1,69 @@
+"""CPU kernels that keep what a half op saves for backward within half of what it saves in fp32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from learnkit._utils.torch_private import (
+    Kernel,
+    can_hook_saved_tensors,
+    current_saved_tensor_hooks,
+    hide_from_compiler,
+    stock_kernel,
+)
+from learnkit._utils.tree import HALVES, cast_floats, map_tensors, tensors
+
+
+def narrowed(op: str) -> Kernel:
+    """The kernel for `op` that, given half input, saves its fp32 tensors in half and its int64 indices as int32."""
+    stock = stock_kernel(op)
+
+    @hide_from_compiler
+    def kernel(keys: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if x.dtype not in HALVES or not _saves_eagerly(x) or x.numel() >= 2**31:
+            return stock(keys, x, *args, **kwargs)
+        smaller = {torch.float32: x.dtype, torch.int64: torch.int32}
+        # Torch runs only the innermost hooks, and activation checkpointing depends on its own.
+        pack, unpack = current_saved_tensor_hooks() or (Tensor.detach, Tensor.detach)
+        with saved_tensors_hooks(
+            lambda t: (pack(t.to(smaller.get(t.dtype, t.dtype))), t.dtype), lambda saved: unpack(saved[0]).to(saved[1])
+        ):
+            return stock(keys, x, *args, **kwargs)
+
+    return kernel
+
+
+def recomputed(op: str) -> Kernel:
+    """The autocast kernel for a half recurrent layer: the whole sequence runs in fp32, and again in backward.
+
+    Step by step in half, the weights would be widened at each step and their gradients added up in half.
+    """
+    stock = stock_kernel(op)
+    weights_at = 3 if op.endswith(".data") else 2
+
+    @hide_from_compiler
+    def kernel(keys: Any, *args: Any) -> Any:
+        dtype = args[weights_at][0].dtype
+        if dtype not in HALVES:
+            return stock(keys, *args)
+        # Only tensors that it is handed directly does `checkpoint` check for changes in place.
+        flat, form = tensors(args), map_tensors(lambda t: torch.empty(0), args)
+
+        @hide_from_compiler
+        def run(*flat: Tensor) -> Any:
+            wide = iter(cast_floats(flat, torch.float32))
+            return stock(keys, *map_tensors(lambda _: next(wide), form))
+
+        with torch.autocast("cpu", enabled=False):
+            result = checkpoint(run, *flat, use_reentrant=False) if _saves_eagerly(args[0]) else run(*flat)
+            return cast_floats(result, dtype)
+
+    return kernel
+
+
+def _saves_eagerly(x: Tensor) -> bool:
+    """The compiler, which traces with tensor subclasses, chooses for itself what to save."""
+    return torch.is_grad_enabled() and type(x) in (Tensor, nn.Parameter) and can_hook_saved_tensors()

@@ -1,0 +1,1 @@
+"""Capture and restore the state of models, optimizers, callbacks and RNGs."""

@@ -1,0 +1,207 @@
+"""Each private torch API still does what learnkit relies on."""
+
+import pytest
+import torch
+from torch import DispatchKey, nn
+from torch.utils.data import DataLoader
+
+from learnkit._utils import torch_private as private
+
+
+def test_onednn_can_be_asked_about_half_dtypes():
+    for dtype, name in [(torch.float16, "fp16"), (torch.bfloat16, "bf16")]:
+        built = torch.backends.mkldnn.is_available()
+        assert private.onednn_computes_in(dtype) == (
+            built and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+        )
+
+
+@pytest.mark.filterwarnings("ignore:.*(\n.*)*Overriding a previously registered kernel")
+def test_a_kernel_is_overridden_while_its_registration_lives():
+    stock, x = private.stock_kernel("mv"), torch.ones(2, 2)
+    registration = private.override_kernels([("mv", DispatchKey.CPU, lambda keys, *args: -stock(keys, *args))])
+    assert x.mv(x[0]).tolist() == [-2, -2]
+    del registration
+    assert x.mv(x[0]).tolist() == [2, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*(\n.*)*Overriding a previously registered kernel")
+def test_an_interrupted_override_is_undone_though_the_traceback_is_kept():
+    def kernels():
+        yield "mv", DispatchKey.CPU, lambda keys, a, b: b
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as kept:
+        private.override_kernels(kernels())
+    assert kept.tb and torch.ones(2, 2).mv(torch.ones(2)).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_the_compiler_skips_a_hidden_function_and_what_it_calls(hidden):
+    graphs = []
+
+    def inner(x):
+        return x.sin()
+
+    def outer(x):
+        return inner(x.cos())
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    torch.compile(private.hide_from_compiler(outer) if hidden else outer, backend=backend)(torch.ones(2))
+    assert len(graphs) == (0 if hidden else 1)
+
+
+def test_saved_tensor_hooks_can_be_read():
+    hooks = (lambda t: t, lambda t: t)
+    assert private.current_saved_tensor_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(*hooks):
+        assert private.current_saved_tensor_hooks() == hooks
+
+
+def test_torch_func_forbids_saved_tensor_hooks():
+    seen = [private.can_hook_saved_tensors()]
+    torch.func.grad(lambda x: seen.append(private.can_hook_saved_tensors()) or x)(torch.tensor(1.0))
+    assert seen == [True, False]
+
+
+def test_a_callback_runs_after_the_whole_backward_pass():
+    w, seen = torch.ones((), requires_grad=True), []
+    out = 3 * w
+    out.register_hook(lambda grad: private.after_this_backward(lambda: seen.append(w.grad.item())))
+    out.backward()
+    assert seen == [3]
+
+
+def test_an_altered_loader_leaves_the_original_alone():
+    loader = DataLoader(range(4), batch_size=2, num_workers=1, persistent_workers=True, timeout=60)
+    altered = private.altered_loader(loader, batch_sampler=[[3], [0, 1]], num_workers=0)
+    assert [batch.tolist() for batch in altered] == [[3], [0, 1]]
+    assert list(loader.batch_sampler) == [[0, 1], [2, 3]] and loader.num_workers == 1
+
+
+def test_the_tables_of_parameters_and_buffers_are_live():
+    norm, weight, mean = nn.BatchNorm1d(2), nn.Parameter(torch.ones(2)), torch.ones(2)
+    private.own_parameters(norm)["weight"] = weight
+    private.own_buffers(norm)["running_mean"] = mean
+    assert norm.weight is weight and norm.running_mean is mean
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [nn.Module.half, lambda m: m.to(torch.float16), lambda m: m.type(torch.HalfTensor)],
+    ids=["half", "to", "type"],
+)
+def test_casts_are_caught_on_one_instance_and_can_be_passed_on(cast):
+    caught, other, seen = nn.Linear(2, 2), nn.Linear(2, 2), []
+    private.catch_casts(caught, lambda convert: seen.append(convert) or caught)
+    cast(caught)
+    cast(nn.Sequential(caught, other))
+    assert (len(seen), caught.weight.dtype, other.weight.dtype) == (2, torch.float32, torch.float16)
+    private.stock_cast(caught, seen[0])
+    assert caught.weight.dtype == torch.float16
+
+
+def test_uncompiled():
+    model = nn.Linear(2, 2)
+    assert private.uncompiled(torch.compile(model, backend="eager")) is model
+    assert private.uncompiled(model) is model
+
+
+def test_edits_in_place_are_counted_but_not_those_through_data():
+    tensor = torch.zeros(2)
+    before = private.edits(tensor)
+    tensor.data.add_(1)
+    assert private.edits(tensor) == before
+    tensor.detach()[0] = 2
+    assert private.edits(tensor) > before
+
+
+def test_gradient_hooks():
+    w = torch.ones(2, requires_grad=True)
+    assert private.gradient_hook_table(w) is None
+    w.register_hook(torch.neg)
+    assert list(private.gradient_hook_table(w).values()) == [torch.neg]
+    private.gradient_hook_table(w).clear()
+    w.sum().backward()
+    assert w.grad.tolist() == [1, 1]
+
+
+def test_norms_of_half_tensors_come_as_fp32():
+    (norm,) = private.norm_each([torch.full((4,), 60_000, dtype=torch.float16)])
+    assert (norm.dtype, norm.item()) == (torch.float32, 120_000)
+
+
+def test_operations_on_lists(device):
+    targets = [torch.zeros(2, device=device), torch.zeros(1, device=device)]
+    halves = [torch.full_like(t, 2048, dtype=torch.float16) for t in targets]
+    private.copy_each(targets, halves)
+    private.add_each(targets, [half / 2048 for half in halves])
+    private.scale_each(targets, 2.0)
+    assert torch.cat(targets).tolist() == [4098] * 3
+    private.copy_each([], [])
+    private.add_each([], [])
+    private.scale_each([], 2.0)
+
+
+@pytest.mark.parametrize(("value", "raised"), [(4.0, 0), (float("inf"), 1), (float("nan"), 1)])
+def test_scale_and_check(value, raised, device):
+    targets = [torch.tensor([2.0], device=device), torch.tensor([value], device=device)]
+    alarm = torch.zeros((), device=device)
+    private.scale_and_check(targets, torch.tensor(0.5, device=device), alarm)
+    assert (targets[0].item(), alarm.item()) == (1, raised)
+
+
+def test_a_function_mode_does_not_see_an_unwatched_block():
+    seen, x = [], torch.ones(2)
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    with Watch():
+        with private.unwatched():
+            torch.sin(x)
+        torch.cos(x)
+    assert seen == [torch.cos]
+
+
+def test_plain_names_are_those_of_the_uncompiled_model():
+    plain = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(1, 1)))
+    compiled = torch.compile(torch.nn.Sequential(torch.compile(plain[0])))
+    assert [private.plain_name(key) for key in compiled.state_dict()] == list(plain.state_dict())
+
+
+def test_module_versions_reach_the_module_that_loads():
+    norm = torch.nn.BatchNorm1d(1)
+    state = norm.state_dict()
+    assert private.module_versions(state) == {"": {"version": 2}}
+    del state["num_batches_tracked"]
+    assert norm.load_state_dict(state, strict=False).missing_keys
+    private.set_module_versions(state, {"": {"version": 1}})  # From before there was such a count.
+    assert not norm.load_state_dict(state, strict=False).missing_keys
+
+
+def test_all_modules_finds_each_module_once():
+    shared = torch.nn.Linear(1, 1)
+    model = torch.nn.Sequential(shared, torch.nn.Sequential(shared, torch.nn.ReLU()))
+    model.register_module("absent", None)
+    assert sorted(map(id, private.all_modules(model))) == sorted(map(id, model.modules()))
+
+
+def test_unsaved_buffers_are_those_that_a_state_dict_leaves_out():
+    norm = torch.nn.BatchNorm1d(1)
+    norm.register_buffer("carry", torch.zeros(1), persistent=False)
+    assert private.unsaved_buffers(norm) == dict(norm.named_buffers()).keys() - norm.state_dict().keys() == {"carry"}
+
+
+def test_results_are_watched_in_backward_too():
+    w, results = torch.ones(3, requires_grad=True), []
+    loss = (w * torch.tensor([1.0, 2.0, 3.0])).sum()
+    with private.watching_results(lambda args, result: results.append(result)):
+        loss.backward()
+    assert any(torch.equal(result, w.grad) for result in results)
