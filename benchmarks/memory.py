@@ -12,7 +12,7 @@ from torch.autograd.profiler import profile, record_function
 from trainers import Setup, learner, train
 
 from learnkit import Callback
-from learnkit.callbacks import auditor
+from learnkit.precision.audit import search
 
 CPU = torch.device("cpu")
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
@@ -89,7 +89,7 @@ def audit_over_step(precision, name, size):
         def batch_done(self, run):
             self.step.__exit__(None, None, None)
 
-    labelled = patch.object(auditor, "audit", record_function("audit")(auditor.audit))
+    labelled = patch.object(search._Audit, "run", record_function("audit")(search._Audit.run))
     with tensor_memory() as found, labelled:
         model, batches = workload(name, size, n_batches=2)
         learner(Setup("learnkit", precision), model, batches, CPU).fit(1, cbs=Label())

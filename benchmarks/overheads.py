@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from trainers import LR, Setup, learner, plain_steps
 
 from learnkit import Callback, DataLoaders, Learner, accuracy
-from learnkit.callbacks import auditor
+from learnkit.precision.audit import search
 
 HOST_READS = {"item", "tolist", "cpu", "numpy", "nonzero", "equal", "allclose"}
 HOST_READS |= {"__bool__", "__float__", "__int__", "__index__", "__array__", "__format__", "__repr__"}
@@ -77,7 +77,7 @@ def import_seconds(module, rounds):
 def audits_share(precision, name, size, steps):
     """The percentage of a fit's time that passes inside its audits."""
     model, batches = workload(name, size)
-    audit, spent = auditor.audit, []
+    audit, spent = search._Audit.run, []
 
     def timed(*args):
         start = time.process_time()
@@ -87,7 +87,7 @@ def audits_share(precision, name, size, steps):
 
     learner(Setup("learnkit", precision), workload(name, size)[0], batches[:1], CPU).fit(1)  # Torch's lazy imports.
     learn, start = learner(Setup("learnkit", precision), model, repeated(batches, steps), CPU), time.process_time()
-    with patch.object(auditor, "audit", timed):
+    with patch.object(search._Audit, "run", timed):
         learn.fit(1)
     return 100 * sum(spent) / (time.process_time() - start)
 

@@ -1,9 +1,8 @@
 """Go on with an interrupted script from the exact batch."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -11,16 +10,17 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from learnkit._utils.cancel import CancelFitException
 from learnkit._utils.notices import say
 from learnkit.checkpoint.atomic import check_writable
 from learnkit.checkpoint.file_format import CheckpointError, State
-from learnkit.checkpoint.fit_state import edits_since, epoch_start, moment_of, put_epoch_start, put_moment
+from learnkit.checkpoint.fit_state import edits_since, epoch_start, fit_state_of, load_epoch_start, load_fit_state
 from learnkit.checkpoint.history import History
-from learnkit.checkpoint.preemption import Interrupts
-from learnkit.checkpoint.rng_state import chance_of, fresh_workers, put_chance
-from learnkit.checkpoint.run_signature import parts_of, plan_of
-from learnkit.checkpoint.save_load import all_or_nothing, put_callback_states, put_state, together
-from learnkit.engine.events import Callback, CancelFitException, Run
+from learnkit.checkpoint.preemption import Preemption
+from learnkit.checkpoint.rng_state import fresh_workers, rng_state_of, set_rng_state
+from learnkit.checkpoint.run_signature import mutable_signature_of, signature_of
+from learnkit.checkpoint.save_load import all_or_nothing, apply_state, load_callback_states, on_all_ranks
+from learnkit.engine.events import Callback, ReadBatches, Run
 
 # A script may make a new Checkpoint for each fit, so its place among the fits is kept with the model too.
 _HISTORIES: WeakKeyDictionary[nn.Module, dict[Path, History]] = WeakKeyDictionary()
@@ -35,6 +35,8 @@ class Checkpoint(Callback):
     every: optimizer steps between writes, or None. Each epoch's end, Ctrl-C and SIGTERM are written too.
     resume: False ignores the file, and overwrites it.
     """
+
+    in_lockstep = True
 
     def __init__(self, path: str | os.PathLike[str], every: int | None = 1000, resume: bool = True) -> None:
         if every is not None and (not isinstance(every, Integral) or every < 1):
@@ -51,25 +53,25 @@ class Checkpoint(Callback):
         if run.trial:
             yield
             return
-        history, plan, saved = self._find(run)
+        history, signature, saved = self._find(run)
         if saved is not None and (saved["finished"] or len(saved["fits"]) > len(history.passed) + 1):
-            _skip(run, history, plan, saved)
+            _skip(run, history, signature, saved)
             raise CancelFitException
-        with together(run.world):
+        with on_all_ranks(run.world):
             if run.world.rank == 0:
                 check_writable(history.path)
         run.resumed, history.ends_last = saved is not None, history.ends_last and saved is None
-        fit = _Fit(run, history, plan, self.every, saved)
+        fit = _Fit(run, history, signature, self.every, saved)
         del saved  # It holds a copy of every weight.
         try:
             self._fit = fit
-            with fit.interrupts.held(), fresh_workers(run):
+            with fit.preemption.deferring(), fresh_workers(run):
                 yield
                 fit.finish()
         finally:
             self._fit = None
             if not fit.over:
-                history.broken = plan, parts_of(run)
+                history.broken = signature, mutable_signature_of(run)
 
     def around_epoch(self, run: Run) -> Iterator[None]:
         fit = None if run.trial else self._fit
@@ -79,11 +81,14 @@ class Checkpoint(Callback):
         if fit is not None:
             fit.save(run.epoch + 1)
 
+    def wrap_batch_reader(self, run: Run, read: ReadBatches) -> Iterator[Any]:
+        return self._fit.batches(read) if self._fit is not None and run.training and not run.trial else read()
+
     def before_validate(self, run: Run) -> None:
         self._told = False
 
     def batch_done(self, run: Run) -> None:
-        if not run.training and self._fit is not None and self._fit.interrupts.received and not self._told:
+        if not run.training and self._fit is not None and self._fit.preemption.signals.received and not self._told:
             say("Checkpoint: saving as soon as this validation is done. Ctrl-C stops at once, without that.")
             self._told = True
 
@@ -95,43 +100,43 @@ class Checkpoint(Callback):
             raise ValueError(f"Checkpoint cannot write to {path}. Give it the name of a file, such as 'run.pth'.")
         own = self._history if self._history is not None and self._history.path == path else History(path)
         history = self._history = _HISTORIES.setdefault(run.model, {}).setdefault(path, own)
-        with together(run.world):
-            plan = plan_of(run)
-        plan = run.world.gather(plan)[0]
-        with together(run.world):
-            saved = history.find(plan, self.resume)
+        with on_all_ranks(run.world):
+            signature = signature_of(run)
+        signature = run.world.gather(signature)[0]
+        with on_all_ranks(run.world):
+            saved = history.find(signature, self.resume)
         found = run.world.gather((history.token, saved and saved["moment"]["position"]))
         if any(position != found[0][1] for _, position in found):
             raise CheckpointError(f"The processes do not all see the same {path}. Put it on a disk that they share.")
         history.token = found[0][0]
-        return history, plan, saved
+        return history, signature, saved
 
 
-def _skip(run: Run, history: History, plan: State, saved: State) -> None:
+def _skip(run: Run, history: History, signature: State, saved: State) -> None:
     index, path = len(history.passed), history.path
     line = f"Checkpoint: skipping fit {index + 1}, which is already finished in {path}."
-    with together(run.world):
-        if (ending := history.ending(saved)) is not None:
+    with on_all_ranks(run.world):
+        if (end_state := history.end_state(saved)) is not None:
             with all_or_nothing(path, run.model, run.opt, run.cbs):
-                put_moment(run, ending, edits_since(ending, saved["fits"][index], plan))
+                load_fit_state(run, end_state, edits_since(end_state, saved["fits"][index], signature))
             say(f"{line} The learner is as that fit left it. To train anew, pass resume=False.")
         else:
             holds = "the weights it had before"
             with suppress(CheckpointError), all_or_nothing(path, run.model, None, run.cbs):
-                put_state(saved, run.model, None)
-                put_callback_states(saved["callbacks"], run.cbs)
+                apply_state(saved, run.model, None)
+                load_callback_states(saved["callbacks"], run.cbs)
                 holds = "the weights of a later fit"
             say(f"{line} {history.end_of(index).name} is missing, so the learner has {holds}.")
-    history.go_on(saved["fits"][index], ends_last=ending is saved)
+    history.pass_fit(saved["fits"][index], ends_last=end_state is saved)
 
 
 class _Fit:
     """One fit under a Checkpoint. It acts between the other callbacks' events, so their order cannot matter."""
 
-    def __init__(self, run: Run, history: History, plan: State, every: int | None, saved: State | None) -> None:
-        self.run, self.history, self.plan, self.every, self.saved = run, history, plan, every, saved
-        self.edits = {} if saved is None else edits_since(saved, saved["fits"][-1], plan)
-        self.interrupts = Interrupts(run.world)
+    def __init__(self, run: Run, history: History, signature: State, every: int | None, saved: State | None) -> None:
+        self.run, self.history, self.signature, self.every, self.saved = run, history, signature, every, saved
+        self.edits = {} if saved is None else edits_since(saved, saved["fits"][-1], signature)
+        self.preemption = Preemption(run.world)
         self.opening: State = {}
         self.saved_at = 0
         self.begun = self.over = False
@@ -139,7 +144,7 @@ class _Fit:
     def begin_epoch(self) -> None:
         run = self.run
         if not self.begun:
-            self.begun, run.read = True, partial(self.read, run.read)
+            self.begun = True
             if self.saved is not None:
                 self.restore(self.saved)
         if self.saved is None:
@@ -147,33 +152,30 @@ class _Fit:
 
     def restore(self, saved: State) -> None:
         run, path = self.run, self.history.path
-        with together(run.world), all_or_nothing(path, run.model, run.opt, run.cbs):
-            put_moment(run, saved, self.edits)
+        with on_all_ranks(run.world), all_or_nothing(path, run.model, run.opt, run.cbs):
+            load_fit_state(run, saved, self.edits)
         self.saved_at, self.opening = run.step, saved["moment"]["processes"][run.world.rank]["opening"]
         done = not self.opening and (run.stop or run.epoch >= run.n_epochs)
         place = "after its last epoch" if done else f"at epoch {run.epoch}, batch {run.iter}"
         say(f"Checkpoint: resuming fit {len(self.history.passed) + 1} from {path}, {place}.")
         if self.opening:
             # The epoch is opened again, for what that does to the data. `batches` undoes what it does to the state.
-            put_epoch_start(run, self.opening["start"], self.edits)
+            load_epoch_start(run, self.opening["start"], self.edits)
         else:
             self.saved = None
         if done:
             raise CancelFitException
 
-    def read(self, read: Callable[[Run], Iterator[Any]], run: Run) -> Iterator[Any]:
-        return self.batches(read) if run.training else read(run)
-
-    def batches(self, read: Callable[[Run], Iterator[Any]]) -> Iterator[Any]:
-        run, interrupts = self.run, self.interrupts
+    def batches(self, read: ReadBatches) -> Iterator[Any]:
+        run, preemption = self.run, self.preemption
         if self.saved is None:
-            self.opening["chance"] = chance_of(run)
-            batches = read(run)
+            self.opening["chance"] = rng_state_of(run)
+            batches = read()
         else:
-            put_chance(run, self.opening["chance"])
+            set_rng_state(run, self.opening["chance"])
             run.iter = self.saved["moment"]["position"]["iter"]
-            batches = read(run)
-            put_moment(run, self.saved, self.edits)
+            batches = read()
+            load_fit_state(run, self.saved, self.edits)
             self.saved = None
         try:
             while True:
@@ -182,33 +184,33 @@ class _Fit:
                 except StopIteration:
                     return
                 except Exception:  # A signal to the whole process group ends the loader's workers too.
-                    if interrupts.received and run.world.size == 1 and run.iter and not run.pending:
+                    if preemption.signals.received and run.world.size == 1 and run.iter and not run.pending:
                         self.save(run.epoch, self.opening)
                     raise
                 due = self.every is not None and run.step // self.every > self.saved_at // self.every
-                if (interrupts.after_batch() or due) and not run.pending:
+                if (preemption.poll() or due) and not run.pending:
                     self.save(run.epoch, self.opening)
         finally:
             del batches  # A notebook keeps the traceback, which would keep the workers.
 
     def save(self, epoch: int, opening: State | None = None) -> None:
-        self.write(moment_of(self.run, epoch, opening))
+        self.write(fit_state_of(self.run, epoch, opening))
         self.stop_if_asked()
 
     def finish(self) -> None:
         """A fit that was cancelled in mid-epoch, perhaps for lack of time, can go on until a later fit replaces it."""
         finished = bool(self.run.stop or self.run.epoch >= self.run.n_epochs)
-        self.write(moment_of(self.run, self.run.epoch, None), finished=finished, aside=not finished)
-        self.history.go_on(self.plan, ends_last=finished)
+        self.write(fit_state_of(self.run, self.run.epoch, None), finished=finished, aside=not finished)
+        self.history.pass_fit(self.signature, ends_last=finished)
         self.over = True
         self.stop_if_asked()
 
     def write(self, state: State | None, **how: bool) -> None:
-        with together(self.run.world):
-            self.history.write(state, self.plan, **how)
+        with on_all_ranks(self.run.world):
+            self.history.write(state, self.signature, **how)
         self.saved_at = self.run.step
 
     def stop_if_asked(self) -> None:
-        if number := self.interrupts.agreed():
+        if number := self.preemption.agreed():
             say(f"Checkpoint: saved {self.history.path} at step {self.run.step}. Run the same code again to go on.")
-            self.interrupts.deliver(number)
+            self.preemption.signals.deliver(number)

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from learnkit._utils.cancel import CancelFitException
 from learnkit._utils.notices import say
 from learnkit.callbacks.tracker import TrackerCallback, checked_patience
-from learnkit.engine.events import CancelFitException, Run
+from learnkit.engine.events import Run
 
 
 class EarlyStoppingCallback(TrackerCallback):

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learnkit._utils.torch_private import lerp_each
+from learnkit._utils.torch_private import lerp_each, own_buffers
+from learnkit._utils.tree import HALVES
 from learnkit.engine.events import Callback, Run
-from learnkit.precision.convert import exact_weights
-from learnkit.swap import Swap, buffer_places, named_masters
+from learnkit.precision import masters
+from learnkit.precision.switch import install
+from learnkit.state.checksum import checksum
+from learnkit.state.snapshot import Snapshot
 
 
 class EMA(Callback):
@@ -21,6 +24,8 @@ class EMA(Callback):
     warmup: use a lower decay early on, so that the average soon forgets the untrained weights.
     """
 
+    in_lockstep = in_run_signature = True
+
     def __init__(self, decay: float = 0.999, warmup: bool = True) -> None:
         if not 0 <= decay < 1:
             raise ValueError(f"decay is the share of the average that a step keeps, from 0 to below 1, not {decay}.")
@@ -29,7 +34,7 @@ class EMA(Callback):
         self.updates = 0
         self._follows: dict[str, int] = {}  # Checksums of the weights that the average was left with.
         self._training: Run | None = None
-        self._swap: Swap | None = None
+        self._shown: dict[str, int] | None = None
         self._fitting = self._swapped = False
 
     def around_run(self, run: Run) -> Iterator[None]:
@@ -42,9 +47,7 @@ class EMA(Callback):
             self._track(run)
             yield
         finally:
-            self._fitting, self._swap = False, None
-        if any(self is cb for cb in run.guests):
-            self._leave_in(run.model)
+            self._fitting, self._shown = False, None
 
     def around_phase(self, run: Run) -> Iterator[None]:
         if not run.training or run.trial:
@@ -55,7 +58,7 @@ class EMA(Callback):
             self._track(run)
             yield
         finally:
-            self._training, self._swap, self._follows = None, None, self._checksums(run.model)
+            self._training, self._follows = None, self._checksums(run.model)
         if run.world.size > 1:
             own = {name: self.average[name].cpu() for name in self._buffers}
             self.average |= {name: value.to(run.device) for name, value in run.world.gather(own)[0].items()}
@@ -64,10 +67,9 @@ class EMA(Callback):
     def after_step(self, run: Run) -> None:
         if run.trial:
             return
-        self.updates, self._swap = self.updates + 1, None
+        self.updates += 1
         decay = min(self.decay, self.updates / (self.updates + 9)) if self.warmup else self.decay
-        # A master that has had no gradient yet may be waiting in host memory.
-        pairs = [(self.average[name], p) for name, p in self._params.items() if p.device == self.average[name].device]
+        pairs = [(self.average[name], p) for name, p in self._params.items()]
         for name, (table, key) in self._buffers.items():
             if (buffer := table[key]) is not None:
                 if buffer.shape != self.average[name].shape:
@@ -79,15 +81,34 @@ class EMA(Callback):
         if self._swapped or not self.average:  # A callback may predict in mid-validation.
             yield
             return
-        if self._swap is None or not self._swap.suits(run.model):
-            self._forget_if_edited(run.model)
-            self._swap = Swap(run.model, self._usable(run.model))
+        model = run.model
+        self._forget_if_edited(model)
+        values, buffers, snapshot = self._usable(model), _buffer_places(model), Snapshot()
         try:
             self._swapped = True
-            with self._swap():
-                yield
+            for name, p in model.named_parameters():
+                if name in values:
+                    snapshot.add_parameter(p, values=False)
+                    masters.swap_in(p, values[name])
+            for name in buffers.keys() & values.keys():
+                table, key = buffers[name]
+                snapshot.add_object(table, values=False)
+                table[key] = values[name]
+            yield
         finally:
             self._swapped = False
+            snapshot.restore()
+            install(model)  # An audit may have pinned some of these weights meanwhile.
+
+    def leave_learner(self, run: Run) -> None:
+        if run.trial:
+            return
+        self._forget_if_edited(run.model)
+        values = self._usable(run.model)
+        for name, t in (*run.model.named_parameters(), *run.model.named_buffers()):
+            if name in values:
+                masters.assign(t, values[name])
+        self._follows = self._checksums(run.model)
 
     def state_dict(self) -> dict[str, Any]:
         follows = self._follows if self._training is None else self._checksums(self._training.model)
@@ -95,16 +116,17 @@ class EMA(Callback):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.average = {name: value.clone() for name, value in state["average"].items()}
-        self.updates, self._follows, self._swap = state["updates"], dict(state["follows"]), None
+        self.updates, self._follows, self._shown = state["updates"], dict(state["follows"]), None
         if self._training is not None:
             self._track(self._training)
 
     def _track(self, run: Run) -> None:
         """Average what is being trained now. What has no average yet starts from its value."""
-        masters = named_masters(run.model).items()
-        self._params = {name: p for name, p in masters if p.requires_grad and p.layout == torch.strided}
+        install(run.model)  # A weight that arrived in half may have been unfrozen.
+        params = run.model.named_parameters()
+        self._params = {name: p for name, p in params if p.requires_grad and p.layout == torch.strided}
         saved = run.model.state_dict().keys()
-        places = buffer_places(run.model).items()
+        places = _buffer_places(run.model).items()
         self._buffers = {name: (table, key) for name, (table, key) in places if name in saved and _smooth(table[key])}
         now = self._params | {name: table[key] for name, (table, key) in self._buffers.items()}
         old = {name: value for name, value in self.average.items() if name in now and value.shape == now[name].shape}
@@ -112,7 +134,7 @@ class EMA(Callback):
             name: old[name].to(run.device) if name in old else value.detach().to(run.device, copy=True)
             for name, value in now.items()
         }
-        self._follows, self._swap = self._checksums(run.model), None
+        self._follows = self._checksums(run.model)
 
     def _usable(self, model: nn.Module) -> dict[str, Tensor]:
         """The average. A buffer that holds infinities, such as a mask, has none and stays as it is."""
@@ -123,22 +145,26 @@ class EMA(Callback):
         return values
 
     def _checksums(self, model: nn.Module) -> dict[str, int]:
-        """Sums of the bits, which are the same on every device."""
-        found = {name: p for name, p in named_masters(model).items() if name in self.average}
-        return {name: int(p.detach().flatten().view(torch.int32).sum()) for name, p in found.items()}
+        exact = ((name, masters.exact_values(p)) for name, p in model.named_parameters() if name in self.average)
+        return {name: checksum(t.float() if t.dtype in HALVES else t) for name, t in exact}
 
     def _forget_if_edited(self, model: nn.Module) -> None:
-        if not self._fitting and self._follows != self._checksums(model):
+        if self._fitting:
+            return
+        # The half copies are quicker to read than their masters, and show any edit since the last look.
+        shown = {name: checksum(p) for name, p in model.named_parameters() if name in self.average}
+        if shown not in (self._follows, self._shown) and self._follows != self._checksums(model):
             self.average, self.updates, self._follows = {}, 0, {}
+        self._shown = shown
 
-    def _leave_in(self, model: nn.Module) -> None:
-        self._forget_if_edited(model)
-        values = self._usable(model)
-        with exact_weights(model), torch.no_grad():
-            for name, t in (*model.named_parameters(), *model.named_buffers()):
-                if name in values:
-                    t.copy_(values[name])
-        self._follows = self._checksums(model)
+
+def _buffer_places(model: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
+    """For each buffer, the table that holds it and its key there. A model may put another tensor in its place."""
+    return {
+        f"{prefix}.{key}".removeprefix("."): (own_buffers(module), key)
+        for prefix, module in model.named_modules()
+        for key, _ in module.named_buffers(recurse=False)
+    }
 
 
 def _smooth(buffer: Tensor) -> bool:

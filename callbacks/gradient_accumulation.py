@@ -19,7 +19,7 @@ class GradientAccumulation(Callback):
     Each batch has a say in proportion to the targets that its loss counted. An epoch's last step may have fewer.
     """
 
-    weighs_batches = True  # Across processes too, so the loop leaves that to it.
+    in_lockstep = training_only = in_run_signature = weighs_batches = True
 
     def __init__(self, n_acc: int = 32) -> None:
         if not n_acc >= 1:

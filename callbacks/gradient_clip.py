@@ -13,6 +13,8 @@ from learnkit.engine.events import Callback, Run
 class GradientClip(Callback):
     """Shrink the gradients so that their joint norm is at most `max_norm`."""
 
+    in_lockstep = in_run_signature = True
+
     max_norm: float = 1.0
     norm_type: float = 2.0
 

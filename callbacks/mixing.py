@@ -16,6 +16,8 @@ from learnkit.engine.loss_call import compute_loss, own_loss
 class Mixing(Callback):
     """A batch has one ratio, so any loss will do. Its draws come from torch's global generator."""
 
+    in_lockstep = training_only = in_run_signature = True
+
     def __init__(self, alpha: float, p: float) -> None:
         if not (0 < alpha < float("inf") and 0 <= p <= 1):
             raise ValueError(f"alpha must be above 0 and p from 0 to 1, not {alpha} and {p}.")

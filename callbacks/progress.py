@@ -16,6 +16,8 @@ REDRAW = 0.2  # Seconds.
 class ProgressCallback(Callback):
     """A pass that is over before the first redraw shows no bar at all."""
 
+    in_lockstep = True
+
     def __init__(self, losses: Callable[[], list[float]]) -> None:
         self._losses = losses
         self._screen: _Log = _Log()

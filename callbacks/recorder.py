@@ -19,6 +19,7 @@ from learnkit.metrics import Scorer
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# These names are keys in checkpoints.
 _STATE = ("history", "lrs", "moms", "loss_scales", "skipped", "epoch_ends", "_losses", "_rows", "_batches", "_elapsed")
 
 
@@ -27,6 +28,8 @@ class Recorder(Callback):
 
     `loss_scales` has a value for every batch, and `skipped` lists the numbers of those that were skipped.
     """
+
+    in_lockstep = True
 
     def __init__(self, metrics: Any = ()) -> None:
         Scorer(metrics)  # Refuses what is not a metric now, rather than after the first epoch.

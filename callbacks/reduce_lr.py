@@ -33,7 +33,9 @@ class ReduceLROnPlateau(TrackerCallback):
     def before_fit(self, run: Run) -> None:
         super().before_fit(run)
         self.divisor = 1.0
-        run.lr_filters.append(lambda lr: self._reduced(lr, self.divisor))
+
+    def filter_scheduled_lr(self, lr: float) -> float:
+        return self._reduced(lr, self.divisor)
 
     def judge(self, run: Run, improved: bool) -> None:
         if self.wait < self.patience:

@@ -10,9 +10,8 @@ from learnkit._utils.notices import say
 from learnkit._utils.tree import map_tensors
 from learnkit.callbacks.tracker import TrackerCallback
 from learnkit.checkpoint import save_load
+from learnkit.engine.dispatch import as_predicted
 from learnkit.engine.events import Run
-from learnkit.engine.loop import as_predicted
-from learnkit.precision import exact_weights
 
 
 class SaveModelCallback(TrackerCallback):
@@ -49,10 +48,9 @@ class SaveModelCallback(TrackerCallback):
             return
         self.best_epoch, self._weights = None, {} if self.reset_on_fit else self._weights
         if run.second_stage and self.best is not None and not self._weights and not (self.every_epoch or self.at_end):
-            with exact_weights(run.model):  # The first stage left its best in the model.
-                self._keep(run)
+            self._keep(run)  # The first stage left its best in the model.
         self._file = save_load.file_for(self.fname, run.path)
-        with save_load.together(run.world):
+        with save_load.on_all_ranks(run.world):
             if run.world.rank == 0:  # A folder that cannot be made fails now, and not after an epoch.
                 self._file.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -81,8 +79,7 @@ class SaveModelCallback(TrackerCallback):
         if self.at_end:
             self._save(run, self._file)
         elif self._weights:
-            with exact_weights(run.model):
-                run.model.load_state_dict(self._weights)
+            run.model.load_state_dict(self._weights)
             when = "an earlier fit" if self.best_epoch is None else f"epoch {self.best_epoch}"
             say(f"Kept the weights of {when}, with {self.monitor} {self.best:.6g}. They are in {self._file}.")
 
@@ -90,10 +87,10 @@ class SaveModelCallback(TrackerCallback):
         self._weights = map_tensors(lambda t: t.to("cpu", copy=True), run.model.state_dict())
 
     def _save(self, run: Run, file: Path, keep: bool = False) -> None:
-        with as_predicted(run), exact_weights(run.model):
+        with as_predicted(run):
             if keep:
                 self._keep(run)
-            with save_load.together(run.world):
+            with save_load.on_all_ranks(run.world):
                 if run.world.rank == 0:
                     save_load.save_state(file, run.model, run.opt if self.with_opt else None, vocab=run.dls.vocab)
         self.last_saved_path = file

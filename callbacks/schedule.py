@@ -23,6 +23,8 @@ class ParamScheduler(Callback):
     A name is a key of the optimizer's groups, or "mom" (momentum, or Adam's first beta) or "wd".
     """
 
+    in_lockstep = training_only = in_run_signature = True
+
     def __init__(self, schedules: Mapping[str, Schedule | Sequence[Schedule]]) -> None:
         self.schedules = {name: _as_one(name, schedule) for name, schedule in schedules.items()}
 
@@ -31,6 +33,7 @@ class ParamScheduler(Callback):
             yield
             return
         self._keys = [(name, _key(run.opt, name), schedule) for name, schedule in self.schedules.items()]
+        self._filters = [cb for cb in run.cbs if type(cb).filter_scheduled_lr is not Callback.filter_scheduled_lr]
         if run.n_train is None:
             with forked(run.device):
                 run.n_train = sum(1 for _ in run.world.shard(run.dls.train, training=True).exact())
@@ -51,19 +54,11 @@ class ParamScheduler(Callback):
                 whole = type(groups[0][name]) is tuple if name in groups[0] else False  # Such as Adam's two betas.
                 whole |= type(values) is float and 0 <= values < math.inf
                 values = [values] * len(groups) if whole else per_group(run.opt, values, name)
-            for adjust in run.lr_filters if key == "lr" else ():
-                values = [adjust(value) for value in values]
+            for cb in self._filters if key == "lr" else ():
+                values = [cb.filter_scheduled_lr(value) for value in values]
             for group, value in zip(groups, values, strict=True):
                 if key != "weight_decay" or group.get("decays", True):
                     group[key] = (value, *group[key][1:]) if (name, key) == ("mom", "betas") else value
-
-
-class SecondStage(Callback):
-    """Tells the other callbacks that this fit goes on from the one before."""
-
-    def around_fit(self, run: Run) -> Iterator[None]:
-        run.second_stage = True
-        yield
 
 
 def _as_one(name: str, schedule: Schedule | Sequence[Schedule]) -> Schedule:

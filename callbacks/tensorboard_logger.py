@@ -22,6 +22,8 @@ class TensorBoardCallback(Callback):
     The step is the number of training batches that this callback has seen, over all its fits.
     """
 
+    in_lockstep = True
+
     def __init__(self, log_dir: str | Path | None = None) -> None:
         try:
             self._new_writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter

@@ -4,9 +4,11 @@ import math
 
 import torch
 
+from learnkit._utils.cancel import CancelFitException
 from learnkit._utils.notices import say
+from learnkit._utils.torch_private import all_modules
 from learnkit.callbacks.gradient_clip import gradient_norm
-from learnkit.engine.events import Callback, CancelFitException, Run
+from learnkit.engine.events import Callback, Run
 from learnkit.state.snapshot import Snapshot
 
 
@@ -16,12 +18,14 @@ class TerminateOnNaNCallback(Callback):
     An overflow that a lower loss scale or a pin mends is no reason to stop.
     """
 
+    in_lockstep = training_only = in_run_signature = True
+
     def before_train(self, run: Run) -> None:
-        self._snapshot = Snapshot(run.model.modules())
+        self._modules = all_modules(run.model)
 
     def before_batch(self, run: Run) -> None:
         if run.training:
-            self._snapshot.take()
+            self._snapshot = Snapshot().add_forward_state(self._modules)
 
     def after_backward(self, run: Run) -> None:
         finite = run.loss.detach().isfinite() & gradient_norm(run.params, math.inf).isfinite()

@@ -22,6 +22,8 @@ class TrackerCallback(Callback):
     reset_on_fit: False makes a later fit beat the best of the earlier ones.
     """
 
+    in_run_signature = True
+
     def __init__(
         self,
         monitor: str = "valid_loss",

@@ -1,11 +1,6 @@
 """A fastai-style Learner for PyTorch whose `to_fp16()` simply works."""
 
-from learnkit._utils.collectives import ProcessError
-from learnkit.analysis.interpretation import ClassificationInterpretation, Interpretation, SegmentationInterpretation
-from learnkit.checkpoint.file_format import CheckpointError
-from learnkit.data import Category, DataLoaders, Mask, MultiCategory, Normalize, Number, Picture, to_half
-from learnkit.engine.events import (
-    Callback,
+from learnkit._utils.cancel import (
     CancelBackwardException,
     CancelBatchException,
     CancelEpochException,
@@ -13,11 +8,14 @@ from learnkit.engine.events import (
     CancelStepException,
     CancelTrainException,
     CancelValidException,
-    Run,
 )
+from learnkit._utils.collectives import ProcessError
+from learnkit.analysis.interpretation import ClassificationInterpretation, Interpretation, SegmentationInterpretation
+from learnkit.checkpoint.file_format import CheckpointError
+from learnkit.data import Category, DataLoaders, Mask, MultiCategory, Normalize, Number, Picture, to_half
+from learnkit.engine.events import Callback, Run
 from learnkit.export import ExportError
-from learnkit.export.load import load_learner
-from learnkit.learner import Learner
+from learnkit.learner import Learner, load_learner
 from learnkit.metrics import (
     Dice,
     DiceMulti,

@@ -1,38 +1,55 @@
-"""The Learner. Each verb is a few lines that delegate."""
+"""The Learner: its parts, kept in step, and its verbs, each a few lines that delegate."""
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from learnkit._utils.collectives import own_device
+from learnkit._utils.notices import say
+from learnkit._utils.torch_private import uncompiled
 from learnkit.analysis.benchmark import Benchmark, benchmark
 from learnkit.analysis.summary import Summary, summarize
 from learnkit.analysis.tta import tta
-from learnkit.callbacks import MixedPrecision
-from learnkit.callbacks.schedule import SecondStage, flat_cos, one_cycle
+from learnkit.callbacks import MixedPrecision, ProgressCallback, Recorder
+from learnkit.callbacks.schedule import flat_cos, one_cycle
 from learnkit.callbacks.scores import Scores
 from learnkit.checkpoint import save_load
-from learnkit.data import Loader
-from learnkit.distributed.data_parallel import loop_for
+from learnkit.data import DataLoaders, Loader, Normalize, Target
+from learnkit.data.setting import Transform
+from learnkit.data.targets import other_numbers
+from learnkit.distributed.batchnorm import synchronize
+from learnkit.distributed.data_parallel import strategy_for
+from learnkit.distributed.processes import current_world
 from learnkit.engine import inference, optim
-from learnkit.engine.events import Callback, Callbacks, as_callbacks, hooks
-from learnkit.engine.loop import as_predicted
-from learnkit.engine.model_call import compiled
+from learnkit.engine.dispatch import as_predicted
+from learnkit.engine.events import Callback, Callbacks, Run, as_callbacks, half_settings, hooks
+from learnkit.engine.loop import Loop
+from learnkit.engine.model_call import ModelCall, compiled
+from learnkit.engine.objective import LossFunc, Objective
 from learnkit.engine.optim import PerGroup
 from learnkit.engine.outline import outline
 from learnkit.engine.world import World
+from learnkit.export.load import read_export
 from learnkit.export.onnx.writer import export_onnx
 from learnkit.export.save import export
 from learnkit.lr_find import Suggest, Sweep, lr_find, valley
-from learnkit.parts import Parts
-from learnkit.precision import Precision, pins_of, set_precision
+from learnkit.precision import Precision, by_hand, exact_weights, pins_of, precision_of, set_precision
+from learnkit.precision.record import DTYPES
+from learnkit.precision.switch import sync, sync_if_changed
+from learnkit.state.modules import device_of, in_mode
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -40,7 +57,7 @@ if TYPE_CHECKING:
 Self = TypeVar("Self", bound="Learner")
 
 
-class Learner(Parts):
+class Learner:
     """A model with its data, loss and optimizer.
 
         learn = Learner(dls, model, metrics=accuracy).to_fp16()
@@ -55,6 +72,199 @@ class Learner(Parts):
     train_bn: norm layers go on training in frozen groups.
     """
 
+    def __init__(
+        self,
+        dls: DataLoaders,
+        model: nn.Module,
+        loss_func: LossFunc | None = None,
+        opt_func: optim.OptFunc = optim.default_optimizer,
+        lr: PerGroup | None = None,
+        wd: PerGroup | None = None,
+        metrics: Any = (),
+        cbs: Callbacks = (),
+        splitter: optim.Splitter | None = None,
+        path: str | Path = ".",
+        *,
+        device: torch.device | str | None = None,
+        train_bn: bool = True,
+    ) -> None:
+        _check_types(dls, model)
+        self.opt_func, self.wd, self.splitter, self.path, self.train_bn = opt_func, wd, splitter, Path(path), train_bn
+        self.lr = (opt_func.keywords if isinstance(opt_func, partial) else {}).get("lr", 1e-3) if lr is None else lr
+        self.world = current_world()
+        self.recorder = Recorder(metrics)
+        self._cbs: list[Callback] = [self.recorder, ProgressCallback(partial(getattr, self.recorder, "losses"))]
+        self._opt: Optimizer | None = None
+        self._built_with: tuple[Any, Any] | None = None  # None for an optimizer that the user made.
+        self._second_stage = False
+        self._mentioned_loss: nn.Module | None = None
+        plain = uncompiled(model).to(device or _default_device(model, dls, self.world))
+        self._placement = _Placement(plain, loss_func)
+        self._dls = dls.view(self._placement)
+        self.model = model
+        self.add_cbs(cbs)
+        self._materialize()
+
+    # The parts.
+
+    @property
+    def model(self) -> nn.Module:
+        return self._placement.model
+
+    @model.setter
+    def model(self, model: nn.Module) -> None:
+        _check_types(self._dls, model)
+        plain = uncompiled(model).to(self.device)
+        sync(plain)
+        self._placement.model = plain
+        self._compiled: Callable[..., Any] | None = None if plain is model else model
+        self._reset_objective()
+
+    @property
+    def dls(self) -> DataLoaders:
+        """A view of the loaders that follows the model's device and precision."""
+        return self._dls
+
+    @dls.setter
+    def dls(self, dls: DataLoaders) -> None:
+        _check_types(dls, self.model)
+        known = {name: i for i, name in enumerate(self._dls.vocab or ())}
+        if any(known.get(name, i) != i for i, name in enumerate(dls.vocab or ())):
+            raise ValueError(f"{other_numbers(self._dls.vocab, dls.vocab)} For a new task, make a new Learner.")
+        self._dls = dls.view(self._placement, normalize=self._dls.normalize)
+        self._reset_objective()
+
+    @property
+    def loss_func(self) -> LossFunc:
+        """The one that was given; or else the model's own, or the usual one for the data's kind of target."""
+        return self._objective.loss_func
+
+    @loss_func.setter
+    def loss_func(self, loss_func: LossFunc | None) -> None:
+        self._placement.loss_func = loss_func
+        self._reset_objective()
+
+    @property
+    def target(self) -> Target:
+        """The kind of target. Raises, and says what to pass, if neither the data nor the loss tells."""
+        return self._objective.target
+
+    @property
+    def precision(self) -> Precision:
+        return precision_of(self.model)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._placement.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._placement.device
+
+    @property
+    def metrics(self) -> Any:
+        return self.recorder.metrics
+
+    @metrics.setter
+    def metrics(self, metrics: Any) -> None:
+        self.recorder.metrics = Recorder(metrics).metrics
+
+    @property
+    def opt(self) -> Optimizer:
+        """Made on first use, and made anew, with its state, for a new layer."""
+        self._materialize()
+        opt, recipe, before = self._opt, (self.opt_func, self.splitter), self._built_with
+        if opt is None or (before and (before != recipe or set(self.model.parameters()) - set(by_hand.params_of(opt)))):
+            old = opt if before and before[0] is self.opt_func else None
+            opt = optim.build(self.model, self.splitter, self.opt_func, 1e-3, old)
+            optim.set_hypers(opt, self.lr, self.wd)
+            self._opt, self._built_with = opt, recipe
+        by_hand.prepare(opt)
+        return opt
+
+    @opt.setter
+    def opt(self, opt: Optimizer | None) -> None:
+        self._opt, self._built_with = opt, None
+        if opt is not None and "group" not in opt.param_groups[0]:
+            self.lr = [group["lr"] for group in opt.param_groups]
+
+    @property
+    def cbs(self) -> list[Callback]:
+        """The callbacks of every call. One of them has `half_settings` exactly when the model is half."""
+        precision = self.precision
+        current = [cb for cb in self._cbs if cb.half_settings and cb.half_settings.precision == precision][-1:]
+        self._cbs[:] = [cb for cb in self._cbs if cb.half_settings is None or cb in current]
+        if precision != "fp32" and not current:
+            self._cbs.append(MixedPrecision(precision))
+        return self._cbs
+
+    def add_cbs(self, cbs: Callbacks) -> None:
+        for cb in as_callbacks(cbs):
+            if cb.half_settings is not None:
+                cb.half_settings.switch(self.model)
+            self._cbs.append(cb)
+
+    def add_cb(self: Self, cb: Callback | type[Callback]) -> Self:
+        self.add_cbs([cb])
+        return self
+
+    def remove_cb(self: Self, cb: Callback | type[Callback]) -> Self:
+        """Remove a callback, or all of a class."""
+        gone = [own for own in self.cbs if (isinstance(own, cb) if isinstance(cb, type) else own is cb)]
+        self._cbs[:] = [own for own in self._cbs if not any(own is other for other in gone)]
+        return self.to_fp32() if half_settings(gone) else self
+
+    def new_loop(self, cbs: Callbacks = (), *, loss: bool = True, fitting: bool = False, single: bool = False) -> Loop:
+        """The loop for one call, with `cbs` beside the learner's own callbacks.
+
+        single: for one batch, which is not worth compiling for or sharing among ranks.
+        """
+        model, objective, device, given = self.model, self._objective, self.device, as_callbacks(cbs)
+        sync(model) if fitting else sync_if_changed(model)
+        own = [cb for cb in self.cbs if fitting or cb is not self.recorder]
+        if half_settings(given):
+            own = [cb for cb in own if cb.half_settings is None]
+        guests = [cb for cb in given if not any(cb is other for other in own)]
+        run = Run(model, self._dls, own + guests, device, path=self.path, world=World() if single else self.world)
+        if loss:
+            run.loss_func, run.ignore_index = objective.for_scoring(device)
+        if fitting:
+            run.fitting, run.second_stage, run.optimizer = True, self._second_stage, self.opt
+            self._mention_untrained(objective.loss_func, run.opt)
+        net = model if single or self._compiled is None else self._compiled
+        return Loop(run, objective, net, guests, strategy_for)
+
+    def loader(self, dl: Iterable[Any] | None = None) -> Loader:
+        """`dl` as one of this learner's loaders, or the validation loader."""
+        if dl is not None:
+            return self.dls.adopt(dl)
+        if self.dls.valid is None:
+            raise ValueError("There is no validation data. Pass a loader: dl=learn.dls.test_dl(items), for instance.")
+        return self.dls.valid
+
+    def _reset_objective(self) -> None:
+        self._objective = Objective(self.model, self._dls, self._placement.loss_func)
+
+    def _materialize(self) -> None:
+        """Lazy modules have no weights to convert or to train until they have seen a batch."""
+        model = self.model
+        if self._dls.has_data and any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+            with exact_weights(model), in_mode(model, training=False), torch.no_grad():
+                ModelCall(model)(model, *self._objective.sample(2))
+
+    def _mention_untrained(self, loss_func: Any, opt: Optimizer) -> None:
+        """A loss's parameters may be meant to train, as in ArcFace, or not, as in a perceptual loss."""
+        if isinstance(loss_func, nn.Module) and loss_func is not self._mentioned_loss:
+            held = {*by_hand.params_of(opt), *self.model.parameters()}
+            if any(p.requires_grad and p not in held for p in loss_func.parameters()):
+                self._mentioned_loss = loss_func
+                say(
+                    f"{type(loss_func).__name__} has parameters of its own, which are not being trained. To train "
+                    "them, set learn.opt to an optimizer that holds them too; else call requires_grad_(False) on it."
+                )
+
+    # Precision.
+
     def to_fp16(self: Self, **options: Any) -> Self:
         """Switch the model, the loaders and the statistics to fp16. The options are `MixedPrecision`'s."""
         return self._to_half("fp16", options)
@@ -65,7 +275,7 @@ class Learner(Parts):
     def to_fp32(self: Self) -> Self:
         """Switch back. The weights are the masters, to the last bit."""
         set_precision(self.model.float(), "fp32")
-        self._cbs = self.cbs
+        self._cbs = self.cbs  # Without the `MixedPrecision`, so a later switch starts from the defaults.
         return self
 
     def _to_half(self: Self, precision: Precision, options: dict[str, Any]) -> Self:
@@ -79,25 +289,15 @@ class Learner(Parts):
         """The modules that stay fp32 in half precision, each with the reason."""
         return pins_of(self.model)
 
-    def add_cb(self: Self, cb: Callback | type[Callback]) -> Self:
-        self.add_cbs([cb])
-        return self
-
-    def remove_cb(self: Self, cb: Callback | type[Callback]) -> Self:
-        """Remove a callback, or all of a class."""
-        gone = [own for own in self.cbs if (isinstance(own, cb) if isinstance(cb, type) else own is cb)]
-        self._cbs[:] = [own for own in self._cbs if not any(own is other for other in gone)]
-        return self.to_fp32() if any(isinstance(own, MixedPrecision) for own in gone) else self
+    # Training.
 
     def fit(self, n_epoch: int, lr: PerGroup | None = None, wd: PerGroup | None = None, cbs: Callbacks = ()) -> None:
         """Train at a constant rate. `lr` may be `slice(lo, hi)` or a list, for the splitter's groups."""
         _check_epochs(n_epoch)
-        run = self.new_run(cbs, fitting=True)
-        if not run.params:
-            raise ValueError("Every parameter is frozen, so there is nothing to train. Call unfreeze() first.")
-        optim.set_hypers(run.opt, self.lr if lr is None else lr, self.wd if wd is None else wd)
-        run.n_epochs = n_epoch
-        loop_for(run).fit()
+        loop = self.new_loop(cbs, fitting=True)
+        optim.set_hypers(loop.run.opt, self.lr if lr is None else lr, self.wd if wd is None else wd)
+        loop.run.n_epochs = n_epoch
+        loop.fit()
 
     def fit_one_cycle(
         self,
@@ -149,10 +349,13 @@ class Learner(Parts):
         one_cycle(self.opt, rates, div, 1.0, pct_start, None)  # Refuses bad settings before the first stage, not after.
         if freeze_epochs:
             self.freeze_to(-1).fit_one_cycle(freeze_epochs, slice(base_lr), pct_start=0.99, cbs=cbs, **options)
-            cbs.append(SecondStage())
         self.unfreeze()
-        if epochs:
-            self.fit_one_cycle(epochs, rates, pct_start=pct_start, div=div, cbs=cbs, **options)
+        try:
+            self._second_stage = bool(freeze_epochs)
+            if epochs:
+                self.fit_one_cycle(epochs, rates, pct_start=pct_start, div=div, cbs=cbs, **options)
+        finally:
+            self._second_stage = False
 
     def lr_find(
         self,
@@ -165,7 +368,7 @@ class Learner(Parts):
         cbs: Callbacks = (),
     ) -> Sweep:
         """Try rising rates for up to `num_it` steps and suggest one, `.valley`. The learner is left as it was."""
-        found = lr_find(self.new_run(cbs, fitting=True), self.wd, start_lr, end_lr, num_it, stop_div, suggest_funcs)
+        found = lr_find(self.new_loop(cbs, fitting=True), self.wd, start_lr, end_lr, num_it, stop_div, suggest_funcs)
         if show_plot:
             found.plot()
         return found
@@ -176,7 +379,7 @@ class Learner(Parts):
 
     def as_predicted(self) -> AbstractContextManager[None]:
         """In this block, the model holds the weights and buffers that predictions use, such as an `EMA`'s."""
-        return as_predicted(self.new_run(loss=False))
+        return as_predicted(self.new_loop(loss=False).run)
 
     def freeze_to(self: Self, n: int) -> Self:
         """Train only the groups from `n` on."""
@@ -199,50 +402,48 @@ class Learner(Parts):
         self._compiled = compiled(self.model, options)
         return self
 
+    # Results.
+
     def summary(self) -> Summary:
         """Each layer's shape, parameters and dtypes on a training batch, and the memory beside fp32's."""
-        run, audits = self.new_run(loss=False), any(isinstance(cb, MixedPrecision) and cb.audit for cb in self.cbs)
-        return summarize(self.model, run.call, self._sample(sys.maxsize), self._opt, audits)
+        return summarize(self.new_loop(loss=False), self._objective.sample(sys.maxsize), self._opt)
 
     def benchmark(self, steps: int = 10, precisions: Iterable[Precision] = ("fp32", "fp16", "bf16")) -> Benchmark:
         """Print the time and the peak memory of a training step in each precision. The learner is left as it was."""
-        return benchmark(self, steps, precisions)
+        return benchmark(partial(self.new_loop, fitting=True), self.lr, self.wd, steps, precisions)
 
     def validate(self, dl: Iterable[Any] | None = None, cbs: Callbacks = ()) -> dict[str, float]:
         """`valid_loss` and each metric, on `dl` or the validation data."""
         scores = Scores(self.metrics)
-        run = self.new_run([scores, *as_callbacks(cbs)])
-        loop_for(run).infer(run.world.shard(self.loader(dl), training=False))
+        self.new_loop([scores, *as_callbacks(cbs)]).infer(self.world.shard(self.loader(dl), training=False))
         return scores.values
 
     def get_preds(
         self, dl: Iterable[Any] | None = None, *, act: Callable[[Any], Any] | None = None, cbs: Callbacks = ()
     ) -> tuple[Any, Any]:
         """Predictions and targets (or None), on the CPU and in item order. `act` replaces the loss's activation."""
-        act = act or inference.activation(self.known_target(), self.known_loss())
-        return inference.get_preds(self.new_run(cbs, loss=False), self.loader(dl), act)
+        return inference.get_preds(self.new_loop(cbs, loss=False), self.loader(dl), act or self._objective.activation())
 
     def tta(self, dl: Iterable[Any] | None = None, n: int = 4, **options: Any) -> tuple[Tensor, Any]:
         """As `get_preds`, averaged over augmented copies of each item. The options are those of `analysis.tta`."""
-        return tta(self, self.loader(dl), n, **options)
+        return tta(partial(self.new_loop, loss=False), self._objective, self.loader(dl), n, **options)
 
     def predict(self, item: Any) -> tuple[Any, Any, Tensor]:
         """`(decoded, index, probs)` for one raw item."""
-        run = self.new_run(loss=False, eager=True)
-        run.world = World()
-        return inference.predict(run, item, self.target, self.known_loss())
+        return inference.predict(self.new_loop(loss=False, single=True), item)
 
     def show_results(self, max_n: int = 9, dl: Iterable[Any] | None = None) -> Figure:
         """Draw the first items of `dl` or the validation data (or else the training data) with their predictions."""
-        run = self.new_run(loss=False, eager=True)
-        run.world = World()
         loader = self.dls.train if dl is None and self.dls.valid is None else self.loader(dl)
-        return inference.show_results(run, loader, max_n, self.target, self.known_loss())
+        return inference.show_results(self.new_loop(loss=False, single=True), loader, max_n)
+
+    # Files.
 
     def save(self, name: save_load.Name, with_opt: bool = True) -> Path:
         """Write the exact weights, the pins, the optimizer and the loss scale to `path/models/name.pth`."""
         opt, cbs = self.opt if with_opt else None, self._saved_cbs(with_opt)
-        return save_load.save(name, self.path, self.world, self.model, opt, cbs, self.dls.vocab)
+        save = partial(save_load.save_state, save_load.file_for(name, self.path), self.model, opt, cbs)
+        return self.world.once(f"save {name}", lambda: save(vocab=self.dls.vocab))
 
     def load(self: Self, name: save_load.Name, with_opt: bool = True, strict: bool = True) -> Self:
         """Load what `save` or `Checkpoint` wrote, or a plain `state_dict` file. The learner keeps its precision."""
@@ -253,7 +454,7 @@ class Learner(Parts):
 
     def _saved_cbs(self, with_opt: bool) -> list[Callback]:
         """The loss scale goes with the optimizer. Callbacks that hold weights to predict with go with the model."""
-        scalers = [cb for cb in self.cbs if with_opt and isinstance(cb, MixedPrecision)]
+        scalers = [cb for cb in self.cbs if with_opt and cb.half_settings]
         return [*scalers, *(cb for cb, _ in hooks(self.cbs, "around_inference"))]
 
     def export(
@@ -267,8 +468,7 @@ class Learner(Parts):
 
         precision: None is the learner's. A half export is audited on the first batch of `dl` or the validation data.
         """
-        with self.as_predicted():
-            return export(self, file, precision, dl)
+        return export(self.new_loop(loss=False), file, precision, dl)
 
     def export_onnx(
         self,
@@ -283,18 +483,95 @@ class Learner(Parts):
 
         precision and dl are as for `export`. dynamic_axes: further axes of the inputs that may vary in length.
         """
-        with self.as_predicted():
-            return export_onnx(self, file, precision, dl, act, tuple(dynamic_axes))
+        return export_onnx(self.new_loop(loss=False), file, precision, dl, act, tuple(dynamic_axes))
 
-    def loader(self, dl: Iterable[Any] | None = None) -> Loader:
-        """`dl` as one of this learner's loaders, or the validation loader."""
-        if dl is not None:
-            return self.dls.adopt(dl)
-        if self.dls.valid is None:
-            raise ValueError("There is no validation data. Pass a loader: dl=learn.dls.test_dl(items), for instance.")
-        return self.dls.valid
+    # Several processes.
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Under torchrun: in this block the learner works as if this were the only process, and waits for no other."""
+        world, self.world = self.world, World()
+        try:
+            yield
+        finally:
+            self.world = world
+
+    def sync_batchnorm(self: Self) -> Self:
+        """Have BatchNorm take its statistics from the rows of all processes. With one process, nothing changes."""
+        if self.world.size > 1 and self.device.type != "cuda":
+            say("sync_batchnorm needs GPUs, so each process goes on normalizing by its own rows.")
+        elif self.world.size > 1:
+            synchronize(self.model)
+            sync(self.model)
+        return self
+
+
+def load_learner(
+    file: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    *,
+    device: torch.device | str = "cpu",
+    precision: Precision | None = None,
+    preprocess: Callable[[Any], Any] | None = None,
+    tfms: Transform | Iterable[Transform] | None = None,
+    normalize: Normalize | None = None,
+    target: Target | None = None,
+    loss_func: LossFunc | None = None,
+    check: bool = True,
+    **options: Any,
+) -> Learner:
+    """Read a file that `learn.export` wrote. No code in it is run, and nothing is downloaded.
+
+        learn = load_learner("model.safetensors", model=Net())
+        label, index, probs = learn.predict(item)
+
+    model: a new instance of your own class, which gets the weights. Models that learnkit built need none.
+    precision: None is the file's on a GPU or for a `model` that is in it already, and else fp32.
+    preprocess, tfms, normalize, target, loss_func: for what `export` named as not stored, or to replace what was.
+    check: refuse a model that takes the weights but computes something else than the exported one did.
+    Other arguments, such as `metrics` and `cbs`, go to `Learner`.
+    """
+    given = {"preprocess": preprocess, "tfms": tfms, "normalize": normalize, "target": target}
+    found = read_export(Path(file).expanduser(), model, torch.device(device), precision, given, check)
+    make = Learner if found.application is None else found.application.make_learner
+    with torch.inference_mode(False):
+        return make(
+            found.dls, found.model, found.loss_func if loss_func is None else loss_func, device=device, **options
+        )
+
+
+@dataclass(eq=False)
+class _Placement:
+    """What a learner's loaders follow. They do not refer to the learner, so a dropped one is freed at once."""
+
+    model: nn.Module
+    loss_func: LossFunc | None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[precision_of(self.model)]
+
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.model)
 
 
 def _check_epochs(n: int) -> None:
     if not isinstance(n, Integral) or n < 0:
         raise ValueError(f"The number of epochs must be a whole number that is not negative, not {n!r}.")
+
+
+def _check_types(dls: Any, model: Any) -> None:
+    if not isinstance(dls, DataLoaders):
+        raise TypeError(f"The data must be DataLoaders(train, valid), not a {type(dls).__name__}.")
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"The model must be an instance of torch.nn.Module, not {model!r}.")
+
+
+def _default_device(model: nn.Module, dls: DataLoaders, world: World) -> torch.device:
+    """Where the user put the data or the model, or else the best there is."""
+    if world.size > 1 and dls.device != torch.device("cpu"):  # A script's `.cuda()` would put all on one GPU.
+        return own_device()
+    if dls.device is not None or device_of(model).type != "cpu":
+        return dls.device or device_of(model)
+    return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")

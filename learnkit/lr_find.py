@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from learnkit._utils.notices import quietly, say
+from learnkit._utils.cancel import CancelEpochException, CancelFitException
+from learnkit._utils.notices import say
 from learnkit.callbacks.schedule import SchedExp
+from learnkit.checkpoint.trial import trial
 from learnkit.display.figures import finish, new_figure
 from learnkit.display.plots import BLUE, ORANGE, RED
-from learnkit.distributed.data_parallel import loop_for
 from learnkit.engine import optim
-from learnkit.engine.events import Callback, CancelEpochException, CancelFitException, Run
-from learnkit.engine.trial import undone
+from learnkit.engine.events import Callback, Run
+from learnkit.engine.loop import Loop
 from learnkit.precision import NonFiniteError
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class Sweep(tuple[float, ...]):
 
 
 def lr_find(
-    run: Run,
+    loop: Loop,
     wd: optim.PerGroup | None,
     start_lr: float,
     end_lr: float,
@@ -98,15 +99,14 @@ def lr_find(
             f"lr_find needs 0 < start_lr < end_lr and num_it of at least {FEWEST_STEPS}, "
             f"but they are {start_lr}, {end_lr} and {num_it}."
         )
-    if not run.params:
-        raise ValueError("Every parameter is frozen, so there is nothing to train. Call unfreeze() first.")
     funcs = [suggest_funcs] if callable(suggest_funcs) else list(suggest_funcs or ())
     finder, cause = LRFinder(start_lr, end_lr, num_it, stop_div), None
-    with undone(run), quietly():
+    run = loop.run
+    with trial(loop):
         optim.set_hypers(run.opt, start_lr, wd)
-        run.trial, run.n_epochs, run.cbs = True, 2 * num_it, [*run.cbs, finder]
+        run.n_epochs, run.cbs = 2 * num_it, [*run.cbs, finder]
         try:
-            loop_for(run).fit()
+            loop.fit()
         except NonFiniteError as error:
             cause = error
     if len(finder.losses) < FEWEST_STEPS:
@@ -127,6 +127,8 @@ def lr_find(
 
 class LRFinder(Callback):
     """One rate for each optimizer step, however many batches that takes. It overrules any schedule."""
+
+    in_lockstep = True
 
     def __init__(self, start_lr: float, end_lr: float, num_it: int, stop_div: bool) -> None:
         self.schedule, self.num_it, self.stop_div = SchedExp(start_lr, end_lr), num_it, stop_div

@@ -13,7 +13,6 @@ from torch import nn
 
 from learnkit import Callback, DataLoaders, Learner, accuracy
 from learnkit.callbacks import EMA, Checkpoint, CSVLogger, GradientAccumulation
-from learnkit.precision import masters
 from tests.helpers import assert_same_bits, blobs, exact_state, switch
 
 
@@ -74,7 +73,7 @@ def outcome(learn):
     return {
         "weights": exact_state(learn),
         "moments": [
-            {k: v for k, v in learn.opt.state.get(p, {}).items() if v is not None} for p in masters(learn.model)
+            {k: v for k, v in learn.opt.state.get(p, {}).items() if v is not None} for p in learn.model.parameters()
         ],
         "trained": [p.requires_grad for p in learn.model.parameters()],
         "curves": [list(curve) for curve in (recorder.losses, recorder.lrs, recorder.loss_scales, recorder.skipped)],

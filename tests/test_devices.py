@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from learnkit import DataLoaders, F1Score, Learner, accuracy
 from learnkit.callbacks import EMA, CutMix, GradientAccumulation, GradientClip, MixUp
-from learnkit.precision import masters, set_pins, set_precision
+from learnkit.precision import set_pins, set_precision
 from tests.helpers import at, batches, blobs, exact_state, mlp, switch
 from tests.other_device import other_device
 
@@ -34,7 +34,7 @@ def every_verb(device, precision):
     learn.lr_find(num_it=12, show_plot=False, suggest_funcs=None)
     assert learn.show_results().axes
     assert learn.summary().layers
-    assert all(p.device == device for p in masters(learn.model))
+    assert all(p.device == device for p in learn.model.parameters())
     # On the meta device, torch resets BatchNorm's count of batches when a state_dict lacks it.
     weights = [t for t in exact_state(learn).values() if t.is_floating_point()]
     return learn.validate(), learn.get_preds(), learn.predict(x[0])[2], weights
@@ -57,8 +57,8 @@ def fake_cuda(monkeypatch):
         pytest.skip("needs a CUDA build of torch")
     monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
     # Fake parameters are tensor subclasses, which learnkit otherwise leaves fp32; and they cannot move.
-    monkeypatch.setattr("learnkit.precision.convert._can_be_half", lambda p: p is not None)
-    monkeypatch.setattr("learnkit.precision.pair.Pair.park", lambda self: None)
+    monkeypatch.setattr("learnkit.precision.masters.can_be_half", lambda p: p is not None)
+    monkeypatch.setattr("learnkit.precision.masters._parked", lambda values: values)
     with FakeTensorMode(), torch.device("cuda"), torch.no_grad():
         yield
 

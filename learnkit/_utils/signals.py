@@ -1,55 +1,77 @@
-"""Keep Ctrl-C out of learnkit's own bookkeeping.
+"""Defer Ctrl-C and SIGTERM to a point where the state of training is consistent.
 
 No `finally` is proof against an exception between any two lines, and one in mid-step would update half the weights.
 """
 
+import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 _LONG_WORK = {"forward", "backward", "__next__"}
 _LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names}
 
-_waiting = False
 
+class DeferredSignals:
+    """Inside `deferring()`, a signal that lands where `may_wait(frame)` is only noted, for a later `deliver()`.
 
-@contextmanager
-def at_safe_points() -> Iterator[None]:
-    """Inside, Ctrl-C strikes at once in the user's code, a pass of the model or a loader, and if it is pressed twice.
-
-    Anywhere else it waits for `safe_point` or the end of the block.
+    A second Ctrl-C never waits.
     """
-    main = threading.current_thread() is threading.main_thread()
-    if not main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-    try:
-        signal.signal(signal.SIGINT, _receive)
-        yield
-    finally:
-        if signal.getsignal(signal.SIGINT) is _receive:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-        safe_point()
+
+    def __init__(self, *numbers: int, may_wait: Callable[[FrameType | None], bool] = lambda frame: True) -> None:
+        self.numbers, self.may_wait = numbers, may_wait
+        self.received = 0  # The number of the signal that waits.
+        self._handlers: dict[int, Any] = {}
+        self._pid = 0
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        try:
+            self._pid = os.getpid()
+            for number in self.numbers if _in_main_thread() else ():
+                if (handler := signal.getsignal(number)) not in (None, signal.SIG_IGN):
+                    self._handlers[number] = handler
+                    signal.signal(number, self.receive)
+            yield
+        finally:
+            while self._handlers:
+                number, handler = self._handlers.popitem()
+                if signal.getsignal(number) in (self.receive, signal.SIG_DFL):  # Else the user has set one since.
+                    signal.signal(number, handler)
+
+    def receive(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._pid:  # A forked worker, which must outlive Ctrl-C but not `terminate()`.
+            if number == signal.SIGTERM:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+        elif (self.received and number == signal.SIGINT) or not self.may_wait(frame):
+            self.deliver(number)
+        else:
+            self.received = number
+            # The signal may end a loader's workers too, at which torch would raise wherever the step then is.
+            if hasattr(signal, "SIGCHLD") and callable(handler := signal.getsignal(signal.SIGCHLD)):
+                self._handlers.setdefault(signal.SIGCHLD, handler)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+    def deliver(self, number: int) -> None:
+        """Do what the signal would have done. This returns only if the user's own handler does."""
+        self.received = 0
+        if callable(handler := self._handlers.get(number)):
+            handler(number, None)
+        else:
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
-def safe_point() -> None:
-    global _waiting
-    if _waiting and threading.current_thread() is threading.main_thread():
-        _waiting = False
-        raise KeyboardInterrupt
-
-
-def _receive(number: int, frame: FrameType | None) -> None:
-    global _waiting
-    _waiting = not _waiting and _in_bookkeeping(frame)
-    if not _waiting:
-        raise KeyboardInterrupt
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def _in_bookkeeping(frame: FrameType | None) -> bool:
+    """Whether the nearest caller outside the libraries is learnkit, and is not waiting for a pass or a batch."""
     while frame is not None and frame.f_code.co_name not in _LONG_WORK:
         module = str(frame.f_globals.get("__name__"))
         package = module.partition(".")[0]
@@ -59,3 +81,27 @@ def _in_bookkeeping(frame: FrameType | None) -> bool:
             return package == "learnkit"
         frame = frame.f_back
     return False
+
+
+_ctrl_c = DeferredSignals(signal.SIGINT, may_wait=_in_bookkeeping)
+
+
+@contextmanager
+def at_safe_points() -> Iterator[None]:
+    """Inside, Ctrl-C strikes at once in the user's code, a pass of the model or a loader, and if it is pressed twice.
+
+    Anywhere else it waits for `safe_point` or the end of the block.
+    """
+    if not _in_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    try:
+        with _ctrl_c.deferring():
+            yield
+    finally:
+        safe_point()
+
+
+def safe_point() -> None:
+    if _ctrl_c.received and _in_main_thread():
+        _ctrl_c.deliver(signal.SIGINT)

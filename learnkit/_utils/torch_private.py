@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.data import DataLoader
 
 Kernel = Callable[..., Any]
 """Called as `kernel(dispatch_keys, *args, **kwargs)`."""
+HookTable = dict[int, Callable[..., Any]]
 
 
 def onednn_computes_in(dtype: torch.dtype) -> bool:
@@ -102,15 +104,34 @@ def stock_cast(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.
     type(module)._apply(module, convert, recurse)  # type: ignore[no-untyped-call]
 
 
+def add_state_dict_hooks(
+    module: torch.nn.Module, after_save: Callable[..., None], before_load: Callable[..., None]
+) -> None:
+    """As `register_state_dict_post_hook` and `register_load_state_dict_pre_hook`, which TorchScript modules hide."""
+    base: Any = torch.nn.Module
+    base.register_state_dict_post_hook(module, after_save)
+    base._register_load_state_dict_pre_hook(module, before_load, with_module=True)
+
+
+def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
+    """As a layer has whose weight `spectral_norm`, `weight_norm` or `prune` computes anew for each pass."""
+    return bool(module._forward_pre_hooks)
+
+
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module that `torch.compile` wrapped, or `module` itself."""
     inner = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
     return module if inner is None else inner
 
 
-def edits(tensor: torch.Tensor) -> int:
+def version(tensor: torch.Tensor) -> int:
     """A count that grows with each in-place edit, other than one through `.data`."""
     return tensor._version
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this one is a view of, if it is one."""
+    return tensor._base
 
 
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
@@ -209,11 +230,16 @@ def unsaved_buffers(module: torch.nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
-def norm_each(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Each tensor's 2-norm, in fp32."""
-    return list(torch._foreach_norm(tensors, 2, dtype=torch.float32))
+def gradient_hook_tables(tensor: torch.Tensor) -> tuple[HookTable | None, HookTable | None]:
+    """The live tables behind `register_hook` and `register_post_accumulate_grad_hook`, once those were called."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 
 
-def gradient_hook_table(tensor: torch.Tensor) -> dict[int, Callable[..., Any]] | None:
-    """The live table behind `register_hook`, if that was ever called."""
-    return tensor._backward_hooks
+def is_reentrant_checkpoint(node: Any) -> bool:
+    """Whether this node of an autograd graph builds a graph of its own while it runs."""
+    return isinstance(node, CheckpointFunction._backward_cls)
+
+
+def load_hooks(module_state: dict[str, Any]) -> dict[int, Any]:
+    """In a module's `__dict__`, the table of `load_state_dict` pre-hooks. Each entry has the function as `.hook`."""
+    return module_state["_load_state_dict_pre_hooks"]  # type: ignore[no-any-return]

@@ -38,7 +38,8 @@ def map_tensors(f: Callable[[Tensor], Any], tree: Any) -> Any:
 
 
 def _changed(f: Callable[[Tensor], Any], items: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {key: new for key, old in items.items() if not _same(new := map_tensors(f, old), old)}
+    mapped = {key: map_tensors(f, old) for key, old in items.items()}
+    return {key: new for key, new in mapped.items() if not _same(new, items[key])}
 
 
 def _same(new: Any, old: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from numbers import Integral
@@ -12,19 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learnkit._utils.notices import quietly, say
+from learnkit._utils.cancel import CancelEpochException, CancelFitException
+from learnkit._utils.notices import say
 from learnkit._utils.torch_private import watching_results
 from learnkit._utils.tree import count_rows, tensors
 from learnkit.callbacks import MixedPrecision
-from learnkit.distributed.data_parallel import loop_for
+from learnkit.checkpoint.trial import trial
 from learnkit.engine import optim
-from learnkit.engine.events import Callback, CancelEpochException, CancelFitException, Run
-from learnkit.engine.trial import undone
-from learnkit.parts import Parts
-from learnkit.precision import NonFiniteError, Precision, masters, pins_of, precision_of, set_precision
+from learnkit.engine.events import Callback, Run
+from learnkit.engine.loop import Loop
+from learnkit.precision import NonFiniteError, Precision, pins_of, precision_of, set_precision
 from learnkit.precision.audit.trace import is_out_of_memory
-from learnkit.precision.convert import DTYPES
 from learnkit.precision.cpu_kernels.overrides import has_cpu_arithmetic
+from learnkit.precision.record import DTYPES
 
 WARM_UP = 3  # The audit, the optimizer's state and any compiling fall into these steps.
 WATCHED = 2  # Steps whose memory is counted. One of them may be an epoch's short last batch.
@@ -81,24 +81,31 @@ class Benchmark(dict[str, Measured]):
         """`benchmark` has printed it, so at the end of a cell it would show twice. `print` shows it again."""
 
 
-def benchmark(learn: Parts, steps: int, precisions: Precision | Iterable[Precision]) -> Benchmark:
+def benchmark(
+    new_loop: Callable[[], Loop],
+    lr: optim.PerGroup,
+    wd: optim.PerGroup | None,
+    steps: int,
+    precisions: Precision | Iterable[Precision],
+) -> Benchmark:
     chosen = [precisions] if isinstance(precisions, str) else list(precisions)
     if not chosen or not all(name in DTYPES for name in chosen):
         raise ValueError(f"The precisions must be among {', '.join(map(repr, DTYPES))}, not {chosen}.")
     if not isinstance(steps, Integral) or steps < 1:
         raise ValueError(f"steps must be a whole number of at least 1, not {steps!r}.")
     found = Benchmark()
-    found.device = learn.device
     for precision in chosen:
-        run, stopwatch = learn.new_run(fitting=True), _Stopwatch(steps)
-        if not run.params:
-            raise ValueError("Every parameter is frozen, so there is nothing to train. Call unfreeze() first.")
-        foreign = precision != learn.precision
+        loop, stopwatch = new_loop(), _Stopwatch(steps)
+        run, found.device, foreign = loop.run, loop.run.device, precision != precision_of(loop.run.model)
         try:
-            with undone(run), quietly(), _switched(learn, precision):
-                optim.set_hypers(run.opt, learn.lr, learn.wd)
-                run.trial, run.n_epochs, run.cbs = True, WARM_UP + steps + WATCHED, [stopwatch, *learn.cbs]
-                loop_for(run).fit()
+            with trial(loop):
+                if foreign:
+                    set_precision(run.model, precision)
+                    run.cbs = [cb for cb in run.cbs if cb.half_settings is None]
+                    run.cbs += [] if precision == "fp32" else [MixedPrecision(precision)]
+                optim.set_hypers(run.opt, lr, wd)
+                run.n_epochs, run.cbs = WARM_UP + steps + WATCHED, [stopwatch, *run.cbs]
+                loop.fit()
                 found[precision] = stopwatch.result(len(pins_of(run.model)) if precision != "fp32" else 0)
         except (RuntimeError, MemoryError, NonFiniteError) as error:
             if not foreign and not is_out_of_memory(error):
@@ -108,24 +115,10 @@ def benchmark(learn: Parts, steps: int, precisions: Precision | Iterable[Precisi
     return found
 
 
-@contextmanager
-def _switched(learn: Parts, precision: Precision) -> Iterator[None]:
-    """Afterwards the learner has its own `MixedPrecision` again, with its options."""
-    model, cbs = learn.model, learn.cbs
-    before, own = precision_of(model), cbs.copy()
-    try:
-        if precision == "fp32":
-            set_precision(model, precision)
-        elif precision != before:
-            learn.add_cbs(MixedPrecision(precision))
-        yield
-    finally:
-        cbs[:] = own
-        set_precision(model, before)
-
-
 class _Stopwatch(Callback):
     """Times whole optimizer steps, and then watches the memory of further ones."""
+
+    in_lockstep = True
 
     def __init__(self, steps: int) -> None:
         self.steps, self.done = steps, 0
@@ -208,8 +201,8 @@ def _storages(tree: Any) -> list[torch.UntypedStorage]:
 
 
 def _bytes_held(run: Run) -> int:
-    """On the device, before a step: the weights, their masters, the optimizer's state and the batch."""
+    """On the device, before a step: the weights, the optimizer's state and the batch."""
     model = run.model
-    held: list[Tensor] = tensors([*model.parameters(), *model.buffers(), *masters(model), *run.opt.state.values()])
+    held: list[Tensor] = tensors([*model.parameters(), *model.buffers(), *run.opt.state.values()])
     here = [t for t in (*held, *tensors((run.xb, run.yb))) if t.device.type == run.device.type]
     return sum(t.numel() * t.element_size() for t in dict.fromkeys(here))

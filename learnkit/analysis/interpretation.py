@@ -4,31 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from learnkit._utils.tree import count_rows, map_tensors, take_rows
-from learnkit.data import Category, MultiCategory, split_batch
+from learnkit.data import Category, Loader, MultiCategory, split_batch
 from learnkit.display.captions import number, true_classes
 from learnkit.display.confusion import confusion_figure
 from learnkit.display.results import check_count, results_figure
 from learnkit.engine import inference
-from learnkit.engine.events import Run
+from learnkit.engine.events import Callbacks, Run
+from learnkit.engine.loop import Loop
 from learnkit.engine.loss_call import compute_loss, counted_targets, own_loss
-from learnkit.engine.world import World
 from learnkit.metrics import confusion, main_output, main_target
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from numpy.typing import NDArray
 
-    from learnkit.learner import Learner
-
 Self = TypeVar("Self", bound="Interpretation")
 MOST_CLASSES = 5000
+
+
+class Learner(Protocol):
+    """What an interpretation needs of one."""
+
+    def loader(self, dl: Iterable[Any] | None = None) -> Loader: ...
+
+    def new_loop(self, cbs: Callbacks = (), *, loss: bool = True, single: bool = False) -> Loop: ...
 
 
 class Interpretation:
@@ -41,15 +47,16 @@ class Interpretation:
     """
 
     def __init__(self, learn: Learner, dl: Iterable[Any] | None = None) -> None:
-        self.learn, self.dl, self.target = learn, learn.loader(dl).ordered(), learn.known_target()
+        self.learn, self.dl = learn, learn.loader(dl).ordered()
         if not self.dl.labelled:
             raise ValueError("Interpretation needs targets. Make the loader with test_dl(items, with_labels=True).")
-        run = learn.new_run()
-        self._prepare(run)
+        loop = learn.new_loop()
+        run, self.target = loop.run, loop.objective.known_target
+        self._prepare(loop)
         losses: list[list[float]] = []
         self._counts = torch.zeros((), dtype=torch.int64)
 
-        def read(run: Run) -> Iterator[Any]:
+        def read() -> Iterator[Any]:
             for batch in run.dl.exact():
                 losses.append([])
                 if run.loss_func is own_loss:  # The model gives only a batch's mean, so it gets one item at a time.
@@ -62,8 +69,7 @@ class Interpretation:
             losses[-1] += _item_losses(run).tolist()
             self._counts = self._counts + self._count(run)
 
-        run.read = read
-        inference.each_batch(run, self.dl, note)
+        inference.each_batch(loop, self.dl, note, read)
         parts = run.world.gather((losses, self._counts))
         turns = zip_longest(*(own for own, _ in parts), fillvalue=())
         self.losses = torch.tensor([loss for turn in turns for batch in turn for loss in batch])
@@ -73,7 +79,7 @@ class Interpretation:
     def from_learner(cls: type[Self], learn: Learner, dl: Iterable[Any] | None = None) -> Self:
         return cls(learn, dl)
 
-    def _prepare(self, run: Run) -> None: ...
+    def _prepare(self, loop: Loop) -> None: ...
 
     def _count(self, run: Run) -> Tensor | int:
         return 0
@@ -94,11 +100,10 @@ class Interpretation:
         check_count(len(idxs))
         batch = self.dl.take(idxs)
         titles = [f"item {int(i)}, loss {number(float(self.losses[i]))}" for i in idxs]
-        run = self.learn.new_run(loss=False, eager=True)
-        run.world = World()
+        loop = self.learn.new_loop(loss=False, single=True)
         xb, y = split_batch(map_tensors(Tensor.clone, batch))  # The model may write to its input.
-        probs = inference.probabilities(run, batch, True, self.target, self.learn.known_loss())
-        return results_figure(run.dls, self.target, xb, y, probs, titles)
+        probs = inference.probabilities(loop, batch, True, self.target)
+        return results_figure(loop.run.dls, self.target, xb, y, probs, titles)
 
 
 class ClassificationInterpretation(Interpretation):
@@ -107,14 +112,14 @@ class ClassificationInterpretation(Interpretation):
     normalized = False
     """Whether `plot_confusion_matrix` shows shares rather than counts."""
 
-    def _prepare(self, run: Run) -> None:
-        self.target = self.learn.target
+    def _prepare(self, loop: Loop) -> None:
+        self.target = loop.objective.target
         if not isinstance(self.target, (Category, MultiCategory)):
             raise ValueError(
                 f"{type(self).__name__} needs classes, but the targets are of the kind {type(self.target).__name__}. "
                 "Use Interpretation for the largest losses."
             )
-        self._ignored = run.ignore_index
+        self._ignored = loop.run.ignore_index
 
     def _count(self, run: Run) -> Tensor:
         target, y = self.target, main_target(run.yb[0])

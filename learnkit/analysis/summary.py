@@ -2,7 +2,7 @@
 
 import html
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,14 +14,17 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from learnkit._utils.notices import without_math
-from learnkit._utils.tree import count_rows, map_tensors, tensors
-from learnkit.engine.model_call import ModelCall
+from learnkit._utils.tree import HALVES, count_rows, map_tensors, tensors
+from learnkit.engine.events import half_settings
+from learnkit.engine.loop import Loop
+from learnkit.precision import masters, pins_of, precision_of
 from learnkit.precision.audit.search import audit
-from learnkit.precision.audit.trace import Batch, Job, as_trained, untraceable
-from learnkit.precision.convert import INPUT, NAMES, device_of, exact_weights, masters, precision_of, record
-from learnkit.precision.forward import half_scope
-from learnkit.precision.pins import pins_of
-from learnkit.state.snapshot import in_mode
+from learnkit.precision.audit.trace import Batch, Job, traceless
+from learnkit.precision.audit.weight_access import is_weight_copy
+from learnkit.precision.autocast import half_forward
+from learnkit.precision.record import INPUT, NAMES, Form
+from learnkit.precision.switch import in_form
+from learnkit.state.modules import device_of, in_mode
 
 COLUMNS = ("layer", "type", "output", "parameters", "trains", "weights", "computed in", "kept in fp32 because")
 _NUMBERS = ("parameters", "now", "fp32")
@@ -69,14 +72,15 @@ class Summary:
         return without_math("".join([title, *tables, *notes]))
 
 
-def summarize(model: nn.Module, call: ModelCall, batch: Batch, opt: Optimizer | None, audits: bool) -> Summary:
+def summarize(loop: Loop, batch: Batch, opt: Optimizer | None) -> Summary:
     """Run `batch` once in the model's precision and once in fp32, leaving no trace but any pins that it needs."""
-    job, precision = Job(model, partial(call, model)), precision_of(model)
-    with in_mode(model, training=True):
-        if audits:
+    model, settings = loop.run.model, half_settings(loop.run.cbs)
+    job, precision = Job(model, partial(loop.objective.call, model)), precision_of(model)
+    with in_mode(model, training=True), in_form(model, Form.TRAINING):
+        if settings is not None and settings.audit:
             audit(job, batch)
         now = _Watch(job, batch)
-        with exact_weights(model):
+        with in_form(model, Form.REFERENCE):
             exact = now if precision == "fp32" else _Watch(job, batch)
     pins, counted = pins_of(model), set[Tensor]()
     layers = []
@@ -91,14 +95,15 @@ def summarize(model: nn.Module, call: ModelCall, batch: Batch, opt: Optimizer | 
             dtypes = _names({p.dtype for p in own}), _names(now.computed[name])
             layers.append(dict(zip(COLUMNS, (*cells, frozen, *dtypes, pins.get(name, "")), strict=True)))
 
-    params, originals = list(model.parameters()), masters(model)
+    params = list(model.parameters())
     total = sum(p.numel() for p in params)
     half = sum(p.numel() for p in params if p.element_size() == 2) / max(total, 1)
     state = _bytes([t for per_param in (opt.state.values() if opt else ()) for t in tensors(per_param)])
-    gradients = _bytes([p for p, shown in zip(originals, params, strict=False) if shown.requires_grad])
+    gradients = _bytes([p for p in params if p.requires_grad], widened=True)
+    mastered = [p for p in params if p.dtype in HALVES and not masters.arrived_half(p)]
     memory = {
-        "weights and buffers": (_bytes([*params, *model.buffers()]), _bytes([*originals, *model.buffers()])),
-        "fp32 masters": (_bytes(list(set(originals) - set(params))), 0),
+        "weights and buffers": (_bytes([*params, *model.buffers()]), _bytes([*params, *model.buffers()], widened=True)),
+        "fp32 masters": (_bytes(mastered, widened=True), 0),
         "gradients": (gradients, gradients),
         "optimizer state": (state, state),
         f"activations, {count_rows(batch)} rows": (now.saved_bytes, exact.saved_bytes),
@@ -120,22 +125,21 @@ class _Watch(TorchFunctionMode):
         model, saved = job.model, dict[int, Tensor]()  # Kept alive, so that no address is used twice.
 
         def note(t: Tensor) -> Tensor:
-            if t.layout == torch.strided:
+            if t.layout == torch.strided and not is_weight_copy(t):
                 saved[t.untyped_storage().data_ptr()] = t.detach()
             return t.detach()
 
         xb, yb = map_tensors(Tensor.clone, batch)
         with ExitStack() as stack:
-            stack.enter_context(untraceable(model))
-            stack.enter_context(half_scope(device_of(model).type, record(model).dtype, backward=True))
+            stack.enter_context(traceless(job))
             stack.enter_context(torch.enable_grad())
             for name, module in model.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                     stack.enter_context(module.register_forward_hook(partial(self._leave, name)))
-            with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t), self, as_trained(model, xb) as inputs:
-                job.forward(inputs, yb)
-        own = {t.untyped_storage().data_ptr() for t in (*model.parameters(), *model.buffers()) if not t.is_sparse}
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t), self:
+                half_forward(model, device_of(model).type, lambda inputs: job.forward(inputs, yb), xb)
+            own = {t.untyped_storage().data_ptr() for t in (*model.parameters(), *model.buffers()) if not t.is_sparse}
         self.saved_bytes = sum(t.untyped_storage().nbytes() for place, t in saved.items() if place not in own)
 
     def _enter(self, name: str, module: nn.Module, args: Any) -> None:
@@ -157,8 +161,8 @@ def _names(dtypes: set[torch.dtype]) -> str:
     return ", ".join(sorted(NAMES.get(dtype) or str(dtype).removeprefix("torch.") for dtype in dtypes))
 
 
-def _bytes(found: list[Tensor]) -> int:
-    return sum(t.numel() * t.element_size() for t in found)
+def _bytes(found: Iterable[Tensor], widened: bool = False) -> int:
+    return sum(t.numel() * (4 if widened and t.dtype in HALVES else t.element_size()) for t in found)
 
 
 def _size(n: float) -> str:

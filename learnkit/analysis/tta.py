@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -12,17 +12,19 @@ from learnkit._utils.tree import map_tensors, tensors
 from learnkit.data import Loader, Mask, Picture, split_batch
 from learnkit.data.batches import join_batch
 from learnkit.engine.events import Callbacks, as_callbacks
-from learnkit.engine.inference import activation, get_preds
+from learnkit.engine.inference import get_preds
+from learnkit.engine.loop import Loop
+from learnkit.engine.objective import Objective
 from learnkit.metrics import main_output
-from learnkit.parts import Parts
 
 Flips = Literal["horizontal", "vertical", "both"]
 _AXES: dict[str, list[tuple[int, ...]]] = {"horizontal": [(-1,)], "vertical": [(-2,)], "both": [(-1,), (-2,), (-2, -1)]}
 
 
 def tta(
-    learn: Parts,
-    dl: Iterable[Any],
+    new_loop: Callable[[Callbacks], Loop],
+    objective: Objective,
+    dl: Loader,
     n: int = 4,
     *,
     beta: float = 0.25,
@@ -39,7 +41,7 @@ def tta(
         raise ValueError(f"tta needs an n of at least 1 and a beta from 0 to 1, not n={n} and beta={beta}.")
     if flips is not None and flips not in _AXES:
         raise ValueError(f"flips is 'horizontal', 'vertical' or 'both', not {flips!r}.")
-    loader, target, cbs = learn.dls.adopt(dl).ordered(), learn.known_target(), as_callbacks(cbs)
+    loader, target, cbs = dl.ordered(), objective.known_target, as_callbacks(cbs)
     if flips is None and not loader.augments:
         raise ValueError(
             "These loaders have no training augmentation that tta can apply. For images, pass flips='horizontal'; "
@@ -47,10 +49,10 @@ def tta(
         )
     dense = isinstance(target, (Mask, Picture))
     flips = flips or ("horizontal" if dense else None)
-    activate = activation(target, learn.known_loss())
+    activate = objective.activation()
 
     def predict(loader: Loader, undo: tuple[int, ...] = ()) -> tuple[Tensor, Any]:
-        preds, y = get_preds(learn.new_run(cbs, loss=False), loader, lambda p: _mirror(activate(main_output(p)), undo))
+        preds, y = get_preds(new_loop(cbs), loader, lambda p: _mirror(activate(main_output(p)), undo))
         if not isinstance(preds, Tensor):
             raise ValueError("tta needs predictions of one shape for every item. Resize or pad the items to one size.")
         if preds.ndim > 2 and not dense:

@@ -1,4 +1,4 @@
-"""A fit at one moment between two batches: take it, and put it back."""
+"""The whole state of a fit between two batches, as a checkpoint holds it. The keys are those of the file format."""
 
 import copy
 from contextlib import suppress
@@ -11,13 +11,16 @@ from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import plain_name, uncompiled
 from learnkit._utils.tree import map_tensors, tensors
 from learnkit.checkpoint.file_format import State
-from learnkit.checkpoint.rng_state import chance_of, own_attributes, put_chance
+from learnkit.checkpoint.rng_state import rng_state_of, set_rng_state
 from learnkit.checkpoint.run_signature import SCALARS, is_setting
-from learnkit.checkpoint.save_load import by_name, callback_states, put_callback_states, put_state, state_of
+from learnkit.checkpoint.save_load import apply_state, by_name, callback_states, load_callback_states, state_of
 from learnkit.engine.events import Callback, Run, hooks
-from learnkit.precision.convert import record
+from learnkit.precision.record import record
+from learnkit.state.modules import is_stock, own_attributes
 
-LIGHT = 2**18  # State with more elements than this, such as averaged weights, is taken to be alike in every process.
+SMALL_STATE = (
+    2**18
+)  # State with more elements than this, such as averaged weights, is taken to be alike in every process.
 
 
 def epoch_start(run: Run) -> State:
@@ -28,22 +31,22 @@ def epoch_start(run: Run) -> State:
         with suppress(AttributeError):  # Its state is made in this first epoch.
             state = storable(cb.state_dict(), f"{name}.state_dict()")  # Of all, so that a mistake shows at once.
             states |= {name: state} if id(cb) in opening else {}
-    light = map_tensors(torch.clone, _light(states))
-    return {"seen": run.seen, "step": run.step, "callbacks": _placed(light), "chance": chance_of(run)}
+    small = map_tensors(torch.clone, _small(states))
+    return {"seen": run.seen, "step": run.step, "callbacks": _with_devices(small), "chance": rng_state_of(run)}
 
 
-def put_epoch_start(run: Run, start: State, edits: dict[str, State]) -> None:
+def load_epoch_start(run: Run, start: State, edits: dict[str, State]) -> None:
     run.seen, run.step, run.iter, run.stop = start["seen"], start["step"], 0, False
-    put_callback_states(_edited(_unplaced(start["callbacks"], run), edits), run.cbs)
-    put_chance(run, start["chance"])
+    load_callback_states(_edited(_on_devices(start["callbacks"], run), edits), run.cbs)
+    set_rng_state(run, start["chance"])
 
 
-def moment_of(run: Run, epoch: int, opening: State | None) -> State | None:
+def fit_state_of(run: Run, epoch: int, opening: State | None) -> State | None:
     """Every process calls this, and the first gets the state. `opening` is given in the middle of an epoch."""
     first = run.world.rank == 0
     state = state_of(run.model, run.opt, ()) if first else {"model": {}}
-    parts = callback_states(run.cbs) | _loose_state(run, state["model"])
-    own = {"parts": _placed({} if first else _light(parts)), "chance": chance_of(run), "opening": opening}
+    parts = callback_states(run.cbs) | _state_outside_state_dict(run, state["model"])
+    own = {"parts": _with_devices({} if first else _small(parts)), "chance": rng_state_of(run), "opening": opening}
     processes = run.world.gather(map_tensors(Tensor.cpu, own))
     if not first:
         return None
@@ -56,35 +59,35 @@ def moment_of(run: Run, epoch: int, opening: State | None) -> State | None:
         "frozen": [plain_name(name) for name, p in run.model.named_parameters() if not p.requires_grad],
         "evaluating": [plain_name(name) for name, module in run.model.named_modules() if not module.training],
         "parts": parts,
-        "on_device": _placed(state["callbacks"] | parts)["on_device"],
+        "on_device": _with_devices(state["callbacks"] | parts)["on_device"],
         "processes": processes,
     }
     return state
 
 
-def put_moment(run: Run, state: State, edits: dict[str, State]) -> None:
+def load_fit_state(run: Run, state: State, edits: dict[str, State]) -> None:
     """`edits` are settings of callbacks and modules that the user has changed, and which stay as they now are."""
     moment, model = state["moment"], run.model
     own, frozen, evaluating = moment["processes"][run.world.rank], set(moment["frozen"]), set(moment["evaluating"])
     for name, p in model.named_parameters():
         p.requires_grad_(plain_name(name) not in frozen)
-    put_state(state, model, run.opt, exactly=True)
+    apply_state(state, model, run.opt, exactly=True)
     shared = {"state": state["callbacks"] | moment["parts"], "on_device": moment["on_device"]}
-    parts = _edited(_unplaced(shared, run) | _unplaced(own["parts"], run), edits)
+    parts = _edited(_on_devices(shared, run) | _on_devices(own["parts"], run), edits)
     for name, module in model.named_modules():
         module.training = plain_name(name) not in evaluating
-        _put_attributes(uncompiled(module), parts.get(f"model.{plain_name(name)}", {}))
-    for name, held in _held(run).items():
+        _set_attributes(uncompiled(module), parts.get(f"model.{plain_name(name)}", {}))
+    for name, held in _stateful_attributes(run).items():
         if name in parts:
             held.load_state_dict(parts[name])
-    put_callback_states(parts, run.cbs)
+    load_callback_states(parts, run.cbs)
     vars(run).update(moment["position"], n_train=moment["n_train"], record=dict(moment["record"]))
     record(model).inferred = moment["inferred"]
-    put_chance(run, own["chance"])
+    set_rng_state(run, own["chance"])
 
 
 def edits_since(state: State, then: State, now: State) -> dict[str, State]:
-    """The settings that differ between two plans, and that the saved fit did not change as it went."""
+    """The settings that differ between two signatures, and that the saved fit did not change as it went."""
     saved = state["callbacks"] | state["moment"]["parts"]
     return {
         owner: {
@@ -101,19 +104,19 @@ def _edited(parts: State, edits: dict[str, State]) -> State:
     return {owner: state | edits[owner] if edits.get(owner) else state for owner, state in parts.items()}
 
 
-def _loose_state(run: Run, weights: State) -> State:
+def _state_outside_state_dict(run: Run, weights: State) -> State:
     """What a `state_dict` leaves out: a recurrent layer's carry, a counter, a buffer that is not persistent."""
     loose = {}
     for name, module in run.model.named_modules():
         name, module = plain_name(name), uncompiled(module)
-        stock = type(module).__module__.startswith("torch.")
+        stock = is_stock(module)
         found = {k: v for k, v in own_attributes(module).items() if type(v) in SCALARS or (not stock and _is_carry(v))}
         found |= {k: t for k, t in module.named_buffers(recurse=False) if f"{name}.{k}".lstrip(".") not in weights}
         loose[f"model.{name}"] = storable(found, f"The model's {name}")
-    return loose | {name: storable(held.state_dict(), name) for name, held in _held(run).items()}
+    return loose | {name: storable(held.state_dict(), name) for name, held in _stateful_attributes(run).items()}
 
 
-def _held(run: Run) -> dict[str, Any]:
+def _stateful_attributes(run: Run) -> dict[str, Any]:
     """The loss, and the schedulers and other models of callbacks that do not say themselves what their state is."""
     found: dict[str, Any] = {"the loss function": run.loss_func}
     for name, cb in by_name(run.cbs).items():
@@ -136,7 +139,7 @@ def _is_carry(value: Any) -> bool:
     return type(value) is Tensor
 
 
-def _put_attributes(module: nn.Module, attributes: State) -> None:
+def _set_attributes(module: nn.Module, attributes: State) -> None:
     for key, value in attributes.items():
         present = getattr(module, key, ())
         if isinstance(value, Tensor) and isinstance(present, Tensor):
@@ -147,16 +150,16 @@ def _put_attributes(module: nn.Module, attributes: State) -> None:
             setattr(module, key, value)
 
 
-def _light(states: State) -> State:
-    return {name: state for name, state in states.items() if sum(t.numel() for t in tensors(state)) <= LIGHT}
+def _small(states: State) -> State:
+    return {name: state for name, state in states.items() if sum(t.numel() for t in tensors(state)) <= SMALL_STATE}
 
 
-def _placed(state: State) -> State:
+def _with_devices(state: State) -> State:
     """Files are read onto the CPU, so note which tensors were not there."""
     return {"state": state, "on_device": [not t.is_cpu for t in tensors(state)]}
 
 
-def _unplaced(placed: State, run: Run) -> State:
+def _on_devices(placed: State, run: Run) -> State:
     """A copy, since the state may be put back twice, and whoever takes it may edit it in place."""
     on_device = iter(placed["on_device"])
     state = map_tensors(lambda t: t.to(run.device) if next(on_device) else t, placed["state"])

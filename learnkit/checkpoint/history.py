@@ -26,12 +26,14 @@ class History:
     path: Path
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # Marks the files of one run.
     exists: bool = False  # The checkpoint has been read or written.
-    passed: list[State] = field(default_factory=list)  # The plans of the fits that are behind us.
+    passed: list[State] = field(default_factory=list)  # The signatures of the fits that are behind us.
     ends_last: bool = False  # The checkpoint holds the end of the last of those.
-    broken: tuple[State, State] | None = None  # An interrupted fit's plan, and the model and callbacks that it left.
+    broken: tuple[State, State] | None = (
+        None  # An interrupted fit's signature, and the model and callbacks that it left.
+    )
 
-    def find(self, plan: State, resume: bool) -> State | None:
-        """The checkpoint, if it holds the fit with this plan or a later one. Raises if it has another in its place."""
+    def find(self, signature: State, resume: bool) -> State | None:
+        """The checkpoint, if it holds the fit with this signature or a later one. Raises if it holds another."""
         if not self.path.exists():
             if self.exists:  # Deleting it is a way to start afresh.
                 vars(self).update(vars(History(self.path)))
@@ -46,37 +48,38 @@ class History:
             )
         if saved["token"] != self.token:
             vars(self).update(vars(History(self.path, saved["token"], exists=True)))
-        index, plans = len(self.passed), saved["fits"]
-        if index >= len(plans):
+        index, signatures = len(self.passed), saved["fits"]
+        if index >= len(signatures):
             return None
         # A notebook cell that is run again after an interrupt starts with its first fit.
         for earlier in range(index, -1 if self.broken else index - 1, -1):
-            if not differences(plans[earlier], again := self._as_if_unbroken(plan, plans[earlier])):
-                plan.update(again)
+            if not differences(signatures[earlier], again := self._as_if_unbroken(signature, signatures[earlier])):
+                signature.update(again)
                 del self.passed[earlier:]
                 return saved
-        found = differences(plans[index], self._as_if_unbroken(plan, plans[index]))
+        found = differences(signatures[index], self._as_if_unbroken(signature, signatures[index]))
+        which = f", in its fit {index + 1}" if len(signatures) > 1 else ""
         raise CheckpointError(
-            f"{self.path} is from a different run{f', in its fit {index + 1}' * (len(plans) > 1)}: "
+            f"{self.path} is from a different run{which}: "
             f"{some(found, '; ')}. Give Checkpoint another path, or pass resume=False to "
             "overwrite it. To start from its weights, call learn.load(path) first."
         )
 
-    def _as_if_unbroken(self, plan: State, saved: State) -> State:
+    def _as_if_unbroken(self, signature: State, saved: State) -> State:
         """What an interrupted fit did to the model and the callbacks does not make a second try another run."""
         if self.broken is None:
-            return plan
-        (first, left), plan = self.broken, copy.deepcopy(plan)
+            return signature
+        (first, left), signature = self.broken, copy.deepcopy(signature)
         for part, values in left.items():
             for key, value in values.items():
-                if first[part].get(key) != value == plan[part].get(key) and key in saved[part]:
-                    plan[part][key] = saved[part][key]
-        return plan
+                if first[part].get(key) != value == signature[part].get(key) and key in saved[part]:
+                    signature[part][key] = saved[part][key]
+        return signature
 
     def end_of(self, index: int) -> Path:
         return self.path.with_name(f"{self.path.stem}.fit{index + 1}{self.path.suffix}")
 
-    def ending(self, saved: State) -> State | None:
+    def end_state(self, saved: State) -> State | None:
         """The state at the end of the present fit, which `saved` has finished. None if that file is gone."""
         index = len(self.passed)
         if index == len(saved["fits"]) - 1:
@@ -87,12 +90,12 @@ class History:
                 return state
         return None
 
-    def write(self, state: State | None, plan: State, *, finished: bool = False, aside: bool = False) -> None:
+    def write(self, state: State | None, signature: State, *, finished: bool = False, aside: bool = False) -> None:
         """`state` is None in all processes but the one that writes. `aside` leaves the checkpoint itself as it is."""
         if state is not None:
             if self.ends_last and self.path.exists():
                 self._keep(self.end_of(len(self.passed) - 1))
-            state |= {"token": self.token, "fits": [*self.passed, plan], "finished": finished}
+            state |= {"token": self.token, "fits": [*self.passed, signature], "finished": finished}
             file_format.write(self.end_of(len(self.passed)) if aside else self.path, state)
         self.ends_last, self.exists = False, self.exists or not aside
 
@@ -103,6 +106,6 @@ class History:
             except OSError:
                 shutil.copyfile(self.path, temporary)
 
-    def go_on(self, plan: State, ends_last: bool) -> None:
-        self.passed.append(plan)
+    def pass_fit(self, signature: State, ends_last: bool) -> None:
+        self.passed.append(signature)
         self.ends_last, self.broken = ends_last, None

@@ -1,4 +1,4 @@
-"""An optimizer's state by parameter name, so that it loads whatever the grouping. Call these inside `exact_weights`."""
+"""An optimizer's state by parameter name, so that it loads whatever the grouping."""
 
 import inspect
 from typing import Any
@@ -11,7 +11,9 @@ from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import plain_name
 from learnkit.checkpoint.file_format import State
 from learnkit.engine.optim import align_state
-from learnkit.precision.convert import device_of, params_of
+from learnkit.precision.by_hand import params_of
+from learnkit.precision.record import Form
+from learnkit.precision.switch import in_form
 
 # These say how a step is computed on this machine, or which parameters a group has.
 _LOCAL = {"params", "param_names", "fused", "foreach", "capturable", "differentiable", "group", "n_groups", "decays"}
@@ -21,7 +23,8 @@ def kind_of(opt: Optimizer) -> str:
     """Optimizers of one kind keep the same state."""
     name = "Adam" if type(opt) is torch.optim.AdamW else type(opt).__name__
     options = [key for key in ("amsgrad", "centered") if opt.defaults.get(key)]
-    options += ["momentum"] * bool(isinstance(opt, torch.optim.RMSprop) and opt.defaults["momentum"])
+    if isinstance(opt, torch.optim.RMSprop) and opt.defaults["momentum"]:
+        options.append("momentum")
     return f"{name} with {' and '.join(options)}" if options else name
 
 
@@ -52,7 +55,7 @@ def optimizer_state(opt: Optimizer, model: nn.Module) -> State:
     }
 
 
-def put_optimizer_state(opt: Optimizer, model: nn.Module, saved: State | None, hypers: bool) -> None:
+def load_optimizer_state(opt: Optimizer, model: nn.Module, saved: State | None, hypers: bool) -> None:
     """None clears the state. Without `hypers`, what the optimizer's constructor takes stays as the user set it."""
     names, own = names_in(opt, model), opt.state_dict()
     own["state"] = {}
@@ -71,8 +74,9 @@ def put_optimizer_state(opt: Optimizer, model: nn.Module, saved: State | None, h
             if name in saved["outside"]:
                 p.data.copy_(saved["outside"][name])
     groups = list(opt.param_groups)
-    opt.load_state_dict(own)
+    with in_form(model, Form.TRAINING):  # torch rounds the state to the weights' dtype.
+        opt.load_state_dict(own)
     for group, loaded in zip(groups, opt.param_groups, strict=True):  # Callbacks may hold the groups.
         group.update(loaded)
     opt.param_groups[:] = groups
-    align_state(opt, device_of(model))
+    align_state(opt)

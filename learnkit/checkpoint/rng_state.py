@@ -1,4 +1,4 @@
-"""All that decides the random draws of a fit: the global generators, and those that its parts hold themselves."""
+"""The RNG state of a fit: the global generators, and those that its data, model and callbacks hold."""
 
 import random
 from collections import deque
@@ -8,32 +8,30 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from learnkit._utils.torch_private import plain_name, restarting_workers
 from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.save_load import by_name
 from learnkit.engine.events import Run
-from learnkit.state.rng import global_state, set_global_state
-from learnkit.state.snapshot import MODULE_FIELDS
+from learnkit.state import rng
+from learnkit.state.modules import is_stock, own_attributes
 
-DEPTH, WIDTH = 10, 100  # A longer container holds data, not transforms.
+DEPTH, WIDTH = 10, 100  # How far the search for generators goes. A longer container holds data, not transforms.
 
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _CLOSED = (type, ModuleType, Tensor, np.ndarray, Run, random.SystemRandom)
 
 
-def chance_of(run: Run) -> State:
-    return {"global": global_state(run.device), "own": {name: _state(part) for name, part in _holders(run).items()}}
+def rng_state_of(run: Run) -> State:
+    return {"global": rng.global_state(run.device), "own": {name: _state(part) for name, part in _holders(run).items()}}
 
 
-def put_chance(run: Run, state: State) -> None:
+def set_rng_state(run: Run, state: State) -> None:
     for name, part in _holders(run).items():
         if name in state["own"]:
-            _put(part, state["own"][name])
-    set_global_state(state["global"], run.device)
+            _set_state(part, state["own"][name])
+    rng.set_global_state(state["global"], run.device)
 
 
 @contextmanager
@@ -44,18 +42,13 @@ def fresh_workers(run: Run) -> Iterator[None]:
         yield
 
 
-def own_attributes(module: nn.Module) -> dict[str, Any]:
-    """What a module keeps beside its weights, children and hooks."""
-    return {key: value for key, value in vars(module).items() if key not in MODULE_FIELDS and key != "_learnkit"}
-
-
 def _holders(run: Run) -> dict[str, Any]:
-    """Generators, and samplers and streams, which may count their epochs; each named by the way to it."""
+    """Generators, and samplers and streams, which may count their epochs; each named by its attribute path."""
     roots: dict[str, Any] = {"loss": run.loss_func}
     for role, dl in (("train", run.dls.train), ("valid", run.dls.valid)):
         roots[role] = dl and (dl.source, dl.tfms)
     for name, module in run.model.named_modules():
-        if not type(module).__module__.startswith("torch."):
+        if not is_stock(module):
             roots[f"model.{plain_name(name)}"] = own_attributes(module)
     queue = deque((name, root, 0) for name, root in (roots | by_name(run.cbs)).items())
     found, seen = {}, {id(run.model), id(run.optimizer), id(run.dls)}
@@ -64,7 +57,7 @@ def _holders(run: Run) -> dict[str, Any]:
         if id(part) in seen or isinstance(part, _CLOSED):
             continue
         seen.add(id(part))
-        if isinstance(part, (*_GENERATORS, Sampler, IterableDataset)):
+        if isinstance(part, (*rng.GENERATORS, Sampler, IterableDataset)):
             found[name] = part
         inside = part if isinstance(part, (list, tuple, dict)) else getattr(part, "__dict__", ())
         if depth < DEPTH and isinstance(inside, (list, tuple, dict)) and len(inside) <= WIDTH:
@@ -74,29 +67,13 @@ def _holders(run: Run) -> dict[str, Any]:
 
 
 def _state(part: Any) -> Any:
-    if isinstance(part, torch.Generator):
-        return part.get_state()
-    if isinstance(part, random.Random):
-        return part.getstate()
-    if isinstance(part, np.random.Generator):
-        return _listed(part.bit_generator.state)
-    if isinstance(part, np.random.RandomState):
-        return _listed(part.get_state(legacy=False))
+    if isinstance(part, rng.GENERATORS):
+        return rng.generator_state(part)
     return {key: value for key, value in getattr(part, "__dict__", {}).items() if type(value) is int}
 
 
-def _put(part: Any, state: Any) -> None:
-    if isinstance(part, (torch.Generator, np.random.RandomState)):
-        part.set_state(state)
-    elif isinstance(part, random.Random):
-        part.setstate(state)
-    elif isinstance(part, np.random.Generator):
-        part.bit_generator.state = state
+def _set_state(part: Any, state: Any) -> None:
+    if isinstance(part, rng.GENERATORS):
+        rng.set_generator_state(part, state)
     elif state:
         vars(part).update(state)
-
-
-def _listed(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _listed(value) for key, value in state.items()}
-    return state.tolist() if isinstance(state, (np.ndarray, np.generic)) else state

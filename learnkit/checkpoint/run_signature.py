@@ -1,4 +1,7 @@
-"""What a fit sets out to do, by which a checkpoint tells its own run from another."""
+"""A fit's signature: the settings and data by which a checkpoint tells its own run from another.
+
+The English labels below are stored in checkpoints as keys. To reword one takes a migration.
+"""
 
 import copy
 import inspect
@@ -17,10 +20,12 @@ from learnkit._utils.torch_private import plain_name, uncompiled
 from learnkit._utils.tree import tensors
 from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.optimizer_state import hypers_of
-from learnkit.checkpoint.rng_state import chance_of, own_attributes, put_chance
+from learnkit.checkpoint.rng_state import rng_state_of, set_rng_state
 from learnkit.checkpoint.save_load import by_name
 from learnkit.data import Loader, Normalize
 from learnkit.engine.events import Callback, Run, hooks
+from learnkit.precision import precision_of
+from learnkit.state.modules import is_stock, own_attributes
 
 SCALARS = (type(None), bool, int, float, str)
 SAMPLES = 8
@@ -34,18 +39,17 @@ _HYPERS = {
 }
 
 
-def plan_of(run: Run) -> State:
-    """For a fit to go on, its "facts" must be the same, and its "samples" nearly so. Its "settings" may change."""
+def signature_of(run: Run) -> State:
+    """For a fit to resume, its "facts" must be the same, and its "samples" nearly so. Its "settings" may change."""
     train, valid, groups = run.dls.train, run.dls.valid, hypers_of(run.opt)
-    own = [cb for cb in run.cbs if _is_ours(cb)]
-    precision = next((cb.precision for cb in own if hasattr(cb, "precision")), "fp32")
+    own = [cb for cb in run.cbs if cb.in_run_signature]
     schedules = {name: schedule for cb in own for name, schedule in getattr(cb, "schedules", {}).items()}
-    chance = chance_of(run)
+    rng_state = rng_state_of(run)
     try:
         shapes = {name: [_numbers(f(i / 16)) for i in range(17)] for name, f in schedules.items()}
         samples = {"the training data": sample_of(train), "the validation data": valid and sample_of(valid)}
     finally:
-        put_chance(run, chance)
+        set_rng_state(run, rng_state)
     hypers = {key: _once([_numbers(group.get(key)) for group in groups]) for key in run.opt.defaults}
     facts = {
         "the number of epochs": int(run.n_epochs),
@@ -56,13 +60,13 @@ def plan_of(run: Run) -> State:
         "the number of validation items": valid and valid.n_items,
         "the normalization": _statistics(run.dls.normalize),
         "the augmentation": _augmentation(train),
-        "the precision": precision,
+        "the precision": precision_of(run.model),
         "the optimizer": type(run.opt).__name__,
         **{_HYPERS[key]: hypers.pop(key, None) for key in ("lr", "weight_decay")},
         "the optimizer's": hypers,
         **{f"the schedule of {_HYPERS.get(name, name)}": shape for name, shape in shapes.items()},
     }
-    parts = parts_of(run)
+    parts = mutable_signature_of(run)
     return {"facts": facts | parts["facts"], "samples": samples, "settings": parts["settings"]}
 
 
@@ -89,8 +93,8 @@ def _describe(step: Any) -> str:
     return re.sub(r" at 0x\w+", "", repr(step)) if known else str(getattr(step, "__name__", type(step).__name__))
 
 
-def parts_of(run: Run) -> State:
-    """The part of a plan that the fit itself may change as it goes."""
+def mutable_signature_of(run: Run) -> State:
+    """The part of a signature that the fit itself may change as it goes."""
     modules = {plain_name(name): uncompiled(module) for name, module in run.model.named_modules()}
     loss = run.loss_func
     shaping = {id(cb) for event in _SHAPING for cb, _ in hooks(run.cbs, event)}
@@ -102,7 +106,7 @@ def parts_of(run: Run) -> State:
     facts["the number of frozen weights"] = sum(p.numel() for p in run.model.parameters() if not p.requires_grad)
     for name, cb in by_name(run.cbs).items():
         # A user's own callback may only log, or stop the run, and is free to come and go.
-        if id(cb) in shaping and _is_ours(cb):
+        if id(cb) in shaping and cb.in_run_signature:
             facts[f"the callback {name}"] = _options(cb)
     settings = {f"model.{name}": _settings(own_attributes(module)) for name, module in modules.items()}
     return {"facts": facts, "settings": settings | {name: _settings(vars(cb)) for name, cb in by_name(run.cbs).items()}}
@@ -118,12 +122,8 @@ def is_setting(value: Any) -> bool:
     return type(value) in SCALARS
 
 
-def _is_ours(cb: Callback) -> bool:
-    return any(kind.__module__.startswith("learnkit.callbacks.") for kind in type(cb).__mro__)
-
-
 def _layer(module: nn.Module) -> State:
-    stock = type(module).__module__.startswith("torch.nn.")
+    stock = is_stock(module)
     options = {key: value for key, value in _settings(own_attributes(module)).items() if stock and key[0] != "_"}
     return {"class": type(module).__name__, **options}
 
@@ -163,7 +163,7 @@ def _sums(t: Tensor) -> list[float]:
 
 
 def differences(then: State, now: State) -> list[str]:
-    """In words, how the plan `now` departs from the plan `then`."""
+    """In words, how the signature `now` departs from the signature `then`."""
     found = []
     for label in then["facts"] | now["facts"]:
         old, new = then["facts"].get(label), now["facts"].get(label)

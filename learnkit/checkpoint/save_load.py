@@ -1,9 +1,8 @@
 """Save and load the state of training: weights, pins, the optimizer and callbacks."""
 
-import copy
 import os
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,15 +13,15 @@ from torch.optim import Optimizer
 
 from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import plain_name
-from learnkit._utils.tree import map_tensors
 from learnkit.checkpoint import file_format
 from learnkit.checkpoint.file_format import CheckpointError, State
-from learnkit.checkpoint.optimizer_state import kind_of, optimizer_state, put_optimizer_state
-from learnkit.checkpoint.state_dicts import put_weights, some, weights_of
+from learnkit.checkpoint.optimizer_state import kind_of, load_optimizer_state, optimizer_state
+from learnkit.checkpoint.state_dicts import MismatchError, load_weights, some, weights_of
 from learnkit.engine.events import Callback
 from learnkit.engine.world import World
-from learnkit.precision import exact_weights, pins_of, precision_of, set_pins
-from learnkit.precision.convert import INPUT, LAYOUT
+from learnkit.precision import pins_of, precision_of, set_pins
+from learnkit.precision.record import INPUT, LAYOUT
+from learnkit.state.snapshot import Snapshot
 
 Name = str | os.PathLike[str]
 
@@ -65,8 +64,8 @@ def load_state(
         i = next(i for i in range(len(now)) if then[i] != now[i])
         notes.append(f"it was trained on other classes: number {i} was {then[i]!r} and is {now[i]!r} in this data")
     with all_or_nothing(path, model, opt, cbs):
-        notes += put_state(state, model, opt, strict=strict)
-        put_callback_states(state.get("callbacks", {}), cbs)
+        notes += apply_state(state, model, opt, strict=strict)
+        load_callback_states(state.get("callbacks", {}), cbs)
         if notes:
             warnings.warn(f"Loaded {path}, but {'; '.join(notes)}.", stacklevel=3)
 
@@ -77,25 +76,26 @@ def _names(vocab: Iterable[Any] | None) -> list[str] | None:
 
 def state_of(model: nn.Module, opt: Optimizer | None, cbs: Iterable[Callback]) -> State:
     """The tensors are the live ones."""
-    states = callback_states(cbs)
-    with exact_weights(model):
-        return {
-            "model": weights_of(model),
-            "precision": precision_of(model),
-            "pins": {plain_name(name): reason for name, reason in pins_of(model).items()},
-            "optimizer": None if opt is None else optimizer_state(opt, model),
-            "callbacks": states,
-        }
+    return {
+        "model": weights_of(model),
+        "precision": precision_of(model),
+        "pins": {plain_name(name): reason for name, reason in pins_of(model).items()},
+        "optimizer": None if opt is None else optimizer_state(opt, model),
+        "callbacks": callback_states(cbs),
+    }
 
 
-def put_state(
+def apply_state(
     state: State, model: nn.Module, opt: Optimizer | None, *, strict: bool = True, exactly: bool = False
 ) -> list[str]:
     """Returns what did not match. Unless it is done `exactly`, the model's own pins and hyper-parameters stay."""
-    with exact_weights(model):
-        differences = put_weights(model, state["model"], strict)
-        if opt is not None:
-            put_optimizer_state(opt, model, state.get("optimizer"), hypers=exactly)
+    try:
+        differences = load_weights(model, state["model"], strict)
+    except MismatchError as error:
+        hint = ". To load only the weights that match, pass strict=False" if error.some_fit else ""
+        raise CheckpointError(f"it is from another model: {error}{hint}") from None
+    if opt is not None:
+        load_optimizer_state(opt, model, state.get("optimizer"), hypers=exactly)
     names = {plain_name(name): name for name in (INPUT, LAYOUT, *dict(model.named_modules()))}
     pins = {names[name]: reason for name, reason in state.get("pins", {}).items() if name in names}
     set_pins(model, pins if exactly else pins_of(model) | pins)
@@ -116,7 +116,7 @@ def callback_states(cbs: Iterable[Callback]) -> dict[str, State]:
     return {name: storable(cb.state_dict(), f"{name}.state_dict()") for name, cb in by_name(cbs).items()}
 
 
-def put_callback_states(states: dict[str, State], cbs: Iterable[Callback]) -> None:
+def load_callback_states(states: dict[str, State], cbs: Iterable[Callback]) -> None:
     for name, cb in by_name(cbs).items():
         if name in states:
             cb.load_state_dict(states[name])
@@ -125,23 +125,12 @@ def put_callback_states(states: dict[str, State], cbs: Iterable[Callback]) -> No
 @contextmanager
 def all_or_nothing(path: Name, model: nn.Module, opt: Optimizer | None, cbs: Iterable[Callback]) -> Iterator[None]:
     """Undo a load that fails, and name the file in its error."""
-    before = map_tensors(lambda t: t.to("cpu", copy=True), state_of(model, None, ()))
-    attributes = [
-        (vars(cb), {key: copy.copy(v) if type(v) in (list, dict) else v for key, v in vars(cb).items()}) for cb in cbs
-    ]
-    groups = [] if opt is None else [(group, dict(group)) for group in opt.param_groups]
-    moments = {} if opt is None else dict(opt.state)
+    # Loading replaces the tensors of optimizers and callbacks, so only the model's need a copy.
+    before = Snapshot(on_host=True).add_model(model).add_object([opt, *cbs], values=False)
     try:
-        yield
-    except BaseException as error:
-        put_state(before, model, None, exactly=True)
-        for table, content in (*attributes, *groups):
-            table.clear()
-            table.update(content)
-        if opt is not None:
-            opt.state, opt.param_groups = defaultdict(dict, moments), [group for group, _ in groups]
-        if not isinstance(error, Exception):
-            raise
+        with before.restored_on_error():
+            yield
+    except Exception as error:
         reason = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
         cause = None if isinstance(error, CheckpointError) else error
         raise CheckpointError(f"Cannot load {path}: {reason.rstrip('.')}. The learner is unchanged.") from cause
@@ -166,8 +155,8 @@ def find(name: Name, folder: Path) -> Path:
 
 
 @contextmanager
-def together(world: World) -> Iterator[None]:
-    """The processes leave the block together, and an error in one is an error in all."""
+def on_all_ranks(world: World) -> Iterator[None]:
+    """The processes leave the block on_all_ranks, and an error in one is an error in all."""
     try:
         yield
     except Exception as error:
@@ -176,17 +165,3 @@ def together(world: World) -> Iterator[None]:
     for rank, failure in enumerate(world.gather(None)):
         if failure is not None:
             raise CheckpointError(f"In process {rank}: {failure}")
-
-
-def save(
-    name: Name,
-    folder: Path,
-    world: World,
-    model: nn.Module,
-    opt: Optimizer | None,
-    cbs: Iterable[Callback],
-    vocab: Iterable[Any] | None = None,
-) -> Path:
-    """`save_state` under a name, by the first process alone."""
-    path = file_for(name, folder)
-    return world.once(f"save {name}", lambda: save_state(path, model, opt, cbs, vocab=vocab))

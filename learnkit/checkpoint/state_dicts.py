@@ -1,14 +1,22 @@
-"""A model's weights under plain names, whichever of its parts are compiled. Call these inside `exact_weights`."""
+"""Take a model's weights, and load them or explain why not. Names are plain, whichever parts are compiled."""
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import module_versions, plain_name, set_module_versions
-from learnkit.checkpoint.file_format import CheckpointError
+
+
+class MismatchError(ValueError):
+    """Weights do not fit a model. The message says how, for the caller to put into a sentence of its own."""
+
+    def __init__(self, differences: Sequence[str], some_fit: bool = False) -> None:
+        super().__init__("; ".join(differences))
+        self.some_fit = some_fit
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
@@ -18,9 +26,27 @@ def weights_of(model: nn.Module) -> dict[str, Any]:
     return weights
 
 
-def put_weights(model: nn.Module, saved: Mapping[str, Any], strict: bool) -> list[str]:
+def load_weights(model: nn.Module, saved: Mapping[str, Any], strict: bool = True) -> list[str]:
     """Copy `saved` into the model, and return what did not match. After an error the model is partly loaded."""
     own = model.state_dict(keep_vars=True)
+    weights = _under_own_names(own, saved)
+    misfits = {key: text for key, t in own.items() if key in weights and (text := _misfit(key, t, weights[key]))}
+    for key in misfits:
+        del weights[key]
+    _tie(own, weights)
+    found = model.load_state_dict(weights, strict=False)
+    differences = [some(list(misfits.values()), "; ")] if misfits else []
+    if missing := [plain_name(key) for key in found.missing_keys if key not in misfits]:
+        differences.append(f"the file lacks {some(missing)}")
+    if found.unexpected_keys:
+        differences.append(f"the model lacks {some(found.unexpected_keys)}")
+    some_fit = len(found.missing_keys) < len(own)
+    if differences and (strict or not some_fit):
+        raise MismatchError(differences, some_fit)
+    return differences
+
+
+def _under_own_names(own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
     own_key = {plain_name(key): key for key in own}
     # DistributedDataParallel puts "module." before every name.
     wrapped = all(key.startswith("module.") and plain_name(key) not in own_key for key in saved)
@@ -29,30 +55,27 @@ def put_weights(model: nn.Module, saved: Mapping[str, Any], strict: bool) -> lis
         return plain_name(name.removeprefix("module").removeprefix(".") if wrapped else name)
 
     weights = OrderedDict((own_key.get(plain(key), plain(key)), value) for key, value in saved.items())
+    for key, t in own.items():  # Sparse tensors may be saved in another sparse layout.
+        if _is_sparse(t) and _is_sparse(weights.get(key)):
+            weights[key] = weights[key].to_sparse(layout=t.layout)
     versions = {plain(name): version for name, version in module_versions(saved).items()}
     set_module_versions(weights, {name: versions.get(plain_name(name), v) for name, v in module_versions(own).items()})
-    misfits = _take_out_misfits(own, weights)
-    _tie(own, weights)
-    found = model.load_state_dict(weights, strict=False)
-    missing = [plain_name(key) for key in found.missing_keys if key not in misfits]
-    differences = [some(list(misfits.values()), "; ")] * bool(misfits)
-    differences += [f"the file lacks {some(missing)}"] * bool(missing)
-    differences += [f"the model lacks {some(found.unexpected_keys)}"] * bool(found.unexpected_keys)
-    if differences and (strict or len(found.missing_keys) == len(own)):
-        hint = ". To load only the weights that match, pass strict=False" * (len(found.missing_keys) < len(own))
-        raise CheckpointError(f"it is from another model: {'; '.join(differences)}{hint}")
-    return differences
+    return weights
 
 
-def _take_out_misfits(own: Mapping[str, Any], weights: dict[str, Any]) -> dict[str, str]:
-    """Buffers are left to torch, since some modules resize theirs as they load."""
-    misfits = {}
-    for key, p in own.items():
-        sized = isinstance(p, nn.Parameter) and not nn.parameter.is_lazy(p) and isinstance(weights.get(key), Tensor)
-        if sized and (shape := weights[key].shape) != p.shape:
-            misfits[key] = f"{plain_name(key)} is {tuple(shape)} in the file and {tuple(p.shape)} in the model"
-            del weights[key]
-    return misfits
+def _misfit(key: str, own: Any, saved: Any) -> str | None:
+    """The shapes of buffers are left to torch, since some modules resize theirs as they load."""
+    if not isinstance(own, Tensor) or key.endswith("_extra_state"):
+        return None
+    if not isinstance(saved, Tensor) or (_is_sparse(own), own.is_complex()) != (_is_sparse(saved), saved.is_complex()):
+        return f"{plain_name(key)} is of another kind in the file than in the model, where it is {own.dtype}"
+    if isinstance(own, nn.Parameter) and not nn.parameter.is_lazy(own) and saved.shape != own.shape:
+        return f"{plain_name(key)} is {tuple(saved.shape)} in the file and {tuple(own.shape)} in the model"
+    return None
+
+
+def _is_sparse(t: Any) -> bool:
+    return isinstance(t, Tensor) and not nn.parameter.is_lazy(t) and t.layout != torch.strided
 
 
 def _tie(own: Mapping[str, Any], weights: dict[str, Any]) -> None:
@@ -62,9 +85,9 @@ def _tie(own: Mapping[str, Any], weights: dict[str, Any]) -> None:
         if isinstance(p, nn.Parameter) and isinstance(weights.get(key), Tensor):
             other = first.setdefault(id(p), key)
             if other != key and not weights[key].float().allclose(weights[other].float(), 0, 0, equal_nan=True):
-                raise CheckpointError(f"{other} and {key} are tied in the model, but differ in the file")
+                raise MismatchError([f"{other} and {key} are tied in the model, but differ in the file"])
     weights.update({key: weights[first[id(p)]] for key, p in own.items() if id(p) in first})
 
 
 def some(names: Sequence[str], between: str = ", ") -> str:
-    return between.join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return between.join(name[:200] for name in names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

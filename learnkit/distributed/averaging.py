@@ -1,9 +1,9 @@
-"""Average the gradients over the processes.
+"""Average the gradients over the ranks.
 
 DistributedDataParallel does it during the backward pass, when that pass is the whole of a step and reaches the same
-parameters everywhere. It wraps those parameters rather than the model, and is called with the loss. So the forward
-pass talks to no one, and up to the backward pass a process is free to cancel, to fail or to change its pins.
-Any other step all-reduces the fp32 sums, once.
+parameters everywhere. It wraps those parameters rather than the model, and is called with the loss. The forward pass
+therefore runs no collectives, and up to the backward pass a rank is free to cancel, to fail or to change its pins.
+Any other step all-reduces the summed gradients, once.
 """
 
 from collections import defaultdict
@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from learnkit._utils.collectives import Group
+from learnkit._utils.torch_private import is_reentrant_checkpoint
 from learnkit.engine.events import Run
-from learnkit.precision.convert import pairs_of, params_of
+from learnkit.precision.by_hand import params_of
+from learnkit.precision.gradients import graph_nodes
 
 BUCKET = 2**23  # Elements in one all-reduce or broadcast.
 
@@ -27,19 +29,10 @@ Leaves = dict[Any, Tensor]
 
 def leaves_of(loss: Tensor) -> Leaves | None:
     """None if the graph does not show them all."""
-    leaves: Leaves = {}
-    seen, nodes = {None, loss.grad_fn}, [loss.grad_fn] if loss.grad_fn else []
-    for node in nodes:
-        if edges := node.next_functions:
-            if type(node).__name__ == "CheckpointFunctionBackward":  # Reentrant: it makes its graph as it runs.
-                return None
-            for child, _ in edges:
-                if child not in seen:
-                    seen.add(child)
-                    nodes.append(child)  # type: ignore[arg-type]
-        elif isinstance(variable := getattr(node, "variable", None), nn.Parameter):
-            leaves[node] = variable
-    return leaves
+    nodes = list(graph_nodes(loss))
+    if any(map(is_reentrant_checkpoint, nodes)):
+        return None
+    return {node: node.variable for node in nodes if isinstance(getattr(node, "variable", None), nn.Parameter)}
 
 
 class _Parameters(nn.ParameterList):
@@ -61,7 +54,6 @@ class Averager:
         """Make the wrapper anew, if every process has reached the same parameters in the same dtypes."""
         model, trained = self.run.model, params_of(self.run.opt)
         known = set(trained)
-        known |= {pair.half for pair in pairs_of(model) if pair.master in known}
         places = {p: i for i, p in enumerate(dict.fromkeys((*model.parameters(), *trained))) if p in known}
         params = sorted((p for p in leaves.values() if p in places), key=places.__getitem__)
         layouts = self.group.gather([(places[p], p.dtype, p.stride()) for p in params])
@@ -96,8 +88,6 @@ class Averager:
         for p, kind in zip(params, map(set, zip(*kinds, strict=True)), strict=True):
             if kind == {0}:
                 continue
-            if p.grad is None and p.device != self.run.device:  # A master that was waiting in host memory.
-                p.data = p.data.to(self.run.device)
             if 1 not in kind:  # NCCL has no sparse all-reduce.
                 first, *rest = (grad for grad in self.group.gather(p.grad) if grad is not None)
                 p.grad = (sum(rest, first) / self.group.size).coalesce().to(p.device)

@@ -1,8 +1,6 @@
 """BatchNorm over the rows of all processes."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 
 from torch import nn
 
@@ -24,15 +22,3 @@ def synchronize(model: nn.Module) -> None:
     converted = {norm: convert(norm).train(norm.training) for norm in norms.values()}  # type: ignore[no-untyped-call]
     for name, norm in norms.items():
         model.set_submodule(name, converted[norm])
-
-
-@contextmanager
-def on_own_rows(model: nn.Module) -> Iterator[None]:
-    """Inside, a `SyncBatchNorm` that is training normalizes by this process's rows, and talks to no other."""
-    with ExitStack() as stack:
-        for norm in model.modules():
-            if isinstance(norm, nn.SyncBatchNorm) and norm.training:
-                for name, value in (("training", False), ("running_mean", None), ("running_var", None)):
-                    stack.callback(setattr, norm, name, getattr(norm, name))
-                    setattr(norm, name, value)
-        yield

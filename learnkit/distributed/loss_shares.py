@@ -19,7 +19,7 @@ class Shares:
         self.run, self.on_host = run, on_host  # Reading a number from a GPU would make the host wait for it.
         self.loss_func = run.loss_func  # Callbacks may wrap it for a batch.
         self.sums = option_of(run.loss_func, "reduction") == "sum"
-        self.weighs = not any(getattr(cb, "weighs_batches", False) for cb in run.cbs)
+        self.weighs = not any(cb.weighs_batches for cb in run.cbs)
 
     def offer(self) -> list[float]:
         run = self.run

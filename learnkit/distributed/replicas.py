@@ -1,24 +1,24 @@
-"""Give every process the first one's weights, buffers and optimizer state, and random numbers of its own."""
+"""Give every rank the first one's weights, buffers and optimizer state, and RNG streams of its own."""
 
-import random
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from learnkit._utils.collectives import Group
 from learnkit._utils.torch_private import own_buffers, plain_name, unsaved_buffers
-from learnkit._utils.tree import tensors
-from learnkit.distributed.averaging import flattened
+from learnkit._utils.tree import HALVES, tensors
+from learnkit.distributed.averaging import BUCKET, flattened
 from learnkit.engine.events import Run
 from learnkit.engine.optim import align_state
-from learnkit.precision.convert import exact_weights, masters, params_of, precision_of
-from learnkit.state.rng import draw_seed, global_state, mix, set_global_state
+from learnkit.precision import masters, precision_of
+from learnkit.precision.by_hand import params_of
+from learnkit.state import rng
+from learnkit.state.checksum import checksum
 
 Place = tuple[nn.Module, str]
 
@@ -39,10 +39,20 @@ def check_alike(run: Run, group: Group) -> None:
             )
 
 
+@torch.inference_mode(False)
 def share_weights(run: Run) -> None:
-    with exact_weights(run.model):
-        params = [*run.model.parameters(), *(params_of(run.opt) if run.fitting else ())]
-        _broadcast(dict.fromkeys(p for p in params if not nn.parameter.is_lazy(p)), run.device)
+    """Half weights travel as fp32, a bucket at a time: a rank may have a master where another has none."""
+    params = dict.fromkeys([*run.model.parameters(), *(params_of(run.opt) if run.fitting else ())])
+    left = [p for p in params if not nn.parameter.is_lazy(p)][::-1]
+    while left:
+        bucket, size = {}, 0
+        while left and size < BUCKET:
+            values = masters.exact_values(p := left.pop())
+            bucket[p], size = values.float() if values.dtype in HALVES else values, size + p.numel()
+        _broadcast(bucket.values(), run.device)
+        for p, values in bucket.items():
+            if p.dtype in HALVES and run.world.rank:
+                masters.assign(p, values)
 
 
 def share_optimizer(run: Run, group: Group) -> None:
@@ -51,11 +61,20 @@ def share_optimizer(run: Run, group: Group) -> None:
         state = group.first(run.opt.state_dict())
         if group.rank:
             run.opt.load_state_dict(state)
-            align_state(run.opt, run.device)
+            align_state(run.opt)
 
 
 def mend_drift(run: Run, group: Group) -> None:
-    if len(set(group.gather(_checksum(masters(run.model))))) > 1:
+    if (
+        len(
+            set(
+                group.gather(
+                    _checksum(p for p in run.model.parameters() if p.requires_grad or not masters.arrived_half(p))
+                )
+            )
+        )
+        > 1
+    ):
         if group.rank == 0:
             warnings.warn(
                 "The processes' weights had drifted apart, and all now have the first one's. Look for a learning rate "
@@ -97,32 +116,24 @@ def _broadcast(found: Iterable[Tensor], device: torch.device) -> None:
 
 
 def _checksum(found: Iterable[Tensor]) -> int:
-    dense = (t.detach().contiguous().view(-1) for t in found if t.layout == torch.strided and t.numel())
-    sums = [t.view(torch.uint8 if t.itemsize % 4 else torch.int32).sum() for t in dense]
-    return hash(tuple(int(total) for total in sums))
+    return hash(tuple(checksum(t) for t in found if t.layout == torch.strided))
 
 
 @contextmanager
-def own_chances(device: torch.device, group: Group) -> Iterator[None]:
+def rng_for_each_rank(device: torch.device, group: Group) -> Iterator[None]:
     """Inside, each process has its own dropout and augmentation. The first draws what it would have drawn alone.
 
     Generators that were alike before are alike afterwards, so that a seeded script goes on to make the same data.
     """
-    before = global_state(device)
+    before = rng.global_state(device)
     first = group.first(before)
     alike = [kind for kind in before if _same(before[kind], first[kind])]
     if group.rank:
-        seed = mix(draw_seed(), group.rank)
-        torch.default_generator.manual_seed(mix(seed, 0))
-        random.seed(mix(seed, 1))
-        np.random.seed(mix(seed, 2))
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(mix(seed, 3))
+        rng.seed_globals(rng.mix(rng.draw_seed(), group.rank), device)
     yield
-    after = global_state(device)
+    after = rng.global_state(device)
     first = group.first(after)
-    set_global_state(after | {kind: first[kind] for kind in alike}, device)
+    rng.set_global_state(after | {kind: first[kind] for kind in alike}, device)
 
 
 def _same(a: Any, b: Any) -> bool:

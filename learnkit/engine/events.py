@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -14,45 +14,12 @@ from torch.optim import Optimizer
 
 from learnkit._utils.storable import is_storable
 from learnkit.data import DataLoaders, Loader
-from learnkit.engine.model_call import ModelCall
 from learnkit.engine.world import World
-from learnkit.precision.convert import params_of
+from learnkit.precision.by_hand import params_of
+from learnkit.precision.policy import HalfSettings
 
-
-class Signal(Exception):
-    """Raised by a callback to steer the loop."""
-
-
-class CancelBackwardException(Signal):
-    """Skip this batch's backward pass."""
-
-
-class CancelStepException(Signal):
-    """Skip the optimizer's step, and clear the gradients."""
-
-
-class CancelBatchException(Signal):
-    """Go on at `after_batch`. Gradients stay, and add up with the next batch's."""
-
-
-class CancelTrainException(Signal):
-    """Go on at `after_train`."""
-
-
-class CancelValidException(Signal):
-    """Go on at `after_validate`."""
-
-
-class CancelEpochException(Signal):
-    """Go on at `score_epoch`."""
-
-
-class CancelFitException(Signal):
-    """Go on at `after_fit`."""
-
-
-class RetryBatchException(Signal):
-    """Run the batch again from `around_batch`."""
+ReadBatches = Callable[[], Iterator[Any]]
+"""Starts reading the batches of `run.dl`, from `run.iter` on."""
 
 
 @dataclass(eq=False, repr=False)
@@ -60,8 +27,6 @@ class Run:
     """The state of one call of the Learner. Callbacks may read all of it, and write what their event produces."""
 
     model: nn.Module
-    net: Callable[..., Any]  # What the loop calls: the model, or a compiled wrapper of it.
-    call: ModelCall
     dls: DataLoaders
     cbs: list["Callback"]
     device: torch.device
@@ -70,12 +35,10 @@ class Run:
     path: Path = Path()
     world: World = field(default_factory=World)
     ignore_index: int | None = None
-    modules: list[nn.Module] = field(default_factory=list)  # The model's, as the run began.
     fitting: bool = False  # False in `validate`, `get_preds`, `predict` and `show_results`.
     trial: bool = False  # A fit that will be undone, such as `lr_find`. Nothing of it should be kept.
     resumed: bool = False  # The fit goes on from a checkpoint. Callbacks get their state after `before_fit`.
-    second_stage: bool = False  # Of `fine_tune`, whose first has just ended.
-    guests: list["Callback"] = field(default_factory=list)  # Those of `cbs` that were passed for this call only.
+    second_stage: bool = False  # The second fit of `fine_tune`, which goes on from the first.
 
     n_epochs: int = 0
     epoch: int = 0
@@ -85,11 +48,9 @@ class Run:
     names: list[str] = field(default_factory=list)  # The keys that `record` will have.
     record: dict[str, float] = field(default_factory=dict)  # The epoch's scores, from `after_epoch` on.
     stop: bool = False  # Set it to end the fit once this epoch is done.
-    lr_filters: list[Callable[[float], float]] = field(default_factory=list)  # A schedule's rates go through these.
 
     training: bool = False
     dl: Loader = field(init=False)
-    read: Callable[["Run"], Iterator[Any]] = lambda run: run.dl.exact(run.iter)
     n_iter: int | None = None
     iter: int = 0
 
@@ -132,6 +93,19 @@ class Callback:
     An `around_*` event is a generator or a context manager: set up, `yield`, and undo it in a `finally`.
     No order among callbacks is promised. What one event produces is for later events to read.
     """
+
+    # What the loop must know of a callback. The first two are promises about the events, so a subclass that defines
+    # an event of its own does not inherit them.
+    in_lockstep: ClassVar[bool] = False
+    """Within a training batch it cancels, or sets `run.stop`, on all ranks or on none. That saves them a barrier."""
+    training_only: ClassVar[bool] = False
+    """It changes no batch and no prediction outside training, so an export does not lack it."""
+    in_run_signature: ClassVar[bool] = False
+    """If it acts on batches or steps, a checkpoint resumes only with it, and with the same options."""
+    weighs_batches: ClassVar[bool] = False
+    """It gives each batch its share of the step through `run.loss_weight`, across ranks too."""
+    half_settings: HalfSettings | None = None
+    """The precision that the model is to have while this callback is on."""
 
     def around_fit(self, run: Run) -> Any:
         """Outside every other event of a fit. `CancelFitException` before the `yield` skips them all."""
@@ -202,6 +176,17 @@ class Callback:
     def after_fit(self, run: Run) -> None:
         """Not reached after an error; clean up in `around_run`."""
 
+    def wrap_batch_reader(self, run: Run, read: ReadBatches) -> Iterator[Any]:
+        """The batches of a phase. Code between two of them runs outside every batch event of every callback."""
+        return read()
+
+    def filter_scheduled_lr(self, lr: float) -> float:
+        """The rate to use where a schedule asks for `lr`."""
+        return lr
+
+    def leave_learner(self, run: Run) -> None:
+        """At the end of a fit to which the callback was passed for that call only."""
+
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint keeps: by default, each public attribute made of numbers, text, tensors and arrays."""
         return {name: value for name, value in vars(self).items() if name[0] != "_" and is_storable(value)}
@@ -214,9 +199,13 @@ class Callback:
         for name, member in vars(cls).items():
             if inspect.isfunction(member):
                 _check_hook(cls.__name__, name, member)
+        if vars(cls).keys() & EVENTS:
+            cls.in_lockstep = vars(cls).get("in_lockstep", False)
+            cls.training_only = vars(cls).get("training_only", False)
 
 
-EVENTS = tuple(name for name in vars(Callback) if name[0] != "_" and not name.endswith("state_dict"))
+_METHODS = tuple(name for name, member in vars(Callback).items() if inspect.isfunction(member))
+EVENTS = _METHODS[: _METHODS.index("after_fit") + 1]
 
 
 Callbacks = Callback | type[Callback] | Iterable[Callback | type[Callback]] | None
@@ -244,6 +233,11 @@ def hook_table(cbs: list[Callback]) -> dict[str, list[Hook]]:
 
 def hooks(cbs: list[Callback], event: str) -> list[Hook]:
     return hook_table(cbs)[event]
+
+
+def half_settings(cbs: Iterable[Callback]) -> HalfSettings | None:
+    """Those of the last callback that has any."""
+    return next((cb.half_settings for cb in reversed(list(cbs)) if cb.half_settings is not None), None)
 
 
 def _check_hook(owner: str, name: str, function: Callable[..., Any]) -> None:

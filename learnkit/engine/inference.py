@@ -12,9 +12,8 @@ from torch import Tensor
 from learnkit._utils.tree import count_rows, map_tensors
 from learnkit.data import Loader, Target, split_batch
 from learnkit.display.results import results_figure
-from learnkit.distributed.data_parallel import loop_for
-from learnkit.engine.events import Callback, Run
-from learnkit.engine.loss_call import takes_scores
+from learnkit.engine.events import Callback, ReadBatches, Run
+from learnkit.engine.loop import Loop
 from learnkit.metrics import main_output
 
 if TYPE_CHECKING:
@@ -32,13 +31,13 @@ class EachBatch(Callback):
             self.f(run)
 
 
-def each_batch(run: Run, dl: Loader, f: Callable[[Run], None]) -> None:
-    """Predict this process's part of `dl`, in item order, and call `f(run)` with each batch."""
-    run.cbs.append(EachBatch(f))
-    loop_for(run).infer(run.world.shard(dl.ordered(), training=False))
+def each_batch(loop: Loop, dl: Loader, f: Callable[[Run], None], read: ReadBatches | None = None) -> None:
+    """Predict this rank's part of `dl`, in item order, and call `f(run)` with each batch."""
+    loop.run.cbs.append(EachBatch(f))
+    loop.infer(loop.run.world.shard(dl.ordered(), training=False), read)
 
 
-def get_preds(run: Run, dl: Loader, activate: Callable[[Any], Any]) -> tuple[Any, Any]:
+def get_preds(loop: Loop, dl: Loader, activate: Callable[[Any], Any]) -> tuple[Any, Any]:
     own: list[tuple[int, int, Any, Any]] = []
 
     def keep(run: Run) -> None:
@@ -47,8 +46,8 @@ def get_preds(run: Run, dl: Loader, activate: Callable[[Any], Any]) -> tuple[Any
         pred, y = map_tensors(lambda t: t.detach().to("cpu", copy=True), found)
         own.append((run.iter, _items(run.xb), pred, y))
 
-    each_batch(run, dl, keep)
-    batches = sorted((batch for rank in run.world.gather(own) for batch in rank), key=lambda batch: batch[0])
+    each_batch(loop, dl, keep)
+    batches = sorted((batch for rank in loop.run.world.gather(own) for batch in rank), key=lambda batch: batch[0])
     if not batches:
         raise ValueError("A callback cancelled every batch, so there are no predictions.")
     _, sizes, preds, targets = map(list, zip(*batches, strict=True))
@@ -59,11 +58,6 @@ def _items(xb: tuple[Any, ...]) -> int:
     """A detector's batch is a list of images."""
     images = xb[0] if xb and isinstance(xb[0], (list, tuple)) else ()
     return len(images) if images and all(getattr(x, "ndim", 0) == 3 for x in images) else count_rows(xb)
-
-
-def activation(target: Target, loss_func: Any) -> Callable[[Any], Any]:
-    """A loss of the user's own gets the model's output whole, and so does the user."""
-    return lambda pred: target.activate(main_output(pred) if takes_scores(loss_func) else pred, loss_func)
 
 
 def concatenate(batches: list[Any], sizes: list[int]) -> Any:
@@ -97,28 +91,28 @@ def _holds_items(batches: list[Any], sizes: list[int]) -> bool:
     return list(map(len, batches)) == sizes and not outputs and (isinstance(batches[0], list) or strings)
 
 
-def probabilities(run: Run, batch: Any, labelled: bool, target: Target, loss_func: Any) -> Tensor:
-    """The activated scores for one exact batch, on the CPU. Every process works on its own."""
+def probabilities(loop: Loop, batch: Any, labelled: bool, target: Target) -> Tensor:
+    """The activated scores for one exact batch, on the CPU."""
     found: list[Tensor] = []
-    run.cbs.append(EachBatch(lambda run: found.append(main_output(run.pred))))
-    run.read = lambda run: iter([batch])
-    loop_for(run).infer(Loader([batch], labelled=labelled))
+    loop.run.cbs.append(EachBatch(lambda run: found.append(main_output(run.pred))))
+    loop.infer(Loader([batch], labelled=labelled), read=lambda: iter([batch]))
     if not found:
         raise ValueError("A callback cancelled the batch, so there is no prediction.")
-    return _with_rows(target.activate(found[0], loss_func)).cpu()
+    return _with_rows(target.activate(found[0], loop.objective.known_loss)).cpu()
 
 
 def _with_rows(t: Tensor) -> Tensor:
     return t if t.ndim else t[None]
 
 
-def predict(run: Run, item: Any, target: Target, loss_func: Any) -> tuple[Any, Any, Tensor]:
-    probs = probabilities(run, run.dls.item_batch(item), False, target, loss_func)
+def predict(loop: Loop, item: Any) -> tuple[Any, Any, Tensor]:
+    target = loop.objective.target
+    probs = probabilities(loop, loop.run.dls.item_batch(item), False, target)
     probs = probs[0] if len(probs) == 1 else probs  # A model that calls squeeze() drops the batch axis itself.
     return *target.decode(probs), probs
 
 
-def show_results(run: Run, dl: Loader, max_n: int, target: Target, loss_func: Any) -> Figure:
-    batch = dl.showcase(max_n)
+def show_results(loop: Loop, dl: Loader, max_n: int) -> Figure:
+    target, batch = loop.objective.target, dl.showcase(max_n)
     xb, y = split_batch(map_tensors(Tensor.clone, batch), dl.labelled)  # The model may write to its input.
-    return results_figure(run.dls, target, xb, y, probabilities(run, batch, dl.labelled, target, loss_func))
+    return results_figure(loop.run.dls, target, xb, y, probabilities(loop, batch, dl.labelled, target))

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from learnkit.precision.convert import NORMS, exact_weights, params_of
+from learnkit._utils.tree import HALVES
+from learnkit.precision.by_hand import params_of
+from learnkit.precision.record import Form
+from learnkit.precision.switch import NORMS, in_form
 
 Splitter = Callable[[nn.Module], Iterable[Any]]
 OptFunc = Callable[..., Optimizer]
@@ -16,14 +19,13 @@ PerGroup = float | slice | Sequence[float]
 
 
 def split(model: nn.Module, splitter: Splitter | None) -> list[list[nn.Parameter]]:
-    """The fp32 parameters in groups, from the input to the head. Any that the splitter leaves out join the last."""
-    with exact_weights(model):
-        left = dict.fromkeys(model.parameters())
-        groups = []
-        for part in [model] if splitter is None else splitter(model):
-            groups.append([p for p in dict.fromkeys(_parameters(part)) if p in left])
-            for p in groups[-1]:
-                del left[p]
+    """The parameters in groups, from the input to the head. Any that the splitter leaves out join the last."""
+    left = dict.fromkeys(model.parameters())
+    groups = []
+    for part in [model] if splitter is None else splitter(model):
+        groups.append([p for p in dict.fromkeys(_parameters(part)) if p in left])
+        for p in groups[-1]:
+            del left[p]
     if not groups:
         raise ValueError("The splitter returned no groups. Return a list such as [model.body, model.head].")
     groups[-1] += left
@@ -41,14 +43,13 @@ def _parameters(part: Any) -> list[nn.Parameter]:
 
 
 def freeze_to(model: nn.Module, splitter: Splitter | None, n: int, train_norms: bool) -> None:
-    with exact_weights(model):
-        groups = split(model, splitter)
-        if not -len(groups) <= n <= len(groups):
-            raise ValueError(f"Cannot freeze to group {n}: the model has {len(groups)}. Pass splitter= for more.")
-        norms = {p for m in model.modules() if train_norms and isinstance(m, NORMS) for p in m.parameters()}
-        frozen = {p for group in groups[:n] for p in group} - norms
-        for p in model.parameters():
-            p.requires_grad_(p not in frozen and (p.is_floating_point() or p.is_complex()))
+    groups = split(model, splitter)
+    if not -len(groups) <= n <= len(groups):
+        raise ValueError(f"Cannot freeze to group {n}: the model has {len(groups)}. Pass splitter= for more.")
+    norms = {p for m in model.modules() if train_norms and isinstance(m, NORMS) for p in m.parameters()}
+    frozen = {p for group in groups[:n] for p in group} - norms
+    for p in model.parameters():
+        p.requires_grad_(p not in frozen and (p.is_floating_point() or p.is_complex()))
 
 
 def default_optimizer(groups: list[dict[str, Any]], lr: float) -> Optimizer:
@@ -66,8 +67,8 @@ def default_optimizer(groups: list[dict[str, Any]], lr: float) -> Optimizer:
 def build(
     model: nn.Module, splitter: Splitter | None, opt_func: OptFunc, lr: float, old: Optimizer | None
 ) -> Optimizer:
-    """An optimizer over the masters, which takes over what `old` knew of them."""
-    with exact_weights(model):
+    """An optimizer that takes over `old`'s state. It meets fp32 weights, as some make their state at once."""
+    with in_form(model, Form.TRAINING):
         groups = split(model, splitter)
         parts = [{"params": params, "group": i, "n_groups": len(groups)} for i, params in enumerate(groups) if params]
         if not parts:
@@ -90,23 +91,20 @@ def _densify(opt: Optimizer, *call: Any) -> None:
             p.grad = p.grad.to_dense()
 
 
-def align_state(opt: Optimizer, device: torch.device) -> None:
+def align_state(opt: Optimizer) -> None:
     """Have the state follow weights that were moved or laid out anew. Fused optimizers would ignore its strides."""
     for group in opt.param_groups:
         for p in group["params"]:
-            state = opt.state.get(p, {})
-            place = device if p.is_cpu else p.device  # A master may be waiting in host memory.
+            state, dtype = opt.state.get(p, {}), torch.float32 if p.dtype in HALVES else p.dtype
             for key, value in state.items():
                 if not isinstance(value, Tensor) or value.layout != torch.strided:
                     continue
                 if key == "step":
-                    state[key] = value.to(place) if group.get("fused") or group.get("capturable") else value
-                elif value.shape == p.shape and (value.stride(), value.device, value.dtype) != (
-                    p.stride(),
-                    place,
-                    p.dtype,
-                ):
-                    state[key] = torch.empty_like(p, device=place).copy_(value)
+                    state[key] = value.to(p.device) if group.get("fused") or group.get("capturable") else value
+                elif value.shape == p.shape:
+                    own = dtype if value.is_floating_point() else value.dtype  # 8-bit optimizers keep integers.
+                    if (value.stride(), value.device, value.dtype) != (p.stride(), p.device, own):
+                        state[key] = torch.empty_like(p, dtype=own).copy_(value)
 
 
 def per_group(opt: Optimizer, value: PerGroup, name: str = "lr") -> list[float]:

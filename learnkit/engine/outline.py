@@ -43,5 +43,11 @@ around_fit
 def outline(cbs: list[Callback]) -> str:
     lines = LOOP.splitlines()
     width = max(map(len, lines)) + 2
-    acting = [", ".join(type(cb).__name__ for cb, _ in hooks(cbs, line.strip())) for line in lines]
+    acting = [", ".join(type(cb).__name__ for cb in _acting(cbs, line.strip())) for line in lines]
     return "\n".join((line.ljust(width) + names).rstrip() for line, names in zip(lines, acting, strict=True))
+
+
+def _acting(cbs: list[Callback], event: str) -> list[Callback]:
+    """The precision policy works just inside these two scopes, and shows as the callback that set it."""
+    policies = [cb for cb in cbs if cb.half_settings and event in ("around_batch", "around_forward")]
+    return [cb for cb, _ in hooks(cbs, event)] + policies[-1:]

@@ -1,4 +1,4 @@
-"""What a learner needs to predict, as one safetensors or ONNX file. `learnkit.export.load` reads the former back."""
+"""What a learner needs to predict, as one safetensors or ONNX file."""
 
 from learnkit.export.container import ExportError
 

@@ -1,6 +1,8 @@
-"""Rebuild the models and the preprocessing that `learnkit.vision` made, from JSON."""
+"""The one table through which an export reaches the applications that build on the Learner, such as vision."""
 
+import sys
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
@@ -10,27 +12,42 @@ from torch.overrides import TorchFunctionMode
 
 from learnkit.state.rng import forked
 
+MODULES = dict.fromkeys(("classifier", "unet", "image"), "learnkit.vision.application")
+"""For each `kind` of model recipe or of preprocessing in a file, the module whose `APPLICATION` rebuilds it.
+
+Each is an extra, and is imported only for a file that needs it.
+"""
+
 # An encoder may be built up to three times to find the sizes it takes, each time with a head that is then dropped.
 _TRIES, _DROPPED_VALUES = 4, 2**27
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 
 
-def vision() -> Any:
-    """That package is an extra, and builds on the Learner, so only exports that need it import it."""
-    return import_module("learnkit.vision")
+@dataclass
+class Application:
+    classes: tuple[type, ...]  # The models, each with a `recipe`, and the preprocessing, with a `to_json`.
+    build_model: Callable[[Mapping[str, Any]], nn.Module]
+    preprocess_from_json: Callable[[Mapping[str, Any]], Any]
+    make_learner: Callable[..., Any]
 
 
-def is_ours(thing: object) -> bool:
-    """A user's subclass is not, since its JSON would rebuild the base class."""
-    return type(thing).__module__.startswith("learnkit.")
+def application(kind: Any) -> Application:
+    if kind not in MODULES:
+        raise ValueError(f"Unknown kind of model or preprocessing {kind!r}.")
+    return import_module(MODULES[kind]).APPLICATION  # type: ignore[no-any-return]
+
+
+def can_rebuild(thing: object) -> bool:
+    """Not an instance of a user's subclass, since its JSON would rebuild the base class."""
+    return any(type(thing) in sys.modules[name].APPLICATION.classes for name in MODULES.values() if name in sys.modules)
 
 
 def build(recipe: Mapping[str, Any], state: Mapping[str, Any]) -> nn.Module:
     """The model, unless it is far larger than the file that claims to hold its weights."""
-    build_model = vision().build_model
+    build_model = application(recipe["kind"]).build_model
     held = {t for t in state.values() if isinstance(t, torch.Tensor) and t.layout == torch.strided}
-    with forked(torch.device("cpu")), _Budget(_TRIES * sum(t.numel() for t in held) + _DROPPED_VALUES):
-        return build_model(recipe)  # type: ignore[no-any-return]
+    with forked(), _Budget(_TRIES * sum(t.numel() for t in held) + _DROPPED_VALUES):
+        return build_model(recipe)
 
 
 class _Budget(TorchFunctionMode):

@@ -1,16 +1,24 @@
 """What a model holds, beside its `state_dict` too."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from learnkit._utils.torch_private import edits, own_buffers, own_parameters, plain_name
+from learnkit._utils.torch_private import plain_name, version
 from learnkit._utils.tree import map_tensors, take_rows, tensors
 from learnkit.engine.model_call import ModelCall
-from learnkit.precision.audit.trace import untraceable
+from learnkit.precision.audit.weight_access import widened_on_use
+from learnkit.state.snapshot import dry_run
+
+
+@contextmanager
+def fp32_pass(model: nn.Module, substitutes: Iterable[Tensor] = ()) -> Iterator[None]:
+    """A dry run in which weights that arrived in half, and any half `substitutes` for weights, act as fp32 ones."""
+    with dry_run(model), widened_on_use([*model.parameters(), *substitutes]):
+        yield
 
 
 def plain_state(model: nn.Module) -> dict[str, Any]:
@@ -38,7 +46,7 @@ def constants(model: nn.Module, xb: tuple[Any, ...]) -> dict[str, Tensor]:
     saved = model.state_dict().keys()
     loose = {name: (t, _edits(t)) for name, t in loose_tensors(model).items() if name not in saved}
     for rows in (slice(2), slice(None)) if loose else ():
-        with suppress(Exception), untraceable(model):
+        with suppress(Exception), fp32_pass(model):
             inputs = map_tensors(Tensor.clone, take_rows(xb, rows))
             with _Reads() as reads:
                 ModelCall(model)(model, inputs, ())
@@ -49,7 +57,7 @@ def constants(model: nn.Module, xb: tuple[Any, ...]) -> dict[str, Tensor]:
 
 
 def _edits(t: Tensor) -> int:
-    return 0 if t.is_inference() else edits(t)
+    return 0 if t.is_inference() else version(t)
 
 
 class _Reads(TorchFunctionMode):
@@ -62,23 +70,3 @@ class _Reads(TorchFunctionMode):
         if tensors(result) or getattr(func, "__name__", "") in ("item", "tolist", "__float__", "__int__", "__bool__"):
             self.ids.update(map(id, tensors((args, kwargs))))
         return result
-
-
-@contextmanager
-def undone_on_error(model: nn.Module) -> Iterator[None]:
-    """If the block fails, the model holds the tensors and the values that it had."""
-    tables = [table for m in model.modules() for table in (own_parameters(m), own_buffers(m), vars(m))]
-    contents = [{name: t for name, t in table.items() if isinstance(t, Tensor)} for table in tables]
-    values = {t: t.detach().clone() for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t)}
-    modes = {module: module.training for module in model.modules()}
-    try:
-        yield
-    except BaseException:
-        for module, mode in modes.items():
-            module.training = mode
-        for table, content in zip(tables, contents, strict=True):
-            for name, t in content.items():
-                table[name] = t
-        for t, value in values.items():
-            t.data = value
-        raise

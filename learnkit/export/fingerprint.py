@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from learnkit._utils.torch_private import plain_name
 from learnkit._utils.tree import cast_floats, tensors
 from learnkit.engine.model_call import ModelCall
-from learnkit.export.contents import loose_tensors
+from learnkit.export.contents import fp32_pass, loose_tensors
 from learnkit.precision.audit.faults import relative_error
-from learnkit.precision.audit.trace import untraceable
-from learnkit.precision.convert import device_of, exact_dtype
+from learnkit.precision.switch import exact_dtype
+from learnkit.state.modules import device_of
 
 _LONGEST_AXIS, _MOST_VALUES, _KEPT = 4096, 2**24, 32
 _SMALL_IMAGE = 64
@@ -64,13 +64,13 @@ def take(model: nn.Module, inputs: Inputs | None, state: Mapping[str, Any], smal
         return None
     own = loose_tensors(model) | dict(model.named_parameters())
     changed = {name: t for name, t in own.items() if not t.is_cpu or state.get(plain_name(name), t).dtype != t.dtype}
-    stand_ins = {name: state.get(plain_name(name), t).to("cpu", t.dtype) for name, t in changed.items()}
+    substitutes = {name: state.get(plain_name(name), t).to("cpu", t.dtype) for name, t in changed.items()}
 
     def net(*args: Any, **kwargs: Any) -> Any:
-        return torch.func.functional_call(model, stand_ins, args, kwargs) if stand_ins else model(*args, **kwargs)
+        return torch.func.functional_call(model, substitutes, args, kwargs) if substitutes else model(*args, **kwargs)
 
     try:
-        with untraceable(model):
+        with fp32_pass(model, substitutes.values()):
             first, second = (_answer(model, net, made_up(inputs, torch.device("cpu"), small)) for _ in range(2))
     except Exception:  # The model may refuse an input that is made up.
         return None
@@ -81,7 +81,7 @@ def take(model: nn.Module, inputs: Inputs | None, state: Mapping[str, Any], smal
 def difference(model: nn.Module, inputs: Inputs, expected: list[float], small: bool) -> str | None:
     """How the answer of an fp32 model in eval mode differs from `expected`, if it does."""
     try:
-        with untraceable(model), torch.no_grad():
+        with fp32_pass(model), torch.no_grad():
             found = _answer(model, model, made_up(inputs, device_of(model), small))
     except Exception as error:
         return f"it raises {type(error).__name__}: {str(error)[:200]}"

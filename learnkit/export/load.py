@@ -1,26 +1,24 @@
-"""`load_learner`: an export as a Learner again. Names in the file are only ever looked up in fixed tables."""
+"""Read an export back, for `load_learner`. Names in the file are only ever looked up in fixed tables."""
 
 import copy
 import json
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from learnkit._utils.torch_private import plain_name, uncompiled
-from learnkit.data import Normalize, Target
-from learnkit.data.setting import Transform
+from learnkit.data import DataLoaders
 from learnkit.export import ExportError, applications, container, stored_weights
-from learnkit.export.contents import undone_on_error
 from learnkit.export.stored_data import loaded_data, stored_parts
 from learnkit.export.stored_loss import loss_from_json
-from learnkit.learner import Learner
-from learnkit.precision import Precision, exact_weights, set_pins, set_precision
-from learnkit.precision.convert import DTYPES, INPUT, LAYOUT
+from learnkit.precision import Precision, masters, precision_of, set_pins, set_precision
+from learnkit.precision.record import DTYPES, INPUT, LAYOUT, Form
+from learnkit.precision.switch import in_form
+from learnkit.state.snapshot import Snapshot
 
 _NONE = type(None)
 _FIELDS: dict[str, type | tuple[type, ...]] = {
@@ -29,33 +27,23 @@ _FIELDS: dict[str, type | tuple[type, ...]] = {
 }
 
 
+class Loaded(NamedTuple):
+    dls: DataLoaders
+    model: nn.Module
+    loss_func: Any
+    application: applications.Application | None  # The one that rebuilt the model.
+
+
 @torch.inference_mode(False)
-def load_learner(
-    file: str | os.PathLike[str],
-    model: nn.Module | None = None,
-    *,
-    device: torch.device | str = "cpu",
-    precision: Precision | None = None,
-    preprocess: Callable[[Any], Any] | None = None,
-    tfms: Transform | Iterable[Transform] | None = None,
-    normalize: Normalize | None = None,
-    target: Target | None = None,
-    loss_func: Callable[..., Tensor] | None = None,
-    check: bool = True,
-    **options: Any,
-) -> Learner:
-    """Read a file that `learn.export` wrote. No code in it is run, and nothing is downloaded.
-
-        learn = load_learner("model.safetensors", model=Net())
-        label, index, probs = learn.predict(item)
-
-    model: a new instance of your own class, which gets the weights. Models that learnkit built need none.
-    precision: None is fp32 on a CPU, where that is quickest, and the file's precision on a GPU.
-    preprocess, tfms, normalize, target, loss_func: for what `export` named as not stored, or to replace what was.
-    check: refuse a model that takes the weights but computes something else than the exported one did.
-    Other arguments, such as `metrics` and `cbs`, go to `Learner`.
-    """
-    path, device = Path(file).expanduser(), torch.device(device)
+def read_export(
+    path: Path,
+    model: nn.Module | None,
+    device: torch.device,
+    precision: Precision | None,
+    given: Mapping[str, Any],
+    check: bool,
+) -> Loaded:
+    """The arguments are `load_learner`'s. `given` has those that replace a stored part."""
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be an instance of torch.nn.Module, such as model=Net(), not {model!r}.")
     if precision not in (None, *DTYPES):
@@ -65,25 +53,26 @@ def load_learner(
         description = _checked(json.loads(text))
         state, parts = stored_weights.unpack(stored, description["tensors"]), stored_parts(description)
         loss = loss_from_json(description["loss"])
-    given = {"preprocess": preprocess, "tfms": tfms, "normalize": normalize, "target": target}
     dls = loaded_data(description, parts | {key: part for key, part in given.items() if part is not None})
-    kind = Learner
+    application = None
     if model is None:
         model = _rebuilt(path, description, state, check)
-        from learnkit.vision.learners import TimmLearner, encoder_groups
-
-        kind, options = TimmLearner, {"splitter": encoder_groups, **options}
+        application = applications.application(description["recipe"]["kind"])
     else:
         if any(not nn.parameter.is_lazy(p) and p.is_inference() for p in model.parameters()):
             model = copy.deepcopy(model)  # Weights made in inference mode could be neither switched nor trained.
         _into_own_model(path, description, state, uncompiled(model), check)
-    plain = uncompiled(model)
-    set_precision(plain, "fp32")
-    names, pins = [INPUT, LAYOUT, *dict(plain.named_modules())], description["pins"]
+    plain, pins = uncompiled(model), description["pins"]
+    if precision is None:
+        stays_half = device.type != "cpu" or precision_of(plain) == description["precision"]
+        precision = description["precision"] if stays_half else "fp32"
+    names = [INPUT, LAYOUT, *dict(plain.named_modules())]
     set_pins(plain, {name: pins[plain_name(name)] for name in names if plain_name(name) in pins})
-    learn = kind(dls, model, loss if loss_func is None else loss_func, device=device, **options)
-    precision = precision or ("fp32" if device.type == "cpu" else description["precision"])
-    return learn.to_fp16() if precision == "fp16" else learn.to_bf16() if precision == "bf16" else learn
+    for name, p in plain.named_parameters():
+        if plain_name(name) in state:
+            masters.mark_arrived_half(p, state[plain_name(name)].dtype)
+    set_precision(plain, precision)
+    return Loaded(dls, model, loss, application)
 
 
 def _checked(description: dict[str, Any]) -> dict[str, Any]:
@@ -128,7 +117,8 @@ def _rebuilt(path: Path, description: dict[str, Any], state: Mapping[str, Any], 
 def _into_own_model(
     path: Path, description: dict[str, Any], state: Mapping[str, Any], model: nn.Module, check: bool
 ) -> None:
-    with exact_weights(model), undone_on_error(model):
+    in_fp32 = nullcontext() if precision_of(model) == "fp32" else in_form(model, Form.REFERENCE)
+    with Snapshot(on_host=True).add_model(model).restored_on_error(), in_fp32:
         if found := stored_weights.restore(model, state, description, check):
             hint = " If that is meant, pass check=False." if found.startswith("on a test input") else ""
             raise ValueError(

@@ -11,46 +11,47 @@ from torch import Tensor
 
 from learnkit._utils.notices import say
 from learnkit._utils.torch_private import plain_name
-from learnkit.engine.events import hooks
+from learnkit.engine.events import Run, hooks
+from learnkit.engine.loop import Loop
 from learnkit.export import applications, container, fingerprint, stored_weights
 from learnkit.export.audited import Audited, audited
 from learnkit.export.stored_data import PARTS, LoadedData, data_to_json, name_of
 from learnkit.export.stored_loss import loss_to_json
-from learnkit.parts import Parts
-from learnkit.precision import Precision
-from learnkit.precision.convert import device_of
+from learnkit.precision import Precision, precision_of
+from learnkit.state.modules import device_of
 
 _SEEN_BY_PREDICTIONS = ("before_batch", "around_forward", "after_pred")
 
 
-def export(learn: Parts, file: str | os.PathLike[str], precision: Precision | None, dl: Iterable[Any] | None) -> Path:
-    path, target = destination(learn, file), learn.known_target()
-    description = data_to_json(learn.dls, target) | {"loss": loss_to_json(learn.known_loss(), target)}
-    with audited(learn, precision or learn.precision, dl) as subject:
-        stored, about_model = _model(subject, input_shapes(learn, subject))
+def export(loop: Loop, file: str | os.PathLike[str], precision: Precision | None, dl: Iterable[Any] | None) -> Path:
+    run, objective = loop.run, loop.objective
+    path, target = destination(run, file), objective.known_target
+    description = data_to_json(run.dls, target) | {"loss": loss_to_json(objective.known_loss, target)}
+    with audited(loop, precision or precision_of(run.model), dl) as subject:
+        stored, about_model = _model(subject, input_shapes(run, subject))
     description |= about_model
-    learn.world.once(f"export {file}", lambda: container.write(path, stored, description))
-    if lost := _not_stored(learn, description):
+    run.world.once(f"export {file}", lambda: container.write(path, stored, description))
+    if lost := _not_stored(run, description):
         warnings.warn(f"{path.name} holds no code, so it lacks {'; '.join(lost)}.", stacklevel=3)
     return path
 
 
-def destination(learn: Parts, file: str | os.PathLike[str]) -> Path:
-    path = learn.path / Path(file).expanduser()
+def destination(run: Run, file: str | os.PathLike[str]) -> Path:
+    path = run.path / Path(file).expanduser()
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the export a file name in it.")
     return path
 
 
-def input_shapes(learn: Parts, subject: Audited) -> fingerprint.Inputs | None:
+def input_shapes(run: Run, subject: Audited) -> fingerprint.Inputs | None:
     if subject.inputs is not None:
         return fingerprint.describe_inputs(subject.inputs)
-    return learn.dls.inputs if isinstance(learn.dls, LoadedData) else None
+    return run.dls.inputs if isinstance(run.dls, LoadedData) else None
 
 
 def _model(subject: Audited, inputs: fingerprint.Inputs | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
     model, xb = subject.model, subject.inputs
-    recipe = getattr(model, "recipe", None) if applications.is_ours(model) else None
+    recipe = getattr(model, "recipe", None) if applications.can_rebuild(model) else None
     if xb is None and inputs is not None:
         with suppress(ValueError):
             xb = fingerprint.made_up(inputs, device_of(model), small=recipe is not None)
@@ -80,19 +81,20 @@ def _change_since_built(state: dict[str, Any], about: dict[str, Any]) -> str | N
         return str(error)
 
 
-def _not_stored(learn: Parts, description: dict[str, Any]) -> list[str]:
+def _not_stored(run: Run, description: dict[str, Any]) -> list[str]:
     lost = [(f"the {PARTS[key]} {name}", key) for key, name in description["not_stored"].items()]
     if (loss := description["loss"] or {}).get("activation", "") is None:
         lost.append((f"the activation of the loss {loss['name']}", "loss_func"))
-    dls = learn.dls
+    dls = run.dls
     if dls.preprocess is None and dls.has_data:
         transform = getattr((dls.valid or dls.train).dataset, "transform", None)
-        lost += [(f"the dataset's transform {name_of(transform)}", "preprocess")] * callable(transform)
-    lost += [(f"the callback {name}", "cbs") for name in own_callbacks(learn)]
+        if callable(transform):
+            lost.append((f"the dataset's transform {name_of(transform)}", "preprocess"))
+    lost += [(f"the callback {name}", "cbs") for name in predicting_callbacks(run)]
     return [f"{what} (pass it to load_learner as {argument}=)" for what, argument in lost]
 
 
-def own_callbacks(learn: Parts) -> list[str]:
-    """The user's callbacks that may change a prediction."""
-    acting = (cb for event in _SEEN_BY_PREDICTIONS for cb, _ in hooks(learn.cbs, event))
-    return list(dict.fromkeys(name_of(cb) for cb in acting if not applications.is_ours(cb)))
+def predicting_callbacks(run: Run) -> list[str]:
+    """The callbacks that may change a prediction."""
+    acting = (cb for event in _SEEN_BY_PREDICTIONS for cb, _ in hooks(run.cbs, event))
+    return list(dict.fromkeys(name_of(cb) for cb in acting if not cb.training_only))

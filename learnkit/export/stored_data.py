@@ -9,13 +9,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from learnkit.data import ArrayItem, DataLoaders, Loader, Normalize, Target, target_from_json, to_half
+from learnkit.data import (
+    ArrayItem,
+    Category,
+    DataLoaders,
+    Loader,
+    Mask,
+    MultiCategory,
+    Normalize,
+    Number,
+    Picture,
+    Target,
+    target_from_json,
+    to_half,
+)
 from learnkit.data.new_items import unknown_preprocess
 from learnkit.data.setting import Transform
-from learnkit.export.applications import is_ours, vision
+from learnkit.export.applications import application, can_rebuild
 
 PARTS = {"preprocess": "preprocessing", "tfms": "batch transform", "normalize": "normalization", "target": "target"}
 """The arguments of `load_learner` that may have to be passed again, with what a message calls them."""
+_STORED_CLASSES = (ArrayItem, Normalize, Target, Category, Mask, MultiCategory, Number, Picture)
 
 
 @dataclass
@@ -87,7 +101,7 @@ def data_to_json(dls: DataLoaders, target: Target) -> dict[str, Any]:
 
 def _as_json(part: Any) -> Any:
     """None for a user's own class, and for what JSON would change, such as a vocabulary of tuples."""
-    if not all(map(is_ours, (part, *getattr(part, "others", ())))) or not hasattr(part, "to_json"):
+    if not all(type(each) in _STORED_CLASSES or can_rebuild(each) for each in (part, *getattr(part, "others", ()))):
         return None
     data = part.to_json()
     try:
@@ -109,10 +123,8 @@ def stored_parts(data: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_preprocess(data: Mapping[str, Any]) -> Any:
-    if data["kind"] == "image":
-        return vision().preprocess_from_json(data)
     if data["kind"] != "array":
-        raise ValueError(f"Unknown preprocessing {data['kind']!r}.")
+        return application(data["kind"]).preprocess_from_json(data)
     specs = data["inputs"] or ()
     dtypes = {None, *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))}
     if not all(spec["dtype"] in dtypes for spec in (specs.values() if isinstance(specs, Mapping) else specs)):

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from learnkit._utils.torch_private import own_buffers, plain_name
+from learnkit.checkpoint.state_dicts import MismatchError, load_weights
 from learnkit.export.audited import Audited
 from learnkit.export.contents import constants, plain_modules, plain_state
 from learnkit.export.fingerprint import difference
-from learnkit.precision.convert import DTYPES, device_of
-from learnkit.precision.forward import widen
+from learnkit.precision.autocast import widen
+from learnkit.precision.record import DTYPES
+from learnkit.state.modules import device_of
 
 
 def pack(subject: Audited, inputs: tuple[Any, ...] | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -74,10 +76,11 @@ def unpack(stored: Mapping[str, Tensor], notes: Mapping[str, Any]) -> dict[str, 
 
 
 def restore(model: nn.Module, state: Mapping[str, Any], description: Mapping[str, Any], check: bool) -> str | None:
-    """Put `state` into a plain fp32 model and leave it in eval mode. Returns how the model differs, if it does."""
-    if found := _misfit(model, state, description["tensors"]):
-        return found
-    _fill(model, state, description["tensors"])
+    """Load `state`, and leave the model in eval mode. Returns how it differs from the exported one, if it does."""
+    try:
+        _fill(model, state, description["tensors"])
+    except (MismatchError, RuntimeError) as error:  # torch raises the second for a buffer of another shape.
+        return str(error)
     model.eval()
     if not check or description["fingerprint"] is None:
         return None
@@ -85,37 +88,7 @@ def restore(model: nn.Module, state: Mapping[str, Any], description: Mapping[str
     return found and f"on a test input {found}"
 
 
-def _misfit(model: nn.Module, state: Mapping[str, Any], notes: Mapping[str, Any]) -> str | None:
-    """The first difference between the model's tensors and the file's, if there is one."""
-    own, unlisted = plain_state(model), set(notes["constants"])
-    if missing := [name for name in state if name not in own and name not in unlisted]:
-        return f"the file has {_some(missing)}, which the model lacks"
-    if extra := [name for name in own if name not in state]:
-        return f"the model has {_some(extra)}, which the file lacks"
-    first: dict[Tensor, str] = {}
-    for name, t in own.items():
-        found = state[name]
-        if not isinstance(t, Tensor) or name.endswith("_extra_state"):
-            continue
-        if not isinstance(found, Tensor) or _kind(found) != _kind(t):
-            return f"{name} is of another kind in the file than in the model, where it is {t.dtype}"
-        if not nn.parameter.is_lazy(t) and found.shape != t.shape:
-            return f"{name} has shape {tuple(found.shape)} in the file and {tuple(t.shape)} in the model"
-        if state[first.setdefault(t, name)] is not found:
-            return f"{first[t]} and {name} are one tensor in the model, and two in the file"
-    return None
-
-
-def _kind(t: Tensor) -> tuple[bool, bool]:
-    return t.layout == torch.strided, t.dtype.is_complex
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(name[:100] for name in names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
 def _fill(model: nn.Module, state: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
-    """Copy a state that fits into a plain fp32 model."""
     modules = plain_modules(model)
     params = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
     for name, original in notes["tied"].items():
@@ -124,11 +97,7 @@ def _fill(model: nn.Module, state: Mapping[str, Any], notes: Mapping[str, Any]) 
             setattr(modules[owner], leaf, params[original])
     if {state[name].dtype for name in params if name in state} == {torch.float64}:
         model.double()
-    own = model.state_dict(keep_vars=True)  # It carries the modules' versions, which loading consults.
-    for name, t in own.items():
-        value = state[plain_name(name)]
-        own[name] = value.to_sparse(layout=t.layout) if isinstance(t, Tensor) and t.layout != torch.strided else value
-    model.load_state_dict(own)
+    load_weights(model, {name: value for name, value in state.items() if name not in notes["constants"]})
     for name in notes["constants"]:
         owner, _, leaf = name.rpartition(".")
         for table in (own_buffers(modules[owner]), vars(modules[owner])) if owner in modules else ():

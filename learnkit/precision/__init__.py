@@ -1,9 +1,13 @@
 """Half precision for any torch model, with or without a Learner."""
 
-from learnkit.precision.convert import Precision, exact_weights, masters, precision_of, set_precision
+from learnkit.precision import old_pickles
 from learnkit.precision.mixed_training import MixedTraining
 from learnkit.precision.pins import pins_of, set_pins
+from learnkit.precision.record import Precision
 from learnkit.precision.scaler import LossScaler, NonFiniteError
+from learnkit.precision.switch import exact_weights, precision_of, set_precision
+
+old_pickles.register()
 
 __all__ = [
     "LossScaler",
@@ -11,7 +15,6 @@ __all__ = [
     "NonFiniteError",
     "Precision",
     "exact_weights",
-    "masters",
     "pins_of",
     "precision_of",
     "set_pins",

@@ -7,20 +7,23 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from learnkit.precision.audit.search import audit
+from learnkit._utils.cancel import RetryBatchException, SkipBatchException
+from learnkit._utils.torch_private import all_modules
+from learnkit.precision import by_hand
+from learnkit.precision.audit.search import Findings, audit
 from learnkit.precision.audit.trace import Job
-from learnkit.precision.convert import Precision, device_of, set_precision
-from learnkit.precision.edits import Edits
-from learnkit.precision.gradients import Gradients
-from learnkit.precision.link import link
-from learnkit.precision.pins import Selector, keep_in_fp32
-from learnkit.precision.scaler import new_scaler
-from learnkit.precision.skipped_batches import LostBatches
+from learnkit.precision.gradients import ScaledBackward
+from learnkit.precision.pins import Selector
+from learnkit.precision.policy import HalfSettings
+from learnkit.precision.record import Form, Precision, begin_training, record
+from learnkit.precision.scaler import LossScaler, new_scaler
+from learnkit.precision.switch import in_form
+from learnkit.state.modules import device_of
 from learnkit.state.snapshot import Snapshot
 
 
 class MixedTraining:
-    """Switches `model` to half precision, and has `opt` train its fp32 masters.
+    """Has `model` compute in half precision, while `opt` trains its fp32 masters.
 
     half = MixedTraining(model, opt)
     for x, y in loader:
@@ -40,52 +43,55 @@ class MixedTraining:
         growth_interval: int = 500,
         keep_fp32: Selector | Iterable[Selector] | None = None,
     ) -> None:
-        self.model, self.skipped = model, 0
-        self.scaler = new_scaler(precision, loss_scale, dynamic, growth_interval)
-        keep_in_fp32(model, keep_fp32)
-        set_precision(model, precision)
-        tied = link(opt, model)
-        self._gradients = tied.managed = Gradients(model, opt, Edits(always=True, late=True))
-        self._gradients.begin()
-        self._lost, self._snapshot = LostBatches(), Snapshot(model.modules())
-        self._snapshot.take()
+        self.model = model
+        self._settings = HalfSettings(precision, new_scaler(precision, loss_scale, dynamic, growth_interval), keep_fp32)
+        self._settings.switch(model)
+        begin_training(record(model).owner)
+        by_hand.prepare(opt)
+        self._pass = ScaledBackward([*model.parameters(), *by_hand.params_of(opt)], device_of(model))
+        self._last_good = Snapshot().add_forward_state(all_modules(model))
+
+    @property
+    def scaler(self) -> LossScaler:
+        return self._settings.scaler
+
+    @property
+    def skipped(self) -> int:
+        return self._settings.skipped.total
 
     def audit(self, x: Any, y: Any = None, loss_func: Callable[..., Tensor] | None = None) -> dict[str, str]:
         """Compare half with fp32 on a batch, pin what needs it, and return the new pins. `x` may be a tuple."""
         loss = None if loss_func is None else lambda pred, yb: loss_func(pred, *yb)
         job = Job(self.model, lambda xb, yb: self.model(*xb), loss, backward=loss is not None)
-        return audit(job, (x if isinstance(x, tuple) else (x,), () if y is None else (y,))).pinned
+        with in_form(self.model, Form.TRAINING):
+            return audit(job, (x if isinstance(x, tuple) else (x,), () if y is None else (y,))).pinned
 
-    def backward(self, loss: Tensor) -> bool:
+    def backward(self, loss: Tensor, retain_graph: bool = False) -> bool:
         """Add the loss's true fp32 gradients to the parameters'.
 
         If they are not finite, return False and leave the gradients and the model's buffers as they were.
         """
-        scaler = self.scaler
-        while not self._try(loss, again=not scaler.calibrated):
-            finite = bool(loss.isfinite())
-            if finite and scaler.dynamic:
-                scaler.back_off()
-                if not scaler.calibrated:
-                    continue
-            self._snapshot.restore()
-            self.skipped += 1
-            if not (finite and scaler.dynamic):
-                self._lost.add("scale" if finite and scaler.scale > 1 else "unknown")
-            return False
-        scaler.accept()
-        self._lost.in_a_row = 0
-        self._snapshot.take()
-        return True
+        while True:
+            try:
+                self._attempt(loss, retain_graph)
+            except RetryBatchException:
+                continue
+            except SkipBatchException:
+                self._last_good.restore()
+                return False
+            self._last_good = Snapshot().add_forward_state(all_modules(self.model))
+            return True
 
-    def _try(self, loss: Tensor, again: bool) -> bool:
-        gradients, alarm = self._gradients, (~loss.detach().isfinite()).to(device_of(self.model), torch.float32)
-        gradients.set_aside()
-        finite = False
+    def _attempt(self, loss: Tensor, retain_graph: bool) -> None:
         try:
-            (loss * self.scaler.scale).backward(retain_graph=again)  # type: ignore[no-untyped-call]
-            gradients.collect(self.scaler.scale, alarm)
-            finite = not alarm.item()
+            # The forward pass is the user's, so the search for the first scale repeats only the backward pass.
+            self._pass.run(loss, self.scaler.scale, retain_graph or not self.scaler.calibrated)
+            bad_loss = ~loss.detach().isfinite().to(self._pass.device)
+            overflow, bad = torch.stack([self._pass.found_inf(), bad_loss.reshape(())]).tolist()
+            if overflow or bad:
+                self._settings.recover(bool(bad), Findings())
+            self._settings.accept(self.model)
+            self.scaler.accept()
+            self._pass.keep()
         finally:
-            gradients.keep() if finite else gradients.drop()
-        return finite
+            self._pass.drop()

@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from learnkit.precision.convert import INPUT, LAYOUT, record, sync
+from learnkit.precision.record import INPUT, LAYOUT, record
+from learnkit.precision.switch import install, sync
 
 Selector = str | type[nn.Module] | nn.Module
 
@@ -17,17 +18,18 @@ def pins_of(model: nn.Module) -> dict[str, str]:
     return {key: reason for key, reason in record(model).pins.items() if key} | pins
 
 
-def set_pins(model: nn.Module, pins: Mapping[str, str]) -> None:
-    """Make these the model's only pins."""
+def set_pins(model: nn.Module, pins: Mapping[str, str], *, on_trial: bool = False) -> None:
+    """Make these the model's only pins. Those `on_trial` widen no weight that arrived in half."""
     modules = dict(model.named_modules())
     if unknown := pins.keys() - {INPUT, LAYOUT, *modules}:
         raise ValueError(f"The model has no module {min(unknown)!r} to keep in fp32.")
-    if pins == pins_of(model):
-        return
+    if not record(model).owner:
+        sync(model)
+    record(model).pin_changes += pins != pins_of(model)
     for name, module in modules.items():
         record(module).pins = {"": pins[name]} if name in pins else {}
     record(model).pins |= {key: pins[key] for key in (INPUT, LAYOUT) if key in pins}
-    sync(model)
+    install(model, widen_pinned=not on_trial)
 
 
 def module_at(model: nn.Module, name: str) -> nn.Module:

@@ -21,7 +21,8 @@ class LossScaler:
     calibrated: bool = False
     clean: int = 0  # Steps since the scale last changed.
     probing: bool = False  # The scale last went up, so an overflow is no surprise.
-    doubted: bool = False  # The scale was lowered for one batch, which may have been an outlier.
+    lowered: bool = False  # The scale was lowered to suit this batch.
+    doubted: bool = False  # It was lowered for the batch before, which may have been an outlier.
 
     def __post_init__(self) -> None:
         if not FLOOR <= self.scale <= CEILING:
@@ -33,6 +34,12 @@ class LossScaler:
         """Take a scale that an audit found, if there is none yet, or ours is doubted or far too low."""
         if not self.calibrated or self.doubted or scale > 16 * self.scale:
             self.scale, self.calibrated, self.probing = scale, True, False
+
+    def lower_for_this_batch(self, scale: float) -> None:
+        self.scale, self.clean, self.lowered = scale, 0, True
+
+    def end_batch(self) -> None:
+        self.doubted, self.lowered = self.lowered, False
 
     def accept(self) -> None:
         """Note a step with finite gradients."""

@@ -1,4 +1,4 @@
-"""Count the batches that are lost to NaN and infinity, and stop when that persists."""
+"""Count the batches that were skipped for NaN or infinity, and stop when that persists."""
 
 from dataclasses import dataclass
 
@@ -21,19 +21,32 @@ CAUSES = {
 
 
 @dataclass
-class LostBatches:
-    total: int = 0
-    in_a_row: int = 0
-    cause: str = "unknown"
+class SkippedBatches:
+    overflows: int = 0  # Of a scaled gradient, which a lower loss scale mends.
+    bad: int = 0  # The others.
+    bad_in_a_row: int = 0
+    cause: str = "unknown"  # Of the latest bad one.
 
-    def add(self, cause: str) -> None:
-        self.total, self.in_a_row, self.cause = self.total + 1, self.in_a_row + 1, cause
-        if self.in_a_row >= PATIENCE:
+    @property
+    def total(self) -> int:
+        return self.overflows + self.bad
+
+    def add_bad(self, cause: str) -> None:
+        self.bad, self.bad_in_a_row, self.cause = self.bad + 1, self.bad_in_a_row + 1, cause
+        if self.bad_in_a_row >= PATIENCE:
             self.give_up()
 
     def give_up(self) -> None:
-        n, self.in_a_row = self.in_a_row, 0
+        n, self.bad_in_a_row = self.bad_in_a_row, 0
         raise NonFiniteError(
             f"{n} batches in a row were skipped, because {CAUSES[self.cause]}. "
             "The weights are as they were after the last good step."
         )
+
+    def reasons(self, scale: float) -> str:
+        reasons = []
+        if self.overflows:
+            reasons.append(f"{self.overflows} overflowed, and the loss scale is now {scale:g}")
+        if self.bad:
+            reasons.append(f"in {self.bad}, {CAUSES[self.cause]}")
+        return "; ".join(reasons)

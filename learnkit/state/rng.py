@@ -17,12 +17,7 @@ CPU = torch.device("cpu")
 
 def global_state(device: torch.device) -> dict[str, Any]:
     """The global RNGs of torch, `random` and numpy, and that of `device`."""
-    kind, keys, *rest = np.random.get_state(legacy=True)
-    state = {
-        "torch": torch.get_rng_state(),
-        "python": random.getstate(),
-        "numpy": (kind, torch.from_numpy(np.asarray(keys, dtype=np.int64)), *rest),
-    }
+    state = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": _numpy_state()}
     if device.type in ("cuda", "mps"):
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
@@ -31,10 +26,19 @@ def global_state(device: torch.device) -> dict[str, Any]:
 def set_global_state(state: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(state["torch"])
     random.setstate(state["python"])
-    kind, keys, *rest = state["numpy"]
-    np.random.set_state((kind, keys.tolist(), *rest))  # numpy sets its 624 words one by one, quickest from a list.
+    if isinstance(numpy := state["numpy"], tuple):  # numpy sets its 624 words one by one, quickest from a list.
+        numpy = numpy[0], numpy[1].tolist(), *numpy[2:]
+    np.random.set_state(numpy)
     if device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def _numpy_state() -> Any:
+    state: Any = np.random.get_state(legacy=False)
+    if state["bit_generator"] != "MT19937":
+        return _listed(state)
+    words = torch.from_numpy(state["state"]["key"].astype(np.int64))
+    return "MT19937", words, state["state"]["pos"], state["has_gauss"], state["gauss"]
 
 
 def generator_state(generator: Any) -> Any:

@@ -1,81 +1,173 @@
-"""Undo what a forward pass leaves behind in a model: buffers, and state kept in plain attributes."""
+"""The one way to put state back: after an audit, a skipped batch, `lr_find`, an export or a load that failed."""
 
+import dataclasses
+import math
+import sys
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from learnkit._utils.torch_private import all_modules, own_buffers
-from learnkit.precision.pair import copy_grouped
+from learnkit._utils.torch_private import all_modules, copy_each, own_buffers, own_parameters
+from learnkit.state import rng
+from learnkit.state.modules import MODULE_FIELDS, device_of, is_stock, own_attributes
 
-MODULE_FIELDS = frozenset(vars(nn.Module()))
+SMALL_PARAMETER = 2**16  # A dry run copies those up to this size, for layers that set them from their first batch.
+
+_CONTAINERS = (list, dict, set, deque)
 
 
 class Snapshot:
-    """`take` before a forward pass, and `restore` if it is not to count."""
+    """Notes the contents of containers, tensors and RNGs, and restores them in place, so that aliases see it too.
 
-    def __init__(self, modules: Iterable[nn.Module], stock_layers: bool = True) -> None:
-        modules = list(modules)
-        # torch's own layers keep their state in buffers, but for what the old weight-norm hooks compute anew.
-        custom = [module for module in modules if not type(module).__module__.startswith("torch.")]
-        tables = map(own_buffers, modules if stock_layers else custom)
-        self.buffers = [table for table in tables if type(table) is dict and table]
-        self.attributes = [vars(module) for module in custom]
-        self.containers: list[tuple[Any, Any]] = []
-        self.tensors: list[Tensor] = []
-        self.copies: list[Tensor] = []
+        with Snapshot().add_model(model).add_object(opt):
+            ...  # However this ends, both are as they were.
 
-    def take(self) -> None:
-        self.containers = [(table, table.copy()) for table in (*self.buffers, *self.attributes)]
-        found = [t for table in self.buffers for t in table.values()]
-        for table in self.attributes:
-            for key in table.keys() - MODULE_FIELDS:
-                value = table[key]
-                if type(value) in (list, dict):
-                    self.containers.append((value, value.copy()))
-                    found += value.values() if type(value) is dict else value
-                else:
-                    found += value if type(value) is tuple else (value,)
-        found = [t for t in found if type(t) is Tensor and t.layout == torch.strided and 0 not in t.stride()]
-        if list(map(id, found)) != list(map(id, self.tensors)) or any(map(_differ, found, self.copies)):
-            self.tensors, self.copies = found, [torch.empty_like(t) for t in found]
-        copy_grouped(zip(self.copies, found, strict=True))
+    on_host: keep the copies of tensors in host memory.
+    """
+
+    def __init__(self, on_host: bool = False) -> None:
+        self._on_host = on_host
+        self._seen: dict[int, Any] = {}  # The objects too, so that no id is used again.
+        self._containers: list[tuple[Any, Any]] = []
+        self._generators: list[tuple[Any, Any]] = []
+        self._storages: dict[Tensor, Tensor] = {}  # What each tensor's `.data` was.
+        self._values: dict[Tensor, Tensor] = {}
+
+    def __enter__(self) -> "Snapshot":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.restore()
+
+    @contextmanager
+    def restored_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.restore()
+            raise
+
+    def add_forward_state(self, modules: Iterable[nn.Module]) -> "Snapshot":
+        """What a forward pass usually changes: buffers and plain attributes. Quick enough for every batch."""
+        found: list[Any] = []
+        for module in modules:
+            if type(buffers := own_buffers(module)) is dict and buffers:
+                self._add_container(buffers)
+                found += buffers.values()
+            if not is_stock(module):
+                self._add_container(attributes := vars(module))
+                for key in attributes.keys() - MODULE_FIELDS:
+                    value = attributes[key]
+                    if type(value) in (list, dict):
+                        self._add_container(value)
+                    found += (
+                        value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+                    )
+        return self.add_tensors(t for t in found if type(t) is Tensor and t.layout == torch.strided)
+
+    def add_model(self, model: nn.Module, largest: float = math.inf) -> "Snapshot":
+        """All of a model, its precision included. Parameters of more than `largest` values are not copied."""
+        for module in filter(self._is_new, all_modules(model)):
+            for table in (vars(module), own_parameters(module), own_buffers(module)):
+                if isinstance(table, dict):  # TorchScript keeps its own.
+                    self._add_container(table)
+            for p in own_parameters(module).values():
+                if p is not None and not nn.parameter.is_lazy(p):
+                    self.add_parameter(p, values=p.numel() <= largest)
+            self.add_object([*own_buffers(module).values(), *own_attributes(module).values()], largest > 0)
+        return self
+
+    def add_parameter(self, p: Tensor, values: bool = True) -> "Snapshot":
+        """With its attributes, among which is a half weight's master."""
+        return self.add_tensors([p], values).add_object(vars(p), values) if self._is_new(p) else self
+
+    def add_object(self, value: Any, values: bool = True) -> "Snapshot":
+        """All that can be reached through containers, dataclasses and objects that have a `load_state_dict`.
+
+        Without `values`, plain tensors are not copied, which is enough where they are replaced rather than edited.
+        """
+        if isinstance(value, nn.Module):
+            return self.add_model(value)
+        if isinstance(value, nn.Parameter):
+            return self if nn.parameter.is_lazy(value) else self.add_parameter(value)
+        if value is None or isinstance(value, (int, float, str, type)) or not self._is_new(value):
+            return self
+        if isinstance(value, Tensor):
+            self.add_tensors([value], values)
+        elif isinstance(value, rng.GENERATORS):
+            self._generators.append((value, rng.generator_state(value)))
+        elif isinstance(value, (*_CONTAINERS, tuple)):
+            if not isinstance(value, tuple):
+                self._add_container(value)
+            for part in value.values() if isinstance(value, dict) else value:
+                self.add_object(part, values)
+        elif dataclasses.is_dataclass(value) or hasattr(type(value), "load_state_dict"):
+            self.add_object(getattr(value, "__dict__", None), values)
+        return self
+
+    def add_tensors(self, tensors: Iterable[Tensor], values: bool = True) -> "Snapshot":
+        """Without `values`, only an assignment to `.data` is undone."""
+        groups: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+        for t in tensors:
+            if nn.parameter.is_lazy(t) or t.is_inference() or t.is_nested:
+                continue
+            data = self._storages.setdefault(t, t.data)
+            if not values or t in self._values:
+                continue
+            if data.layout != torch.strided:
+                self._storages[t] = data.clone()
+            elif 0 not in data.stride():  # An expanded tensor cannot be written to.
+                self._values[t] = torch.empty_like(data, device="cpu" if self._on_host else None)
+                groups[data.dtype].append(t)
+        for group in groups.values():  # A GPU copies each group with one kernel.
+            copy_each([self._values[t] for t in group], [self._storages[t] for t in group])
+        return self
 
     def restore(self) -> None:
-        for container, content in self.containers:
-            if type(container) is list:
-                container[:] = content
-            else:
-                for key in container.keys() - content.keys():
-                    del container[key]
-                container.update(content)
-        for t, copy in zip(self.tensors, self.copies, strict=True):
-            # Through `.data`, so that a graph which saved the tensor does not see an edit.
-            if _differ(t, copy):
-                t.data = copy.clone()
-            elif not t.is_inference():
-                t.data.copy_(copy)
+        for container, content in self._containers:
+            _refill(container, content)
+        for generator, state in self._generators:
+            rng.set_generator_state(generator, state)
+        # Through `.data`, so that a graph which saved the tensor does not see an edit.
+        for t, data in self._storages.items():
+            if t in self._values:
+                data.copy_(self._values[t])
+            t.data = data
+
+    def _add_container(self, container: Any) -> None:
+        self._containers.append((container, list(container.items() if isinstance(container, dict) else container)))
+
+    def _is_new(self, value: Any) -> bool:
+        known = id(value) in self._seen
+        self._seen[id(value)] = value
+        return not known
 
 
-def _differ(a: Tensor, b: Tensor) -> bool:
-    return a.shape != b.shape or a.dtype != b.dtype
+def _refill(container: Any, content: list[Any]) -> None:
+    """A container that is unchanged is left alone, since it may be immutable, or another thread may be reading it."""
+    now = list(container.items() if isinstance(container, dict) else container)
+    if isinstance(container, dict):
+        if len(now) != len(content) or any(
+            a[0] is not b[0] or a[1] is not b[1] for a, b in zip(now, content, strict=True)
+        ):
+            container.clear()
+            for key, value in content:
+                container[key] = value
+    elif list(map(id, now)) != list(map(id, content)):
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(content)
 
 
 @contextmanager
-def in_mode(model: nn.Module, training: bool, modules: list[nn.Module] | None = None) -> Iterator[None]:
-    """Afterwards, each module is in the mode that it had."""
-    modules = modules or all_modules(model)
-    was, others = model.training, {module for module in modules if module.training != training}
-    if not others:
-        yield
-        return
-    try:
-        model.train(training)
-        yield
-    finally:
-        model.train(was)  # A model's own `train` may do more than set the flags.
-        for module in modules:
-            if (module.training != training) != (module in others):
-                module.training = not module.training
+def dry_run(model: nn.Module, *others: nn.Module) -> Iterator[Snapshot]:
+    """Passes in this block leave no trace in the modules or the RNGs, and compile nothing."""
+    snapshot = Snapshot()
+    for part in (model, *others):
+        snapshot.add_model(part, largest=SMALL_PARAMETER)
+    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    with eager, rng.forked(device_of(model)), snapshot:
+        yield snapshot

@@ -8,6 +8,7 @@ if _missing := [name for name in ("PIL", "timm", "torchvision") if find_spec(nam
         name=_missing[0],
     )
 
+from learnkit.vision import application as application
 from learnkit.vision.classification import ImageDataLoaders
 from learnkit.vision.files import get_image_files
 from learnkit.vision.learners import unet_learner, vision_learner

@@ -17,7 +17,6 @@ from torch import nn
 from learnkit import CheckpointError, DataLoaders, Learner
 from learnkit.callbacks import Checkpoint
 from learnkit.checkpoint.save_load import load_state, save_state
-from learnkit.precision import masters
 from tests.helpers import assert_same_bits, at, exact_state, learner, mlp, throw
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -31,7 +30,7 @@ def learn():
 
 
 def everything(learn):
-    moments = copy.deepcopy([learn.opt.state[p] for p in masters(learn.model)])
+    moments = copy.deepcopy([learn.opt.state[p] for p in learn.model.parameters()])
     return exact_state(learn), moments, learn.get_preds(), dict.fromkeys(learn.pins, 1)
 
 

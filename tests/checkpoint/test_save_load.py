@@ -11,14 +11,13 @@ from torch import nn
 
 from learnkit import CheckpointError, DataLoaders, Learner
 from learnkit.callbacks import MixedPrecision
-from learnkit.precision import masters
 from tests.helpers import assert_same_bits, batches, blobs, exact_state, learner, mlp, switch
 
 PRECISIONS = ["fp32", "fp16", "bf16"]
 
 
 def moments(learn):
-    return [dict(learn.opt.state.get(p, {})) for p in masters(learn.model)]
+    return [dict(learn.opt.state.get(p, {})) for p in learn.model.parameters()]
 
 
 def trained(precision="fp32", model=None, **options):

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from learnkit import DataLoaders, Learner
-from learnkit.precision import masters
 from tests.distributed.shared import assert_in_step, everyone
 from tests.helpers import at, relative
 from tests.precision.audit.test_hard_models import flat, probe_loss
@@ -24,7 +23,7 @@ def test_the_gradient_is_the_mean_of_the_fp32_ones(rank, name):
     learn.loss_func(reference(*(t.float() if t.is_floating_point() else t for t in x)), y).backward()
     expected = sum(everyone(flat(p.grad for p in reference.parameters()))) / 2
 
-    note = at(before_step=lambda run: found.append(flat(p.grad for p in masters(run.model))))
+    note = at(before_step=lambda run: found.append(flat(p.grad for p in run.model.parameters())))
     learn.to_fp16().fit(1, lr=0.0, cbs=note)
     assert relative(found[0], expected) < 1e-2
     assert_in_step(learn)

@@ -6,7 +6,8 @@ from torch import nn
 
 from learnkit import DataLoaders, Learner, NonFiniteError
 from learnkit.callbacks import GradientAccumulation
-from learnkit.distributed.batchnorm import on_own_rows, synchronize
+from learnkit.distributed.batchnorm import synchronize
+from learnkit.precision.audit.trace import Job, Spot, trace
 from tests.distributed.shared import (
     SGD,
     assert_alike,
@@ -72,7 +73,7 @@ class Picky(nn.Module):
         self.how, self.gain = how, nn.Parameter(torch.ones(8))
 
     def forward(self, x):
-        large, out = x[:, 0] > 20, x * self.gain
+        large, out = x[:, 0] > 20, x * self.gain.to(x.dtype)
         if self.how == "overflow":
             return out * 2000 / 2000
         if large.any() and out.dtype != torch.float32:
@@ -161,8 +162,9 @@ def test_sync_batchnorm_on_cpus_says_why_not(rank):
 
 def test_an_audit_of_sync_batchnorm_keeps_to_its_own_rows(rank):
     x, norm = torch.randn(8, 3) + rank, nn.SyncBatchNorm(3)
-    with on_own_rows(norm):
-        torch.testing.assert_close(norm(x), nn.BatchNorm1d(3)(x))
+    job = Job(norm, lambda xb, yb: norm(*xb))
+    found = trace(job, ((x,), ())).samples[Spot("prediction", "", 1)]  # On a CPU, a collective here would raise.
+    torch.testing.assert_close(found, nn.BatchNorm1d(3)(x).flatten())
     assert norm.training and norm.running_mean.tolist() == [0, 0, 0]
 
 

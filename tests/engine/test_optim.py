@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from learnkit import DataLoaders, Learner
-from tests.helpers import at, batches, blobs, exact_state, learner, mlp, switch
+from tests.helpers import batches, blobs, exact_state, learner, mlp, switch
 
 
 def three_groups():
@@ -125,7 +125,10 @@ def test_channels_last_in_mid_training_changes_no_update(precision, how):
             learn.to_fp16(channels_last=True)
         elif reorder:
             learn.model.to(memory_format=torch.channels_last)
-        learn.fit(2, 1e-2, cbs=at(after_fit=lambda run: layouts.append(run.model[0].weight.is_contiguous())))
+        outputs = []
+        learn.model[0].register_forward_hook(lambda layer, args, out, outputs=outputs: outputs.append(out))
+        learn.fit(2, 1e-2)
+        layouts.append(outputs[-1].is_contiguous())
         states.append(exact_state(learn))
     assert layouts == [True, False]
     torch.testing.assert_close(*states, atol=1e-3, rtol=0)

@@ -10,8 +10,9 @@ from torch import nn
 
 from learnkit import DataLoaders, Learner, load_learner
 from learnkit.callbacks import EMA
-from learnkit.precision import masters, set_pins
+from learnkit.precision import set_pins
 from tests.export.models import CASES, VOCAB, Sampling, TwoInputs, assert_agree, mlp, probs, table, trained
+from tests.helpers import assert_same_bits, exact_state
 
 
 def feed(file, x):
@@ -49,12 +50,12 @@ def test_a_full_graph_is_exact(case):
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_a_half_learner_exports_its_average_in_fp16_and_is_unchanged(precision, device):
     learn, x = trained(precision=precision, device=device, cbs=EMA(0.9, warmup=False))
-    before, expected = [p.clone() for p in masters(learn.model)], probs(learn, x)
+    before, expected = exact_state(learn), probs(learn, x)
     random_state = torch.get_rng_state()
     file = learn.export_onnx()
     assert "float16" in dtypes(file).values() and learn.precision == precision
     assert torch.equal(torch.get_rng_state(), random_state) and torch.equal(probs(learn, x), expected)
-    assert all(map(torch.equal, masters(learn.model), before))
+    assert_same_bits(exact_state(learn), before)
     assert_agree(run(file, x)[0], expected, 1e-2)
 
 

@@ -7,7 +7,6 @@ from torch import nn
 
 from learnkit import Callback, DataLoaders, Learner, accuracy, load_learner
 from learnkit.callbacks import EMA
-from learnkit.precision import masters
 from tests.export.models import (
     CASES,
     VOCAB,
@@ -64,7 +63,7 @@ def test_exports_in_and_between_fits_change_no_bit(trained_in, precision, ema):
             learn.export(precision=precision)
         modes = [module.training for module in learn.model.modules()]
         learn.fit(2, cbs=[Exporting()] * exports)
-        weights = [*masters(learn.model), *learn.model.buffers(), probs(learn, x)]
+        weights = [*learn.model.state_dict().values(), *learn.model.buffers(), probs(learn, x)]
         results.append(((learn.precision, learn.pins, modes), weights))
     assert results[0][0] == results[1][0]
     torch.testing.assert_close(results[0][1], results[1][1], rtol=0, atol=0)
@@ -140,9 +139,9 @@ def test_a_weight_past_halfs_range_is_kept_though_the_batch_never_reads_it():
 @pytest.mark.parametrize(
     ("case", "other", "message"),
     [
-        ("mlp", lambda: mlp(n_out=4), r"4.weight has shape \(3, 32\) in the file and \(4, 32\) in the model"),
-        ("mlp", lambda: mlp()[:3], "the file has 4.bias, 4.weight, which the model lacks"),
-        ("mlp", lambda: mlp().append(nn.PReLU()), "the model has 5.weight, which the file lacks"),
+        ("mlp", lambda: mlp(n_out=4), r"4.weight is \(3, 32\) in the file and \(4, 32\) in the model"),
+        ("mlp", lambda: mlp()[:3], "the model lacks 4.bias, 4.weight"),
+        ("mlp", lambda: mlp().append(nn.PReLU()), "the file lacks 5.weight"),
         ("mlp", lambda: mlp(act=nn.Tanh), "on a test input its output is off by"),
         ("attention", lambda: Attention(heads=3), "on a test input its output is off by"),
     ],
@@ -158,7 +157,7 @@ def test_another_model_is_refused_and_left_as_it_was(case, other, message):
 
 def test_a_model_tied_where_the_file_is_not_is_refused():
     file = trained(lambda: Tied(tie=False), CASES["tied"][1])[0].export()
-    with pytest.raises(ValueError, match="one tensor in the model, and two in the file"):
+    with pytest.raises(ValueError, match="tied in the model, but differ in the file"):
         load_learner(file, model=Tied())
 
 

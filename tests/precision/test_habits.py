@@ -205,6 +205,8 @@ def test_channels_last_lasts_only_for_the_fit():
     x, layouts = torch.randn(8, 3, 6, 6), []
     model = nn.Sequential(nn.Conv2d(3, 3, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     learn = Learner(DataLoaders([(x, torch.arange(8) % 3)]), model).to_fp16(channels_last=True)
-    weight = model[0].weight
-    learn.fit(1, cbs=at(after_batch=lambda run: layouts.append(weight.is_contiguous())))
-    assert [*layouts, weight.is_contiguous(), model[0].weight is weight] == [False, True, True]
+    model[0].register_forward_hook(lambda layer, args, out: layouts.append(out.is_contiguous()))
+    seen = []
+    learn.fit(1, cbs=at(after_batch=lambda run: seen.extend([layouts[-1], model[0].weight.is_contiguous()])))
+    learn.get_preds(learn.dls.train)
+    assert [*seen, layouts[-1]] == [False, True, True]

@@ -12,6 +12,8 @@ from tests.precision.hard_models import CASES
 def train(model, data, half, size=1.0, every=1, zero="opt"):
     opt = torch.optim.SGD(model.parameters(), 0.1 / size, momentum=0.9)
     mixed = MixedTraining(model, opt, half) if half else None
+    computed_in = set()
+    model[1].register_forward_hook(lambda layer, args, out: computed_in.add(out.element_size()))
     for i, (x, y) in enumerate(data, 1):
         loss = F.cross_entropy(model(x), y) * size
         mixed.backward(loss) if mixed else loss.backward()
@@ -19,7 +21,7 @@ def train(model, data, half, size=1.0, every=1, zero="opt"):
             torch.nn.utils.clip_grad_norm_(model.parameters(), size)
             opt.step()
             (opt if zero == "opt" else model).zero_grad()
-    assert model[1].weight.element_size() == (2 if half else 4)
+    assert computed_in == {2 if half else 4}
     set_precision(model, "fp32")
     return dict(model.state_dict()), mixed
 

@@ -12,14 +12,13 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from learnkit import DataLoaders, Learner, to_half
 from learnkit.callbacks import MixedPrecision
-from learnkit.precision import masters
 from tests.helpers import assert_same_bits, at, blobs, exact_state, learner, mlp, switch
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 HALF = pytest.mark.parametrize("precision", ["fp16", "bf16"])
 
 
-def check_all_agree(learn, precision):
+def check_all_agree(learn, precision, masters=True):
     dtype = DTYPES[precision]
     assert learn.precision == precision
     assert learn.model[0][0].weight.dtype == learn.model[1].bias.dtype == dtype
@@ -28,7 +27,9 @@ def check_all_agree(learn, precision):
     for dl in (learn.dls.train, learn.dls.valid, learn.dls.test_dl(blobs(4)[0])):
         assert next(iter(dl))[0].dtype == dtype
     assert sum(isinstance(cb, MixedPrecision) for cb in learn.cbs) == (precision != "fp32")
-    assert {p.dtype for group in learn.opt.param_groups for p in group["params"]} == {torch.float32}
+    assert {p for group in learn.opt.param_groups for p in group["params"]} == set(learn.model.parameters())
+    if masters:
+        assert {t.dtype for t in learn.model.state_dict().values() if t.is_floating_point()} == {torch.float32}
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(DTYPES)), ids="-".join)
@@ -107,7 +108,9 @@ def test_the_callback_is_the_switch():
         learn = make()
         for_one_call = learn.precision == "fp32"
         dtypes = set()
-        spy = at(after_batch=lambda run, dtypes=dtypes: dtypes.add(run.model[1].weight.dtype))
+        latest = []
+        learn.model[0][2].register_forward_hook(lambda module, args, out, latest=latest: latest.append(out.dtype))
+        spy = at(after_batch=lambda run, dtypes=dtypes, latest=latest: dtypes.add(latest[-1]))
         learn.fit(1, cbs=[spy, *[MixedPrecision()] * for_one_call])
         assert dtypes == {torch.float16}
         check_all_agree(learn, "fp32" if for_one_call else "fp16")
@@ -145,7 +148,8 @@ EDITS = {
     "data in place": lambda head: head.weight.data.fill_(0.5),
     "data assigned": lambda head: setattr(head.weight, "data", torch.full((3, 16), 0.5)),
     "new parameter": lambda head: setattr(head, "weight", nn.Parameter(torch.full((3, 16), 0.5))),
-    "master": lambda head: nn.init.constant_(masters(head)[0], 0.5),
+    "state_dict": lambda head: nn.init.constant_(head.state_dict()["weight"], 0.5),
+    "state_dict data": lambda head: head.state_dict()["weight"].data.fill_(0.5),
 }
 
 
@@ -165,7 +169,7 @@ def test_edits_to_the_half_model_hold(edit, precision):
 def test_an_fp32_state_dict_reaches_the_masters_unrounded():
     learn, other = learner().to_fp16(), mlp()
     learn.model.load_state_dict(other.state_dict())
-    learn.model.load_state_dict(learn.model.state_dict())  # Its own half weights round nothing either.
+    learn.model.load_state_dict(learn.model.state_dict())
     assert_same_bits(exact_state(learn), dict(other.state_dict()))
 
 
@@ -177,7 +181,7 @@ def test_a_new_head_is_converted_and_trained_and_the_body_keeps_its_moments():
     learn.fit(1)
     check_all_agree(learn, "fp16")
     assert not torch.equal(exact_state(learn)["1.weight"], start)
-    assert [int(learn.opt.state[p]["step"]) for p in masters(learn.model)] == [10, 10, 10, 10, 5, 5]
+    assert [int(learn.opt.state[p]["step"]) for p in learn.model.parameters()] == [10, 10, 10, 10, 5, 5]
 
 
 @pytest.mark.parametrize("through_data", [False, True])
@@ -244,8 +248,9 @@ def test_an_optimizer_made_from_the_half_weights_gets_the_masters():
 @pytest.mark.parametrize(("dtype", "precision"), [(torch.float16, "fp16"), (torch.bfloat16, "bf16")])
 def test_a_model_that_arrives_half(dtype, precision):
     learn = learner(mlp().to(dtype))
-    check_all_agree(learn, precision)
+    check_all_agree(learn, precision, masters=False)
     learn.fit(3, 1e-2)
+    check_all_agree(learn, precision)
     assert learn.recorder.losses[-1] < learn.recorder.losses[0]
 
 
@@ -266,7 +271,6 @@ def test_masters_that_are_not_being_trained_wait_in_host_memory():
     weights, before = sum(p.numel() * 4 for p in learn.model.parameters()), torch.cuda.memory_allocated()
     learn.freeze().to_fp16()
     assert before - torch.cuda.memory_allocated() > 0.45 * weights
-    places = []
-    learn.fit(1, cbs=at(before_step=lambda run: places.append([p.device.type for p in masters(run.model)])))
-    assert places[-1] == ["cpu"] * 4 + ["cuda"] * 2
+    learn.fit(1)
+    assert all(t.is_cpu for t in learn.model.state_dict().values())
     assert all(p.is_cuda for p in learn.to_fp32().model.parameters())

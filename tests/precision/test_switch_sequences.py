@@ -57,7 +57,8 @@ def test_nothing_raises_and_no_trained_weight_is_lost(seed, device):
         elif action in ("fit", "interrupt"):
             weights = trained(learn, rng, interrupt=action == "interrupt")
             expected = exact_state(learn)
-            assert_same_bits([p.data for group in learn.opt.param_groups for p in group["params"]], weights)
+            names = {p: name for name, p in learn.model.named_parameters()}
+            assert_same_bits([expected[names[p]] for group in learn.opt.param_groups for p in group["params"]], weights)
         elif action == "save":
             learn.save("model")
             saved = expected

@@ -10,7 +10,6 @@ from functools import partial
 import pytest
 import torch
 
-from learnkit.precision import masters
 from tests.helpers import at, exact_state, learner
 
 
@@ -39,7 +38,7 @@ def interrupted(work, at_line):
 @pytest.mark.parametrize("seed", range(4))
 def test_ctrl_c_at_any_line_leaves_torch_and_the_masters_whole(seed):
     learn, rng, kept = learner(device="cpu").to_fp16(), random.Random(seed), []
-    originals = masters(learn.model)
+    originals = list(learn.model.parameters())
     learn.fit(1)
     total, _ = interrupted(lambda: learn.fit(1), -1)
     for _ in range(60):
@@ -52,7 +51,7 @@ def test_ctrl_c_at_any_line_leaves_torch_and_the_masters_whole(seed):
         assert (weight != weight.half()).float().mean() > 0.95, "the masters were rounded"
         assert learn.precision == "fp16"
         assert torch.equal(learn.model[0][0].weight, weight.half())
-        assert all(a is b for a, b in zip(masters(learn.model), originals, strict=True))
+        assert all(a is b for a, b in zip(learn.model.parameters(), originals, strict=True))
         assert not any(module._forward_hooks or module._forward_pre_hooks for module in learn.model.modules())
         assert learn.pins == {}
     before = exact_state(learn)["1.weight"]

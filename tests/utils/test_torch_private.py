@@ -113,26 +113,58 @@ def test_uncompiled():
 
 def test_edits_in_place_are_counted_but_not_those_through_data():
     tensor = torch.zeros(2)
-    before = private.edits(tensor)
+    before = private.version(tensor)
     tensor.data.add_(1)
-    assert private.edits(tensor) == before
+    assert private.version(tensor) == before
     tensor.detach()[0] = 2
-    assert private.edits(tensor) > before
+    assert private.version(tensor) > before
 
 
 def test_gradient_hooks():
     w = torch.ones(2, requires_grad=True)
-    assert private.gradient_hook_table(w) is None
+    assert private.gradient_hook_tables(w)[0] is None
     w.register_hook(torch.neg)
-    assert list(private.gradient_hook_table(w).values()) == [torch.neg]
-    private.gradient_hook_table(w).clear()
+    assert list(private.gradient_hook_tables(w)[0].values()) == [torch.neg]
+    private.gradient_hook_tables(w)[0].clear()
     w.sum().backward()
     assert w.grad.tolist() == [1, 1]
 
 
-def test_norms_of_half_tensors_come_as_fp32():
-    (norm,) = private.norm_each([torch.full((4,), 60_000, dtype=torch.float16)])
-    assert (norm.dtype, norm.item()) == (torch.float32, 120_000)
+def test_hooks_after_accumulation_have_a_table_of_their_own():
+    w, seen = torch.ones(2, requires_grad=True), []
+    w.register_post_accumulate_grad_hook(seen.append)
+    assert list(private.gradient_hook_tables(w)[1].values()) == [seen.append]
+    private.gradient_hook_tables(w)[1].clear()
+    w.sum().backward()
+    assert seen == []
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_reentrant_checkpoint_is_told_by_its_node(reentrant):
+    out = torch.utils.checkpoint.checkpoint(torch.sin, torch.ones(2, requires_grad=True), use_reentrant=reentrant)
+    assert private.is_reentrant_checkpoint(out.grad_fn) == reentrant
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, torch.jit.script], ids=["plain", "scripted"])
+def test_state_dict_hooks(wrap):
+    def note(module, state, *rest):
+        seen.append((module, list(state)))
+
+    model, seen = wrap(nn.Linear(1, 1, bias=False)), []
+    private.add_state_dict_hooks(model, after_save=note, before_load=note)
+    model.load_state_dict(model.state_dict())
+    assert seen == [(model, ["weight"])] * 2
+    assert [entry.hook for entry in private.load_hooks(vars(model)).values()] == [note]
+
+
+def test_forward_pre_hooks_are_noticed():
+    assert private.has_forward_pre_hooks(nn.utils.spectral_norm(nn.Linear(2, 2)))
+    assert not private.has_forward_pre_hooks(nn.Linear(2, 2))
+
+
+def test_a_view_knows_its_base():
+    t = torch.ones(2, 2)
+    assert private.view_base(t.T) is t and private.view_base(t) is None
 
 
 def test_operations_on_lists(device):

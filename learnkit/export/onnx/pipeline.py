@@ -13,7 +13,7 @@ from learnkit._utils.torch_private import forget_recurrent_traces
 from learnkit._utils.tree import cast_floats, tensors
 from learnkit.data import Normalize
 from learnkit.export.audited import Audited
-from learnkit.precision.audit.trace import untraceable
+from learnkit.state.snapshot import dry_run
 
 OPSET = 18
 
@@ -65,7 +65,7 @@ class Pipeline(nn.Module):
         shapes = [{axis: torch.export.Dim.DYNAMIC for axis in free[name] if axis < t.ndim} for name, t in batch.items()]
         forget_recurrent_traces()
         try:
-            with _quiet(), untraceable(self.model):
+            with _quiet(), dry_run(self.model):
                 program = torch.onnx.export(
                     self,
                     tuple(batch.values()),

@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from learnkit.checkpoint.atomic import atomic_write
-from learnkit.engine.inference import activation
+from learnkit.engine.events import Run
+from learnkit.engine.loop import Loop
 from learnkit.export import fingerprint
 from learnkit.export.audited import Audited, audited
 from learnkit.export.onnx.pipeline import Pipeline
-from learnkit.export.save import destination, input_shapes, own_callbacks
+from learnkit.export.save import destination, input_shapes, predicting_callbacks
 from learnkit.export.stored_data import PARTS, data_to_json
-from learnkit.parts import Parts
-from learnkit.precision import Precision
+from learnkit.precision import Precision, exact_weights, precision_of
 from learnkit.precision.audit.faults import relative_error
-from learnkit.precision.audit.trace import untraceable
-from learnkit.precision.convert import device_of
+from learnkit.state.modules import device_of
+from learnkit.state.snapshot import dry_run
 
 _BEFORE_THE_GRAPH = ("preprocess", "tfms")
 _LARGEST_FILE = 2**31  # Of protobuf.
@@ -31,7 +31,7 @@ _ROWS = 5
 
 
 def export_onnx(
-    learn: Parts,
+    loop: Loop,
     file: str | os.PathLike[str],
     precision: Precision | None,
     dl: Iterable[Any] | None,
@@ -47,13 +47,14 @@ def export_onnx(
 
     if precision == "bf16":
         raise ValueError('ONNX runtimes have few bf16 kernels. Pass precision="fp16" or "fp32".')
-    precision = precision or ("fp32" if learn.precision == "fp32" else "fp16")
-    path, target = destination(learn, file), learn.known_target()
-    about = data_to_json(learn.dls, target)
-    with audited(learn, precision, dl) as subject:
+    run = loop.run
+    precision = precision or ("fp32" if precision_of(run.model) == "fp32" else "fp16")
+    path, target = destination(run, file), loop.objective.known_target
+    about = data_to_json(run.dls, target)
+    with audited(loop, precision, dl) as subject, exact_weights(subject.model):
         _check_size(subject)
-        act = act or activation(target, learn.known_loss())
-        pipeline = Pipeline(subject, learn.dls.normalize, act, _example(learn, subject))
+        act = act or loop.objective.activation()
+        pipeline = Pipeline(subject, run.dls.normalize, act, _example(run, subject))
         trials = _trials(pipeline, dynamic_axes)
         model = pipeline.trace(dynamic_axes, len(trials[0].outputs))
         notes = {"target": about["target"], "preprocess": about["preprocess"], "pins": list(subject.pins)}
@@ -64,9 +65,9 @@ def export_onnx(
         with atomic_write(path) as temporary:
             temporary.write_bytes(content)
 
-    learn.world.once(f"export {file}", write)
+    run.world.once(f"export {file}", write)
     lost = [f"the {PARTS[key]} {name}" for key, name in about["not_stored"].items() if key in _BEFORE_THE_GRAPH]
-    if lost := lost + [f"the callback {name}" for name in own_callbacks(learn)]:
+    if lost := lost + [f"the callback {name}" for name in predicting_callbacks(run)]:
         warnings.warn(f"{path.name} lacks {' and '.join(lost)}. The program that runs it must do that.", stacklevel=3)
     if not trials[0].steady:
         warnings.warn(
@@ -92,8 +93,8 @@ def _check_size(subject: Audited) -> None:
         raise ValueError(f"The weights take {size / 2**30:.1f} GiB, but one ONNX file holds under 2. Use learn.export.")
 
 
-def _example(learn: Parts, subject: Audited) -> tuple[Any, ...]:
-    inputs = input_shapes(learn, subject)
+def _example(run: Run, subject: Audited) -> tuple[Any, ...]:
+    inputs = input_shapes(run, subject)
     if inputs is None:
         raise ValueError(
             "An ONNX graph is traced on a batch whose inputs are tensors, or one dict of them, and this learner has "
@@ -116,14 +117,14 @@ def _trials(pipeline: Pipeline, dynamic_axes: Sequence[int]) -> list[_Trial]:
 
     def trial(rows: int, halved_axes: Sequence[int] = ()) -> _Trial:
         answers = []
-        with untraceable(pipeline.model):
+        with dry_run(pipeline.model):
             for _ in range(2):
                 answers.append([t.cpu().clone() for t in pipeline(*pipeline.batch(rows, halved_axes).values())])
         steady = all(_error(first, second) < 1e-4 for first, second in zip(*answers, strict=True))
         return _Trial(pipeline.batch(rows, halved_axes), answers[0], steady)
 
     trials = [trial(_ROWS)]
-    for rows, axes in [(1, ()), *[(3, dynamic_axes)] * bool(dynamic_axes)]:
+    for rows, axes in [(1, ()), (3, dynamic_axes)] if dynamic_axes else [(1, ())]:
         with suppress(Exception):  # The graph need not take what the model refuses.
             trials.append(trial(rows, axes))
     return trials
@@ -142,7 +143,7 @@ def _check(content: bytes, trials: list[_Trial], precision: Precision) -> None:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     half = precision != "fp32"
-    advice = "Nothing was written. Use " + 'precision="fp32" or ' * half + "learn.export."
+    advice = "Nothing was written. Use " + ('precision="fp32" or learn.export.' if half else "learn.export.")
     try:
         session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
         results = [session.run(None, {name: t.cpu().numpy() for name, t in trial.inputs.items()}) for trial in trials]

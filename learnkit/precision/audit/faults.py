@@ -7,12 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from learnkit.precision.audit import thresholds
 from learnkit.precision.audit.trace import Spot, Trace
-
-# A fault is an error above the limit that is also a jump from every error before it, since errors that build up
-# slowly are what healthy deep models show. Gradients get a wide limit: each ReLU that rounding flips is all wrong.
-LIMITS = {torch.float16: (0.02, 0.3), torch.bfloat16: (0.1, 0.5)}
-JUMP, GRADIENT_JUMP = 10, 4
 
 
 @dataclass
@@ -24,25 +20,32 @@ class Fault:
 
 
 def first_fault(exact: Trace, half: Trace, dtype: torch.dtype, strict_at: int = -1, headroom: int = 1) -> Fault | None:
-    """At the index `strict_at` the limit is four times tighter, so that a pin must mend a fault, not just hide it.
+    """At the index `strict_at` the limit is tighter, by `MENDED_MARGIN`.
 
     A half value that would overflow if it were `headroom` times larger is a fault too.
     """
-    (limit, gradient_limit), info = LIMITS[dtype], torch.finfo(dtype)
+    limit, gradient_limit = thresholds.ERROR_LIMIT[dtype], thresholds.GRADIENT_ERROR_LIMIT[dtype]
+    info = torch.finfo(dtype)
     errors = list(_errors(exact, half, info.eps))
     worst = worst_gradient = 0.0
     healed_at = -1
     for place, (index, spot, error) in enumerate(errors):
         gradient = spot.kind == "gradient"
-        allowed = (gradient_limit if gradient else limit) / (4 if index == strict_at else 1)
+        allowed = (gradient_limit if gradient else limit) / (thresholds.MENDED_MARGIN if index == strict_at else 1)
         if headroom > 1 and spot in half.narrow and peak_of(exact.samples[spot]) * headroom > info.max:
             return Fault(index, [half.authors[spot]], "a result is close to overflow", certain=True)
         if place < healed_at and error < math.inf:
             continue
-        if error > max(allowed, JUMP * worst, GRADIENT_JUMP * worst_gradient) or error == math.inf:
-            if error < math.inf and (healed_at := _healed_at(exact, errors, place, max(3 * worst, 2 * info.eps))) > 0:
+        jump = max(thresholds.JUMP * worst, thresholds.GRADIENT_JUMP * worst_gradient)
+        if error > max(allowed, jump) or error == math.inf:
+            noise = max(thresholds.HEALED_NOISE * worst, thresholds.HEALED_EPS * info.eps)
+            if error < math.inf and (healed_at := _healed_at(exact, errors, place, noise)) > 0:
                 continue
-            suspects = [*_spoilers(exact, half, gradient_limit), spot.module] if gradient else [half.authors[spot]]
+            suspects = (
+                [*_sources_of_wrong_gradient(exact, half, gradient_limit), spot.module]
+                if gradient
+                else [half.authors[spot]]
+            )
             what = {"gradient": "the gradient", "loss": "the loss"}.get(spot.kind, "a result")
             how = "is not finite" if error == math.inf else f"is off by {error:.0%}"
             return Fault(index, suspects, f"{what} {how}", certain=error == math.inf)
@@ -54,14 +57,14 @@ def first_fault(exact: Trace, half: Trace, dtype: torch.dtype, strict_at: int = 
         return None
     message = (str(half.error).splitlines() or [""])[0][:100]
     # In backward, the culprit is the first module whose input got no gradient.
-    starved = [spot.module for spot in exact.flows if spot not in half.flows]
-    suspect = (half.stack[-1:] or starved or [""])[0]
+    unreached = [spot.module for spot in exact.flows if spot not in half.flows]
+    suspect = (half.stack[-1:] or unreached or [""])[0]
     reached = errors[-1][0] + 1 if errors else 0
     return Fault(reached, [suspect], f"it raises {type(half.error).__name__}: {message}", certain=True)
 
 
 def _healed_at(exact: Trace, errors: list[tuple[int, Spot, float]], start: int, noise: float) -> int:
-    """Where a module around this error gives right outputs all the same, or -1. A tiny residual branch does so."""
+    """Where a module around this error gives right outputs all the same, or -1."""
     depth = exact.depths.get(errors[start][1], 0)
     for place in range(start + 1, len(errors)):
         spot = errors[place][1]
@@ -74,13 +77,13 @@ def _healed_at(exact: Trace, errors: list[tuple[int, Spot, float]], start: int, 
 
 def peak_of(truth: Tensor) -> float:
     """The largest size, leaving out the huge negatives of a mask."""
-    return float(truth.where(truth > -1e8, 0).abs().max())
+    return float(truth.where(truth > thresholds.MASK_FP32, 0).abs().max())
 
 
 def _errors(exact: Trace, half: Trace, eps: float) -> Iterator[tuple[int, Spot, float]]:
     gradients = [t for spot, t in exact.samples.items() if spot.kind == "gradient"]
     # Some gradients are zero but for rounding, such as that of a bias before a norm layer.
-    floors = {"gradient": eps * max(map(_rms, gradients), default=0.0), "loss": 0.1}
+    floors = {"gradient": eps * max(map(_rms, gradients), default=0.0), "loss": thresholds.LOSS_FLOOR}
     latest: tuple[Tensor | None, Tensor | None, float] = None, None, 0.0
     for index, (spot, truth) in enumerate(exact.samples.items()):
         found = half.samples.get(spot)
@@ -90,7 +93,7 @@ def _errors(exact: Trace, half: Trace, eps: float) -> Iterator[tuple[int, Spot, 
             yield index, spot, latest[2]
 
 
-def _spoilers(exact: Trace, half: Trace, limit: float) -> list[str]:
+def _sources_of_wrong_gradient(exact: Trace, half: Trace, limit: float) -> list[str]:
     """The module that first hands a wrong gradient on, and its child or sibling that was just before it."""
     for spot, truth in exact.flows.items():
         found = half.flows.get(spot)
@@ -102,9 +105,9 @@ def _spoilers(exact: Trace, half: Trace, limit: float) -> list[str]:
 def relative_error(truth: Tensor, found: Tensor, floor: float = 0.0) -> float:
     """The root mean square error over the truth's size; infinite if only `found` has a value that is not finite."""
     size, error = _rms(truth), _rms(found - truth)
-    if not size < 1e6 or not error < math.inf:
+    if not error < math.inf or not truth.min() >= thresholds.MASK_FP32:
         # Where fp32 has no number either there is nothing to compare, and any huge negative will do for a mask.
-        counted = truth.isfinite() & ~((truth < -1e8) & (found < -1e4))
+        counted = truth.isfinite() & ~((truth < thresholds.MASK_FP32) & (found < thresholds.MASK_HALF))
         truth, found = truth.where(counted, 0), found.where(counted, 0)
         size, error = _rms(truth), _rms(found - truth)
     return error / (size + floor + 1e-30) if error < math.inf else math.inf

@@ -1,4 +1,4 @@
-"""Make a half and an fp32 pass take the same turns, so that what differs between them is only the arithmetic."""
+"""Give a half and an fp32 pass the same noise and discrete choices, so that only their arithmetic differs."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from learnkit._utils.tree import HALVES, map_tensors, tensors
-from learnkit.precision.forward import widen
+from learnkit.precision.autocast import widen
 
 # The same seed gives other numbers, and on a GPU other dropout masks, in another dtype or memory format.
 HAVE_DROPOUT = {"scaled_dot_product_attention", "multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"}
@@ -24,7 +24,7 @@ CHOICES = {"argmax", "argmin", "argsort", "multinomial", "topk", "sort", "max", 
 Choices = dict[str, list[Tensor]]
 
 
-class SameChances(TorchFunctionMode):
+class Replay(TorchFunctionMode):
     """Draws noise in fp32, turns off fused layers' dropout, and repeats the discrete choices of an `earlier` pass."""
 
     def __init__(self, earlier: Choices | None = None) -> None:

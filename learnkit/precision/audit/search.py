@@ -10,11 +10,14 @@ from torch import Tensor, nn
 
 from learnkit._utils.notices import say
 from learnkit._utils.tree import count_rows, take_rows, tensors
+from learnkit.precision.audit import thresholds
 from learnkit.precision.audit.faults import Fault, first_fault, peak_of
 from learnkit.precision.audit.trace import Batch, Job, Trace, trace
-from learnkit.precision.convert import DTYPES, INPUT, LAYOUT, exact_weights, precision_of, record
+from learnkit.precision.masters import exact_values
 from learnkit.precision.pins import describe, module_at, pins_of, set_pins, subtree
+from learnkit.precision.record import DTYPES, INPUT, LAYOUT, Form, record, weights_of
 from learnkit.precision.scaler import scale_for
+from learnkit.precision.switch import half_weights, in_form, precision_of
 
 Cause = Literal["data", "model", "loss", "gradient"]
 Depth = Literal["glance", "halves", "whole"]
@@ -32,12 +35,13 @@ class Findings:
 def audit(job: Job, batch: Batch, depth: Depth = "glance") -> Findings:
     """Compare the half model with its fp32 self on `batch`, pin what it takes, and say so in one line."""
     model, before = job.model, pins_of(job.model)
+    pins = before
     try:
         findings = _Audit(job, batch).run(depth)
-    except BaseException:
-        set_pins(model, before)
-        raise
-    findings.pinned = {name: reason for name, reason in pins_of(model).items() if name not in before}
+        pins = pins_of(model)
+    finally:
+        set_pins(model, pins)
+    findings.pinned = {name: reason for name, reason in pins.items() if name not in before}
     announce(model, findings.pinned)
     return findings
 
@@ -64,6 +68,19 @@ def input_pin(xb: object, dtype: torch.dtype) -> dict[str, str]:
     return {INPUT: f"it holds values as large as {peak:,.0f}"} if peak > largest_whole_number(dtype) else {}
 
 
+def weight_pins(model: nn.Module) -> dict[str, str]:
+    """Pins for weights outside half's range. A batch may not reach them, as with a rare row of an embedding."""
+    half, info, peaks = half_weights(model), torch.finfo(record(model).dtype), {}
+    for name, module in model.named_modules():
+        if ends := [end for p in weights_of(module) if p in half and p.numel() for end in exact_values(p).aminmax()]:
+            peaks[name] = max(abs(float(end)) for end in ends)
+    return {
+        name: f"its weights are outside the range of {precision_of(model)}"
+        for name, peak in peaks.items()
+        if info.max < peak < math.inf or 0 < peak < thresholds.SMALLEST_WEIGHT * info.smallest_normal
+    }
+
+
 class _Audit:
     def __init__(self, job: Job, batch: Batch) -> None:
         self.job, self.model, self.batch = job, job.model, batch
@@ -73,13 +90,13 @@ class _Audit:
         self.rows = count_rows(batch) if all(t.layout == torch.strided for t in tensors(batch)) else 1
 
     def run(self, depth: Depth) -> Findings:
-        self._pin(input_pin(self.batch[0], self.dtype))
+        self._pin(input_pin(self.batch[0], self.dtype) | weight_pins(self.model))
         n, before = self.rows, pins_of(self.model)
         if depth == "glance":
-            fault = self._look(slice(max(min(n // 2, 4), 1)), mend=False)
+            fault = self._look(slice(max(min(n // 2, thresholds.GLANCE_ROWS), 1)), mend=False)
             if fault is None:
                 return self.findings
-            if not fault.certain and n < 8:  # So few rows make BatchNorm and gradients noisy.
+            if not fault.certain and n < thresholds.FEW_ROWS:
                 self._look(slice(n), mend=True)
                 return self.findings
         size = math.ceil(n / 2)
@@ -88,7 +105,7 @@ class _Audit:
             if self.rows == 1:  # The batch turned out not to be sliceable.
                 break
         if depth == "whole" and pins_of(self.model) == before and not self.findings.broken:
-            self._look(slice(n), mend=True, headroom=4 if self.job.backward else 1)
+            self._look(slice(n), mend=True, headroom=thresholds.OVERFLOW_HEADROOM if self.job.backward else 1)
         return self.findings
 
     def _look(self, rows: slice, mend: bool, headroom: int = 1) -> Fault | None:
@@ -121,12 +138,12 @@ class _Audit:
         return fault
 
     def _exact(self, batch: Batch) -> Trace:
-        with exact_weights(self.model):
+        with in_form(self.model, Form.REFERENCE):
             return trace(self.job, batch)
 
     def _pin(self, pins: dict[str, str]) -> None:
         if pins:
-            set_pins(self.model, pins | pins_of(self.model))
+            set_pins(self.model, pins | pins_of(self.model), on_trial=True)
 
     def _output_pin(self, exact: Trace) -> dict[str, str]:
         """A regression's last layer, if half cannot tell its targets apart. It need not fail first."""
@@ -134,12 +151,13 @@ class _Audit:
         targets = [t for t in tensors(self.batch[1]) if t.ndim and t.shape[1:].numel() in shapes]
         if not self.batch[1]:
             targets = [t for spot, t in exact.samples.items() if spot.kind == "prediction"]
+        info = torch.finfo(self.dtype)
         for values in targets:
             values = values.detach().float().reshape(len(values), -1).cpu().nan_to_num(0, 0, 0).double()
             size, spread = values.square().mean(0).sqrt(), values.std(0, correction=0)
-            # Smaller predictions may be logits, which need no more than half gives them.
-            large = size > (16 if self.batch[1] else 500)
-            coarse = (size * torch.finfo(self.dtype).eps / 2 > 0.01 * spread) | (size > torch.finfo(self.dtype).max / 4)
+            large = size > (thresholds.REGRESSION_TARGET if self.batch[1] else thresholds.REGRESSION_PREDICTION)
+            coarse = size * info.eps / 2 > thresholds.ROUNDING_OVER_SPREAD * spread
+            coarse |= size * thresholds.RESULT_HEADROOM > info.max
             if (large & coarse).any():
                 near = float(size[large & coarse].max())
                 return {exact.last_layer: f"{self.precision} cannot hold results near {near:,.0f} well enough"}
@@ -147,7 +165,9 @@ class _Audit:
 
     def _beyond_range(self, exact: Trace) -> dict[str, str]:
         """The half layers whose true output half cannot hold."""
-        layers = {name for name, m in self.model.named_modules() if record(m).pairs and not list(m.children())}
+        half = half_weights(self.model)
+        leaves = {name: m for name, m in self.model.named_modules() if not list(m.children())}
+        layers = {name for name, module in leaves.items() if not half.isdisjoint(weights_of(module))}
         outputs = [(spot.module, t) for spot, t in exact.samples.items() if spot.kind == "output"]
         peaks = [(name, peak_of(t.nan_to_num(0, 0, 0))) for name, t in outputs if name in layers]
         limit = torch.finfo(self.dtype).max
@@ -158,7 +178,7 @@ class _Audit:
         before = pins_of(self.model)
 
         def with_pins(names: list[str]) -> None:
-            set_pins(self.model, before | dict.fromkeys(names, f"in {self.precision} {fault.reason}"))
+            set_pins(self.model, before | dict.fromkeys(names, f"in {self.precision} {fault.reason}"), on_trial=True)
 
         def helps(names: list[str]) -> bool:
             with_pins(names)
@@ -219,7 +239,7 @@ def _cause(exact: Trace, batch: Batch) -> Cause | None:
         return None
     if not all(_finite(t) for t in tensors(batch) if t.is_floating_point() and t.layout == torch.strided):
         return "data"
-    huge = any(t.abs().max() > 1e15 for kind, t in results if kind == "prediction")
+    huge = any(t.abs().max() > thresholds.DIVERGED for kind, t in results if kind == "prediction")
     return "model" if "prediction" in bad or huge else "loss" if "loss" in bad else "gradient"
 
 

@@ -1,6 +1,5 @@
 """Run one pass that leaves no trace, noting a sample of each tensor that enters or leaves a module."""
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,17 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from learnkit._utils.torch_private import edits, own_parameters, unwatched
-from learnkit._utils.tree import HALVES, cast_floats, map_tensors, tensors
-from learnkit.precision.audit.replay import Choices, SameChances
-from learnkit.precision.convert import DTYPES, INPUT, device_of, pairs_of, precision_of, record
-from learnkit.precision.forward import autocast, half_scope, widen
-from learnkit.precision.hooks import SuspendedHooks
-from learnkit.state.rng import forked
-from learnkit.state.snapshot import Snapshot
-
-SAMPLE = 2048
-SMALL = 2**16  # Parameters up to this size are put back too, for layers that set them from their first batch.
+from learnkit._utils.torch_private import unwatched, version
+from learnkit._utils.tree import HALVES, map_tensors, tensors
+from learnkit.precision.audit.replay import Choices, Replay
+from learnkit.precision.audit.thresholds import SAMPLE_SIZE
+from learnkit.precision.audit.weight_access import CopyOnWrite, widened_on_use
+from learnkit.precision.autocast import half_forward, half_scope
+from learnkit.precision.gradients import GradientsAside
+from learnkit.precision.record import INPUT, Form, record, weights_of
+from learnkit.precision.switch import half_weights, stays_fp32
+from learnkit.state.modules import device_of
+from learnkit.state.snapshot import dry_run
 
 Batch = tuple[tuple[Any, ...], tuple[Any, ...]]
 """The inputs and the targets."""
@@ -67,69 +66,48 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def untraceable(model: nn.Module, *others: nn.Module) -> Iterator[None]:
-    """Afterwards, the model's state and gradients and the random generators are as before."""
-    snapshot = Snapshot(module for part in (model, *others) for module in part.modules())
-    snapshot.take()
-    shown = [p for part in (model, *others) for p in part.parameters() if not nn.parameter.is_lazy(p)]
-    params = [*shown, *(pair.master for pair in pairs_of(model))]
-    grads = {p: p.grad for p in params}
-    small = [(p, p.data, p.data.clone()) for p in shown if p.numel() <= SMALL]
+def traceless(job: Job) -> Iterator[None]:
+    """The scope of a pass of the model as it is now, which changes nothing and runs no collective."""
+    model, root = job.model, record(job.model)
+    params = [p for part in (model, *job.others) for p in part.parameters() if not nn.parameter.is_lazy(p)]
+    in_fp32 = [m for m in model.modules() if root.form >= Form.REFERENCE or stays_fp32(m)]
     with ExitStack() as stack:
-        stack.callback(SuspendedHooks(params).resume)
-        stack.enter_context(forked(device_of(model)))
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        try:
-            for p in params:
-                p.grad = None
-            yield
-        finally:
-            snapshot.restore()
-            for p, storage, values in small:
-                p.data = storage.copy_(values)
-            for p, grad in grads.items():
-                p.grad = None
-                if grad is not None:  # A stand-in may hold its master's fp32 gradient, which `p.grad =` refuses.
-                    wide, grad.data = grad.data, grad.data.to(p.dtype)
-                    p.grad, grad.data = grad, wide
-
-
-@contextmanager
-def as_trained(model: nn.Module, xb: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
-    """The scope of a forward pass in the model's precision, and the inputs as the model then gets them."""
-    dtype, root = DTYPES[precision_of(model)], record(model)
-    if dtype not in HALVES or root.released:
-        yield xb
-        return
-    with autocast(device_of(model).type, dtype):
-        yield xb if INPUT in root.pins else cast_floats(xb, dtype)
+        snapshot = stack.enter_context(dry_run(model, *job.others))
+        if job.backward:
+            stack.callback(GradientsAside(params).drop)
+        for module in model.modules():
+            if isinstance(module, nn.SyncBatchNorm) and module.training:  # It then normalizes by this rank's rows.
+                module.training, module.running_mean, module.running_var = False, None, None
+        stack.enter_context(half_scope(device_of(model).type, root.dtype, backward=True))
+        stack.enter_context(CopyOnWrite(snapshot, model))
+        stack.enter_context(widened_on_use(p for module in in_fp32 for p in weights_of(module)))
+        yield
 
 
 def trace(job: Job, batch: Batch, scale: float = 1.0, choices: Choices | None = None) -> Trace:
     """One pass of the model as it is now. Gradients are taken at `scale` and noted unscaled."""
-    model, found, chances = job.model, Trace(), SameChances(choices)
+    model, found, replay = job.model, Trace(), Replay(choices)
     xb, yb = map_tensors(lambda t: t.detach().clone().requires_grad_(t.requires_grad), batch)
-    scope = half_scope(device_of(model).type, record(model).dtype, job.backward)
-    with untraceable(model, *job.others), scope, torch.set_grad_enabled(job.backward):
+    notes, device_type = _Notes(model, found, scale), device_of(model).type
+    with traceless(job), torch.set_grad_enabled(job.backward):
         try:
-            with chances:
-                with _Notes(model, found, scale) as notes, as_trained(model, xb) as inputs:
-                    pred = widen(job.forward(inputs, yb), contiguous=True)
+            with replay:
+                with notes:
+                    pred = half_forward(model, device_type, lambda inputs: job.forward(inputs, yb), xb)
                 notes.note("prediction", "", pred, notes.last_leaf, always=True)
                 found.pred = map_tensors(lambda t: t if t.is_nested else torch.empty(t.shape, device="meta"), pred)
                 if job.loss is not None:
                     loss = job.loss(pred, yb)
                     notes.note("loss", "", loss, notes.last_leaf, always=True)
                     if job.backward and loss.requires_grad:
-                        # Unlike `loss.backward`, this keeps `chances` on while checkpointed layers run again.
+                        # Unlike `loss.backward`, this keeps the modes on while checkpointed layers run again.
                         torch.autograd.backward(loss * scale)
                         notes.note_gradients()
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             found.error = error.with_traceback(None)
-    found.choices = chances.choices
+    found.choices = replay.choices
     return found
 
 
@@ -138,9 +116,9 @@ def sample(t: Tensor) -> Tensor:
     with unwatched():
         flat = (t.detach().coalesce().values() if t.is_sparse else t.detach()).reshape(-1)
         flat = torch.view_as_real(flat.resolve_conj()).reshape(-1) if flat.is_complex() else flat
-        if len(flat) <= SAMPLE:
+        if len(flat) <= SAMPLE_SIZE:
             return flat.to(torch.float32, copy=True)
-        step = len(flat) // SAMPLE
+        step = len(flat) // SAMPLE_SIZE
         step += next(i for i in range(8) if all((step + i) % prime for prime in (2, 3, 5)))  # Meets every channel.
         return torch.cat([flat[::step], torch.stack(torch.aminmax(flat))]).float()
 
@@ -157,7 +135,7 @@ class _Notes(ExitStack):
         self.calls: Counter[tuple[str, str]] = Counter()
         self.latest: tuple[Tensor, int, Tensor] | None = None
         self.finished: dict[str, None] = {}
-        self.last_leaf = ""
+        self.last_leaf, self.half = "", half_weights(model)
 
     def __enter__(self) -> "_Notes":
         for name, module in self.modules.items():
@@ -178,7 +156,7 @@ class _Notes(ExitStack):
             pass
         self.note("output", name, output, name)
         self.finished[name] = None
-        if any(p is not None for p in own_parameters(module).values()) and name == self.last_leaf:
+        if weights_of(module) and name == self.last_leaf:
             self.found.last_layer = name
 
     def note(self, kind: str, name: str, tree: Any, author: str, always: bool = False) -> None:
@@ -188,21 +166,22 @@ class _Notes(ExitStack):
                 continue
             spot = Spot(kind, name, self.calls[kind, name], position)
             # One layer's output is mostly the next one's input.
-            version = 0 if t.is_inference() else edits(t)
-            if always or self.latest is None or self.latest[0] is not t or self.latest[1] != version:
-                self.latest = t, version, sample(t)
+            edits = 0 if t.is_inference() else version(t)
+            if always or self.latest is None or self.latest[0] is not t or self.latest[1] != edits:
+                self.latest = t, edits, sample(t)
             self.found.samples[spot], self.found.authors[spot] = self.latest[2], author
             self.found.depths[spot] = len(self.found.stack)
             # A layer's output is widened on its way to a pinned parent.
-            if t.dtype in HALVES or (kind == "output" and name == self.last_leaf and record(self.modules[name]).pairs):
+            of_half_layer = name == self.last_leaf and not self.half.isdisjoint(weights_of(self.modules[name]))
+            if t.dtype in HALVES or (kind == "output" and of_half_layer):
                 self.found.narrow.add(spot)
             if kind == "input" and t.grad_fn is not None:
                 t.register_hook(partial(_note_flow, self.found.flows, spot, self.scale))  # type: ignore[no-untyped-call]
 
     def note_gradients(self) -> None:
         for name in [*reversed(self.finished), *(name for name in self.modules if name not in self.finished)]:
-            params = own_parameters(self.modules[name]).values()
-            grads = [sample(p.grad) for p in params if p is not None and p.grad is not None and _can_sample(p.grad)]
+            params = weights_of(self.modules[name])
+            grads = [sample(p.grad) for p in params if p.grad is not None and _can_sample(p.grad)]
             if grads:
                 spot = Spot("gradient", name)
                 self.found.samples[spot], self.found.authors[spot] = torch.cat(grads) / self.scale, name

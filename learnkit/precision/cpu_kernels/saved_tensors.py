@@ -46,15 +46,15 @@ def recomputed(op: str) -> Kernel:
 
     @hide_from_compiler
     def kernel(keys: Any, *args: Any) -> Any:
-        dtype = args[weights_at][0].dtype
-        if dtype not in HALVES:
+        dtype = next((t.dtype for t in (args[0], args[weights_at][0]) if t.dtype in HALVES), None)
+        if dtype is None:
             return stock(keys, *args)
         # Only tensors that it is handed directly does `checkpoint` check for changes in place.
         flat, form = tensors(args), map_tensors(lambda t: torch.empty(0), args)
 
         @hide_from_compiler
         def run(*flat: Tensor) -> Any:
-            wide = iter(cast_floats(flat, torch.float32))
+            wide = iter(cast_floats(cast_floats(flat, dtype), torch.float32))  # Masters are rounded, as on a GPU.
             return stock(keys, *map_tensors(lambda _: next(wide), form))
 
         with torch.autocast("cpu", enabled=False):

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from learnkit import DataLoaders, Learner
-from learnkit.precision import masters
 from tests.helpers import at, relative
 from tests.precision.hard_models import CASES, N
 
@@ -64,7 +63,7 @@ def test_training_matches_fp32(name, precision, device):
     found = {}
 
     def note(run):
-        found.update(pred=run.pred, loss=run.loss, grads=flat(p.grad for p in masters(run.model)))
+        found.update(pred=run.pred, loss=run.loss, grads=flat(p.grad for p in run.model.parameters()))
 
     getattr(learn, f"to_{precision}")()
     learn.fit(1, lr=0.0, cbs=at(before_step=note))

@@ -1,0 +1,87 @@
+"""Keep the ranks' loops in step: what a callback raises on one rank is raised on all, at the same event."""
+
+from collections.abc import Callable
+
+from learnkit._utils import cancel
+from learnkit._utils.cancel import Signal
+from learnkit._utils.collectives import Group, was_passed_on
+from learnkit.distributed import replicas
+from learnkit.engine.dispatch import Dispatcher
+from learnkit.engine.events import EVENTS, Run
+from learnkit.precision.by_hand import params_of
+from learnkit.precision.gradients import changed_gradients, gradient_marks
+
+# Where two ranks raise different ones at once, the later in this list holds.
+SIGNALS = (
+    cancel.RetryBatchException,
+    cancel.CancelStepException,
+    cancel.CancelBatchException,
+    cancel.CancelValidException,
+    cancel.CancelTrainException,
+    cancel.CancelEpochException,
+    cancel.CancelFitException,
+)
+IN_A_BATCH = frozenset(EVENTS[EVENTS.index("before_batch") : EVENTS.index("batch_done") + 1])
+
+
+class LockstepEvents:
+    """Adds a barrier after each event at which one rank might decide otherwise than the rest.
+
+    Batches without training have none, since their number may differ from rank to rank.
+    """
+
+    def __init__(self, run: Run, group: Group) -> None:
+        self.run, self.group, self.dispatcher = run, group, Dispatcher(run)
+        self.barriers = set(EVENTS) - IN_A_BATCH
+        self.gradients_edited = False  # On some rank, by a callback's own backward pass.
+
+    def add_batch_barriers(self) -> None:
+        """For the events of a training batch at which any rank has a callback that is not `in_lockstep`."""
+        own = {
+            event
+            for event in IN_A_BATCH - {"before_backward"}  # The strategy has a collective of its own there.
+            for cb, _ in self.dispatcher.hooks[event]
+            if not cb.in_lockstep or event in vars(cb)
+        }
+        self.barriers.update(*self.group.gather(own))
+
+    def fire(self, event: str) -> None:
+        run = self.run
+        if event in IN_A_BATCH and not run.training:
+            return self.dispatcher.fire(event)
+        if event in ("after_train", "after_fit"):
+            replicas.share_buffers(replicas.buffers_of(run.model), run.device, self.group)
+            replicas.mend_drift(run, self.group)
+        watched = params_of(run.opt) if event == "after_backward" and event in self.barriers else []
+        marks = gradient_marks(watched)
+        self._passing_on(lambda: self.dispatcher.fire(event))
+        if event == "score_epoch":
+            run.record.update(self.group.first(run.record, event))
+        elif event in self.barriers:
+            self._barrier(event, gradients_edited=bool(changed_gradients(watched, marks)))
+
+    def within(self, event: str, body: Callable[[], None]) -> None:
+        if event in IN_A_BATCH and not self.run.training:
+            return self.dispatcher.within(event, body)
+
+        def entered() -> None:
+            self._barrier(f"into {event}")
+            body()
+
+        self._passing_on(lambda: self.dispatcher.within(event, entered if event in self.barriers else body))
+        if event in self.barriers:
+            self._barrier(event)
+
+    def _passing_on(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Signal as signal:
+            for urgency, kind in enumerate(SIGNALS, 1):
+                if isinstance(signal, kind) and not was_passed_on(signal):
+                    self.group.interrupt(kind(), urgency)
+            raise
+
+    def _barrier(self, event: str, gradients_edited: bool = False) -> None:
+        answers = self.group.gather([bool(self.run.stop), gradients_edited], event)
+        self.run.stop, edited = map(any, zip(*answers, strict=True))
+        self.gradients_edited |= edited

@@ -1,0 +1,80 @@
+"""Call the callbacks' events, and name the callback in an error that one raises."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Protocol
+
+from learnkit._utils.cancel import Signal
+from learnkit._utils.notices import add_context
+from learnkit.engine.events import Callback, Run, hook_table
+
+
+class Events(Protocol):
+    def fire(self, event: str) -> None: ...
+
+    def within(self, event: str, body: Callable[[], None]) -> None:
+        """Run `body` inside the callbacks' scopes for an `around_*` event."""
+
+
+class Dispatcher:
+    """Looks up the callbacks' methods once."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.hooks = run, hook_table(run.cbs)
+
+    def fire(self, event: str) -> None:
+        for cb, hook in self.hooks[event]:
+            try:
+                hook(self.run)
+            except Signal:
+                raise
+            except Exception as error:
+                _blame(error, cb, event)
+                raise
+
+    def within(self, event: str, body: Callable[[], None]) -> None:
+        if not self.hooks[event]:
+            return body()
+        with self.scopes(event):
+            body()
+
+    @contextmanager
+    def scopes(self, event: str) -> Iterator[None]:
+        with ExitStack() as stack:
+            for cb, hook in self.hooks[event]:
+                stack.enter_context(_scope(cb, event, hook, self.run))
+            yield
+
+
+def as_predicted(run: Run) -> AbstractContextManager[None]:
+    """A block in which the model holds the weights and buffers that validation and prediction use."""
+    return Dispatcher(run).scopes("around_inference")
+
+
+def _blame(error: Exception, cb: Callback, event: str) -> None:
+    add_context(error, f"Raised by the callback {type(cb).__name__}, at {event}.")
+
+
+@contextmanager
+def _scope(cb: Callback, event: str, hook: Callable[[Run], Any], run: Run) -> Iterator[None]:
+    """Enter a callback's scope. Only errors that are the callback's own get its name."""
+    from_body = None
+    try:
+        scope = hook(run)
+        if inspect.isgenerator(scope):
+            scope = contextmanager(lambda generator: generator)(scope)
+        if not hasattr(scope, "__enter__"):
+            raise TypeError(f"{event} must yield once, or return a context manager.")
+        with scope:
+            try:
+                yield
+            except Exception as error:
+                from_body = error
+                raise
+    except Exception as error:
+        if error is not from_body and not isinstance(error, Signal):
+            _blame(error, cb, event)
+        raise
+    finally:
+        from_body = None  # The traceback holds this frame, and the cycle would keep a batch's tensors alive.

@@ -1,0 +1,60 @@
+"""Every number by which the audit decides, with its reason."""
+
+import torch
+
+# When it runs, and on how much.
+
+EARLY_AUDITS = (100, 1000)
+"""The batches, after the first, at which it runs early in a fit, when activations grow fastest."""
+AUDIT_EVERY = 2000
+"""Batches between later audits. Their share of the time then stays well under 2%."""
+GLANCE_ROWS = 4
+"""Rows in a routine audit. Two passes over these, one in fp32, need less memory than a step."""
+FEW_ROWS = 8
+"""In a batch smaller than this, a finite fault is confirmed on all rows at once: halves of it make BatchNorm noisy."""
+SAMPLE_SIZE = 2048
+"""Values kept of each tensor. They give its relative error to within a few percent."""
+
+# What counts as a fault: an error above the limit that is also a jump from every error before it. Errors that build
+# up slowly are what healthy deep models show.
+
+ERROR_LIMIT = {torch.float16: 0.02, torch.bfloat16: 0.1}
+"""The relative error of an activation or the loss. It is 40 and 25 times the error of one rounding."""
+GRADIENT_ERROR_LIMIT = {torch.float16: 0.3, torch.bfloat16: 0.5}
+"""Wider, since the gradient of each ReLU that rounding flips is all wrong."""
+JUMP = 10
+"""An error must be this many times the worst activation error before it."""
+GRADIENT_JUMP = 4
+"""A gradient's error must also be this many times the worst gradient error before it."""
+MENDED_MARGIN = 4
+"""A pin must bring the error this many times under the limit, so that it mends the fault and does not just hide it."""
+HEALED_NOISE, HEALED_EPS = 3, 2
+"""A fault is harmless if an enclosing module's output is within this many times the earlier errors, or this many
+roundings. A tiny residual branch is such a case."""
+LOSS_FLOOR = 0.1
+"""Added to the loss before its relative error is taken, since a loss near zero has no meaningful one."""
+OVERFLOW_HEADROOM = 4
+"""After a training pass has overflowed and the audit's has not, results this close to the limit count as faults:
+the two passes had different dropout masks."""
+
+# What is no fault.
+
+MASK_FP32, MASK_HALF = -1e8, -1e4
+"""Values below these are an attention mask's stand-ins for -inf, in which any huge negative is as good as another."""
+DIVERGED = 1e15
+"""Predictions past this blame the model, not the loss function, for a loss that is not finite: their squares are
+near the end of fp32's range."""
+
+# Pins that are made before anything has failed.
+
+REGRESSION_TARGET = 16
+"""Targets larger than this are amounts. Smaller ones may be classes or probabilities, which need no more than half."""
+REGRESSION_PREDICTION = 500
+"""The same for predictions, where there are no targets. It is higher, since language models' logits reach hundreds."""
+ROUNDING_OVER_SPREAD = 0.01
+"""The last layer is pinned if rounding its results would be more than this share of the targets' spread."""
+RESULT_HEADROOM = 4
+"""It is also pinned if the targets are within this factor of overflow, since other batches hold larger ones."""
+SMALLEST_WEIGHT = 2.0**-8
+"""A module is pinned if its largest weight is below this share of half's smallest normal number. In fp16 at most two
+bits of it are then left."""

@@ -1,0 +1,218 @@
+"""How a module of a half model runs, whatever dtype it is called with and whoever calls it."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from learnkit._utils import torch_private
+from learnkit._utils.tree import HALVES, cast_floats, map_tensors, tensors
+from learnkit.precision import masters
+from learnkit.precision.cpu_kernels.overrides import cpu_kernels, cpu_kernels_in_backward
+from learnkit.precision.record import (
+    INPUT,
+    LAYOUT,
+    OWNER,
+    Form,
+    Record,
+    begin_training,
+    checked_owners,
+    half_modules,
+    record,
+    refresh_half_copies,
+    weights_of,
+)
+
+
+@contextmanager
+def half_scope(device_type: str, dtype: torch.dtype, backward: bool) -> Iterator[None]:
+    """What half work needs around both its forward and its backward pass."""
+    # The fused transformer layers read their children's weights directly, and cannot mix half with fp32 ones.
+    fused_attention = torch.backends.mha.get_fastpath_enabled()
+    try:
+        torch.backends.mha.set_fastpath_enabled(False)
+        with cpu_kernels(dtype, backward=backward) if device_type == "cpu" and dtype in HALVES else nullcontext():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fused_attention)
+
+
+@contextmanager
+def autocast(device_type: str, dtype: torch.dtype) -> Iterator[None]:
+    """One forward pass. A weight that it uses many times, as a recurrent cell does, is cast once."""
+    try:
+        with torch.autocast(device_type, dtype, cache_enabled=True):
+            yield
+    finally:
+        torch.clear_autocast_cache()  # Inside a user's own autocast, the copies would outlive the optimizer's step.
+
+
+def half_forward(model: nn.Module, device_type: str, forward: Callable[[Any], Any], xb: Any) -> Any:
+    """`forward(xb)` as a half model computes a batch: half inputs, autocast, and fp32 outputs."""
+    root = record(model)
+    if root.dtype not in HALVES or root.form >= Form.REFERENCE:
+        return widen(forward(xb), contiguous=True)
+    if INPUT not in root.pins:
+        xb = cast_floats(xb, root.dtype)
+    if root.channels_last and LAYOUT not in root.pins:  # Convolutions follow their input's memory format.
+        xb = map_tensors(_channels_last, xb)
+    with autocast(device_type, root.dtype):
+        return widen(forward(xb), contiguous=True)
+
+
+def _channels_last(t: Tensor) -> Tensor:
+    images = t.ndim == 4 and t.is_floating_point() and t.layout == torch.strided and not t.is_nested
+    return t.contiguous(memory_format=torch.channels_last) if images else t
+
+
+def widen(tree: Any, contiguous: bool = False) -> Any:
+    """Half tensors as fp32."""
+
+    def wide(t: Tensor) -> Tensor:
+        if t.dtype not in HALVES:
+            return t
+        reorder = contiguous and t.layout == torch.strided and not t.is_nested
+        return t.float().contiguous() if reorder else t.float()
+
+    return map_tensors(wide, tree)
+
+
+class WeakMethod:
+    """A callable that a module holds in place of a method. A strong reference back would keep a dropped model alive."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._module()
+        if module is None:
+            raise ReferenceError("This method's module is gone. Keep a reference to the module, and call that.")
+        return module
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_module": self.module}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _module=weakref.ref(state["_module"]))
+
+
+class HalfForward(WeakMethod):
+    """Replaces `forward` on one module instance. Hooks could not do this: Ctrl-C would leave autocast on.
+
+    Called from half code, it just runs. Called from outside, or from a pinned parent, it turns autocast on and
+    returns fp32. Pinned, it runs its own code in fp32.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.replaced: Callable[..., Any] | None = None  # A `forward` that was set on the instance before.
+        self.record = record(module)
+        # Autocast does not see to the dtypes of these layers.
+        self.recurrent = isinstance(module, (nn.RNNBase, nn.RNNCellBase))
+        self.follows_weight = isinstance(module, (nn.RMSNorm, nn.EmbeddingBag, nn.Bilinear))
+        self.embeds = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
+
+    def install(self) -> None:
+        attributes = vars(self.module)
+        if attributes.get("forward") is not self:
+            self.replaced, attributes["forward"] = attributes.get("forward"), self
+
+    def remove(self) -> None:
+        attributes = vars(self.module)
+        if attributes.get("forward") is self:
+            del attributes["forward"]
+            if self.replaced is not None:
+                attributes["forward"] = self.replaced
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Lets `inspect.signature` see the module's own arguments."""
+        return self.replaced or MethodType(type(self.module).forward, self.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        own = self.record
+        if "" in own.pins:
+            args, kwargs = cast_floats((args, kwargs), torch.float32)
+            with torch.autocast(own.device_type, enabled=False):
+                return self._forward(args, kwargs)
+        if torch.is_autocast_enabled(own.device_type) and torch.get_autocast_dtype(own.device_type) == own.dtype:
+            return self._in_half(args, kwargs)
+        args, kwargs = map_tensors(self._usable, (args, kwargs))
+        if torch.compiler.is_compiling():
+            with torch.autocast(own.device_type, own.dtype):
+                return widen(self._in_half(args, kwargs))
+        return self._from_outside(args, kwargs)
+
+    def _from_outside(self, args: Any, kwargs: Any) -> Any:
+        own, module = self.record, self.module
+        if own.form is Form.RESTING:
+            refresh_half_copies(torch_private.all_modules(module))
+        may_begin_training = (
+            own.form is Form.RESTING and torch.is_grad_enabled() and torch_private.can_hook_saved_tensors()
+        )
+        with (
+            half_scope(own.device_type, own.dtype, backward=False),
+            autocast(own.device_type, own.dtype),
+            _saving_by_value() if may_begin_training else nullcontext(),
+        ):
+            output = widen(self._in_half(args, kwargs), contiguous=True)
+        for t in tensors(output):
+            if t.grad_fn is not None:
+                t.register_hook(partial(_in_backward, own, may_begin_training))  # type: ignore[no-untyped-call]
+        return output
+
+    def _in_half(self, args: Any, kwargs: Any) -> Any:
+        if self.recurrent:
+            args, kwargs = cast_floats((args, kwargs), self.record.dtype)
+        elif self.follows_weight:
+            args, kwargs = cast_floats((args, kwargs), getattr(self.module.weight, "dtype", torch.float32))
+        output = self._forward(args, kwargs)
+        # An fp32 embedding would make all of a transformer's residual stream fp32.
+        return cast_floats(output, self.record.dtype) if self.embeds else output
+
+    def _forward(self, args: Any, kwargs: Any) -> Any:
+        if self.replaced is not None:
+            return self.replaced(*args, **kwargs)
+        module = self.module
+        return type(module).forward(module, *args, **kwargs)
+
+    def _usable(self, t: Tensor) -> Tensor:
+        """Autocast narrows fp32 where an op needs it, but leaves float64 alone and trips over the other half."""
+        return t.float() if t.dtype != self.record.dtype and t.is_floating_point() else t
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`deepcopy` drops a parameter's attributes, and so its master. They travel here."""
+        refresh_half_copies([self.module])
+        ours = (masters.MASTER, masters.ARRIVED_AS, OWNER)
+        notes = [(p, {key: vars(p)[key] for key in ours if key in vars(p)}) for p in weights_of(self.module)]
+        return super().__getstate__() | {"notes": notes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for p, notes in state.pop("notes"):
+            vars(p).update(notes)
+            if master := notes.get(masters.MASTER):
+                master["version"] = torch_private.version(master["values"])
+        super().__setstate__(state)
+        half_modules.add(self.module)
+
+
+def _saving_by_value() -> AbstractContextManager[None]:
+    """A graph saves a parameter itself, so it would meet the master that takes the half copy's place meanwhile."""
+    hooks = torch_private.current_saved_tensor_hooks()
+    pack, unpack = hooks or (Tensor.detach, Tensor.detach)
+    return torch.autograd.graph.saved_tensors_hooks(lambda t: pack(t.detach()), unpack)
+
+
+def _in_backward(own: Record, begins_training: bool, grad: Tensor) -> None:
+    """Runs when a backward pass reaches the output of a call from outside."""
+    checked_owners.discard(own.owner)
+    if own.device_type == "cpu" and own.dtype in HALVES:
+        cpu_kernels_in_backward(own.dtype)
+    if begins_training:
+        torch_private.after_this_backward(partial(begin_training, own.owner))

@@ -1,0 +1,78 @@
+"""Let any optimizer train a half model, whenever it was made and whoever steps it."""
+
+from functools import cache
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from learnkit._utils.torch_private import hide_from_compiler
+from learnkit._utils.tree import HALVES
+from learnkit.precision.gradients import unscale
+from learnkit.precision.record import OWNER, begin_training, checked_owners
+from learnkit.precision.scaler import NonFiniteError
+
+_prepared: WeakSet[Optimizer] = WeakSet()
+
+
+def params_of(opt: Optimizer) -> list[Tensor]:
+    return [p for group in opt.param_groups for p in group["params"]]
+
+
+@cache
+def watch_optimizers() -> None:
+    """From the first switch on. The hook leaves optimizers of other models alone."""
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def prepare(opt: Optimizer) -> None:
+    """Keep the optimizer's state in fp32: torch gives it the dtype that the weights have when it is made or loaded."""
+    if opt in _prepared:
+        return
+    for p, state in opt.state.items():
+        rounded = [key for key, t in state.items() if _is_half(t)] if OWNER in getattr(p, "__dict__", ()) else []
+        if any(state[key].dtype == torch.float16 for key in rounded) and state.get("step", 0) > 0:
+            raise ValueError(
+                f"This {type(opt).__name__}'s state was rounded to fp16, which loses its small values. Load it again, "
+                "inside `with learnkit.precision.exact_weights(model):`."
+            )
+        for key in rounded:
+            state[key] = state[key].float()
+    opt.register_load_state_dict_pre_hook(_hold_masters)
+    _prepared.add(opt)
+
+
+def _is_half(value: Any) -> bool:
+    return type(value) is Tensor and value.dtype in HALVES
+
+
+def _hold_masters(opt: Optimizer, *call: Any) -> None:
+    for owner in {vars(p)[OWNER] for p in params_of(opt) if _is_half_but_trained(p)}:
+        begin_training(owner)
+
+
+def _is_half_but_trained(p: Tensor) -> bool:
+    grad = p.grad
+    return OWNER in vars(p) and p.requires_grad and (p.dtype in HALVES or (grad is not None and grad.dtype in HALVES))
+
+
+@hide_from_compiler
+def _before_step(opt: Optimizer, *call: Any) -> None:
+    owners = {p.__dict__.get(OWNER) for group in opt.param_groups for p in group["params"]} - {None}
+    if not owners:
+        return
+    prepare(opt)
+    if owners <= checked_owners:
+        return
+    _hold_masters(opt)
+    grads = [p.grad for p in params_of(opt) if p.grad is not None]
+    # torch's GradScaler sets `found_inf` on a fused optimizer, which then skips the step itself.
+    if grads and not hasattr(opt, "found_inf") and unscale(grads, 1.0, torch.zeros((), device=grads[0].device)):
+        opt.zero_grad()
+        raise NonFiniteError(
+            "The half-precision gradients are not finite, so no step was taken. Train with learn.fit, or let "
+            "learnkit.precision.MixedTraining scale the loss in your own loop."
+        )

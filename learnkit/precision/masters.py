@@ -1,0 +1,164 @@
+"""One parameter's two forms: it holds its fp32 master, or it holds a half copy and keeps the master aside.
+
+The `Parameter` object never changes, only its `.data`. What is kept aside is an attribute of the parameter, so it
+follows a tied weight, and it is made of plain types, so `torch.load(weights_only=True)` accepts a saved weight.
+"""
+
+from typing import TypedDict
+
+import torch
+from torch import Tensor, nn
+
+from learnkit._utils.torch_private import version
+from learnkit._utils.tree import HALVES
+
+MASTER = "_learnkit_master"
+ARRIVED_AS = "_learnkit_arrived_as"  # On an fp32 parameter that was widened from this half dtype.
+
+_FEW = 1 / 8  # Below this share of a weight, a list of values and their places is smaller than all its values.
+
+
+class Master(TypedDict):
+    """The exact values of a parameter that holds a rounded copy.
+
+    A weight that arrived in half needs none, unless it was converted to the other half dtype. Then `values` stays in
+    the first one, and may hold just the few values at `index` that the conversion changed.
+    """
+
+    values: Tensor
+    index: Tensor | None
+    shape: tuple[int, ...]
+    rounded_to: torch.dtype
+    version: int  # Of `values`, which `state_dict` lends out.
+    copy_when_lent: Tensor | None  # Tells which of the two was edited since, as `.data` leaves the version alone.
+
+
+def can_be_half(p: Tensor | None) -> bool:
+    return type(p) is nn.Parameter and p.dtype in (torch.float32, *HALVES) and p.layout == torch.strided
+
+
+def arrived_half(p: Tensor) -> bool:
+    """Whether the weight came in a half dtype, which still holds its values exactly."""
+    if p.dtype in HALVES:
+        return (master := _master(p)) is None or master["values"].dtype in HALVES
+    return _compact(p.data, vars(p).get(ARRIVED_AS)).dtype in HALVES
+
+
+def exact_values(p: Tensor) -> Tensor:
+    """The weight without rounding, and with any edits of its half copy. It may be in host memory."""
+    if (master := _master(p)) is None:
+        return p.data
+    values, index, dtype = master["values"], master["index"], master["rounded_to"]
+    if index is not None:
+        copy, values, index = p.data.take(index.to(p.device)), values.to(p.device), index.to(p.device)
+        return p.data.to(values.dtype).put_(index, values.where(copy == values.to(dtype), copy.to(values.dtype)))
+    copy, stale, before = p.data.to(values.device), is_stale(p), master["copy_when_lent"]
+    if before is None:
+        before = copy if stale else values.to(dtype)
+    if not copy.equal(before):
+        values.data.copy_(values.where(copy == before, copy))
+    if stale:
+        p.data.copy_(values)
+        set_master(p, values)
+    return values
+
+
+def lend(p: Tensor) -> Tensor:
+    """`exact_values` for someone who may write to them, as people do through a `state_dict`."""
+    values = exact_values(p)
+    if (master := _master(p)) is not None and master["index"] is None:
+        vars(p)[MASTER] = master | {"copy_when_lent": p.data.to(values.device, copy=True)}
+    return values.detach()
+
+
+def is_stale(p: Tensor) -> bool:
+    """Whether the master may have been edited since the half copy was made. `exact_values` mends that."""
+    master = p.__dict__.get(MASTER)
+    return master is not None and (
+        master["copy_when_lent"] is not None or master["version"] != version(master["values"])
+    )
+
+
+def widen(p: Tensor) -> None:
+    """Have the parameter hold its master, or fp32 values made from it if it has none."""
+    if p.dtype in HALVES or MASTER in vars(p):
+        exact = exact_values(p)
+        same_layout = exact.layout != torch.strided or exact.stride() == p.data.stride()
+        wide = exact.to(p.device, torch.float32)
+        p.data = wide if same_layout else torch.empty_like(p.data, dtype=torch.float32).copy_(wide)
+        vars(p).pop(MASTER, None)
+        mark_arrived_half(p, exact.dtype)
+    if p.grad is not None and p.grad.dtype in HALVES:
+        p.grad = p.grad.float()
+
+
+def mark_arrived_half(p: Tensor, dtype: torch.dtype) -> None:
+    """Note that an fp32 weight came from values in `dtype`, so that it needs no master until it is trained."""
+    if p.dtype == torch.float32 and dtype in HALVES:
+        vars(p)[ARRIVED_AS] = dtype
+
+
+def narrow(p: Tensor, dtype: torch.dtype) -> None:
+    """Have the parameter hold a copy in `dtype`."""
+    if p.dtype != dtype:
+        exact = _compact(exact_values(p), vars(p).get(ARRIVED_AS))
+        copy, parked = exact.to(p.device, dtype), _parked(exact)
+        p.data = copy
+        vars(p).pop(ARRIVED_AS, None)
+        set_master(p, parked)
+
+
+def assign(p: Tensor, values: Tensor) -> None:
+    """`p.copy_(values)`, without the rounding."""
+    if p.dtype in HALVES:
+        dtype = p.dtype if (master := _master(p)) is None else master["values"].dtype
+        exact = _parked(values.detach())
+        if dtype not in HALVES or exact.dtype not in HALVES:
+            exact = _compact(exact.float(), dtype if dtype in HALVES else None)
+        set_master(p, exact if exact.dtype == p.dtype else exact.clone())
+    p.data.copy_(values)
+
+
+def swap_in(p: Tensor, values: Tensor) -> None:
+    """As `assign`, but on new storage, so that a `Snapshot` without values undoes it. `values` is not copied."""
+    p.data = values.to(p.device, p.dtype)
+    set_master(p, values)
+
+
+def set_master(p: Tensor, values: Tensor) -> None:
+    """Keep `values` as the exact form of the half copy that `p` holds."""
+    vars(p).pop(MASTER, None)
+    if values.dtype == p.dtype:
+        return
+    index = None
+    if values.dtype in HALVES:
+        changed = values.to(p.dtype).to(values.dtype) != values
+        if changed.count_nonzero() < _FEW * values.numel():
+            index = changed.flatten().nonzero()[:, 0]
+            values = values.take(index)
+    vars(p)[MASTER] = Master(
+        values=values,
+        index=index,
+        shape=tuple(p.shape),
+        rounded_to=p.dtype,
+        version=version(values),
+        copy_when_lent=None,
+    )
+
+
+def _master(p: Tensor) -> Master | None:
+    """None also if `.data` was replaced by a tensor of another shape."""
+    master: Master | None = p.__dict__.get(MASTER)
+    return master if master is not None and master["shape"] == p.shape else None
+
+
+def _compact(values: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """`values` in the half `dtype`, if that holds them exactly."""
+    if dtype is not None and (half := values.to(dtype)).to(values.dtype).equal(values):
+        return half
+    return values
+
+
+def _parked(values: Tensor) -> Tensor:
+    """A master waits in host memory. On MPS that is the same memory."""
+    return values.cpu() if values.is_cuda else values

@@ -1,0 +1,81 @@
+"""What learnkit notes on each module of a model, so that a part can be copied, pickled or reused as a whole can."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, Literal
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from learnkit._utils.torch_private import own_parameters
+from learnkit.precision import masters
+
+Precision = Literal["fp32", "fp16", "bf16"]
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+RECORD = "_learnkit"
+OWNER = "_learnkit_owner"  # On the parameters of a half model: its `Record.owner`.
+INPUT, LAYOUT = "<input>", "<channels_last>"  # Pins that are not modules.
+
+half_modules: WeakSet[nn.Module] = WeakSet()
+checked_owners: set[int] = set()
+"""The half models whose gradients all come from backward passes that learnkit has made and found finite."""
+
+
+class Form(IntEnum):
+    """What the parameters of a half model hold, and how its modules compute."""
+
+    RESTING = 0  # Half copies.
+    TRAINING = 1  # The masters, and a half copy is made for each op. Frozen weights that arrived in half stay half.
+    REFERENCE = 2  # The masters, and the modules compute in fp32. No weight that arrived in half is widened for this.
+    EXACT = 3  # A plain fp32 model.
+
+
+@dataclass(eq=False)
+class Record:
+    dtype: torch.dtype = torch.float32
+    device_type: str = "cpu"
+    form: Form = Form.RESTING
+    in_scope: bool = False  # A `with` block has set the form, and only its end changes that.
+    owner: int = 0  # The id of the model that this module was last switched with. A copy keeps its original's.
+    pins: dict[str, str] = field(default_factory=dict)  # Why the module (""), or a root's INPUT or LAYOUT, is pinned.
+
+    # Only a root's are read.
+    channels_last: bool = False
+    pin_changes: int = 0
+    inferred: int = 0  # Batches run without training since the weights last changed. Audits are due by this count.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, in_scope=False, channels_last=False)
+
+
+def record(module: nn.Module) -> Record:
+    """The module's record, made on first use."""
+    found: Record = module.__dict__.get(RECORD) or module.__dict__.setdefault(RECORD, Record())
+    return found
+
+
+def weights_of(module: nn.Module) -> list[Tensor]:
+    """A module's own parameters."""
+    return [p for p in own_parameters(module).values() if p is not None]
+
+
+@torch.inference_mode(False)
+def begin_training(owner: int) -> None:
+    """Put the masters into a half model, and into its deep copies: a teacher may follow it by very small steps."""
+    for module in list(half_modules):
+        if (own := record(module)).owner == owner and own.form <= Form.TRAINING:
+            own.form = Form.TRAINING
+            for p in weights_of(module):
+                if p.requires_grad or not masters.arrived_half(p):
+                    masters.widen(p)
+
+
+def refresh_half_copies(modules: list[nn.Module]) -> None:
+    """Bring edits that were made through a `state_dict` to the half weights."""
+    for module in modules:
+        for p in own_parameters(module).values():
+            if p is not None and masters.is_stale(p):
+                masters.exact_values(p)

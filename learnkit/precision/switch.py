@@ -1,0 +1,248 @@
+"""Switch a model between fp32 and half precision without losing a bit of it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from learnkit._utils.notices import say
+from learnkit._utils.signals import at_safe_points
+from learnkit._utils.torch_private import (
+    add_state_dict_hooks,
+    all_modules,
+    catch_casts,
+    own_buffers,
+    own_parameters,
+    stock_cast,
+    uncompiled,
+)
+from learnkit._utils.tree import HALVES
+from learnkit.precision import by_hand, masters
+from learnkit.precision.autocast import HalfForward, WeakMethod
+from learnkit.precision.record import (
+    DTYPES,
+    NAMES,
+    OWNER,
+    RECORD,
+    Form,
+    Precision,
+    half_modules,
+    record,
+    refresh_half_copies,
+    weights_of,
+)
+from learnkit.state.modules import device_of
+
+NORMS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm),
+)
+
+_FORWARD = "_learnkit_forward"  # Kept in fp32 too: a new one after each switch would have compiled code recompile.
+_in_a_fit: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+
+
+def precision_of(model: nn.Module) -> Precision:
+    """A model that learnkit has not switched is in the precision of most of its weights."""
+    if RECORD in vars(model) and record(model).owner:
+        return NAMES[record(model).dtype]
+    sizes: Counter[torch.dtype] = Counter()
+    for p in model.parameters():
+        sizes[p.dtype] += 0 if nn.parameter.is_lazy(p) else p.numel()
+    return NAMES.get(max(sizes, key=sizes.__getitem__, default=torch.float32), "fp32")
+
+
+def exact_dtype(model: nn.Module) -> torch.dtype:
+    """What unrounded inputs and targets are brought to: float64 for a float64 model, and else fp32."""
+    first = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
+    return torch.float64 if first == torch.float64 else torch.float32
+
+
+@at_safe_points()
+def set_precision(model: nn.Module, precision: Precision) -> None:
+    """Switch `model` in place. Called with the precision it has, this converts new layers and ends training by hand."""
+    if precision not in DTYPES:
+        raise ValueError(f"The precision must be one of {', '.join(map(repr, DTYPES))}, not {precision!r}.")
+    before, root = precision_of(model), record(model)
+    if root.in_scope and root.form >= Form.REFERENCE:
+        return
+    if precision != before:
+        if _in_a_fit.get(model):
+            raise RuntimeError(
+                "The precision cannot change in mid-fit. Switch between two fits; the optimizer carries on."
+            )
+        if precision != "fp32" and {p.dtype for p in model.parameters()} == {torch.float64}:
+            say(f"{precision}: the model was float64; its master weights are fp32 from here on.")
+            model.float()
+        root.inferred = 0
+    root.owner, root.form = id(model), root.form if root.in_scope else Form.RESTING
+    try:
+        root.dtype = DTYPES[precision]
+        install(model)
+    except Exception:  # Such as out of memory, with some of the weights converted.
+        root.dtype = DTYPES[before]
+        install(model)
+        raise
+    if precision == "fp32":
+        for p in model.parameters():
+            vars(p).pop(masters.ARRIVED_AS, None)
+
+
+def sync(model: nn.Module) -> None:
+    """Take in whatever was done to the model by hand."""
+    set_precision(model, precision_of(model))
+
+
+def sync_if_changed(model: nn.Module) -> None:
+    """A `sync` that reads no weight unless a module is new, was cast by itself or was trained by hand."""
+    root, modules = record(model), all_modules(model)
+    expected = root.dtype, id(model), root.form if root.in_scope else Form.RESTING
+    if any((own.dtype, own.owner, own.form) != expected for own in map(record, modules)):
+        root.inferred = 0
+        sync(model)
+    elif root.dtype in HALVES and root.form is Form.RESTING:
+        refresh_half_copies(modules)
+
+
+@contextmanager
+def in_form(model: nn.Module, form: Form) -> Iterator[None]:
+    """Inside, the model is in this form. One that computes in fp32 already goes on doing so."""
+    if not record(model).owner:
+        sync(model)
+    root = record(model)
+    outer = root.form, root.in_scope
+    with at_safe_points():
+        try:
+            root.form, root.in_scope = form if root.form <= Form.TRAINING else max(form, root.form), True
+            install(model)
+            yield
+        finally:
+            root.form, root.in_scope = outer
+            install(model)
+
+
+def exact_weights(model: nn.Module) -> AbstractContextManager[None]:
+    """Inside, the model is a plain fp32 model that holds its masters. Edits made there carry over to half."""
+    return in_form(model, Form.EXACT)
+
+
+@contextmanager
+def precision_held(model: nn.Module, held: bool = True) -> Iterator[None]:
+    """Inside, a switch is refused. Code that switches back before the fit goes on lifts that with `held=False`."""
+    outer = _in_a_fit.get(model, False)
+    try:
+        _in_a_fit[model] = held
+        yield
+    finally:
+        _in_a_fit[model] = outer
+
+
+def stays_fp32(module: nn.Module) -> bool:
+    return isinstance(module, NORMS) or "" in record(module).pins
+
+
+def half_weights(model: nn.Module) -> set[Tensor]:
+    """The parameters that the model computes with in half. One that an fp32 module shares is not among them."""
+    if record(model).dtype not in HALVES:
+        return set()
+    modules = all_modules(model)
+    exact = {p for module in modules if stays_fp32(module) for p in weights_of(module)}
+    return {p for module in modules for p in weights_of(module) if masters.can_be_half(p)} - exact
+
+
+@torch.inference_mode(False)
+def install(model: nn.Module, widen_pinned: bool = True) -> None:
+    """Bring every module to the precision and the form in the model's record.
+
+    widen_pinned: False leaves pinned weights that arrived in half as they are, for the audit to widen op by op.
+    """
+    root, half, device_type = record(model), half_weights(model), device_of(model).type
+    for module in all_modules(model):
+        own = record(module)
+        own.dtype, own.form, own.in_scope, own.owner = root.dtype, root.form, root.in_scope, root.owner
+        own.device_type, forward = device_type, vars(module).get(_FORWARD) or _adopt(module)
+        for p in weights_of(module):
+            if p in half and not _holds_master(p, root.form):
+                masters.narrow(p, root.dtype)
+            elif p in half or widen_pinned or isinstance(module, NORMS) or _holds_master(p, Form.REFERENCE):
+                masters.widen(p)
+            vars(p).pop(OWNER, None)
+            if p in half:
+                vars(p)[OWNER] = root.owner
+        for buffer in own_buffers(module).values():
+            if buffer is not None and buffer.dtype in HALVES:
+                buffer.data = buffer.data.float()
+        if root.dtype in HALVES and root.form <= Form.TRAINING and uncompiled(module) is module:
+            forward.install()
+            half_modules.add(module)
+        else:
+            forward.remove()
+    if half:
+        by_hand.watch_optimizers()
+
+
+def _holds_master(p: Tensor, form: Form) -> bool:
+    if form in (Form.RESTING, Form.EXACT):
+        return form is Form.EXACT
+    is_trained = p.requires_grad and (form is Form.TRAINING or p.dtype == torch.float32)
+    return is_trained or not masters.arrived_half(p)
+
+
+def _adopt(module: nn.Module) -> HalfForward:
+    """Have casts, `state_dict` and `load_state_dict` on this instance reach the masters."""
+    forward = vars(module)[_FORWARD] = HalfForward(module)
+    catch_casts(module, _Cast(module))
+    add_state_dict_hooks(module, after_save=_save_masters, before_load=_load_masters)
+    return forward
+
+
+def _save_masters(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    for name, p in own_parameters(module).items():
+        saved = state.get(prefix + name)
+        if saved is not p and isinstance(saved, Tensor) and masters.MASTER in vars(p):  # `keep_vars` gives `p`.
+            with torch.inference_mode(False):
+                state[prefix + name] = masters.lend(p)
+
+
+@torch.inference_mode(False)
+def _load_masters(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    record(module).inferred = 0
+    for name, p in own_parameters(module).items():
+        values = state.get(prefix + name)
+        if masters.can_be_half(p) and p.dtype in HALVES and isinstance(values, Tensor) and values.shape == p.shape:
+            masters.assign(p, values)
+
+
+class _Cast(WeakMethod):
+    """`.half()`, `.bfloat16()` and `.float()` are switches, which round nothing away."""
+
+    def __call__(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        module = self.module
+        if isinstance(convert, _Uncaught):  # A parent is handling this cast.
+            stock_cast(module, convert, recurse)
+            return module
+        probes = (torch.empty(0, dtype=dtype, device=device_of(module)) for dtype in (torch.float32, torch.float16))
+        dtype, *other = {convert(probe).dtype for probe in probes}
+        if other:  # A move or a change of memory format.
+            stock_cast(module, _Uncaught(convert), recurse)
+        elif dtype in HALVES:
+            set_precision(module, NAMES[dtype])
+            stock_cast(module, _Uncaught(convert, keep_dtype=True), recurse)
+        else:
+            set_precision(module, "fp32")
+            stock_cast(module, _Uncaught(convert), recurse)
+        install(module)
+        return module
+
+
+class _Uncaught:
+    def __init__(self, convert: Callable[[Tensor], Tensor], keep_dtype: bool = False) -> None:
+        self.convert, self.keep_dtype = convert, keep_dtype
+
+    def __call__(self, t: Tensor) -> Tensor:
+        cast = self.convert(t)
+        return torch.empty_like(cast, dtype=t.dtype).copy_(t) if self.keep_dtype and cast.dtype != t.dtype else cast

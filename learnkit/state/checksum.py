@@ -1,0 +1,13 @@
+"""Tell whether values have changed where there is no room for a copy, or the copy is on another rank."""
+
+import torch
+from torch import Tensor
+
+_PIECE = 2**18  # Values that are added at a time, since the sum makes an int64 copy of them.
+
+
+def checksum(t: Tensor) -> int:
+    """The sum of all of a dense tensor's bits, which is the same on every device."""
+    flat = t.detach().reshape(-1)
+    bits = flat.view({1: torch.uint8, 2: torch.int16}.get(t.itemsize, torch.int32))
+    return int(sum(piece.sum() for piece in torch.split(bits, _PIECE)))

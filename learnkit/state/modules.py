@@ -1,0 +1,46 @@
+"""Where a module keeps state: its device, its plain attributes and its mode."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from learnkit._utils.torch_private import all_modules
+
+MODULE_FIELDS = frozenset(vars(nn.Module()))
+_STOCK_LAYERS = frozenset(kind for kind in vars(nn).values() if isinstance(kind, type) and issubclass(kind, nn.Module))
+
+
+def is_stock(module: nn.Module) -> bool:
+    """One of `torch.nn`'s own layers, which keep their state in parameters and buffers alone. A subclass is not."""
+    return type(module) in _STOCK_LAYERS
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """What a module keeps beside its weights, children and hooks."""
+    return {key: value for key, value in vars(module).items() if key not in MODULE_FIELDS}
+
+
+def device_of(model: nn.Module) -> torch.device:
+    first = next(chain(model.parameters(), model.buffers()), None)
+    return torch.device("cpu") if first is None else first.device
+
+
+@contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Afterwards, each module is in the mode that it had."""
+    modes = {module: module.training for module in all_modules(model)}
+    if set(modes.values()) == {training}:
+        yield
+        return
+    try:
+        model.train(training)
+        yield
+    finally:
+        model.train(modes[model])  # A model's own `train` may do more than set the flags.
+        for module, mode in modes.items():
+            if module.training != mode:
+                module.training = mode
