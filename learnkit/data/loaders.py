@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from learnkit.data.arrays import as_labels, as_tensor, check_finite, check_lengths, column_names, split_rows
-from learnkit.data.batches import as_batch, split_batch
+from learnkit.data.batches import as_batch, first_rows, split_batch
 from learnkit.data.infer import infer_target
 from learnkit.data.items import ArrayItem, Input, add_batch_axis, prepare_item
 from learnkit.data.loader import Loader
@@ -20,8 +20,9 @@ from learnkit.data.new_items import batch_is_stacked_items, items_loader, unknow
 from learnkit.data.normalize import Normalize
 from learnkit.data.setting import Setting
 from learnkit.data.sources import EMPTY
-from learnkit.data.targets import Target, as_vocab, other_numbers
+from learnkit.data.targets import Picture, Target, as_vocab, other_numbers
 from learnkit.data.workers import NumWorkers
+from learnkit.display.results import check_count, results_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -268,9 +269,25 @@ class DataLoaders:
 
     def show_batch(self, max_n: int = 9) -> Figure:
         """Draw training items, augmented and denormalized, with their targets."""
-        from learnkit.display.results import batch_figure
+        check_count(max_n)
+        batch = next(self.train.exact(), None)
+        if batch is None:
+            raise ValueError(EMPTY)
+        xb, y = split_batch(first_rows(batch, max_n), self.train.labelled)
+        try:
+            target = self.inferred_target or self.target_for(None)
+        except ValueError:  # With no loss to go by, targets of an unclear kind are shown as they are.
+            target = Picture() if isinstance(y, Tensor) and y.ndim > 2 else Target()
+        return results_figure(self, target, xb, y, None)
 
-        return batch_figure(self, max_n)
+    def decode_inputs(self, xb: Any) -> Any:
+        """A batch's inputs with the normalization undone."""
+        return self.normalize.decode_inputs(xb) if self.normalize else xb
+
+    def input_columns(self) -> list[list[str] | None]:
+        """The column names of each input, where it came from a DataFrame."""
+        specs = self.preprocess.inputs if isinstance(self.preprocess, ArrayItem) else None
+        return [spec.columns for spec in specs] if isinstance(specs, Sequence) else []
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(train={self._train}, valid={self._valid})"

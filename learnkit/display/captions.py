@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learnkit.data.targets import Category, MultiCategory, Target
+from learnkit.display.protocols import ClassTarget, TargetLike, has_classes, is_multi_label
 
 
 @dataclass
@@ -16,11 +16,11 @@ class Caption:
     wrong: bool = False
 
 
-def caption(target: Target, y: Tensor | None, probs: Tensor | None) -> Caption:
+def caption(target: TargetLike, y: Tensor | None, probs: Tensor | None) -> Caption:
     """For one item; either side may be missing."""
-    if isinstance(target, Category):
+    if has_classes(target):
         return _classes(target, y, probs)
-    if isinstance(target, MultiCategory):
+    if is_multi_label(target):
         true = None if y is None else y.flatten() > 0.5
         found = None if probs is None else probs.flatten() > target.threshold
         wrong = true is not None and found is not None and not torch.equal(true, found)
@@ -28,7 +28,7 @@ def caption(target: Target, y: Tensor | None, probs: Tensor | None) -> Caption:
     return Caption(*(None if values is None else numbers(values) for values in (y, probs)))  # type: ignore[arg-type]
 
 
-def true_classes(target: Category, y: Tensor) -> Tensor:
+def true_classes(target: ClassTarget, y: Tensor) -> Tensor:
     """A batch of targets as class indices, if they are one-hot or soft. Axes of length 1 are left in."""
     if not y.is_floating_point():
         return y.long()
@@ -36,7 +36,7 @@ def true_classes(target: Category, y: Tensor) -> Tensor:
     return y.argmax(target.axis) if soft else y.round().long()
 
 
-def _classes(target: Category, y: Tensor | None, probs: Tensor | None) -> Caption:
+def _classes(target: ClassTarget, y: Tensor | None, probs: Tensor | None) -> Caption:
     true = None if y is None else true_classes(target, y[None]).flatten()
     said = (
         None
@@ -55,7 +55,7 @@ def _classes(target: Category, y: Tensor | None, probs: Tensor | None) -> Captio
     return Caption(said, text, bool(((true != found) & (true != target.ignore_index)).any()))
 
 
-def _present(target: Target, present: Tensor | None) -> str | None:
+def _present(target: TargetLike, present: Tensor | None) -> str | None:
     if present is None:
         return None
     return ", ".join(map(target.name, present.nonzero().flatten().tolist())) or "(none)"

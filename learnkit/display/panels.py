@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from learnkit.data.targets import Target
 from learnkit.display.captions import clip
+from learnkit.display.protocols import TargetLike
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,7 +27,7 @@ _COLOURS = [(r / 255, g / 255, b / 255) for r, g, b in map(bytes.fromhex, _PALET
 _IGNORED = (0.0, 0.0, 0.0)
 
 
-def colour(index: int, target: Target) -> tuple[float, float, float]:
+def colour(index: int, target: TargetLike) -> tuple[float, float, float]:
     """A class's colour depends on its index alone, so it is the same in every figure."""
     if index == target.ignore_index or index < 0:
         return _IGNORED
@@ -65,13 +65,13 @@ def draw_image(ax: Axes, image: Tensor, limits: tuple[float, float]) -> None:
     bare(ax)
 
 
-def draw_mask(ax: Axes, mask: Tensor, target: Target) -> None:
+def draw_mask(ax: Axes, mask: Tensor, target: TargetLike) -> None:
     present, places = torch.unique(mask, return_inverse=True)
     ax.imshow(torch.tensor([colour(i, target) for i in present.tolist()])[places].numpy(), interpolation="nearest")
     bare(ax)
 
 
-def draw_errors(ax: Axes, true: Tensor, found: Tensor, target: Target) -> None:
+def draw_errors(ax: Axes, true: Tensor, found: Tensor, target: TargetLike) -> None:
     from matplotlib.colors import to_rgb
 
     counted = true != target.ignore_index
@@ -88,7 +88,7 @@ def draw_signal(ax: Axes, signal: Tensor) -> None:
     ax.tick_params(labelsize=7)
 
 
-def add_legend(fig: Figure, classes: list[int], target: Target) -> None:
+def add_legend(fig: Figure, classes: list[int], target: TargetLike) -> None:
     from matplotlib.patches import Patch
 
     shown = classes[:60]

@@ -11,26 +11,21 @@ import torch
 from torch import Tensor
 
 from learnkit._utils.tree import HALVES, count_rows, map_tensors, tensors
-from learnkit.data.batches import first_rows, split_batch
-from learnkit.data.items import ArrayItem
-from learnkit.data.sources import EMPTY
-from learnkit.data.targets import Mask, Number, Picture, Target
 from learnkit.display import panels
 from learnkit.display.captions import Caption, caption, true_classes
 from learnkit.display.figures import finish, new_figure
 from learnkit.display.panels import TEXT, WRONG
+from learnkit.display.protocols import InputDecoder, TargetLike, has_classes
 from learnkit.display.tables import table_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from learnkit.data.loaders import DataLoaders
-
 MOST_ITEMS = 100
 
 
 def results_figure(
-    dls: DataLoaders, target: Target, xb: Any, y: Any, probs: Any, titles: Sequence[str] | None = None
+    dls: InputDecoder, target: TargetLike, xb: Any, y: Any, probs: Any, titles: Sequence[str] | None = None
 ) -> Figure:
     """Draw a batch's exact inputs `xb`, denormalized, with the targets `y` and the activated predictions `probs`.
 
@@ -43,10 +38,10 @@ def results_figure(
     xb, y, probs = map_tensors(_on_host, (xb, y, probs))
     y, probs = (next(iter(tensors(side)), None) for side in (y, probs))
     y, probs = (side if side is None or side.ndim else side[None] for side in (y, probs))
-    inputs = _named(dls.normalize.decode_inputs(xb) if dls.normalize else xb, n)
+    inputs = _named(dls.decode_inputs(xb), n)
     images = next((found for x in inputs.values() if (found := panels.as_images(x)) is not None), None)
 
-    if isinstance(target, (Mask, Picture)) and (y is not None or probs is not None):
+    if target.kind in ("mask", "picture") and (y is not None or probs is not None):
         if images is None:  # Whatever has a picture as its target is one, even if it is long and thin.
             images = next((panels.as_images(x[:, None]) for x in inputs.values() if x.ndim == 3), None)
         return finish(_side_by_side(target, images, y, probs, titles))
@@ -54,22 +49,10 @@ def results_figure(
     signals = next((x for x in inputs.values() if x.ndim == 3 and x.is_floating_point()), None)
     if images is not None or signals is not None:
         return finish(_grid(images, signals, captions, titles))
-    paired = isinstance(target, Number) and y is not None and probs is not None and y.numel() == probs.numel()
+    paired = target.kind == "number" and y is not None and probs is not None and y.numel() == probs.numel()
     scatter = (y.flatten(), probs.flatten()) if paired else None
-    return finish(table_figure(inputs, _column_names(dls, list(inputs)), captions, titles, scatter))
-
-
-def batch_figure(dls: DataLoaders, max_n: int) -> Figure:
-    check_count(max_n)
-    batch = next(dls.train.exact(), None)
-    if batch is None:
-        raise ValueError(EMPTY)
-    xb, y = split_batch(first_rows(batch, max_n), dls.train.labelled)
-    try:
-        target = dls.inferred_target or dls.target_for(None)
-    except ValueError:  # With no loss to go by, targets of an unclear kind are shown as they are.
-        target = Picture() if isinstance(y, Tensor) and y.ndim > 2 else Target()
-    return results_figure(dls, target, xb, y, None)
+    columns = {name: names for name, names in zip(inputs, dls.input_columns(), strict=False) if names}
+    return finish(table_figure(inputs, columns, captions, titles, scatter))
 
 
 def check_count(n: int) -> None:
@@ -86,13 +69,6 @@ def _named(xb: Any, n: int) -> dict[str, Tensor]:
     found = [x for x in xb if isinstance(x, Tensor)]
     named = xb if isinstance(xb, Mapping) else {f"x{i + 1}" if len(found) > 1 else "x": x for i, x in enumerate(found)}
     return {str(name): x for name, x in named.items() if isinstance(x, Tensor) and x.shape[:1] == (n,)}
-
-
-def _column_names(dls: DataLoaders, inputs: list[str]) -> dict[str, list[str]]:
-    specs = dls.preprocess.inputs if isinstance(dls.preprocess, ArrayItem) else None
-    if not isinstance(specs, Sequence):
-        return {}
-    return {name: spec.columns for name, spec in zip(inputs, specs, strict=False) if spec.columns}
 
 
 def _aspect(images: Tensor) -> float:
@@ -128,16 +104,16 @@ def _lines(said: Caption, title: str | None) -> list[str]:
 
 
 def _side_by_side(
-    target: Target, images: Tensor | None, y: Tensor | None, probs: Tensor | None, titles: Sequence[str] | None
+    target: TargetLike, images: Tensor | None, y: Tensor | None, probs: Tensor | None, titles: Sequence[str] | None
 ) -> Figure:
-    if isinstance(target, Mask):
+    if has_classes(target):
         sides = {"target": y if y is None else true_classes(target, y)}
         sides["prediction"] = probs if probs is None else target.classes(probs)
         shown = {name: _flat_masks(masks) for name, masks in sides.items() if masks is not None}
     else:
         shown = {name: _pictures(side) for name, side in (("target", y), ("prediction", probs)) if side is not None}
     sample = next(iter(shown.values()))
-    compared = isinstance(target, Mask) and len(shown) == 2 and shown["target"].shape == shown["prediction"].shape
+    compared = has_classes(target) and len(shown) == 2 and shown["target"].shape == shown["prediction"].shape
     heads = ["input"] * (images is not None) + list(shown) + ["errors"] * compared
     n = len(sample)
     groups = 1 if n <= 3 or len(heads) > 3 else min(6 // len(heads), math.ceil(math.sqrt(n)))
@@ -153,7 +129,7 @@ def _side_by_side(
                 panels.draw_image(ax, images[i], input_limits)
             elif head == "errors":
                 panels.draw_errors(ax, shown["target"][i], shown["prediction"][i], target)
-            elif isinstance(target, Mask):
+            elif has_classes(target):
                 panels.draw_mask(ax, shown[head][i], target)
             else:
                 panels.draw_image(ax, shown[head][i], limits)
@@ -161,7 +137,7 @@ def _side_by_side(
                 ax.set_title(head, fontsize=10)
             if titles and j == 0:
                 ax.set_xlabel(titles[i], labelpad=2, **{**TEXT, "fontsize": 8})
-    if isinstance(target, Mask):
+    if has_classes(target):
         panels.add_legend(fig, torch.unique(torch.cat([m.flatten() for m in shown.values()])).tolist(), target)
     return fig
 
