@@ -154,7 +154,8 @@ def trained(make_model=mlp, make_x=table, precision="fp32", device="cpu", **opti
 
 
 def probs(learn, x):
-    return learn.get_preds(learn.dls.test_dl(x))[0]
+    # An export holds no batch size, and CPU kernels round an element by its position in the batch.
+    return learn.get_preds(learn.dls.test_dl(x, bs=16))[0]
 
 
 def assert_agree(found, expected, within):
