@@ -7,6 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from learnkit._utils.shapes import reshape_targets
+
+_ADVICE = (
+    "Check the model's last layer. Classes must be integers; for another kind of target, pass target= to the "
+    "DataLoaders or loss_func= to the Learner."
+)
 _FAMILIES: dict[str, tuple[tuple[type, ...], tuple[Any, ...]]] = {
     "softmax": ((nn.CrossEntropyLoss,), (F.cross_entropy,)),
     "exp": ((nn.NLLLoss, nn.KLDivLoss), (F.nll_loss, F.kl_div)),
@@ -62,7 +68,7 @@ class ClassLoss(nn.CrossEntropyLoss):
         if soft:
             y = y.to(pred.dtype)
         elif pred.ndim > 2 or y.shape != pred.shape[:1] or y.dtype != torch.int64:
-            y = _as_shape(y, pred.select(self.axis, 0).shape, pred).long()
+            y = reshape_targets(y, pred, _ADVICE, pred.select(self.axis, 0).shape).long()
         ignored = -100 if soft else self.ignore_index
         if pred.ndim == 2:
             return F.cross_entropy(pred, y, self.weight, None, ignored, None, reduction, self.label_smoothing)
@@ -77,24 +83,12 @@ class ClassLoss(nn.CrossEntropyLoss):
 
 class MultiLabelLoss(nn.BCEWithLogitsLoss):
     def forward(self, pred: Tensor, y: Tensor, reduction: str | None = None) -> Tensor:
-        y = _as_shape(y, pred.shape, pred).to(pred.dtype)
+        y = reshape_targets(y, pred, _ADVICE).to(pred.dtype)
         reduction = reduction or self.reduction
         return F.binary_cross_entropy_with_logits(pred, y, self.weight, pos_weight=self.pos_weight, reduction=reduction)
 
 
 class NumberLoss(nn.MSELoss):
     def forward(self, pred: Tensor, y: Tensor, reduction: str | None = None) -> Tensor:
-        return F.mse_loss(pred, _as_shape(y, pred.shape, pred).to(pred.dtype), reduction=reduction or self.reduction)
-
-
-def _as_shape(y: Tensor, shape: torch.Size, pred: Tensor) -> Tensor:
-    """Add or drop axes of length 1, and refuse anything that would broadcast."""
-    if y.shape == shape:
-        return y
-    if [n for n in y.shape if n != 1] != [n for n in shape if n != 1]:
-        raise ValueError(
-            f"The model's output of shape {tuple(pred.shape)} needs targets of shape {tuple(shape)}, but they have "
-            f"shape {tuple(y.shape)}. Check the model's last layer. Classes must be integers; for another kind of "
-            "target, pass target= to the DataLoaders or loss_func= to the Learner."
-        )
-    return y.reshape(shape)
+        y = reshape_targets(y, pred, _ADVICE).to(pred.dtype)
+        return F.mse_loss(pred, y, reduction=reduction or self.reduction)

@@ -2,14 +2,15 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from learnkit._utils.tree import count_rows, map_tensors, tensors
+from learnkit._utils.shapes import BroadcastGuard, differ_in_unit_axes, reshape_targets
+from learnkit._utils.tree import count_rows
 from learnkit.data.losses import ignored_by, loss_family, option_of
 from learnkit.metrics import main_output
 
@@ -41,12 +42,7 @@ def ignoring(loss_func: Callable[..., Tensor], index: int) -> Callable[..., Tens
 
 
 def compute_loss(loss_func: Callable[..., Tensor], pred: Any, yb: tuple[Any, ...]) -> Tensor:
-    y = yb[0] if len(yb) == 1 else None
-    usual = isinstance(y, Tensor) and isinstance(pred, Tensor)
-    if usual and ((y.dtype is torch.int64 and pred.shape[-1:] != (1,) and pred.ndim > y.ndim) or _alike(pred, y)):  # type: ignore[union-attr]
-        loss = loss_func(pred, y)
-    else:
-        loss = _fitted_loss(loss_func, pred, yb)
+    loss = loss_func(pred, *yb) if len(yb) == 1 and _ready(pred, yb[0]) else _call_matched(loss_func, pred, yb)
     if isinstance(loss, Tensor) and loss.ndim == 0:
         return loss
     if isinstance(loss, Tensor) and loss.numel() == 1:
@@ -55,60 +51,35 @@ def compute_loss(loss_func: Callable[..., Tensor], pred: Any, yb: tuple[Any, ...
     raise TypeError(f"loss_func must return a tensor of one number, such as a mean, but returned {found}.")
 
 
-def _alike(pred: Tensor, y: Any) -> bool:
-    return bool(y.dtype is pred.dtype and y.shape == pred.shape)
+def _ready(pred: Any, y: Any) -> bool:
+    """The fast path of most steps: class indices for a row of scores, or targets of the output's dtype and shape."""
+    if not (isinstance(pred, Tensor) and isinstance(y, Tensor)):
+        return False
+    indices = y.dtype is torch.int64 and pred.shape[-1:] != (1,) and pred.ndim > y.ndim
+    return indices or (y.dtype is pred.dtype and y.shape == pred.shape)
 
 
-def _fitted_loss(loss_func: Callable[..., Tensor], pred: Any, yb: tuple[Any, ...]) -> Tensor:
+def _call_matched(loss_func: Callable[..., Tensor], pred: Any, yb: tuple[Any, ...]) -> Tensor:
     family = loss_family(loss_func)
     if len(yb) != 1 or not isinstance(y := yb[0], Tensor):
         if family is not None and not yb:
             raise ValueError("The loss needs targets, but these batches have none. A batch is (x, y).")
         return loss_func(pred, *yb)
     if family is None:
-        if isinstance(pred, Tensor) and pred.shape != y.shape and _differ_by_ones(pred, y):
-            with _RowByRow(pred, y):
-                return loss_func(pred, y)
-        return loss_func(pred, y)
+        with BroadcastGuard(pred, y, pair_in=_is_elementwise) if differ_in_unit_axes(pred, y) else nullcontext():
+            return loss_func(pred, y)
     pred = main_output(pred)
     if family in ("softmax", "exp"):
         if y.is_floating_point() and y.shape != pred.shape:
             raise TypeError(f"The loss takes class numbers as integers, but the targets are {y.dtype}. Use y.long().")
         return loss_func(pred, y if y.is_floating_point() else (y.squeeze(1) if y.ndim == pred.ndim > 1 else y).long())
-    if not _differ_by_ones(pred, y):
-        raise ValueError(
-            f"The model's output has shape {tuple(pred.shape)} and the targets {tuple(y.shape)}, so the loss would "
-            "compare values that do not belong together. Give the model one output for each target."
-        )
-    return loss_func(pred, y.reshape(pred.shape).to(pred.dtype))
+    return loss_func(pred, reshape_targets(y, pred, "Give the model one output for each target.").to(pred.dtype))
 
 
-def _differ_by_ones(a: Tensor, b: Tensor) -> bool:
-    return [n for n in a.shape if n != 1] == [n for n in b.shape if n != 1]
-
-
-class _RowByRow(TorchFunctionMode):
-    """Where (N, 1) predictions meet (N,) targets inside a user's loss, they are paired, not broadcast to (N, N).
-
-    Reshaping the targets beforehand would break the losses that squeeze the predictions themselves. Tensors that
-    the loss has reshaped, and those that come from one side only, are left to broadcast: ranking losses mean to.
-    """
-
-    def __init__(self, pred: Tensor, y: Tensor) -> None:
-        self.pred, self.y = pred, y
-        self.sources = {y: y, pred: pred}  # What each tensor was computed from; the predictions count first.
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, given = getattr(func, "__name__", "").strip("_"), tensors((args, kwargs))
-        sources = {t: source for t in given if (source := self.sources.get(t)) is not None}
-        if name.removeprefix("r") in _ELEMENTWISE or loss_family(func) not in (None, "softmax", "exp"):
-            whole = {t: source for t, source in sources.items() if t.shape == source.shape}
-            if len(set(whole.values())) == 2:
-                args, kwargs = map_tensors(lambda t: t.reshape(self.pred.shape) if t in whole else t, (args, kwargs))
-        result = func(*args, **(kwargs or {}))
-        if sources and isinstance(result, Tensor):
-            self.sources[result] = self.pred if self.pred in set(sources.values()) else self.y
-        return result
+def _is_elementwise(op: Any) -> bool:
+    """Other ops, such as indexing and matmul, may need the shapes as they are."""
+    name = getattr(op, "__name__", "").strip("_").removeprefix("r")  # `__rsub__` and `sub_` are both `sub`.
+    return name in _ELEMENTWISE or loss_family(op) not in (None, "softmax", "exp")
 
 
 _ELEMENTWISE = {

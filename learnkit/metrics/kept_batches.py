@@ -10,10 +10,9 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from learnkit._utils.shapes import BroadcastGuard, WouldBroadcast, differ_in_unit_axes
 from learnkit._utils.tree import count_rows, map_tensors, tensors
-from learnkit.metrics.tally import differ_in_unit_axes
 
 LIMIT_MB = 256
 
@@ -98,32 +97,14 @@ def as_number(name: str, value: Any) -> float:
 
 
 def _call(f: Function, batches: list[Batch]) -> Any:
-    """Call `f` on a copy of its own, since it may write to it. Predictions (N, 1) never broadcast against (N,).
-
-    Reshaping up front would break the functions that line the two up themselves, some of them silently.
-    """
+    """Call `f` on a copy of its own, since it may write to it. Predictions (N, 1) never broadcast against (N,)."""
     pred, y = _join(batches)
     if not differ_in_unit_axes(pred, y):
         return f(pred, y)
-    with suppress(_WouldBroadcast), _WatchShapes({pred.shape, y.shape}):
+    with suppress(WouldBroadcast), BroadcastGuard(pred, y):
         return f(pred, y)
     shape = min(pred.shape, y.shape, key=len)
     return f(*(t.reshape(shape) for t in _join(batches)))
-
-
-class _WouldBroadcast(Exception):
-    """A function combined tensors of the predictions' shape and of the targets'."""
-
-
-class _WatchShapes(TorchFunctionMode):
-    def __init__(self, shapes: set[torch.Size]) -> None:
-        self.shapes = shapes
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        met = {arg.shape for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, Tensor)}
-        if met >= self.shapes and func not in (Tensor.view_as, Tensor.reshape_as, Tensor.type_as, Tensor.to):
-            raise _WouldBroadcast
-        return func(*args, **kwargs or {})
 
 
 class _NotRows(Exception):

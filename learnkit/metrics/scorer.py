@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from learnkit._utils.shapes import differ_in_unit_axes
 from learnkit._utils.tree import map_tensors
 from learnkit.metrics.kept_batches import KeptBatches, as_number
-from learnkit.metrics.tally import Metric, Tally, differ_in_unit_axes, main_output
+from learnkit.metrics.tally import Metric, Tally, main_output
 
 RESERVED = ("epoch", "train_loss", "valid_loss", "time")
 

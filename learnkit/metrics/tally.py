@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from learnkit._utils.shapes import reshape_targets
 from learnkit._utils.tree import tensors
 
 Tally = dict[str, Tensor]
@@ -73,11 +74,7 @@ class Metric(ABC):
 
     def _paired(self, pred: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """Flat predictions and targets, whose shapes may differ only in axes of length one."""
-        if pred.squeeze().shape != y.squeeze().shape:
-            raise ValueError(
-                f"{self.name} needs one target for each predicted value, but the predictions have shape "
-                f"{tuple(pred.shape)} and the targets {tuple(y.shape)}."
-            )
+        y = reshape_targets(y, pred, f"{self.name} needs one target for each predicted value.")
         return pred.flatten(), y.flatten()
 
 
@@ -158,12 +155,6 @@ class ClassMetric(Metric):
             yield "probabilities", torch.cat([cut, outputs], 1), outside
         if self.sigmoid is not False:
             yield "logits", torch.cat([cut.logit(), outputs], 1), 0
-
-
-def differ_in_unit_axes(pred: Any, y: Any) -> bool:
-    """Whether these are tensors such as (N, 1) and (N,): one target a value, which would broadcast to all pairs."""
-    both = isinstance(pred, Tensor) and isinstance(y, Tensor)
-    return both and pred.ndim != y.ndim and pred.squeeze().shape == y.squeeze().shape
 
 
 def read_labels(y: Tensor, n_classes: int, ignore_index: int | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -64,6 +64,7 @@ LOSSES = {
     "by hand": lambda pred, y: ((pred - y) ** 2).mean(),
     "reversed": lambda pred, y: (y - pred).square().mean(),
     "wrapped": lambda pred, y: F.mse_loss(pred * 1, y * 1),
+    "casts": lambda pred, y: ((pred - y.type_as(pred)) ** 2).mean(),
     "squeezes": lambda pred, y: ((pred.squeeze(1) - y) ** 2).mean(),
     "unsqueezes": lambda pred, y: ((pred - y[:, None]) ** 2).mean(),
 }

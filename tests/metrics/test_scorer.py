@@ -90,6 +90,14 @@ def test_flat_outputs_and_one_channel_masks_never_broadcast():
         }
 
 
+def test_a_function_of_all_pairs_gets_flat_predictions():
+    def concordant(pred, y):
+        return ((pred[:, None] > pred) & (y[:, None] > y)).sum()
+
+    pred, y = torch.randn(N, 1), torch.randn(N)
+    assert fed(concordant, batches(pred, y)).result() == {"concordant": concordant(pred[:, 0], y)}
+
+
 def test_functions_get_the_models_containers():
     def f(pred, y):
         assert pred["extra"] is None and isinstance(y, tuple)

@@ -1,0 +1,70 @@
+"""Pair (N, 1) predictions with (N,) targets row by row, where torch would broadcast them to (N, N)."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from learnkit._utils.tree import map_tensors, tensors
+
+# These read only the shape or the dtype of their second tensor.
+_CONVERSIONS = (Tensor.view_as, Tensor.reshape_as, Tensor.type_as, Tensor.to)
+
+
+def differ_in_unit_axes(pred: Any, y: Any) -> bool:
+    """Whether these are tensors whose shapes differ, but only in axes of length 1."""
+    both = isinstance(pred, Tensor) and isinstance(y, Tensor)
+    return both and pred.shape != y.shape and _squeezed(pred.shape) == _squeezed(y.shape)
+
+
+def reshape_targets(y: Tensor, pred: Tensor, advice: str, shape: Sequence[int] | None = None) -> Tensor:
+    """`y` in `shape`, by default that of `pred`. Only axes of length 1 may differ; else the error gives `advice`."""
+    shape = pred.shape if shape is None else shape
+    if y.shape == shape:
+        return y
+    if _squeezed(y.shape) != _squeezed(shape):
+        raise ValueError(
+            f"The model's output has shape {tuple(pred.shape)} and the targets {tuple(y.shape)}, but it needs targets "
+            f"of shape {tuple(shape)}. {advice}"
+        )
+    return y.reshape(shape)
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [n for n in shape if n != 1]
+
+
+class WouldBroadcast(Exception):
+    """An op was given tensors of the predictions' shape and of the targets'."""
+
+
+class BroadcastGuard(TorchFunctionMode):
+    """Catches the ops of a user's function in which the shape of `pred` meets that of `y`.
+
+    Reshaping beforehand would break the functions that line the two up themselves, some of them silently.
+
+    By default such an op raises `WouldBroadcast`, and the caller starts again with equal shapes. A function that must
+    run only once, such as a loss, gives `pair_in` instead: the ops that it selects get both sides in `pred`'s shape.
+    Tensors that the function has reshaped, or that come from one side only, still broadcast, as ranking losses intend.
+    """
+
+    def __init__(self, pred: Tensor, y: Tensor, pair_in: Callable[[Any], bool] | None = None) -> None:
+        self.shapes, self.pair_in = (pred.shape, y.shape), pair_in
+        # For each tensor, the shape of the side that it was computed from.
+        self.origins = {pred: pred.shape, y: y.shape} if pair_in else {}
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        origins = {t: self.origins[t] for t in tensors((args, kwargs)) if t in self.origins}
+        given = {arg.shape for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, Tensor)}
+        if given.issuperset(self.shapes) and func not in _CONVERSIONS:
+            if self.pair_in is None:
+                raise WouldBroadcast
+            paired = {t for t, origin in origins.items() if t.shape == origin}
+            if len({t.shape for t in paired}) == 2 and self.pair_in(func):
+                args, kwargs = map_tensors(lambda t: t.reshape(self.shapes[0]) if t in paired else t, (args, kwargs))
+        result = func(*args, **(kwargs or {}))
+        if origins and isinstance(result, Tensor):
+            sides = [side for side in self.shapes if side in origins.values()]
+            self.origins[result] = result.shape if result.shape in sides else sides[0]
+        return result
