@@ -1,6 +1,7 @@
 """Tensors from the arrays and tables that users hold, with errors that name the column."""
 
 import secrets
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -61,7 +62,8 @@ def _numbers(array: Any, what: str, names: list[str] | None) -> Any:
 
 
 def _is_missing(value: Any) -> bool:
-    return value is None or type(value).__name__ == "NAType" or (isinstance(value, float) and value != value)
+    pandas_na = getattr(sys.modules.get("pandas"), "NA", None)
+    return value is None or value is pandas_na or (isinstance(value, float) and value != value)
 
 
 def _column(index: int, names: list[str] | None) -> str:
@@ -76,7 +78,8 @@ def check_finite(x: Tensor, what: str, names: list[str] | None = None) -> None:
     if x.ndim == 2:
         counts = [(i, n) for i, n in enumerate(bad.sum(0).tolist()) if n]
         where = " in " + ", ".join(f"column {_column(i, names)} ({n} of {len(x)} rows)" for i, n in counts[:5])
-        where += f" and {len(counts) - 5} more columns" * (len(counts) > 5)
+        if len(counts) > 5:
+            where += f" and {len(counts) - 5} more columns"
     first = int(bad.reshape(bad.shape or (1,)).nonzero()[0, 0])
     raise ValueError(
         f"{what} holds NaN or infinite values{where}, first in row {first}. Fill them in or drop those rows."
@@ -84,7 +87,7 @@ def check_finite(x: Tensor, what: str, names: list[str] | None = None) -> None:
 
 
 def as_labels(y: Any, vocab: list[Any] | None, target: Target | None) -> tuple[Tensor, Target | None]:
-    """The targets as a tensor, and their kind where the labels are names and so give it away."""
+    """The targets as a tensor, and their kind, which labels that are strings imply."""
     labels = y.tolist() if hasattr(y, "iloc") and y.ndim == 1 and y.dtype.kind == "O" else y
     if isinstance(labels, list) and _are_name_lists(labels):
         names = vocab or sorted({name for row in labels for name in row})
@@ -142,11 +145,16 @@ def _encode_names(labels: Any, vocab: list[Any] | None, target: Target | None) -
     return torch.tensor([index[label] for label in labels.flat]).view(labels.shape), result
 
 
-def split_rows(n: int, valid_pct: float, seed: int | None) -> tuple[Tensor, Tensor]:
-    """Training and validation rows, each in their first order. A seed gives the same split on every machine."""
+def count_valid(n: int, valid_pct: float) -> int:
+    """How many of `n` items to hold out: at least one, unless `valid_pct` is 0."""
     if not 0 <= valid_pct < 1:
         raise ValueError(f"valid_pct is a fraction from 0 up to but not including 1, such as 0.2, not {valid_pct}.")
-    n_valid = max(1, round(n * valid_pct)) if valid_pct else 0
+    return max(1, round(n * valid_pct)) if valid_pct else 0
+
+
+def split_rows(n: int, valid_pct: float, seed: int | None) -> tuple[Tensor, Tensor]:
+    """Training and validation rows, each in their original order. A seed gives the same split on every machine."""
+    n_valid = count_valid(n, valid_pct)
     if n_valid >= n:
         raise ValueError(f"With {n} rows and valid_pct={valid_pct} none is left to train on.")
     if seed is None and (group := current_group()) is not None:  # Every process must split alike.

@@ -1,4 +1,4 @@
-"""Tell the kind of target from some labels and the loss, or ask."""
+"""Infer the kind of target from some labels and the loss, or raise if it is ambiguous."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 from learnkit.data.losses import ClassLoss, ignored_by, loss_family
 from learnkit.data.targets import Category, Mask, MultiCategory, Number, Picture, Target
 
-_ASK = (
+_ADVICE = (
     "Pass target= to the DataLoaders (Category, MultiCategory, Mask, Number or Picture, from learnkit.data), "
     "or one of torch's losses as loss_func=."
 )
@@ -20,7 +20,7 @@ def infer_target(y: Any, more: Callable[[], Tensor], loss_func: Any, vocab: list
         if loss_func is not None:
             return Target(vocab)
         found = "no target" if y is None else f"a {type(y).__name__} as their target"
-        hint = " For labels that are strings, pass vocab=[...]." * isinstance(y, (list, tuple))
+        hint = " For labels that are strings, pass vocab=[...]." if isinstance(y, (list, tuple)) else ""
         raise ValueError(f"The batches have {found}, so there is no usual loss. Pass loss_func= to the Learner.{hint}")
 
     family, ignored = loss_family(loss_func), ignored_by(loss_func)
@@ -55,7 +55,7 @@ def _by_values(y: Tensor, single: bool, vocab: list[Any] | None, ignored: int) -
             return MultiCategory(vocab)
     raise ValueError(
         f"The targets ({y.dtype}, shape {tuple(y.shape[1:])} an item) are all 0 or 1, so they could be classes, "
-        f"yes-or-no labels or numbers. {_ASK}"
+        f"yes-or-no labels or numbers. {_ADVICE}"
     )
 
 

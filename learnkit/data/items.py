@@ -12,7 +12,7 @@ from learnkit._utils.tree import map_tensors
 from learnkit.data.arrays import as_tensor, check_finite, column_names
 from learnkit.data.batches import split_batch
 
-_ASK = "Pass the item as the training data gives it, or pass preprocess= (item -> tensor) to the DataLoaders."
+_ADVICE = "Pass the item as the training data gives it, or pass preprocess= (item -> tensor) to the DataLoaders."
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Input:
 
     def one(self, item: Any) -> Tensor:
         if isinstance(item, (str, bytes, os.PathLike)) or hasattr(item, "getbands"):
-            raise TypeError(f"How a {type(item).__name__} becomes the model's input is not known. {_ASK}")
+            raise TypeError(f"How a {type(item).__name__} becomes the model's input is not known. {_ADVICE}")
         x = as_tensor(self._in_column_order(item), "The item")
         if self.shape is not None and x.ndim == len(self.shape) + 1 and len(x) == 1:
             x = x[0]
@@ -59,9 +59,9 @@ class Input:
         shape, dtype = list(rows.shape[1:]), getattr(torch, self.dtype)
         channels_differ = len(shape) == len(self.shape) == 3 and shape[0] != self.shape[0] <= 4
         if len(shape) != len(self.shape) or channels_differ or (self.fixed and len(shape) == 1 and shape != self.shape):
-            raise ValueError(f"{what} has shape {tuple(shape)}, but training items have {tuple(self.shape)}. {_ASK}")
+            raise ValueError(f"{what} has shape {tuple(shape)}, but training items have {tuple(self.shape)}. {_ADVICE}")
         if len(shape) > 1 and rows.dtype == torch.uint8 and dtype.is_floating_point:
-            raise ValueError(f"{what} is uint8, but training items are {self.dtype}, on an unknown scale. {_ASK}")
+            raise ValueError(f"{what} is uint8, but training items are {self.dtype}, on an unknown scale. {_ADVICE}")
         if self.fixed:
             check_finite(rows, "The input", self.columns)
         # Fractions are never cut off to suit a column that happened to hold whole numbers.
@@ -86,7 +86,9 @@ class ArrayItem:
         inputs = self.inputs
         if isinstance(inputs, Mapping) or (inputs is None and isinstance(item, Mapping)):
             if not isinstance(item, Mapping):
-                raise TypeError(f"The model takes a dict of {list(inputs or ())}, not a {type(item).__name__}. {_ASK}")
+                raise TypeError(
+                    f"The model takes a dict of {list(inputs or ())}, not a {type(item).__name__}. {_ADVICE}"
+                )
             parts = split_batch(item)[0]
             kept = {key: x for key, x in parts.items() if not inputs or key in inputs or not isinstance(x, str)}
             return {key: (inputs or {}).get(key, Input()).one(x) for key, x in kept.items()}

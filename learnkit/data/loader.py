@@ -115,8 +115,8 @@ class Loader:
         """One epoch's batches from number `skip` on, never rounded to half. The epoch's seed is drawn by this call."""
         device = self.setting.live.device
         batches = self.source.batches(skip, seed, pin=device is not None and device.type == "cuda")
-        idle = not (self.tfms or self.setting.normalize or self.setting.pixels)
-        if idle and (device is None or device.type == "cpu"):
+        nothing_to_apply = not (self.tfms or self.setting.normalize or self.setting.pixels)
+        if nothing_to_apply and (device is None or device.type == "cpu"):
             return (batch if _on_host(batch) else self.prepare(batch) for batch in batches)
         return (self.prepare(batch) for batch in batches)
 
@@ -132,16 +132,17 @@ class Loader:
         device, normalize, labelled = setting.live.device, setting.normalize, self._has_target(batch)
         tfms = [f for f in self.tfms if f is not to_half]
         if labelled:
-            at_risk = for_loss and device is not None and device.type != "cpu"
-            batch = self._with_checked_labels(batch, check=at_risk and not tfms)
+            on_accelerator = for_loss and device is not None and device.type != "cpu"
+            batch = self._with_checked_labels(batch, check=on_accelerator and not tfms)
         # MPS has no float64, and large raw values need it until they are normalized.
-        late = device is not None and device.type == "mps" and any(t.dtype == torch.float64 for t in tensors(batch))
-        if device is not None and not late and not (device.type == "cpu" and _on_host(batch)):
+        on_mps = device is not None and device.type == "mps"
+        move_last = on_mps and any(t.dtype == torch.float64 for t in tensors(batch))
+        if device is not None and not move_last and not (device.type == "cpu" and _on_host(batch)):
             batch = to_device(batch, device)
         if setting.pixels:
             inputs, y = split_batch(batch, labelled)
-            y = map_tensors(_scale if isinstance(setting.target, Picture) else _lengthen, y)
-            batch = join_batch(batch, map_tensors(_scale, inputs), y)
+            y = map_tensors(_scale_pixels if isinstance(setting.target, Picture) else _to_int64, y)
+            batch = join_batch(batch, map_tensors(_scale_pixels, inputs), y)
         for f in tfms:
             if (batch := f(batch)) is None:
                 raise TypeError(f"The transform {getattr(f, '__name__', f)} returned None. It must return the batch.")
@@ -149,7 +150,7 @@ class Loader:
         if normalize is not None:
             inputs, y = split_batch(batch, labelled)
             batch = join_batch(batch, normalize.encode_inputs(inputs), y)
-        return to_device(batch, device) if late else batch
+        return to_device(batch, device) if move_last else batch
 
     def _with_checked_labels(self, batch: Any, check: bool) -> Any:
         setting = self.setting
@@ -160,7 +161,7 @@ class Loader:
         if isinstance(y, (list, tuple)) and y and isinstance(y[0], str):
             encode = (target or Category(setting.vocab)).encode
             return join_batch(batch, inputs, torch.stack([torch.as_tensor(encode(label)) for label in y]))
-        # On an accelerator a bad label is an assert that takes the whole process's context with it.
+        # On an accelerator a bad label is a device-side assert, which makes the device unusable.
         if check and isinstance(target, Category) and isinstance(y, Tensor) and y.is_cpu:
             ignored = target.ignore_index
             ignored = ignored_by(getattr(setting.owner, "loss_func", None)) if ignored == -100 else ignored
@@ -180,7 +181,7 @@ class Loader:
         """An exact batch of the first `n` items, or of one batch if that is less. No random state changes."""
         if n < 1:
             raise ValueError(f"The number of items must be at least 1, not {n}.")
-        return self._prepare_aside(self.source.first(n))
+        return self._prepare_seeded(self.source.first(n))
 
     def showcase(self, n: int) -> Any:
         """Like `first`, but a dataset may choose the items with a `showcase(n)` that returns their indices."""
@@ -191,9 +192,9 @@ class Loader:
         """An exact batch of the items at these places in `ordered()`."""
         if not len(indices):
             raise ValueError("take needs at least one index.")
-        return self._prepare_aside(self.source.take([int(i) for i in indices]))
+        return self._prepare_seeded(self.source.take([int(i) for i in indices]))
 
-    def _prepare_aside(self, batch: Any) -> Any:
+    def _prepare_seeded(self, batch: Any) -> Any:
         if not self.tfms:
             return self.prepare(batch, for_loss=False)
         with seeded(0, device=self.setting.live.device or CPU):
@@ -201,7 +202,7 @@ class Loader:
 
     def ordered(self) -> "Loader":
         """Every item once, in item order, with no training augmentation."""
-        return self._over(self.source.ordered())
+        return self._with_source(self.source.ordered())
 
     @property
     def augments(self) -> bool:
@@ -210,7 +211,7 @@ class Loader:
 
     def augmented(self) -> "Loader":
         """Every item once, in item order, with the training augmentation and the training loader's transforms."""
-        loader = self._over(self.source.augmented())
+        loader = self._with_source(self.source.augmented())
         if self.setting.train_tfms:
             loader.tfms = list(self.setting.train_tfms)
         return loader
@@ -221,7 +222,7 @@ class Loader:
             raise ValueError(f"rank must be from 0 to {world - 1}, not {rank}.")
         if world == 1 and training:
             return self
-        return self._over(self.source.shard(rank, world, training))
+        return self._with_source(self.source.shard(rank, world, training))
 
     def draw_seed(self) -> int:
         """Draw an epoch's seed as `exact()` would. One process draws it, and all pass it to `exact(seed=)`."""
@@ -231,7 +232,7 @@ class Loader:
         """The generators that a torch DataLoader or its sampler holds."""
         return self.source.generators()
 
-    def _over(self, source: Source) -> "Loader":
+    def _with_source(self, source: Source) -> "Loader":
         loader = copy.copy(self)
         loader.source, loader.tfms = source, list(self.tfms)
         return loader
@@ -275,9 +276,9 @@ def _on_host(batch: Any) -> bool:
     return True
 
 
-def _scale(x: Tensor) -> Tensor:
+def _scale_pixels(x: Tensor) -> Tensor:
     return x.float().div_(255) if x.dtype == torch.uint8 else x
 
 
-def _lengthen(y: Tensor) -> Tensor:
+def _to_int64(y: Tensor) -> Tensor:
     return y.long() if y.dtype in (torch.uint8, torch.int16, torch.int32) else y

@@ -27,7 +27,7 @@ def items_loader(
     preprocess: Callable[[Any], Any],
     n_inputs: int | None,
 ) -> Loader:
-    """`like` lends its batch size, collation, workers and augmentation."""
+    """The batch size, collation, workers and augmentation are taken from `like`."""
     if isinstance(items, (str, bytes, Mapping)) or not (isinstance(items, Iterable) or hasattr(items, "__len__")):
         raise TypeError(f"test_dl takes a list or an array of items, not one {type(items).__name__}.")
     collate = getattr(preprocess, "collate", None)

@@ -58,13 +58,13 @@ class Normalize:
     @property
     def mean(self) -> Tensor:
         """The mean in the learner's current precision. `x` is always normalized with the exact one."""
-        return self._shown(self._mean)
+        return self._in_owner_precision(self._mean)
 
     @property
     def std(self) -> Tensor:
-        return self._shown(self._std)
+        return self._in_owner_precision(self._std)
 
-    def _shown(self, stat: Tensor) -> Tensor:
+    def _in_owner_precision(self, stat: Tensor) -> Tensor:
         shown = stat.float().to(getattr(self._owner, "device", None))
         dtype = getattr(self._owner, "dtype", None)
         return to_half(shown, dtype) if dtype in HALVES else shown
@@ -129,7 +129,8 @@ class Normalize:
         if self.axis is None and ndim == 3 and shape[1] == shape[2] == n:
             raise ValueError(f"Normalize's {n} statistics fit two axes of a {tuple(shape)} batch. Pass axis=1 or -1.")
         # Axis 0 is for one image, which has no batch axis.
-        for axis in (1, -1, *[0] * (ndim == 3)) if self.axis is None else (self.axis,):
+        usual = (1, -1, 0) if ndim == 3 else (1, -1)
+        for axis in usual if self.axis is None else (self.axis,):
             if -ndim <= axis < ndim and shape[axis] == n:
                 return (n, *[1] * (ndim - 1 - axis % ndim))
         raise ValueError(

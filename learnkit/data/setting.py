@@ -14,7 +14,7 @@ Transform = Callable[[Any], Any]
 
 @dataclass
 class Setting:
-    """What the loaders of one DataLoaders have in common. With no `owner`, the setting is its own."""
+    """What the loaders of one DataLoaders have in common. The device and dtype are those of `owner`, if set."""
 
     owner: Any = None
     device: torch.device | None = None

@@ -94,7 +94,7 @@ class Source:
 
     def shard(self, rank: int, world: int, training: bool) -> "Source":
         if not training:
-            return _Dealt(self.ordered(), rank, world, None)
+            return _RoundRobinShard(self.ordered(), rank, world, None)
         if not isinstance(self.iterable, Sequence):
             raise ValueError(
                 f"The training loader ({type(self.iterable).__name__}) cannot be sharded across {world} processes: "
@@ -102,10 +102,10 @@ class Source:
                 "__getitem__ and __len__, in DataLoaders.from_dsets or a torch DataLoader."
             )
         check_enough(len(self.iterable), world, "batches")
-        return _Dealt(self, rank, world, len(self.iterable) // world * world)
+        return _RoundRobinShard(self, rank, world, len(self.iterable) // world * world)
 
 
-class _Dealt(Source):
+class _RoundRobinShard(Source):
     """Every `world`-th batch of a source that can only be read from its start."""
 
     def __init__(self, whole: Source, rank: int, world: int, stop: int | None) -> None:
@@ -122,10 +122,7 @@ class _Dealt(Source):
         with seeded(0):
             batches = self.whole.batches()
             head = list(islice(batches, 1))
-        share = islice(chain(head, batches), *self.share)
-        for _ in islice(share, skip):
-            pass
-        return share
+        return Source(islice(chain(head, batches), *self.share)).batches(skip)
 
 
 def length(iterable: object) -> int | None:

@@ -1,4 +1,4 @@
-"""A user's own torch DataLoader: read as it is for training, and read in another order where a verb needs that."""
+"""A user's own torch DataLoader: read as it is for training, and read in another order for inference."""
 
 import copy
 import statistics
@@ -25,11 +25,11 @@ from learnkit.state.rng import draw_seed, mix, seeded
 
 def wrap(loader: DataLoader[Any]) -> Source:
     if isinstance(loader.dataset, IterableDataset):
-        return _Streamed(loader)
-    return _Sampled(loader)
+        return _IterableStyle(loader)
+    return _MapStyle(loader)
 
 
-class _Torch(Source):
+class _TorchSource(Source):
     def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__(loader)
         self.loader = loader
@@ -50,13 +50,16 @@ class _Torch(Source):
         own = self.loader.batch_sampler is not None and self.loader.collate_fn is not default_collate
         return self.loader.collate_fn if own else None
 
+    def _samplers(self) -> tuple[Any, ...]:
+        return self.batcher, self.sampler, getattr(self.batcher, "sampler", None)
+
     def generators(self) -> list[torch.Generator]:
-        holders = (self.loader, self.batcher, self.sampler, getattr(self.batcher, "sampler", None))
+        holders = (self.loader, *self._samplers())
         held = (value for holder in holders for value in getattr(holder, "__dict__", {}).values())
         return list({id(value): value for value in held if isinstance(value, torch.Generator)}.values())
 
 
-class _Streamed(_Torch):
+class _IterableStyle(_TorchSource):
     @property
     def n_items(self) -> int | None:
         return length(self.dataset) if self.batcher is not None else None
@@ -69,7 +72,7 @@ class _Streamed(_Torch):
     def ordered(self) -> Source:
         if not self.loader.drop_last and not self.loader.num_workers:
             return self
-        return _Streamed(self._in_order(self.bs))
+        return _IterableStyle(self._in_order(self.bs))
 
     def first(self, n: int) -> Any:
         with seeded(0, self.generators()):
@@ -79,7 +82,7 @@ class _Streamed(_Torch):
         return Source.take(self.ordered(), indices)
 
 
-class _Sampled(_Torch):
+class _MapStyle(_TorchSource):
     @property
     def n_items(self) -> int | None:
         return len(self.items) if self.batcher is not None else None
@@ -105,20 +108,22 @@ class _Sampled(_Torch):
             return sorted(set(torch.as_tensor(sampler.indices).tolist()))
         if self._shards_itself:
             return range(len(self.dataset))
-        one, two = ([_plain(i) for i in (chain(*epoch) if self.own_batcher else epoch)] for epoch in self._drawn)
+        one, two = ([_python_index(i) for i in (chain(*epoch) if self.own_batcher else epoch)] for epoch in self._drawn)
         # The same items each time are a subset; otherwise the sampler picks among them all.
         return sorted(set(one)) if set(one) == set(two) else range(len(self.dataset))
 
     @property
     def _shards_itself(self) -> bool:
-        return any(
-            hasattr(s, "num_replicas") for s in (self.sampler, self.batcher, getattr(self.batcher, "sampler", 0))
-        )
+        return any(hasattr(sampler, "num_replicas") for sampler in self._samplers())
 
     def reading(self, plan: Sequence[Any], **changes: Any) -> DataLoader[Any]:
         """The loader, with its own collation and workers, reading the batches in `plan`."""
         changes["sampler" if self.loader.batch_sampler is None else "batch_sampler"] = plan
         return altered_loader(self.loader, **changes)
+
+    def _in_process(self, plan: Sequence[Any]) -> DataLoader[Any]:
+        """For a few batches: starts no workers, and leaves the loader's RNG alone."""
+        return self.reading(plan, num_workers=0, generator=torch.Generator())
 
     def _ordered_plan(self) -> Sequence[Any]:
         if self.batcher is None:
@@ -130,32 +135,32 @@ class _Sampled(_Torch):
         in_order = type(self.sampler) is SequentialSampler and not self.own_batcher
         if in_order and not getattr(self.batcher, "drop_last", False) and self.loader.in_order:
             return self
-        return _Planned(self, self._ordered_plan())
+        return _FixedBatches(self, self._ordered_plan())
 
     def first(self, n: int) -> Any:
         plan = [batch if self.batcher is None else batch[:n] for batch in islice(self._ordered_plan(), 1)]
         if not plan:
             raise ValueError(EMPTY)
-        return Source(self.reading(plan, num_workers=0, generator=torch.Generator())).first(n)
+        return Source(self._in_process(plan)).first(n)
 
     def take(self, indices: Sequence[int]) -> Any:
         if self.batcher is None:
-            return Source(self.reading(self.items, num_workers=0, generator=torch.Generator())).take(indices)
+            return Source(self._in_process(self.items)).take(indices)
         items = self.items
         check_indices(indices, len(items))
         with seeded(0):
-            return next(iter(self.reading([[items[i] for i in indices]], num_workers=0, generator=torch.Generator())))
+            return next(iter(self._in_process([[items[i] for i in indices]])))
 
     def shard(self, rank: int, world: int, training: bool) -> Source:
         if not training:
-            return _Planned(self, list(self._ordered_plan())[rank::world])
+            return _FixedBatches(self, list(self._ordered_plan())[rank::world])
         return _Shard(self, rank, world)
 
 
-class _Planned(_Sampled):
+class _FixedBatches(_MapStyle):
     """The loader's items in fixed batches."""
 
-    def __init__(self, whole: _Sampled, plan: Sequence[Any]) -> None:
+    def __init__(self, whole: _MapStyle, plan: Sequence[Any]) -> None:
         super().__init__(whole.loader)
         generator = None if whole.loader.generator is None else torch.Generator()
         self.iterable = self.reading(plan, generator=generator, in_order=True)
@@ -164,10 +169,10 @@ class _Planned(_Sampled):
         return self
 
 
-class _Shard(_Sampled):
+class _Shard(_MapStyle):
     """One process's part of each training batch."""
 
-    def __init__(self, whole: _Sampled, rank: int, world: int) -> None:
+    def __init__(self, whole: _MapStyle, rank: int, world: int) -> None:
         super().__init__(whole.loader)
         self.rank, self.world = rank, world
         self.whole_batches = self.batcher is None or self.own_batcher
@@ -190,7 +195,7 @@ class _Shard(_Sampled):
         return len(self.loader) if self._shards_itself else -(-self.stop // self.step)
 
     def draw_seed(self) -> int:
-        # One process would draw its workers' seed and then its shuffle's, so the second gives the order that it sees.
+        # A DataLoader draws its workers' seed before its shuffle's. Skip one, to shuffle as a single process does.
         if self.loader.generator is None and isinstance(self.sampler, RandomSampler):
             draw_seed()
         return draw_seed()
@@ -199,9 +204,9 @@ class _Shard(_Sampled):
         seed = self.draw_seed() if seed is None else seed
         if self.loader.generator is not None:
             draw_seed(self.loader.generator)
-        for holder in (self.sampler, self.batcher, getattr(self.batcher, "sampler", None)):
-            if hasattr(holder, "set_epoch"):
-                holder.set_epoch(mix(seed) >> 1)  # type: ignore[union-attr]
+        for sampler in self._samplers():
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(mix(seed) >> 1)
         with seeded(seed):
             plan = self._plan(seed)
         workers_seed = torch.Generator().manual_seed(mix(seed, self.rank))
@@ -219,5 +224,5 @@ class _Shard(_Sampled):
         return [order[start + self.rank : start + self.step : self.world] for start in range(0, self.stop, self.step)]
 
 
-def _plain(index: Any) -> Any:
+def _python_index(index: Any) -> Any:
     return index.item() if isinstance(index, torch.Tensor) else index

@@ -61,7 +61,7 @@ class Workers:
         loader, self._idle = self._idle, None
         if loader is None or loader.num_workers < count:
             loader = DataLoader(
-                _Reporting(self.reader),
+                _CatchErrors(self.reader),
                 batch_size=None,
                 sampler=[],
                 num_workers=count,
@@ -91,8 +91,8 @@ class _Failure:
 
 
 @dataclass
-class _Reporting(Dataset[Any]):
-    """Hands an error over as it is. Torch would bury its message in a traceback, and keep the workers alive with it."""
+class _CatchErrors(Dataset[Any]):
+    """Returns an error as a value. Torch would bury its message in a traceback, and keep the workers alive with it."""
 
     reader: Any
 

@@ -15,6 +15,10 @@ class Caption:
     prediction: str | None
     wrong: bool = False
 
+    @property
+    def mark(self) -> str:
+        return "✗ " if self.wrong else ""
+
 
 def caption(target: TargetLike, y: Tensor | None, probs: Tensor | None) -> Caption:
     """For one item; either side may be missing."""
@@ -38,21 +42,21 @@ def true_classes(target: ClassTarget, y: Tensor) -> Tensor:
 
 def _classes(target: ClassTarget, y: Tensor | None, probs: Tensor | None) -> Caption:
     true = None if y is None else true_classes(target, y[None]).flatten()
-    said = (
+    true_text = (
         None
         if true is None
         else " ".join("–" if i == target.ignore_index else target.name(i) for i in true[:40].tolist())
     )
     if probs is None:
-        return Caption(said, None)
+        return Caption(true_text, None)
     found = target.classes(probs[None]).flatten()
     text = " ".join(map(target.name, found[:40].tolist()))
     if len(found) == 1:
         top = float(probs.max())
         text = f"{clip(text, 36)} ({max(top, 1 - top) if probs.numel() == 1 else top:.2f})"
     if true is None or true.shape != found.shape:
-        return Caption(said, text)
-    return Caption(said, text, bool(((true != found) & (true != target.ignore_index)).any()))
+        return Caption(true_text, text)
+    return Caption(true_text, text, bool(((true != found) & (true != target.ignore_index)).any()))
 
 
 def _present(target: TargetLike, present: Tensor | None) -> str | None:
@@ -70,7 +74,7 @@ def number(value: Any) -> str:
 
 def numbers(values: Tensor, most: int = 4) -> str:
     flat = values.flatten()
-    return ", ".join(map(number, flat[:most].tolist())) + ", …" * (len(flat) > most)
+    return ", ".join(map(number, flat[:most].tolist())) + (", …" if len(flat) > most else "")
 
 
 def clip(text: str, width: int) -> str:

@@ -42,7 +42,7 @@ def results_figure(
     images = next((found for x in inputs.values() if (found := panels.as_images(x)) is not None), None)
 
     if target.kind in ("mask", "picture") and (y is not None or probs is not None):
-        if images is None:  # Whatever has a picture as its target is one, even if it is long and thin.
+        if images is None:  # With an image as the target, even a long, thin input is an image.
             images = next((panels.as_images(x[:, None]) for x in inputs.values() if x.ndim == 3), None)
         return finish(_side_by_side(target, images, y, probs, titles))
     captions = [caption(target, None if y is None else y[i], None if probs is None else probs[i]) for i in range(n)]
@@ -83,23 +83,23 @@ def _grid(images: Tensor | None, signals: Any, captions: list[Caption], titles: 
     height = (width - 0.2) * (0.7 if images is None else _aspect(images)) + 0.18 * max(map(len, texts)) + 0.35
     fig = new_figure(figsize=(columns * width, rows * height))
     limits = (0.0, 1.0) if images is None else panels.value_range(images)
-    for i, (said, lines) in enumerate(zip(captions, texts, strict=True)):
+    for i, (item, lines) in enumerate(zip(captions, texts, strict=True)):
         ax = fig.add_subplot(rows, columns, i + 1)
         if images is None:
             panels.draw_signal(ax, signals[i])
         else:
             panels.draw_image(ax, images[i], limits)
-        ax.set_title("\n".join(lines), color=WRONG if said.wrong else "black", **TEXT)
-        if said.wrong:
+        ax.set_title("\n".join(lines), color=WRONG if item.wrong else "black", **TEXT)
+        if item.wrong:
             panels.mark_wrong(ax)
     return fig
 
 
-def _lines(said: Caption, title: str | None) -> list[str]:
-    if said.prediction is None:
-        parts = [title, said.target]
+def _lines(item: Caption, title: str | None) -> list[str]:
+    if item.prediction is None:
+        parts = [title, item.target]
     else:
-        parts = [title, said.target and f"target: {said.target}", "✗ " * said.wrong + f"predicted: {said.prediction}"]
+        parts = [title, item.target and f"target: {item.target}", f"{item.mark}predicted: {item.prediction}"]
     return [line for part in parts if part for line in textwrap.wrap(part, 30, max_lines=3, placeholder=" …")]
 
 
@@ -114,7 +114,9 @@ def _side_by_side(
         shown = {name: _pictures(side) for name, side in (("target", y), ("prediction", probs)) if side is not None}
     sample = next(iter(shown.values()))
     compared = has_classes(target) and len(shown) == 2 and shown["target"].shape == shown["prediction"].shape
-    heads = ["input"] * (images is not None) + list(shown) + ["errors"] * compared
+    heads = list(shown) if images is None else ["input", *shown]
+    if compared:
+        heads.append("errors")
     n = len(sample)
     groups = 1 if n <= 3 or len(heads) > 3 else min(6 // len(heads), math.ceil(math.sqrt(n)))
     rows, width = -(-n // groups), 2.0 if groups * len(heads) <= 4 else 1.6

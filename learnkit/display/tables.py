@@ -33,7 +33,7 @@ def table_figure(
     if captions[0].target is not None:
         columns.append(("target", [c.target or "" for c in captions]))
     if captions[0].prediction is not None:
-        columns.append(("prediction", ["✗ " * c.wrong + (c.prediction or "") for c in captions]))
+        columns.append(("prediction", [c.mark + (c.prediction or "") for c in captions]))
     cells = [[clip(head, 20), *(clip(text, 48) for text in column)] for head, column in columns]
     widths = [_CHARACTER * max(map(len, column)) + 0.25 for column in cells]
     width, n = sum(widths), len(captions)

@@ -69,7 +69,7 @@ def loss_to_json(loss: Any, target: Target) -> dict[str, Any] | None:
 
 
 def activation_of(loss: Any, target: Target) -> tuple[str | None, int]:
-    """The name and the class axis of the activation. One that the loss brings itself is told by what it does."""
+    """The name and the class axis of the activation. A loss's own is identified by its outputs on test scores."""
     if not callable(getattr(loss, "activation", None)):
         family = loss_family(loss) or target.family
         return family if family in _ACTIVATIONS else "none", target.class_axis(loss)

@@ -18,8 +18,8 @@ class Accuracy(ClassMetric):
 
     name = "accuracy"
 
-    def _count(self, guess: Tensor, labels: Tensor, kept: Tensor, n_classes: int) -> Tensor:
-        return torch.stack([(kept & (guess == labels)).sum(), kept.sum()])
+    def _count(self, predicted: Tensor, labels: Tensor, kept: Tensor, n_classes: int) -> Tensor:
+        return torch.stack([(kept & (predicted == labels)).sum(), kept.sum()])
 
     def _value(self, counts: Tensor) -> float:
         return float(counts[0] / counts[1])
@@ -46,7 +46,7 @@ class TopKAccuracy(Accuracy):
         if self.k < 1:
             raise ValueError(f"top_k_accuracy needs a k of at least 1, not {self.k}.")
 
-    def _guess(self, scores: Tensor, labels: Tensor) -> Tensor:
+    def _predict(self, scores: Tensor, labels: Tensor) -> Tensor:
         best = scores.topk(min(self.k, scores.shape[1]), dim=1).indices
         return labels.where((best == labels.unsqueeze(1)).any(1), -1)
 
@@ -76,13 +76,13 @@ class _PerClass(ClassMetric):
     @abstractmethod
     def _ratio(self, hits: Tensor, predicted: Tensor, actual: Tensor) -> Tensor: ...
 
-    def _count(self, guess: Tensor, labels: Tensor, kept: Tensor, n_classes: int) -> Tensor:
+    def _count(self, predicted: Tensor, labels: Tensor, kept: Tensor, n_classes: int) -> Tensor:
         # Three numbers a class, where a confusion matrix would take gigabytes for a language model's vocabulary.
-        hits, actual = count_values(labels, kept & (guess == labels), n_classes), count_values(labels, kept, n_classes)
-        scored = torch.arange(n_classes, device=guess.device) != (
-            -1 if self.ignore_index is None else self.ignore_index
-        )
-        return torch.cat([hits, count_values(guess, kept, n_classes) * scored, actual, scored])
+        hits = count_values(labels, kept & (predicted == labels), n_classes)
+        actual = count_values(labels, kept, n_classes)
+        ignored = -1 if self.ignore_index is None else self.ignore_index
+        scored = torch.arange(n_classes, device=predicted.device) != ignored
+        return torch.cat([hits, count_values(predicted, kept, n_classes) * scored, actual, scored])
 
     def _value(self, counts: Tensor) -> float:
         table, classes = counts.view(4, -1)[:3], counts.view(4, -1)[3].nonzero().flatten().tolist()
@@ -211,11 +211,11 @@ def confusion(pred: Any, y: Any, n_classes: int, ignore_index: int | None = None
     """
     matrix = _Confusion(ignore_index=ignore_index)
     if isinstance(pred, Tensor) and not pred.is_floating_point():
-        guess, targets = matrix._paired(pred.long(), main_target(y).to(pred.device))
-        if ((guess < 0) | (guess >= n_classes)).any():
+        predicted, targets = matrix._paired(pred.long(), main_target(y).to(pred.device))
+        if ((predicted < 0) | (predicted >= n_classes)).any():
             raise ValueError(f"confusion was given predicted classes outside 0 to {n_classes - 1}.")
-        labels, kept, strays = read_labels(targets, n_classes, ignore_index)
-        tally = {"indices": torch.cat([strays[None], matrix._count(guess, labels, kept, n_classes)])}
+        labels, kept, n_invalid = read_labels(targets, n_classes, ignore_index)
+        tally = {"indices": torch.cat([n_invalid[None], matrix._count(predicted, labels, kept, n_classes)])}
     else:
         tally = matrix.tally(pred, y)
     counts = matrix.counts(tally)
@@ -229,5 +229,5 @@ def confusion(pred: Any, y: Any, n_classes: int, ignore_index: int | None = None
 class _Confusion(Accuracy):
     name = "confusion"
 
-    def _count(self, guess: Tensor, labels: Tensor, kept: Tensor, n_classes: int) -> Tensor:
-        return count_values(labels * n_classes + guess, kept, n_classes**2)
+    def _count(self, predicted: Tensor, labels: Tensor, kept: Tensor, n_classes: int) -> Tensor:
+        return count_values(labels * n_classes + predicted, kept, n_classes**2)

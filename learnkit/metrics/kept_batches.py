@@ -54,13 +54,13 @@ class KeptBatches:
         return self.batches, self.chunks
 
     def scores(self, states: list[Any]) -> dict[str, float]:
-        everyone = KeptBatches(self.functions)
+        merged = KeptBatches(self.functions)
         for batches, chunks in states:
-            everyone.chunks += chunks
+            merged.chunks += chunks
             for batch in batches:
-                everyone._keep(batch)
-        everyone._flush("")
-        chunks = [chunk for chunk in everyone.chunks if chunk[0]]
+                merged._keep(batch)
+        merged._flush("")
+        chunks = [chunk for chunk in merged.chunks if chunk[0]]
         if len(chunks) < 2:
             return chunks[0][1] if chunks else dict.fromkeys(self.functions, math.nan)
         self._warn(why=chunks[0][2])

@@ -145,7 +145,7 @@ def _resolved(metric: Any) -> Any:
 
 
 def _named(metrics: list[tuple[str | None, Any]]) -> dict[str, Any]:
-    """Give each metric a name of its own. Namesakes are told apart by their options, or else by number."""
+    """Give each metric a name of its own. Equal names are told apart by their options, or else by number."""
     uses = Counter(_name(metric) if given is None else given for given, metric in metrics)
     chosen = {given for given, _ in metrics}
     named: dict[str, Any] = {}

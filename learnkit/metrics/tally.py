@@ -14,7 +14,7 @@ from learnkit._utils.shapes import reshape_targets
 from learnkit._utils.tree import tensors
 
 Tally = dict[str, Tensor]
-"""Sums for each way in which the predictions can be read, best first. One batch may allow more ways than its epoch."""
+"""Sums for each interpretation of the output (class axis; logits or probabilities), the preferred one first."""
 
 PADDING = -100  # The target that torch's losses skip by default.
 
@@ -60,7 +60,7 @@ class Metric(ABC):
 
     def add(self, a: Tally, b: Tally) -> Tally:
         """The sums for two batches together."""
-        both = {way: a[way] + b[way] for way in a if way in b and a[way].shape == b[way].shape}
+        both = {key: a[key] + b[key] for key in a if key in b and a[key].shape == b[key].shape}
         if not both:
             raise ValueError(f"{self.name} needs the same classes, on the same axis, in every batch's predictions.")
         return both
@@ -96,7 +96,7 @@ class ClassMetric(Metric):
         return self._value(counts.double()) if counts.any() else math.nan
 
     def counts(self, tally: Tally) -> Tensor:
-        """The counts under the best reading that fitted every item."""
+        """The counts under the first interpretation that was valid for every item."""
         for sums in tally.values():
             if sums[0] == 0:
                 return sums[1:].cpu()
@@ -106,13 +106,13 @@ class ClassMetric(Metric):
         )
 
     @abstractmethod
-    def _count(self, guess: Tensor, labels: Tensor, kept: Tensor, n_classes: int) -> Tensor:
-        """A flat tensor of counts, from flat guesses and labels, of the items where `kept`."""
+    def _count(self, predicted: Tensor, labels: Tensor, kept: Tensor, n_classes: int) -> Tensor:
+        """A flat tensor of counts, from flat predicted classes and labels, of the items where `kept`."""
 
     @abstractmethod
     def _value(self, counts: Tensor) -> float: ...
 
-    def _guess(self, scores: Tensor, labels: Tensor) -> Tensor:
+    def _predict(self, scores: Tensor, labels: Tensor) -> Tensor:
         return scores.max(1).indices  # Several times faster than argmax on a CPU.
 
     def _tally(self, pred: Tensor, y: Tensor) -> Tally:
@@ -121,11 +121,11 @@ class ClassMetric(Metric):
         tally = {}
         for layout, outputs, targets in self._layouts(pred, y):
             n_classes = max(outputs.shape[1], 2)
-            labels, kept, strays = read_labels(targets, n_classes, self.ignore_index)
-            for kind, scores, misfits in self._readings(outputs):
-                guess = self._guess(scores, labels)
-                counts = self._count(guess.flatten(), labels.flatten(), kept.flatten(), n_classes)
-                tally[f"{layout} {kind}"] = torch.cat([(strays + misfits)[None], counts])
+            labels, kept, n_invalid = read_labels(targets, n_classes, self.ignore_index)
+            for kind, scores, n_out_of_range in self._interpretations(outputs):
+                predicted = self._predict(scores, labels)
+                counts = self._count(predicted.flatten(), labels.flatten(), kept.flatten(), n_classes)
+                tally[f"{layout} {kind}"] = torch.cat([(n_invalid + n_out_of_range)[None], counts])
         return tally
 
     def _layouts(self, pred: Tensor, y: Tensor) -> list[tuple[str, Tensor, Tensor]]:
@@ -144,8 +144,8 @@ class ClassMetric(Metric):
             )
         return layouts
 
-    def _readings(self, outputs: Tensor) -> Iterator[tuple[str, Tensor, Tensor | int]]:
-        """Scores for each class under each reading of the outputs, and how many outputs rule that reading out."""
+    def _interpretations(self, outputs: Tensor) -> Iterator[tuple[str, Tensor, Tensor | int]]:
+        """Scores for each class under each interpretation of the outputs, and how many outputs contradict it."""
         if outputs.shape[1] > 1:
             yield "scores", outputs, 0
             return

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 from torchvision import tv_tensors
-from torchvision.transforms import v2
+from torchvision.transforms import autoaugment, transforms, v2
 
 from learnkit.vision.preprocess import ReadImage, stack_images, stretch_mask
 from learnkit.vision.reader import ImageError, read_pixels
@@ -17,26 +17,29 @@ from learnkit.vision.reader import ImageError, read_pixels
 Batch = tuple[Tensor, ...]
 Augment: TypeAlias = bool | Callable[..., Any] | Sequence[Callable[..., Any]] | None
 
+# They take one image. A user's subclass may take a mask too, so only these exact classes are refused.
+_V1_TRANSFORMS = {getattr(module, name) for module in (transforms, autoaugment) for name in module.__all__}
+
 
 def batch_augmenter(augment: Augment, read: ReadImage, ignore: int | None = None) -> Callable[[Batch], Batch] | None:
-    """What `augment=` asks for. `ignore` is given where the targets are masks: it is the value of made-up pixels."""
+    """What `augment=` asks for. `ignore` is given where the targets are masks: it is the value of padded pixels."""
     if not augment:
         return None
     if augment is True:
         return shift_and_flip if ignore is None else flip_with_masks
     steps = list(augment) if isinstance(augment, Sequence) else [augment]
     for step in steps:
-        _check(step, masks=ignore is not None)
+        _check_transform(step, masks=ignore is not None)
     return EachItem(v2.Compose(steps), read, ignore)
 
 
-def _check(step: Any, masks: bool) -> None:
+def _check_transform(step: Any, masks: bool) -> None:
     if not callable(step) or isinstance(step, type):
         raise TypeError(f"augment takes True, False or transforms such as [v2.RandomRotation(10)]; got {step!r}.")
-    if masks and type(step).__module__ in ("torchvision.transforms.transforms", "torchvision.transforms.autoaugment"):
+    if masks and type(step) in _V1_TRANSFORMS:
         raise TypeError(f"{type(step).__name__} cannot move a mask with its image. Use torchvision.transforms.v2.")
     for inner in getattr(step, "transforms", ()):
-        _check(inner, masks)
+        _check_transform(inner, masks)
 
 
 def _flip(batch: Batch, parts: int) -> Batch:
@@ -47,12 +50,12 @@ def _flip(batch: Batch, parts: int) -> Batch:
 
 
 def flip_with_masks(batch: Batch) -> Batch:
-    """Mirror each item with a chance of one half."""
+    """Mirror each item with probability 0.5."""
     return _flip(batch, parts=2)
 
 
 def shift_and_flip(batch: Batch) -> Batch:
-    """Move each image by up to a sixteenth of its sides, and mirror it with a chance of one half."""
+    """Move each image by up to a sixteenth of its sides, and mirror it with probability 0.5."""
     count, _, height, width = batch[0].shape
     down, across = height // 16, width // 16
     padded = v2.functional.pad_image(batch[0], [across, down], padding_mode="reflect")
@@ -83,7 +86,7 @@ class EachItem:
         return self._fitted(self.transform(tv_tensors.Image(image)))
 
     def _pair(self, image: Tensor, mask: Tensor, ignore: int) -> tuple[Tensor, Tensor]:
-        # A rotation fills a mask's corners with class 0. Classes travel as negative numbers, unlike any fill.
+        # A rotation fills a mask's corners with class 0. Negating the classes tells them from that fill.
         image, moved = self.transform(tv_tensors.Image(image), tv_tensors.Mask(-1 - mask.int()))
         if image.shape[-2:] != moved.shape[-2:]:
             raise ValueError("The transforms in augment= gave an image and a mask of different sizes.")

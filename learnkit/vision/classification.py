@@ -16,7 +16,7 @@ from learnkit.data import Category, DataLoaders, Loader, MultiCategory, Normaliz
 from learnkit.data.workers import NumWorkers
 from learnkit.vision.augment import Augment, batch_augmenter
 from learnkit.vision.cache import ImageCache
-from learnkit.vision.files import FileIndex, Folder, SpreadOut, image_names, label_each, named_files, some, split
+from learnkit.vision.files import FileIndex, Folder, SortedFiles, first_few, image_names, label_each, named_files, split
 from learnkit.vision.label_file import Column, read_label_file
 from learnkit.vision.labels import check_spelling, encode_labels, labels_in, validation_flags
 from learnkit.vision.preprocess import ReadImage, Resize
@@ -26,7 +26,7 @@ _TEST = ("test", "testing")
 
 
 @dataclass
-class LabelledImages(SpreadOut):
+class LabelledImages(SortedFiles):
     images: ImageCache
     labels: Tensor
 
@@ -72,11 +72,11 @@ class ImageDataLoaders(DataLoaders):
                 left_out.append(name)
         if not used:
             raise ValueError(
-                f"The images under {path} are not in class folders: {some(names, 3)}. Put them in a folder for each "
-                "class, or label them with ImageDataLoaders.from_csv or from_path_func."
+                f"The images under {path} are not in class folders: {first_few(names, 3)}. Put them in a folder for "
+                "each class, or label them with ImageDataLoaders.from_csv or from_path_func."
             )
         if left_out:
-            warnings.warn(f"Left out of {path}, as they are in no class folder: {some(left_out)}.", stacklevel=2)
+            warnings.warn(f"Left out of {path}, as they are in no class folder: {first_few(left_out)}.", stacklevel=2)
         if valid is not None and valid_pct is None:
             options["is_valid"] = [name.startswith(f"{valid}/") for name in used]
         elif valid_pct is not None:
@@ -190,7 +190,7 @@ def _split_folders(
     tops = sorted({name.split("/")[0] for name in names if "/" in name})
     for given in (train, valid):
         if given is not None and given not in tops:
-            raise FileNotFoundError(f"{path} has no folder of images called {given!r}; it has {some(tops)}.")
+            raise FileNotFoundError(f"{path} has no folder of images called {given!r}; it has {first_few(tops)}.")
     trains = [train] if train else [top for top in tops if top.lower() in ("train", "training")]
     valids = [valid] if valid else [top for top in tops if top.lower() in _VALID]
     others = [top for top in tops if top not in trains + valids and top.lower() not in _TEST]
@@ -202,7 +202,7 @@ def _split_folders(
             return None, None
         trains = []  # Such as training_set/<class> beside test_set/<class>.
     if len(trains) != 1 or len(valids) > 1:
-        raise ValueError(f"{path} has the folders {some(tops)}. Say which to use with train= and valid=.")
+        raise ValueError(f"{path} has the folders {first_few(tops)}. Say which to use with train= and valid=.")
     for top in trains + valids:
         if top not in nested:
             raise ValueError(

@@ -43,19 +43,19 @@ def create_encoder(arch: str, size: Size, pretrained: Weights, **options: Any) -
     native = config.input_size[1:] if config else (224, 224)
     # Ways to build it, best first: timm's arguments, and the size that the network is then tied to.
     strict = config is not None and config.fixed_input_size
-    ways: list[tuple[dict[str, Any], Size | None]] = [
+    attempts: list[tuple[dict[str, Any], Size | None]] = [
         ({"dynamic_img_size": True, "dynamic_img_pad": True} if strict else {}, None),
         *([({"img_size": size} if strict else {}, size)] if max(size) <= 1024 else []),
         ({}, native),
     ]
-    awkward = min(size[0], 128) | 1, min(size[1], 128) | 1
+    odd_size = min(size[0], 128) | 1, min(size[1], 128) | 1
     failures = []
-    for arguments, fixed in ways:
+    for arguments, fixed in attempts:
         try:
             # A trial without the weights, so that a failed download is never mistaken for an unfit size.
             network = timm.create_model(arch, pretrained=False, **arguments, **options)
             with torch.no_grad():
-                sample = network.eval()(torch.zeros(1, options["in_chans"], *(fixed or awkward)))
+                sample = network.eval()(torch.zeros(1, options["in_chans"], *(fixed or odd_size)))
         except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
             failures.append(error)
             continue
@@ -84,7 +84,7 @@ def _with_weights(arch: str, source: Weights, **arguments: Any) -> nn.Module:
 
 
 def _from_file(arch: str, file: str, arguments: dict[str, Any]) -> nn.Module:
-    """timm passes over the weights that a file lacks. Those are the ones that differ when it is loaded twice."""
+    """timm skips the weights that a file lacks. Those are the ones that differ when it is loaded twice."""
     network, again = (
         timm.create_model(arch, pretrained=True, pretrained_cfg_overlay={"file": file}, **arguments) for _ in range(2)
     )

@@ -10,6 +10,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence, Sized
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from learnkit.data.arrays import count_valid
+
 Folder: TypeAlias = "str | os.PathLike[str]"
 
 SUFFIXES = frozenset(
@@ -43,7 +45,7 @@ def image_names(folder: Folder) -> list[str]:
     """The images under `folder`, as sorted relative paths with forward slashes. No file is opened."""
     if not os.path.isdir(folder):
         raise FileNotFoundError(f"There is no folder {os.path.abspath(folder)}. Pass the folder that holds the images.")
-    names = sorted(_walk(os.fspath(folder), "", frozenset()), key=composed)
+    names = sorted(_walk(os.fspath(folder), "", frozenset()), key=nfc)
     if not names:
         raise ValueError(f"There are no images under {folder}. These endings count: {' '.join(sorted(SUFFIXES))}.")
     return names
@@ -66,8 +68,8 @@ def has_image_suffix(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in SUFFIXES
 
 
-def composed(text: str) -> str:
-    """One spelling of accented letters: macOS stores an é in a file name as two characters, other systems as one."""
+def nfc(text: str) -> str:
+    """Unicode NFC: macOS stores an é in a file name as two characters, other systems as one."""
     return unicodedata.normalize("NFC", text)
 
 
@@ -82,7 +84,7 @@ class FileIndex:
         self._loose: dict[str, str] = {}
         self._others: defaultdict[tuple[bool, str], list[str]] = defaultdict(list)
         for name in self.names:
-            for full in (composed(name), os.path.splitext(composed(name))[0]):
+            for full in (nfc(name), os.path.splitext(nfc(name))[0]):
                 self._add(full, name, exact=True)
                 parts = full.casefold().split("/")
                 for start in range(len(parts)):
@@ -96,7 +98,7 @@ class FileIndex:
         """The files that `name` can mean, relative to the folder."""
         if os.path.isabs(name):
             name = os.path.relpath(name, self.folder)
-        key = composed(name).replace("\\", "/").removeprefix("./")
+        key = nfc(name).replace("\\", "/").removeprefix("./")
         exact = key in self._exact
         key = key if exact else key.casefold()
         first = (self._exact if exact else self._loose).get(key)
@@ -114,7 +116,7 @@ def named_files(path: Folder, files: Sequence[Folder]) -> list[str]:
         else:
             missing.append(file)
     if missing:
-        raise FileNotFoundError(f"These files are not under {path}: {some(missing)}. Add them, or leave them out.")
+        raise FileNotFoundError(f"These files are not under {path}: {first_few(missing)}. Add them, or leave them out.")
     if not names:
         raise ValueError(f"The list of files under {path} is empty.")
     return [name.replace(os.sep, "/") for name in names]
@@ -141,30 +143,28 @@ def label_each(
 def split(
     names: Sequence[str], valid_pct: float, seed: int, classes: Sequence[Hashable] | None = None
 ) -> tuple[list[int], list[int]]:
-    """Indices of the training and the validation items, with each of `classes` shared out in proportion.
+    """Indices of the training and the validation items, stratified by `classes`.
 
     Items are ranked by a hash of their relative name, so the split depends on no random generator or library version,
     and adding files moves few of the old ones.
     """
-    if not 0 <= valid_pct < 1:
-        raise ValueError(f"valid_pct is a share from 0 to below 1, such as 0.2; got {valid_pct}.")
-    hashes = [hashlib.sha256(f"{seed}:{composed(name)}".encode(errors="replace")).digest() for name in names]
+    count = min(count_valid(len(names), valid_pct), len(names) - 1)
+    hashes = [hashlib.sha256(f"{seed}:{nfc(name)}".encode(errors="replace")).digest() for name in names]
     members = defaultdict(list)
     for index in sorted(range(len(names)), key=hashes.__getitem__):
         members[classes[index] if classes else None].append(index)
     place = {index: (rank + 0.5) / len(group) for group in members.values() for rank, index in enumerate(group)}
     ranked = sorted(place, key=lambda index: (place[index], hashes[index]))
-    count = min(max(round(valid_pct * len(names)), 1), len(names) - 1) if valid_pct else 0
     return sorted(ranked[count:]), sorted(ranked[:count])
 
 
-def some(names: Sequence[object], shown: int = 5) -> str:
+def first_few(names: Sequence[object], shown: int = 5) -> str:
     """The first few of `names`, for a message."""
     rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
     return ", ".join(map(str, names[:shown])) + rest
 
 
-class SpreadOut(Sized):
+class SortedFiles(Sized):
     """A dataset of sorted files, whose first ones are all of one class or frames of one scene."""
 
     def showcase(self, n: int) -> list[int]:

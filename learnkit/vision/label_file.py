@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import takewhile, zip_longest
 from pathlib import Path
 
-from learnkit.vision.files import FileIndex, composed, has_image_suffix, some
+from learnkit.vision.files import FileIndex, first_few, has_image_suffix, nfc
 
 Column = int | str
 _LABEL_HEADINGS = ("label", "labels", "class", "category", "tags", "target")
@@ -63,7 +63,7 @@ class LabelFile:
 def read_label_file(
     path: Path, images: FileIndex, fn_col: Column | None, delimiter: str | None, encoding: str
 ) -> LabelFile:
-    """Read `path`, passing over empty rows and any title above the header. The header itself may be missing."""
+    """Read `path`, skipping empty rows and any title above the header. The header itself may be missing."""
     try:
         text = path.read_text(encoding)
     except FileNotFoundError:
@@ -73,8 +73,8 @@ def read_label_file(
             f"{path} is not {encoding} text. Save it as 'CSV UTF-8', or pass its encoding, such as encoding='cp1252'."
         ) from error
     # The right delimiter is the one that sets the file names apart; csv.Sniffer is misled by titles and label lists.
-    readings = [_parse(path, text, mark) for mark in delimiter or ",;\t|"]
-    lines = max(readings, key=lambda lines: _fit(lines[:200], images))
+    candidates = [_parse(path, text, mark) for mark in delimiter or ",;\t|"]
+    lines = max(candidates, key=lambda lines: _delimiter_score(lines[:200], images))
     fn_col = _names_column(lines[:200], images) if fn_col is None else fn_col
     header, lines = _split_header(path, lines, images, fn_col)
     at = _position(path, header, fn_col)
@@ -89,7 +89,7 @@ def read_label_file(
         cells = cells + [""] * (len(header) - len(cells))
         found = images.matches(cells[at])
         if len(found) > 1:
-            raise ValueError(f"{where}: {cells[at]!r} could be any of {some(found)}. Write the name in full.")
+            raise ValueError(f"{where}: {cells[at]!r} could be any of {first_few(found)}. Write the name in full.")
         if found:
             # Twice in the data, an image could be both trained on and validated on.
             if first_line.setdefault(found[0], number) != number:
@@ -102,9 +102,9 @@ def read_label_file(
             missing.append(f"{cells[at]!r} (line {number})")
     if missing:
         raise FileNotFoundError(
-            f"{path} lists images that are not under {images.folder}: {some(missing)}. The files there have names like "
-            f"{images.names[0]!r}. Add the files or remove the rows; if the column of names is not {header[at]!r}, "
-            "or that is a title above the header, pass the column's heading as fn_col=."
+            f"{path} lists images that are not under {images.folder}: {first_few(missing)}. The files there have "
+            f"names like {images.names[0]!r}. Add the files or remove the rows; if the column of names is not "
+            f"{header[at]!r}, or that is a title above the header, pass the column's heading as fn_col=."
         )
     return LabelFile(path, header, rows, at)
 
@@ -115,7 +115,7 @@ def _parse(path: Path, text: str, delimiter: str) -> _Lines:
     lines = []
     try:
         for row in reader:
-            cells = [composed(cell).strip() for cell in row]
+            cells = [nfc(cell).strip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
@@ -125,7 +125,7 @@ def _parse(path: Path, text: str, delimiter: str) -> _Lines:
     return lines
 
 
-def _fit(lines: _Lines, images: FileIndex) -> tuple[int, int]:
+def _delimiter_score(lines: _Lines, images: FileIndex) -> tuple[int, int]:
     tabular = [cells for _, cells in lines if len(cells) > 1]
     return sum(any(map(images.matches, cells)) for cells in tabular), len(tabular)
 
@@ -180,7 +180,7 @@ def _position(path: Path, header: Sequence[str], column: Column) -> int:
     if isinstance(column, int):
         found = [column] if -len(header) <= column < len(header) else []
     else:
-        found = [at for at, title in enumerate(header) if title.casefold() == composed(column).casefold()]
+        found = [at for at, title in enumerate(header) if title.casefold() == nfc(column).casefold()]
     if len(found) != 1:
         raise ValueError(f"{path} has {'more than one' if found else 'no'} column {column!r}; it has {list(header)}.")
     return found[0]

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from learnkit.data import Category, MultiCategory, Number, Target
 from learnkit.data.targets import as_vocab, brief
-from learnkit.vision.files import composed
+from learnkit.vision.files import nfc
 from learnkit.vision.label_file import Column, LabelFile
 
 _NUMERIC = re.compile(r"[-+−]?[$€£]?\s?[\d.,'’\s]*\d([eE][-+]?\d+)?\s?[%$€£]?")
 _FLAGS = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
-_ASK = "Pass target=Category() if they name classes, or target=Number() if they are amounts."
+_ADVICE = "Pass target=Category() if they name classes, or target=Number() if they are amounts."
 
 
 def encode_labels(
@@ -38,8 +38,8 @@ def encode_labels(
                 raise ValueError(f"{place}: the label {row} should be {len(rows[0])} finite number(s).")
         return torch.tensor(labels, dtype=torch.float32), target
 
-    target.vocab = target.vocab or sorted({name for row in rows for name in row}, key=_natural)
-    index = {composed(str(name)): i for i, name in enumerate(target.vocab)}
+    target.vocab = target.vocab or sorted({name for row in rows for name in row}, key=_natural_sort_key)
+    index = {nfc(str(name)): i for i, name in enumerate(target.vocab)}
     for row, place in zip(rows, places, strict=True):
         if unknown := [name for name in row if str(name) not in index]:
             raise ValueError(
@@ -64,7 +64,7 @@ def _plain(label: Any, place: str) -> Any:
         raise ValueError(f"{place} has no label. Give it one, or remove it.")
     if not isinstance(label, str | Real):
         raise TypeError(f"{place}: a label is a name, a number or a list of them, not a {type(label).__name__}.")
-    return composed(label) if isinstance(label, str) else label
+    return nfc(label) if isinstance(label, str) else label
 
 
 def _kind_of(labels: Sequence[Any], known_classes: bool) -> Target:
@@ -82,10 +82,10 @@ def _check_they_are_classes(values: Sequence[int], what: str) -> None:
     """Class ids repeat, and leave few gaps. Ages and prices do not."""
     distinct = set(values)
     if len(distinct) > 10 and (len(distinct) > len(values) / 2 or max(distinct) - min(distinct) > 1.1 * len(distinct)):
-        raise ValueError(f"{what} are {len(distinct)} different whole numbers, up to {max(distinct)}. {_ASK}")
+        raise ValueError(f"{what} are {len(distinct)} different whole numbers, up to {max(distinct)}. {_ADVICE}")
 
 
-def _natural(name: Any) -> list[Any]:
+def _natural_sort_key(name: Any) -> list[Any]:
     """So that class 2 comes before class 10."""
     parts = re.split(r"(\d+)", str(name))
     return [(int(part), part) if i % 2 else part for i, part in enumerate(parts)]
@@ -130,7 +130,7 @@ def _numeric_kind(cells: Sequence[str], what: str) -> Target | None:
         return None
     if not all(re.fullmatch(r"[-+]?\d+", cell) for cell in numeric):
         if all(re.fullmatch(r"\d+(\.0+)?", cell) for cell in numeric) and len(set(numeric)) <= len(numeric) / 2:
-            raise ValueError(f"{what} are whole numbers written with a decimal point, such as {numeric[0]}. {_ASK}")
+            raise ValueError(f"{what} are whole numbers written with a decimal point, such as {numeric[0]}. {_ADVICE}")
         return Number()
     _check_they_are_classes([int(cell) for cell in numeric], what)
     return None
@@ -156,7 +156,7 @@ def _number(cell: str, place: str, decimal: str) -> float:
     if re.fullmatch(rf"[-+]?(\d+[{decimal}]?\d*|[{decimal}]\d+)([eE][-+]?\d+)?", text):
         return float(text.replace(",", "."))
     other = "," if decimal == "." else "."
-    mark = f"If {other!r} is its decimal mark, pass decimal={other!r}. " * (other in cell)
+    mark = f"If {other!r} is its decimal mark, pass decimal={other!r}. " if other in cell else ""
     raise ValueError(
         f"{place}: {cell!r} is not a plain number. {mark}Write amounts with no unit or thousands separator; for "
         "classes pass target=Category(), or label_delim= if an image has several."

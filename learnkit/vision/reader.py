@@ -48,15 +48,15 @@ def read_pixels(image: ImageLike, shrink_to: int | None = None) -> tuple[Tensor,
     if isinstance(image, np.ndarray | Tensor):
         pixels = _from_array(image)
     elif isinstance(image, Image.Image):
-        with _naming(image):
-            pixels = _colours(ImageOps.exif_transpose(image))
+        with _errors_naming(image):
+            pixels = _rgb_pixels(ImageOps.exif_transpose(image))
     else:
         with _opened(image) as opened:
             width, height = opened.size
             if shrink_to and min(width, height) >= 2 * shrink_to and opened.draft(None, (shrink_to, shrink_to)):
                 sideways = opened.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-                return _colours(_upright(opened)), (width, height) if sideways else (height, width)
-            pixels = _colours(_upright(opened))
+                return _rgb_pixels(_upright(opened)), (width, height) if sideways else (height, width)
+            pixels = _rgb_pixels(_upright(opened))
     return pixels, (pixels.shape[1], pixels.shape[2])
 
 
@@ -82,7 +82,7 @@ def _opened(source: str | os.PathLike[str] | bytes) -> Iterator[Image.Image]:
         raise TypeError(
             f"An image is a path, bytes, a file, a PIL image, an array or a tensor; got {type(source).__name__}."
         )
-    with _naming(source), Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as opened:
+    with _errors_naming(source), Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as opened:
         if opened.width * opened.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         if opened.format == "EPS":  # Pillow would run it as a program, through Ghostscript.
@@ -91,7 +91,7 @@ def _opened(source: str | os.PathLike[str] | bytes) -> Iterator[Image.Image]:
 
 
 @contextmanager
-def _naming(source: object) -> Iterator[None]:
+def _errors_naming(source: object) -> Iterator[None]:
     """Pillow's decoders raise many kinds of error, and few of them say which file was at fault."""
     try:
         yield
@@ -117,7 +117,7 @@ def _upright(image: Image.Image) -> Image.Image:
     return image
 
 
-def _colours(image: Image.Image) -> Tensor:
+def _rgb_pixels(image: Image.Image) -> Tensor:
     if image.mode == "F":
         return _from_array(np.array(image))
     if image.mode.startswith("I"):  # convert("RGB") would clip these at 255.
@@ -135,7 +135,7 @@ def _from_array(array: np.ndarray[Any, Any] | Tensor) -> Tensor:
     pixels = array.as_subclass(Tensor).detach().cpu() if isinstance(array, Tensor) else torch.from_numpy(array.copy())
     if pixels.ndim == 2:
         pixels, is_tensor = pixels[None], True
-    # Where both ends could be the channels, each library's own habit decides.
+    # Where both ends could be the channels, a tensor has them first and an array last.
     axes = [axis for axis in ((0, 2) if is_tensor else (2, 0)) if pixels.ndim == 3 and pixels.shape[axis] in (1, 3, 4)]
     if not axes or not pixels.numel():
         raise ImageError(

@@ -17,7 +17,7 @@ from learnkit.data import DataLoaders, Loader, Mask, Normalize
 from learnkit.data.targets import as_vocab, brief
 from learnkit.data.workers import NumWorkers
 from learnkit.vision.augment import Augment, batch_augmenter
-from learnkit.vision.files import Folder, SpreadOut, composed, image_names, label_each, some, split
+from learnkit.vision.files import Folder, SortedFiles, first_few, image_names, label_each, nfc, split
 from learnkit.vision.preprocess import ReadImage, stretch_mask
 from learnkit.vision.reader import ImageError, read_mask
 
@@ -25,7 +25,7 @@ Pair = tuple[Folder, Folder]
 
 
 @dataclass
-class MaskedImages(SpreadOut):
+class MaskedImages(SortedFiles):
     pairs: list[tuple[str, str]]
     read: ReadImage
     target: Mask
@@ -58,10 +58,11 @@ class MaskedImages(SpreadOut):
             return
         for value in torch.unique(mask).tolist():
             if not 0 <= value < n_codes and value != self.target.ignore_index:
-                binary = " If it marks the object, save the masks with 0 and 1." * (value == 255 and n_codes == 2)
+                binary = value == 255 and n_codes == 2
+                hint = " If it marks the object, save the masks with 0 and 1." if binary else ""
                 raise ImageError(
                     f"{file} holds the value {value}, but there are only {n_codes} codes. "
-                    f"If {value} marks unlabelled pixels, pass ignore={value}.{binary}"
+                    f"If {value} marks unlabelled pixels, pass ignore={value}.{hint}"
                 )
 
 
@@ -89,7 +90,7 @@ class SegmentationDataLoaders(DataLoaders):
         found = [_match(*pair) for pair in folders]
         used = {mask for pairs, _ in found for _, mask in pairs.values()}
         if spare := sorted({mask for _, all_masks in found for mask in all_masks} - used):
-            warnings.warn(f"Left out, as they have no image: {some(spare)}.", stacklevel=2)
+            warnings.warn(f"Left out, as they have no image: {first_few(spare)}.", stacklevel=2)
         if valid is None:
             return cls.from_pairs(*_split_pairs(found[0][0], valid_pct, seed), **options)
         return cls.from_pairs(*(list(pairs.values()) for pairs, _ in found), **options)
@@ -163,7 +164,7 @@ def _target(codes: Sequence[Any], ignore: str | int | None) -> Mask:
 
 
 def _stem(name: str) -> str:
-    return composed(os.path.splitext(name)[0])
+    return nfc(os.path.splitext(name)[0])
 
 
 def _match(images: Folder, masks: Folder) -> tuple[dict[str, Pair], list[str]]:
@@ -179,13 +180,13 @@ def _match(images: Folder, masks: Folder) -> tuple[dict[str, Pair], list[str]]:
     names = [name for name in image_names(images) if os.path.join(images, name) not in inside]
     if missing := [name for name in names if _stem(name) not in by_stem]:
         raise FileNotFoundError(
-            f"These images in {images} have no mask of the same stem in {masks}: {some(missing)}. Add the masks or "
-            f"remove the images. If masks are named otherwise, like {Path(all_masks[0]).name}, use from_label_func."
+            f"These images in {images} have no mask of the same stem in {masks}: {first_few(missing)}. Add the masks "
+            f"or remove the images. If masks are named otherwise, like {Path(all_masks[0]).name}, use from_label_func."
         )
     pairs: dict[str, Pair] = {}
     for name in names:
         if len(found := by_stem[_stem(name)]) > 1:
-            raise ValueError(f"The mask of {name} could be any of {some(found)}. Keep only one.")
+            raise ValueError(f"The mask of {name} could be any of {first_few(found)}. Keep only one.")
         pairs[name] = os.path.join(images, name), found[0]
     return pairs, all_masks
 
@@ -198,10 +199,9 @@ def _split_pairs(pairs: dict[str, Any], valid_pct: float, seed: int) -> tuple[li
 
 def _existing(pairs: Sequence[Pair]) -> list[tuple[str, str]]:
     for pair in pairs:
-        if not (
-            isinstance(pair, tuple | list) and [isinstance(file, str | os.PathLike) for file in pair] == [True] * 2
-        ):
+        is_pair = isinstance(pair, tuple | list) and len(pair) == 2
+        if not is_pair or not all(isinstance(file, str | os.PathLike) for file in pair):
             raise TypeError(f"Expected an image's path and its mask's path; got {pair!r}.")
     if missing := [f"{file} (for {Path(pair[0]).name})" for pair in pairs for file in pair if not os.path.isfile(file)]:
-        raise FileNotFoundError(f"These files do not exist: {some(missing)}. Add them, or leave those images out.")
+        raise FileNotFoundError(f"These files do not exist: {first_few(missing)}. Add them, or leave those images out.")
     return [(os.fspath(image), os.fspath(mask)) for image, mask in pairs]
