@@ -65,9 +65,12 @@ def can_hook_saved_tensors() -> bool:
     return hasattr(autograd, "_top_saved_tensors_default_hooks") and autograd._saved_tensors_hooks_is_enabled()
 
 
-def current_saved_tensor_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]] | None:
-    """The pack and unpack functions of the innermost `saved_tensors_hooks` block, if there is one."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+def current_saved_tensor_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]:
+    """The pack and unpack functions of the innermost `saved_tensors_hooks` block, or a pair that changes nothing.
+
+    Torch runs only the innermost hooks, so new ones must call these: activation checkpointing depends on its own.
+    """
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) or (torch.Tensor.detach, torch.Tensor.detach)
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from learnkit._utils.notices import without_math
+from learnkit._utils.torch_private import current_saved_tensor_hooks
 from learnkit._utils.tree import HALVES, count_rows, map_tensors, tensors
 from learnkit.engine.events import half_settings
 from learnkit.engine.loop import Loop
@@ -124,10 +125,10 @@ class _Watch(TorchFunctionMode):
         self._stack: list[str] = []
         model, saved = job.model, dict[int, Tensor]()  # Kept alive, so that no address is used twice.
 
-        def note(t: Tensor) -> Tensor:
+        def note(t: Tensor) -> Any:
             if t.layout == torch.strided and not is_weight_copy(t):
                 saved[t.untyped_storage().data_ptr()] = t.detach()
-            return t.detach()
+            return pack(t.detach())
 
         xb, yb = map_tensors(Tensor.clone, batch)
         with ExitStack() as stack:
@@ -137,7 +138,8 @@ class _Watch(TorchFunctionMode):
                 if not isinstance(module, torch.jit.ScriptModule):
                     stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                     stack.enter_context(module.register_forward_hook(partial(self._leave, name)))
-            with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t), self:
+            pack, unpack = current_saved_tensor_hooks()
+            with torch.autograd.graph.saved_tensors_hooks(note, unpack), self:
                 half_forward(model, device_of(model).type, lambda inputs: job.forward(inputs, yb), xb)
             own = {t.untyped_storage().data_ptr() for t in (*model.parameters(), *model.buffers()) if not t.is_sparse}
         self.saved_bytes = sum(t.untyped_storage().nbytes() for place, t in saved.items() if place not in own)

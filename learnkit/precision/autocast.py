@@ -204,8 +204,7 @@ class HalfForward(WeakMethod):
 
 def _saving_by_value() -> AbstractContextManager[None]:
     """A graph saves a parameter itself, so it would meet the master that takes the half copy's place meanwhile."""
-    hooks = torch_private.current_saved_tensor_hooks()
-    pack, unpack = hooks or (Tensor.detach, Tensor.detach)
+    pack, unpack = torch_private.current_saved_tensor_hooks()
     return torch.autograd.graph.saved_tensors_hooks(lambda t: pack(t.detach()), unpack)
 
 

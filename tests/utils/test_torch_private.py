@@ -57,7 +57,7 @@ def test_the_compiler_skips_a_hidden_function_and_what_it_calls(hidden):
 
 def test_saved_tensor_hooks_can_be_read():
     hooks = (lambda t: t, lambda t: t)
-    assert private.current_saved_tensor_hooks() is None
+    assert private.current_saved_tensor_hooks() == (torch.Tensor.detach, torch.Tensor.detach)
     with torch.autograd.graph.saved_tensors_hooks(*hooks):
         assert private.current_saved_tensor_hooks() == hooks
 

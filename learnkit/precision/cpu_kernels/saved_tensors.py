@@ -26,8 +26,7 @@ def narrowed(op: str) -> Kernel:
         if x.dtype not in HALVES or not _saves_eagerly(x) or x.numel() >= 2**31:
             return stock(keys, x, *args, **kwargs)
         smaller = {torch.float32: x.dtype, torch.int64: torch.int32}
-        # Torch runs only the innermost hooks, and activation checkpointing depends on its own.
-        pack, unpack = current_saved_tensor_hooks() or (Tensor.detach, Tensor.detach)
+        pack, unpack = current_saved_tensor_hooks()
         with saved_tensors_hooks(
             lambda t: (pack(t.to(smaller.get(t.dtype, t.dtype))), t.dtype), lambda saved: unpack(saved[0]).to(saved[1])
         ):
