@@ -24,7 +24,7 @@ GROWTH = {"fit": 5 * 32 + 32 * 8, "validate": 2 * 32 + 56}
 
 def loop(table, workers, args):
     found = workers["own"].call(overheads.loop_overhead, args.steps // 2, 6 * args.rounds)
-    for verb, value, limit in zip(("fit", "fit_one_cycle"), found, (1.15, 1.2), strict=True):
+    for verb, value, limit in zip(("fit", "fit_one_cycle"), found, (1.05, 1.2), strict=True):
         table.add(f"`{verb}` over a hand-written loop: MLP 32-64-10, batch 32, SGD", value, "at most", limit)
 
 
@@ -49,14 +49,33 @@ def saved(table, workers, args):
 
 
 def peak(table, workers, args):
-    def per_parameter(precision, name):
-        peak, parameters = workers["own"].call(memory.fit_peak, Setup("learnkit", precision), name, "tiny", CPU)
+    def size_of(name):
+        """Small batches, so that the weights count. The tiny transformer is too small: one op's work space shows."""
+        return "small" if name == "transformer" and args.size != "tiny" else "tiny"
+
+    def per_parameter(library, precision, name):
+        size = size_of(name)
+        peak, parameters = workers["own"].call(memory.fit_peak, Setup(library, precision, same=True), name, size, CPU)
         return peak / parameters
 
-    for name in args.models or ("wide_mlp", "resnet18", "alexnet"):
-        measure = f"Peak bytes per trained parameter, AdamW: {label(name, 'tiny')}"
-        table.measure(f"{measure}, fp32", partial(per_parameter, "fp32", name))
-        table.measure(f"{measure}, {args.precision}", partial(per_parameter, args.precision, name), "at most", 18.2)
+    def over_autocast(name):
+        return per_parameter("learnkit", args.precision, name) / per_parameter("loop", args.precision, name)
+
+    def frozen(precision):
+        ours, plain = (
+            workers["own"].call(memory.frozen_half_peak, library, precision) for library in ("learnkit", "loop")
+        )
+        return ours / plain
+
+    for name in args.models or ("wide_mlp", "resnet18", "alexnet", "transformer"):
+        measure = f"Peak bytes per trained parameter, AdamW: {label(name, size_of(name))}"
+        table.measure(f"{measure}, fp32", partial(per_parameter, "learnkit", "fp32", name))
+        limit = ("at most", 16.3) if name == "wide_mlp" else ()
+        table.measure(f"{measure}, {args.precision}", partial(per_parameter, "learnkit", args.precision, name), *limit)
+        table.measure(f"{measure}, over an autocast loop's", partial(over_autocast, name), "at most", 1.03)
+    for precision in ("bf16", "fp16"):
+        measure = f"Peak bytes with a frozen bf16 body, trained in {precision}, over plain torch's"
+        table.measure(measure, partial(frozen, precision), "at most", 1.2)
 
 
 def reads(table, workers, args):

@@ -2,17 +2,20 @@
 
 import os
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate, cycle, islice
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from models import workload
+from models import CLASSES, workload
+from torch import nn
 from torch.autograd.profiler import profile, record_function
 from trainers import Setup, learner, train
 
 from learnkit import Callback
 from learnkit.precision.audit import search
+from learnkit.precision.audit.weight_access import is_weight_copy
 
 CPU = torch.device("cpu")
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
@@ -57,8 +60,19 @@ def fit_peak(setup, name, size, device, steps=4):
     return found.peak, sum(p.numel() for p in model.parameters())
 
 
+def frozen_half_peak(library, precision, width=1024, depth=48):
+    """From before the model is built to the end of a short fit, audits included. Its first and last layers train."""
+    with tensor_memory() as found:
+        linear = partial(nn.Linear, dtype=torch.bfloat16)
+        body = nn.Sequential(*(linear(width, width) for _ in range(depth))).requires_grad_(False)
+        model = nn.Sequential(linear(32, width), body, linear(width, CLASSES))
+        batches = [(torch.randn(8, 32), torch.randint(CLASSES, (8,)))] * 4
+        train(Setup(library, precision if library == "learnkit" else "bf16", same=True), model, batches, CPU)
+    return found.peak
+
+
 def saved_for_backward(precision, name, size):
-    """By a fit's second step, the loss included. Weights are left out: exactly halved, they would flatter the ratio."""
+    """By a fit's second step, the loss included. Weights and their half copies would flatter it, and are left out."""
     saved = {}
 
     class Count(Callback):
@@ -66,7 +80,7 @@ def saved_for_backward(precision, name, size):
             weights = {p.untyped_storage().data_ptr() for p in run.model.parameters()}
 
             def note(t):
-                if (storage := t.untyped_storage()).data_ptr() not in weights:
+                if (storage := t.untyped_storage()).data_ptr() not in weights and not is_weight_copy(t):
                     saved[storage.data_ptr()] = storage  # Kept, so that no address is used twice.
                 return t.detach()
 

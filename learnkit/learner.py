@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from learnkit._utils.collectives import own_device
 from learnkit._utils.notices import say
-from learnkit._utils.torch_private import uncompiled
+from learnkit._utils.torch_private import all_modules, uncompiled
 from learnkit.analysis.benchmark import Benchmark, benchmark
 from learnkit.analysis.summary import Summary, summarize
 from learnkit.analysis.tta import tta
@@ -220,7 +220,8 @@ class Learner:
         single: for one batch, which is not worth compiling for or sharing among ranks.
         """
         model, objective, device, given = self.model, self._objective, self.device, as_callbacks(cbs)
-        sync(model) if fitting else sync_if_changed(model)
+        modules = all_modules(model)
+        sync(model) if fitting else sync_if_changed(model, modules)
         own = [cb for cb in self.cbs if fitting or cb is not self.recorder]
         if half_settings(given):
             own = [cb for cb in own if cb.half_settings is None]
@@ -232,7 +233,7 @@ class Learner:
             run.fitting, run.second_stage, run.optimizer = True, self._second_stage, self.opt
             self._mention_untrained(objective.loss_func, run.opt)
         net = model if single or self._compiled is None else self._compiled
-        return Loop(run, objective, net, guests, strategy_for)
+        return Loop(run, objective, net, modules, guests, strategy_for)
 
     def loader(self, dl: Iterable[Any] | None = None) -> Loader:
         """`dl` as one of this learner's loaders, or the validation loader."""

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from learnkit._utils.cancel import (
     CancelBatchException,
@@ -38,6 +38,7 @@ class Loop:
     run: Run
     objective: Objective
     net: Callable[..., Any]  # What the forward pass calls: the model, or a compiled wrapper of it.
+    modules: list[nn.Module]  # The model's. Walking it once matters to a single prediction.
     guests: Sequence[Callback] = ()  # Those of `run.cbs` that were passed for this call only.
     make_strategy: Callable[[Run], Strategy] = Strategy
     step_function: StepFunction = default_step
@@ -63,14 +64,20 @@ class Loop:
     @at_safe_points()
     def infer(self, dl: Loader, read: ReadBatches | None = None) -> None:
         """One pass without training, over the batches of `dl` or of `read()`. The modules keep their modes."""
-        with self._started(read), in_mode(self.run.model, False), suppress(CancelEpochException, CancelFitException):
+        with (
+            self._started(read),
+            in_mode(self.run.model, False, self.modules),
+            suppress(CancelEpochException, CancelFitException),
+        ):
             self._within("around_run", lambda: self._phase(dl, training=False))
 
     @contextmanager
     def _started(self, read: ReadBatches | None = None) -> Iterator[None]:
         run, strategy, policy = self.run, self.make_strategy(self.run), Policy()
         if (settings := half_settings(run.cbs)) is not None:
-            policy = HalfPolicy(settings, run.model, run.loss_func, run.world.gather if run.world.size > 1 else None)
+            of_loss = list(run.loss_func.modules()) if isinstance(run.loss_func, nn.Module) else []
+            gather = run.world.gather if run.world.size > 1 else None
+            policy = HalfPolicy(settings, run.model, self.modules + of_loss, gather)
         self._step = Step(run, self.step_function, self.objective.call, self.net, policy, strategy)
         self._fire, self._within, self._dtype = strategy.events.fire, strategy.events.within, exact_dtype(run.model)
         self._read = read or strategy.batches

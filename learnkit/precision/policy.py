@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from learnkit._utils.cancel import RetryBatchException, Signal, SkipBatchException
 from learnkit._utils.collectives import ProcessError
-from learnkit._utils.torch_private import all_modules, own_buffers
+from learnkit._utils.torch_private import own_buffers
 from learnkit._utils.tree import HALVES
 from learnkit.precision.audit.auditor import Auditor, Gather, is_due
 from learnkit.precision.audit.search import Findings, audit
@@ -103,9 +103,11 @@ class HalfSettings:
 class HalfPolicy(Policy):
     """Masters in the modules, autocast, a scaled and checked backward pass, and the audit."""
 
-    def __init__(self, settings: HalfSettings, model: nn.Module, loss_func: Any, gather: Gather | None) -> None:
-        self.settings, self.model, self.device = settings, model, device_of(model)
-        self.loss_modules = all_modules(loss_func) if isinstance(loss_func, nn.Module) else []
+    def __init__(
+        self, settings: HalfSettings, model: nn.Module, modules: list[nn.Module], gather: Gather | None
+    ) -> None:
+        """modules: all that a pass may change, so the loss's too."""
+        self.settings, self.model, self.modules, self.device = settings, model, modules, device_of(model)
         self.auditor = Auditor(model, DTYPES[settings.precision], settings.audit, gather)
         self.backward_pass = ScaledBackward((), self.device)
         self._stateful: list[nn.Module] = []
@@ -128,8 +130,7 @@ class HalfPolicy(Policy):
             if trained is not None:
                 stack.enter_context(self._fitting(trained))
             # Outside training, torch's own layers change no buffer.
-            modules = all_modules(model) + self.loss_modules
-            self._stateful = [m for m in modules if not is_stock(m) or (fitting and own_buffers(m))]
+            self._stateful = [m for m in self.modules if not is_stock(m) or (fitting and own_buffers(m))]
             yield
 
     @contextmanager
@@ -142,7 +143,7 @@ class HalfPolicy(Policy):
             channels_last = settings.audit and self.device.type == "cuda"
         with in_form(model, Form.TRAINING):
             try:
-                root.channels_last = channels_last and any(isinstance(m, nn.Conv2d) for m in all_modules(model))
+                root.channels_last = channels_last and any(isinstance(m, nn.Conv2d) for m in self.modules)
                 begin_training(root.owner)
                 self._frozen_half = [p for p in model.parameters() if p.dtype in HALVES]
                 yield

@@ -97,14 +97,16 @@ def sync(model: nn.Module) -> None:
     set_precision(model, precision_of(model))
 
 
-def sync_if_changed(model: nn.Module) -> None:
-    """A `sync` that reads no weight unless a module is new, was cast by itself or was trained by hand."""
-    root, modules = record(model), all_modules(model)
-    expected = root.dtype, id(model), root.form if root.in_scope else Form.RESTING
-    if any((own.dtype, own.owner, own.form) != expected for own in map(record, modules)):
-        root.inferred = 0
-        sync(model)
-    elif root.dtype in HALVES and root.form is Form.RESTING:
+def sync_if_changed(model: nn.Module, modules: list[nn.Module]) -> None:
+    """A `sync` that reads no weight unless one of the model's `modules` is new, or was cast or trained by hand."""
+    root, owner = record(model), id(model)
+    dtype, form = root.dtype, root.form if root.in_scope else Form.RESTING
+    for module in modules:
+        own = module.__dict__.get(RECORD)
+        if own is None or own.dtype is not dtype or own.form is not form or own.owner != owner:
+            root.inferred = 0
+            return sync(model)
+    if dtype in HALVES and form is Form.RESTING:
         refresh_half_copies(modules)
 
 

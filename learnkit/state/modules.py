@@ -30,17 +30,18 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 @contextmanager
-def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    """Afterwards, each module is in the mode that it had."""
-    modes = {module: module.training for module in all_modules(model)}
-    if set(modes.values()) == {training}:
+def in_mode(model: nn.Module, training: bool, modules: list[nn.Module] | None = None) -> Iterator[None]:
+    """Afterwards, each module is in the mode that it had. `modules` saves a walk of the model."""
+    modules, was = modules or all_modules(model), model.training
+    switched = {module for module in modules if module.training != training}
+    if not switched:
         yield
         return
     try:
         model.train(training)
         yield
     finally:
-        model.train(modes[model])  # A model's own `train` may do more than set the flags.
-        for module, mode in modes.items():
-            if module.training != mode:
+        model.train(was)  # A model's own `train` may do more than set the flags.
+        for module in modules:
+            if module.training != (mode := training != (module in switched)):
                 module.training = mode

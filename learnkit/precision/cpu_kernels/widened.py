@@ -44,7 +44,9 @@ def widened(op: str, dtypes: Collection[torch.dtype]) -> Kernel:
     """The kernel for `op` that computes in fp32 when its first argument has one of `dtypes`."""
     stock = stock_kernel(op)
     functional = op.removesuffix(".out")
-    compute = _product(functional) if functional in ("mm", "addmm") else _whole(functional)
+    compute = {"mm": _product, "addmm": _product, "convolution_backward": _by_filters}.get(functional, _whole)(
+        functional
+    )
     in_place, mixes_dtypes = op.endswith("_"), op in OUTPUTS_LIKE
     needless = NEEDLESS.get(functional)
 
@@ -106,5 +108,25 @@ def _product(op: str) -> Kernel:
             rows, columns = (part, slice(None)) if m >= n else (slice(None), part)
             out[rows, columns] = whole(keys, *(t[rows, columns] for t in bias), a[rows], b[:, columns], **kwargs)
         return out
+
+    return compute
+
+
+def _by_filters(op: str) -> Kernel:
+    """`convolution_backward`, a block of filters at a time, if fp32 copies of the weight would outweigh the batch."""
+    whole = _whole(op)
+
+    def compute(keys: Any, grad: Tensor, x: Tensor, weight: Tensor, bias_size: Any, *options: Any) -> Any:
+        transposed, _, groups, _ = options[-4:]
+        if transposed or groups > 1 or weight.numel() <= max(2 * BLOCK, x.numel()):
+            return whole(keys, grad, x, weight, bias_size, *options)
+        step, wide_x = max(BLOCK // weight[0].numel(), 16) // 16 * 16, x.float()
+        of_x, of_weight, of_bias = None, list[Tensor](), list[Tensor]()
+        for part, filters in zip(torch.split(grad, step, 1), torch.split(weight, step), strict=True):
+            found = whole(keys, part, wide_x, filters, bias_size and [len(filters)], *options)
+            of_x = found[0] if of_x is None else of_x.add_(found[0])
+            for parts, t in zip((of_weight, of_bias), found[1:], strict=True):
+                parts += [] if t is None else [t.to(weight.dtype)]
+        return of_x, torch.cat(of_weight) if of_weight else None, torch.cat(of_bias) if of_bias else None
 
     return compute

@@ -188,6 +188,22 @@ def test_large_products_are_computed_in_blocks(m, n, bias, dtype, monkeypatch):
     assert error(found, outputs_and_grads(f, inputs, torch.float32, signs)) <= torch.finfo(dtype).eps
 
 
+@halves
+@pytest.mark.parametrize("bias", [[], [(40,)]], ids=["no bias", "bias"])
+@pytest.mark.parametrize("frozen", [None, 0, 1], ids=["both", "only the weight", "only the input"])
+def test_large_convolutions_get_their_gradients_in_blocks(frozen, bias, dtype, monkeypatch):
+    def gradients(dtype):
+        leaves = [t.detach().to(dtype).requires_grad_(i != frozen) for i, t in enumerate(inputs)]
+        out = F.conv2d(*leaves, padding=1)
+        return torch.autograd.grad(out, [t for t in leaves if t.requires_grad], signs(out.shape).to(dtype))
+
+    monkeypatch.setattr(widened, "BLOCK", 1)
+    inputs = [torch.randn(shape).to(dtype) for shape in [(2, 4, 5, 5), (40, 4, 3, 3), *bias]]
+    with cpu_kernels(dtype):
+        found = gradients(dtype)
+    assert error(found, gradients(torch.float32)) <= torch.finfo(dtype).eps
+
+
 def test_the_memory_format_is_kept():
     x = torch.randn(2, 4, 8, 8).half().to(memory_format=torch.channels_last).requires_grad_()
     with cpu_kernels(torch.float16):
