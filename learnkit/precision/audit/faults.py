@@ -82,8 +82,8 @@ def peak_of(truth: Tensor) -> float:
 
 def _errors(exact: Trace, half: Trace, eps: float) -> Iterator[tuple[int, Spot, float]]:
     gradients = [t for spot, t in exact.samples.items() if spot.kind == "gradient"]
-    # Some gradients are zero but for rounding, such as that of a bias before a norm layer.
-    floors = {"gradient": eps * max(map(_rms, gradients), default=0.0), "loss": thresholds.LOSS_FLOOR}
+    largest = max(map(_rms, gradients), default=0.0)
+    floors = {"gradient": thresholds.GRADIENT_FLOOR_EPS * eps * largest, "loss": thresholds.LOSS_FLOOR}
     latest: tuple[Tensor | None, Tensor | None, float] = None, None, 0.0
     for index, (spot, truth) in enumerate(exact.samples.items()):
         found = half.samples.get(spot)
@@ -110,7 +110,7 @@ def relative_error(truth: Tensor, found: Tensor, floor: float = 0.0) -> float:
         counted = truth.isfinite() & ~((truth < thresholds.MASK_FP32) & (found < thresholds.MASK_HALF))
         truth, found = truth.where(counted, 0), found.where(counted, 0)
         size, error = _rms(truth), _rms(found - truth)
-    return error / (size + floor + 1e-30) if error < math.inf else math.inf
+    return error / (size + floor + thresholds.SIZE_FLOOR) if error < math.inf else math.inf
 
 
 def _rms(t: Tensor) -> float:

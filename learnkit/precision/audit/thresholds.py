@@ -9,17 +9,18 @@ EARLY_AUDITS = (100, 1000)
 AUDIT_EVERY = 2000
 """Batches between later audits. Their share of the time then stays well under 2%."""
 GLANCE_ROWS = 4
-"""Rows in a routine audit. Two passes over these, one in fp32, need less memory than a step."""
+"""The most rows in a routine audit. It also takes at most half the batch, since an fp32 row needs twice the memory."""
 FEW_ROWS = 8
 """In a batch smaller than this, a finite fault is confirmed on all rows at once: halves of it make BatchNorm noisy."""
 SAMPLE_SIZE = 2048
-"""Values kept of each tensor. They give its relative error to within a few percent."""
+"""Roughly how many values are kept of a large tensor: from 586 to 4,095, as the stride is whole and avoids the factors
+2, 3 and 5. They give an error that is spread over the tensor to within a few percent, but can miss a local one."""
 
 # What counts as a fault: an error above the limit that is also a jump from every error before it. Errors that build
 # up slowly are what healthy deep models show.
 
 ERROR_LIMIT = {torch.float16: 0.02, torch.bfloat16: 0.1}
-"""The relative error of an activation or the loss. It is 40 and 25 times the error of one rounding."""
+"""The relative error of an activation or the loss. It is 41 and 26 times the worst error of one rounding, eps / 2."""
 GRADIENT_ERROR_LIMIT = {torch.float16: 0.3, torch.bfloat16: 0.5}
 """Wider, since the gradient of each ReLU that rounding flips is all wrong."""
 JUMP = 10
@@ -27,12 +28,18 @@ JUMP = 10
 GRADIENT_JUMP = 4
 """A gradient's error must also be this many times the worst gradient error before it."""
 MENDED_MARGIN = 4
-"""A pin must bring the error this many times under the limit, so that it mends the fault and does not just hide it."""
+"""A pin must bring the error this many times under the limit, or leave it no jump, so that it mends the fault and does
+not just hide it."""
 HEALED_NOISE, HEALED_EPS = 3, 2
-"""A fault is harmless if an enclosing module's output is within this many times the earlier errors, or this many
-roundings. A tiny residual branch is such a case."""
+"""A fault is harmless if an enclosing module's output is within this many times the worst earlier activation error, or
+this many times half's eps (one rounding is up to eps / 2). A tiny residual branch is such a case."""
 LOSS_FLOOR = 0.1
 """Added to the loss before its relative error is taken, since a loss near zero has no meaningful one."""
+GRADIENT_FLOOR_EPS = 1
+"""The same for a module's gradient, in units of half's eps times the largest module's. Some gradients are zero but for
+rounding, such as that of a bias before a norm layer."""
+SIZE_FLOOR = 1e-30
+"""The same for every tensor, so that one of all zeros has a relative error too. It is far below any that matters."""
 OVERFLOW_HEADROOM = 4
 """After a training pass has overflowed and the audit's has not, results this close to the limit count as faults:
 the two passes had different dropout masks."""
@@ -42,13 +49,14 @@ the two passes had different dropout masks."""
 MASK_FP32, MASK_HALF = -1e8, -1e4
 """Values below these are an attention mask's stand-ins for -inf, in which any huge negative is as good as another."""
 DIVERGED = 1e15
-"""Predictions past this blame the model, not the loss function, for a loss that is not finite: their squares are
-near the end of fp32's range."""
+"""Predictions past this blame the model, not the loss function, for a loss that is not finite. No healthy model
+comes near it. One square overflows fp32 only at 1.8e19, but a sum of squares or a higher power does so sooner."""
 
 # Pins that are made before anything has failed.
 
 REGRESSION_TARGET = 16
-"""Targets larger than this are amounts. Smaller ones may be classes or probabilities, which need no more than half."""
+"""Targets whose root mean square is above this are amounts. Smaller ones may be classes or probabilities, which need no
+more than half."""
 REGRESSION_PREDICTION = 500
 """The same for predictions, where there are no targets. It is higher, since language models' logits reach hundreds."""
 ROUNDING_OVER_SPREAD = 0.01
