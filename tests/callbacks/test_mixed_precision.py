@@ -72,11 +72,20 @@ def test_the_scaler_moves_as_torchs_does():
 @pytest.mark.parametrize("audit", [True, False])
 @pytest.mark.parametrize("size", [1.0, 1e4, 1e9])
 def test_no_early_step_is_lost_to_finding_the_scale(size, audit, device):
-    learn = learner(loss_func=lambda pred, y: F.cross_entropy(pred, y) * size, device=device).to_fp16(audit=audit)
+    def loss_func(pred, y):
+        return F.cross_entropy(pred, y) * size
+
+    data, model = batches(*blobs()), mlp()
+    twin, (x, y) = copy.deepcopy(model), data[0]
+    loss = loss_func(twin(x), y)
+    peak = max(grad.abs().max().item() for grad in torch.autograd.grad(loss, list(twin.parameters())))
+    learn = Learner(DataLoaders(data), model, loss_func, device=device).to_fp16(audit=audit)
     learn.fit(1)
     assert learn.recorder.skipped == []
-    assert learn.recorder.losses[0] == pytest.approx(1.1 * size, rel=0.5)
-    assert (learn.recorder.loss_scales[0] < 1) == (size > 1e6) or size == 1e4
+    assert learn.recorder.losses[0] == pytest.approx(loss.item(), rel=1e-2)
+    # The audit leaves room for larger gradients. Without it, the scale falls 16-fold until the first batch fits.
+    low, high = (2**7, 2**12) if audit else (2**11, torch.finfo(torch.float16).max)
+    assert low < peak * learn.recorder.loss_scales[0] < high
 
 
 def overflow_at(*iters):
@@ -146,10 +155,12 @@ def test_gradients_are_true_and_reachable_through_the_model_too(device):
 def test_a_gradient_hook_made_before_the_switch_still_runs():
     model = mlp()
     model[1].weight.register_hook(torch.zeros_like)
-    before = model[1].weight.detach().clone()
+    before = copy.deepcopy(model[1].state_dict())
     learn = learner(model, opt_func=torch.optim.SGD, device="cpu").to_fp16()
     learn.fit(1, 0.1)
-    assert_same_bits(exact_state(learn)["1.weight"], before)
+    after = exact_state(learn)
+    assert_same_bits(after["1.weight"], before["weight"])
+    assert not torch.equal(after["1.bias"], before["bias"])
 
 
 @HALF
@@ -195,13 +206,14 @@ CAUSES = {
 
 
 @HALF
-@pytest.mark.parametrize("n_batches", [3, 50])
+@pytest.mark.parametrize(("n_batches", "streak"), [(3, "[345]"), (50, "10")])
 @pytest.mark.parametrize("cause", CAUSES)
-def test_bad_batches_that_persist_stop_the_fit_and_name_the_cause(cause, n_batches, precision):
+def test_bad_batches_that_persist_stop_the_fit_and_name_the_cause(cause, n_batches, streak, precision):
+    """Ten in a row stop it, or a whole epoch of them, whose streak may have begun in the epoch before."""
     options, (x, y) = dict(CAUSES[cause]), blobs(16)
     data = [(x * options.pop("x", 1), y)] * n_batches
     learn = switch(Learner(DataLoaders(data), mlp(norm=False), **options), precision)
-    with pytest.raises(NonFiniteError, match=cause):
+    with pytest.raises(NonFiniteError, match=f"^{streak} batches in a row .*{cause}"):
         learn.fit(100)
     assert len(learn.recorder.loss_scales) < 20
     assert all(t.isfinite().all() for t in exact_state(learn).values())
