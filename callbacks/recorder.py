@@ -98,7 +98,7 @@ class Recorder(Callback):
             self.moms.append(group["betas"][0] if "betas" in group else group.get("momentum", 0.0))
             self._rows.append(first.shape[0] if type(first) is Tensor and first.ndim else count_rows(run.xb))
             self._unread.append(run.loss.detach())
-            if len(self._unread) == 256:
+            if len(self._unread) == 64:
                 self._pack()
 
     def score_epoch(self, run: Run) -> None:

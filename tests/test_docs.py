@@ -10,6 +10,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from learnkit.precision import precision_of
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPET = re.compile(r"(<!-- needs: [^\n]*-->\n)?```python\n(.*?)```", re.DOTALL)
@@ -65,4 +67,4 @@ def test_the_demo_learns_and_writes_its_picture():
 def test_the_plain_loop_learns_in_half():
     script = runpy.run_path(str(ROOT / "examples/plain_loop.py"))
     assert script["accuracy"] > 0.9
-    assert script["model"][0].weight.element_size() == 2
+    assert precision_of(script["model"]) == "fp16"

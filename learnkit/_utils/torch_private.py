@@ -73,6 +73,14 @@ def current_saved_tensor_hooks() -> tuple[Callable[[torch.Tensor], Any], Callabl
     return torch._C._autograd._top_saved_tensors_default_hooks(False) or (torch.Tensor.detach, torch.Tensor.detach)
 
 
+def backward(loss: torch.Tensor) -> None:
+    """`loss.backward()` without the checks of its other arguments, which are 4% of a small model's step."""
+    if loss.dtype is not torch.float32 or torch.overrides.has_torch_function_unary(loss):
+        return loss.backward()  # type: ignore[no-untyped-call, no-any-return]
+    run = torch.autograd.graph._engine_run_backward
+    run((loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
 def after_this_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward pass finishes. If the pass raises, the callback is dropped."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -55,7 +55,7 @@ def _ready(pred: Any, y: Any) -> bool:
     """The fast path of most steps: class indices for a row of scores, or targets of the output's dtype and shape."""
     if not (isinstance(pred, Tensor) and isinstance(y, Tensor)):
         return False
-    indices = y.dtype is torch.int64 and pred.shape[-1:] != (1,) and pred.ndim > y.ndim
+    indices = y.dtype is torch.int64 and pred.ndim > y.ndim and pred.shape[-1] != 1
     return indices or (y.dtype is pred.dtype and y.shape == pred.shape)
 
 

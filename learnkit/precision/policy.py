@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from learnkit._utils.cancel import RetryBatchException, Signal, SkipBatchException
 from learnkit._utils.collectives import ProcessError
-from learnkit._utils.torch_private import own_buffers
+from learnkit._utils.torch_private import backward, own_buffers
 from learnkit._utils.tree import HALVES
 from learnkit.precision.audit.auditor import Auditor, Gather, is_due
 from learnkit.precision.audit.search import Findings, audit
@@ -47,7 +47,7 @@ class Policy:
         return forward(xb)
 
     def backward(self, loss: Tensor) -> None:
-        loss.backward()  # type: ignore[no-untyped-call]
+        backward(loss)
 
     def before_step(self) -> None: ...
 

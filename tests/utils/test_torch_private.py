@@ -68,6 +68,18 @@ def test_torch_func_forbids_saved_tensor_hooks():
     assert seen == [True, False]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_backward_adds_to_the_gradients_and_frees_the_graph(dtype):
+    w = torch.tensor([1.0, 2.0], dtype=dtype, requires_grad=True)
+    for _ in range(2):
+        private.backward(loss := w.square().sum())
+    assert w.grad.tolist() == [4, 8]
+    with pytest.raises(RuntimeError, match="a second time"):
+        private.backward(loss)
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        private.backward(loss.detach())
+
+
 def test_a_callback_runs_after_the_whole_backward_pass():
     w, seen = torch.ones((), requires_grad=True), []
     out = 3 * w
