@@ -15,7 +15,7 @@ loader = DataLoader(TensorDataset(x, y), batch_size=64, shuffle=True)
 model = nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 2)).to(device)
 loss_func = nn.CrossEntropyLoss()
 opt = torch.optim.AdamW(model.parameters(), lr=1e-2)
-half = MixedTraining(model, opt)  # 2: half weights in the model, fp32 masters in the optimizer
+half = MixedTraining(model, opt)  # 2: the model computes in half, and its fp32 weights are trained
 half.audit(x[:64], y[:64], loss_func)  # 3, optional: keeps in fp32 any layer that needs it
 
 for _ in range(5):
@@ -25,4 +25,4 @@ for _ in range(5):
         opt.zero_grad()
 
 accuracy = (model.eval()(x).argmax(1) == y).float().mean()
-print(f"accuracy {accuracy:.3f} with {model[0].weight.dtype} weights; {half.skipped} steps skipped")
+print(f"accuracy {accuracy:.3f} in fp16; {half.skipped} steps skipped")

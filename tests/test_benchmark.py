@@ -40,9 +40,10 @@ def test_a_fit_has_the_same_bits_after_it(precision, interrupted, device):
 
 
 def test_each_row_is_trained_in_its_own_precision(device, capsys):
-    seen = []
-    note = at(after_step=lambda run: seen.append(run.model[1].weight.dtype))
-    found = learner(cbs=[note, CSVLogger()], device=device).to_bf16().benchmark(steps=2)
+    seen, outputs, model = [], [], mlp()
+    model[1].register_forward_hook(lambda layer, args, out: outputs.append(out.dtype))
+    note = at(after_step=lambda run: seen.append(outputs[-1]))
+    found = learner(model, cbs=[note, CSVLogger()], device=device).to_bf16().benchmark(steps=2)
     assert seen == [torch.float32] * 7 + [torch.float16] * 7 + [torch.bfloat16] * 7
     assert all(row.seconds > 0 and row.rows == 16 and not row.failed for row in found.values())
     assert capsys.readouterr().out == f"{found}\n"
@@ -54,7 +55,7 @@ def test_memory_follows_the_weights():
     found = Learner(DataLoaders(batches(*blobs(), bs=2)), deep(256), device="cpu").benchmark(1)
     weights = sum(p.numel() for p in deep(256).parameters())
     assert found["fp32"].memory / weights == pytest.approx(16, abs=0.3)
-    assert found["fp16"].memory / weights == pytest.approx(18, abs=0.4)
+    assert found["fp16"].memory / weights == pytest.approx(16, abs=0.3)
 
 
 def test_memory_follows_the_activations():
@@ -147,7 +148,7 @@ def test_the_dtype_that_each_peer_really_computes_in_is_shown():
 def test_every_cpu_target_gets_a_figure():
     _, *rows = table_of("cpu_targets.py --models convnet --size tiny --rounds 1 --steps 8")
     assert [row[1] for row in rows if row[3] == "not measured"] == ["missing: --images"]
-    assert len([row for row in rows if row[3] in ("met", "MISSED")]) == 20
+    assert len([row for row in rows if row[3] in ("met", "MISSED")]) == 22
     assert [float(row[1]) for row in rows if row[0].startswith("Host reads")] == [0, 1]
 
 

@@ -56,7 +56,11 @@ def _hold_masters(opt: Optimizer, *call: Any) -> None:
 
 def _is_half_but_trained(p: Tensor) -> bool:
     grad = p.grad
-    return OWNER in vars(p) and p.requires_grad and (p.dtype in HALVES or (grad is not None and grad.dtype in HALVES))
+    return (
+        bool(vars(p).get(OWNER))
+        and p.requires_grad
+        and (p.dtype in HALVES or (grad is not None and grad.dtype in HALVES))
+    )
 
 
 @hide_from_compiler
@@ -65,7 +69,7 @@ def _before_step(opt: Optimizer, *call: Any) -> None:
     if not owners:
         return
     prepare(opt)
-    if owners <= checked_owners:
+    if owners - {0} <= checked_owners:
         return
     _hold_masters(opt)
     grads = [p.grad for p in params_of(opt) if p.grad is not None]

@@ -16,7 +16,7 @@ DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.flo
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 RECORD = "_learnkit"
-OWNER = "_learnkit_owner"  # On the parameters of a half model: its `Record.owner`.
+OWNER = "_learnkit_owner"  # On a half model's weights: its `Record.owner`. 0 on those that were half before.
 INPUT, LAYOUT = "<input>", "<channels_last>"  # Pins that are not modules.
 
 half_modules: WeakSet[nn.Module] = WeakSet()

@@ -172,9 +172,8 @@ def install(model: nn.Module, widen_pinned: bool = True) -> None:
                 masters.narrow(p, root.dtype)
             elif p in half or widen_pinned or isinstance(module, NORMS) or _holds_master(p, Form.REFERENCE):
                 masters.widen(p)
-            vars(p).pop(OWNER, None)
-            if p in half:
-                vars(p)[OWNER] = root.owner
+            if p in half or OWNER in vars(p):
+                vars(p)[OWNER] = root.owner if p in half else 0
         for buffer in own_buffers(module).values():
             if buffer is not None and buffer.dtype in HALVES:
                 buffer.data = buffer.data.float()

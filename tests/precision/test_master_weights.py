@@ -111,6 +111,7 @@ def test_any_optimizer_trains_it_by_hand(optimizer, made, precision, device):
     assert (
         worst_error(sixty_steps(model, opt), sixty_steps(twin, make(twin.parameters())), start) < TOLERANCE[precision]
     )
+    assert {t.dtype for state in opt.state.values() for t in state.values()} == {torch.float32}
     learn.validate()
     assert model[1].weight.dtype == learn.dtype
 
