@@ -7,8 +7,8 @@ from learnkit._utils.notices import say
 from learnkit.engine.events import Callback, Run
 from learnkit.precision import LossScaler, Precision
 from learnkit.precision.pins import Selector
-from learnkit.precision.policy import HalfSettings
 from learnkit.precision.scaler import new_scaler
+from learnkit.precision.settings import HalfSettings
 from learnkit.precision.skipped_batches import SkippedBatches
 
 _SCALER_STATE = ("scale", "calibrated", "clean", "probing", "doubted")

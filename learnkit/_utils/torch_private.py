@@ -100,6 +100,14 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def recheck_when_compiled(module: torch.nn.Module) -> None:
+    """Compiled code in torch 2.11 checks its parameters' dtype and `requires_grad` only if their table has changed."""
+    if type(table := module._parameters) is dict:
+        for name, p in table.items():
+            table[name] = None
+            table[name] = p
+
+
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     """The live table of a module's own buffers."""
     return module._buffers

@@ -16,7 +16,7 @@ from learnkit._utils.storable import is_storable
 from learnkit.data import DataLoaders, Loader
 from learnkit.engine.world import World
 from learnkit.precision.by_hand import params_of
-from learnkit.precision.policy import HalfSettings
+from learnkit.precision.settings import HalfSettings
 
 ReadBatches = Callable[[], Iterator[Any]]
 """Starts reading the batches of `run.dl`, from `run.iter` on."""

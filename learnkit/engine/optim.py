@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from learnkit._utils.torch_private import recheck_when_compiled
 from learnkit._utils.tree import HALVES
 from learnkit.precision.by_hand import params_of
 from learnkit.precision.record import Form
@@ -50,6 +51,8 @@ def freeze_to(model: nn.Module, splitter: Splitter | None, n: int, train_norms: 
     frozen = {p for group in groups[:n] for p in group} - norms
     for p in model.parameters():
         p.requires_grad_(p not in frozen and (p.is_floating_point() or p.is_complex()))
+    for module in model.modules():
+        recheck_when_compiled(module)
 
 
 def default_optimizer(groups: list[dict[str, Any]], lr: float) -> Optimizer:

@@ -14,9 +14,9 @@ from learnkit.precision.audit.search import Findings, audit
 from learnkit.precision.audit.trace import Job
 from learnkit.precision.gradients import ScaledBackward
 from learnkit.precision.pins import Selector
-from learnkit.precision.policy import HalfSettings
 from learnkit.precision.record import Form, Precision, begin_training, record
 from learnkit.precision.scaler import LossScaler, new_scaler
+from learnkit.precision.settings import HalfSettings
 from learnkit.precision.switch import in_form
 from learnkit.state.modules import device_of
 from learnkit.state.snapshot import Snapshot

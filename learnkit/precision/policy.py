@@ -1,15 +1,14 @@
 """What the loop does about precision. In fp32 that is nothing."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from learnkit._utils.cancel import RetryBatchException, Signal, SkipBatchException
+from learnkit._utils.cancel import RetryBatchException, Signal
 from learnkit._utils.collectives import ProcessError
 from learnkit._utils.torch_private import backward, own_buffers
 from learnkit._utils.tree import HALVES
@@ -18,9 +17,10 @@ from learnkit.precision.audit.search import Findings, audit
 from learnkit.precision.audit.trace import Batch, Job, is_out_of_memory
 from learnkit.precision.autocast import half_forward, half_scope
 from learnkit.precision.gradients import ScaledBackward, changed_gradients, gradient_marks, unscale
-from learnkit.precision.pins import Selector, keep_in_fp32, pins_of, set_pins
-from learnkit.precision.record import DTYPES, Form, Precision, begin_training, checked_owners, record
-from learnkit.precision.scaler import LossScaler, NonFiniteError
+from learnkit.precision.pins import pins_of, set_pins
+from learnkit.precision.record import DTYPES, Form, begin_training, checked_owners, record
+from learnkit.precision.scaler import NonFiniteError
+from learnkit.precision.settings import HalfSettings
 from learnkit.precision.skipped_batches import SkippedBatches
 from learnkit.precision.switch import in_form, precision_of, set_precision
 from learnkit.state.modules import device_of, is_stock
@@ -52,52 +52,6 @@ class Policy:
     def before_step(self) -> None: ...
 
     def after_phase(self, training: bool, batches: int) -> None: ...
-
-
-@dataclass(eq=False)
-class HalfSettings:
-    """The options of mixed precision, and what it carries from one call to the next."""
-
-    precision: Precision
-    scaler: LossScaler
-    keep_fp32: Selector | Iterable[Selector] | None = None
-    audit: bool = True
-    channels_last: bool | None = None
-    skipped: SkippedBatches = field(default_factory=SkippedBatches)  # In the latest fit.
-    masks: bool = False  # The model's output holds -inf in fp32 too.
-
-    def __post_init__(self) -> None:
-        self.finds_scale = not self.scaler.calibrated
-
-    def switch(self, model: nn.Module) -> None:
-        keep_in_fp32(model, self.keep_fp32)
-        set_precision(model, self.precision)
-
-    def recover(self, bad_loss: bool, found: Findings) -> NoReturn:
-        """After a loss or gradients that are not finite: retry the batch if that can save it, and else skip it."""
-        scaler = self.scaler
-        if found.pinned:
-            raise RetryBatchException
-        overflowed = scaler.dynamic and not bad_loss and not found.broken
-        if overflowed and self.finds_scale and found.scale is not None and found.scale < scaler.scale:
-            scaler.lower_for_this_batch(found.scale)
-            raise RetryBatchException
-        if overflowed:
-            scaler.back_off()
-            if not scaler.calibrated:  # The first scale is still being searched for.
-                raise RetryBatchException
-        scaler.end_batch()
-        if overflowed:
-            self.skipped.overflows += 1
-        else:
-            self.skipped.add_bad(found.broken or ("scale" if not bad_loss and scaler.scale > 1 else "unknown"))
-        raise SkipBatchException(overflowed)
-
-    def accept(self, model: nn.Module) -> None:
-        """After a batch whose loss and gradients are finite."""
-        self.skipped.bad_in_a_row = 0
-        self.scaler.end_batch()
-        checked_owners.add(record(model).owner)
 
 
 class HalfPolicy(Policy):

@@ -8,7 +8,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from learnkit._utils.torch_private import own_parameters
+from learnkit._utils.torch_private import own_parameters, recheck_when_compiled
 from learnkit.precision import masters
 
 Precision = Literal["fp32", "fp16", "bf16"]
@@ -71,6 +71,7 @@ def begin_training(owner: int) -> None:
             for p in weights_of(module):
                 if p.requires_grad or not masters.arrived_half(p):
                     masters.widen(p)
+            recheck_when_compiled(module)
 
 
 def refresh_half_copies(modules: list[nn.Module]) -> None:

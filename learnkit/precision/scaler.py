@@ -4,7 +4,10 @@ import math
 from dataclasses import dataclass
 
 FLOOR, CEILING = 2.0**-40, 2.0**40
-START = 2.0**16
+START = 2.0**16  # As `GradScaler`'s.
+PEAK_LOW, PEAK_HIGH = 2**5, 2**11  # The largest scaled gradient stays below the second, 32 times under overflow.
+FAR_TOO_LOW = 16  # An audit raises a scale only if it could be this many times larger.
+SEARCH_STEP, SEARCH_MARGIN = 16, 4  # With no audit, the first scale falls by the one, and then keeps the other spare.
 
 
 class NonFiniteError(FloatingPointError):
@@ -32,7 +35,7 @@ class LossScaler:
 
     def calibrate(self, scale: float) -> None:
         """Take a scale that an audit found, if there is none yet, or ours is doubted or far too low."""
-        if not self.calibrated or self.doubted or scale > 16 * self.scale:
+        if not self.calibrated or self.doubted or scale > FAR_TOO_LOW * self.scale:
             self.scale, self.calibrated, self.probing = scale, True, False
 
     def lower_for_this_batch(self, scale: float) -> None:
@@ -44,7 +47,7 @@ class LossScaler:
     def accept(self) -> None:
         """Note a step with finite gradients."""
         if not self.calibrated and self.scale < START:  # The first scale that fitted may have only just done so.
-            self.scale = max(self.scale / 4, FLOOR)
+            self.scale = max(self.scale / SEARCH_MARGIN, FLOOR)
         self.calibrated = True
         self.clean += 1
         if self.dynamic and self.clean >= self.growth_interval:
@@ -60,15 +63,15 @@ class LossScaler:
                     "The gradients overflow fp16 at every loss scale down to 2**-40. The weights are as they were "
                     "after the last good step. Lower the learning rate, or use to_bf16() or to_fp32()."
                 )
-            self.scale = max(self.scale / (2 if self.calibrated else 16), FLOOR)
+            self.scale = max(self.scale / (2 if self.calibrated else SEARCH_STEP), FLOOR)
 
 
 def scale_for(peak: float) -> float:
-    """The usual start, moved as far as it takes to put the largest gradient between 2**4 and 2**11."""
+    """The usual start, moved as far as it takes to put the largest gradient between PEAK_LOW / 2 and PEAK_HIGH."""
     if not 0 < peak < math.inf:
         return START
     unit = 2.0 ** -math.ceil(math.log2(peak))
-    return min(max(START, 2**5 * unit), 2**11 * unit, CEILING) if 2**11 * unit > FLOOR else FLOOR
+    return min(max(START, PEAK_LOW * unit), PEAK_HIGH * unit, CEILING) if PEAK_HIGH * unit > FLOOR else FLOOR
 
 
 def new_scaler(precision: str, loss_scale: float | None, dynamic: bool, growth_interval: int) -> LossScaler:

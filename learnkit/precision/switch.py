@@ -17,6 +17,7 @@ from learnkit._utils.torch_private import (
     catch_casts,
     own_buffers,
     own_parameters,
+    recheck_when_compiled,
     stock_cast,
     uncompiled,
 )
@@ -174,6 +175,7 @@ def install(model: nn.Module, widen_pinned: bool = True) -> None:
                 masters.widen(p)
             if p in half or OWNER in vars(p):
                 vars(p)[OWNER] = root.owner if p in half else 0
+        recheck_when_compiled(module)
         for buffer in own_buffers(module).values():
             if buffer is not None and buffer.dtype in HALVES:
                 buffer.data = buffer.data.float()

@@ -169,6 +169,15 @@ def test_state_dict_hooks(wrap):
     assert [entry.hook for entry in private.load_hooks(vars(model)).values()] == [note]
 
 
+def test_compiled_code_notices_an_unfrozen_weight():
+    torch.compiler.reset()
+    model = nn.Linear(2, 2).requires_grad_(False)
+    compiled = torch.compile(lambda x: model(x), backend="aot_eager")
+    assert not compiled(torch.ones(2)).requires_grad
+    private.recheck_when_compiled(model.requires_grad_())
+    assert compiled(torch.ones(2)).requires_grad
+
+
 def test_forward_pre_hooks_are_noticed():
     assert private.has_forward_pre_hooks(nn.utils.spectral_norm(nn.Linear(2, 2)))
     assert not private.has_forward_pre_hooks(nn.Linear(2, 2))
