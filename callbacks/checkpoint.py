@@ -1,4 +1,4 @@
-"""Go on with an interrupted script from the exact batch."""
+"""Resume an interrupted script at the exact batch."""
 
 import os
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _HISTORIES: WeakKeyDictionary[nn.Module, dict[Path, History]] = WeakKeyDictionar
 
 
 class Checkpoint(Callback):
-    """Save the whole state of a fit, and go on from it when the script is run again.
+    """Save the whole state of a fit, and resume from it when the script is run again.
 
         learn.fine_tune(10, cbs=Checkpoint("run.pth", every=200))
 
@@ -70,8 +70,8 @@ class Checkpoint(Callback):
                 fit.finish()
         finally:
             self._fit = None
-            if not fit.over:
-                history.broken = signature, mutable_signature_of(run)
+            if not fit.ended:
+                history.interrupted = signature, mutable_signature_of(run)
 
     def around_epoch(self, run: Run) -> Iterator[None]:
         fit = None if run.trial else self._fit
@@ -137,9 +137,9 @@ class _Fit:
         self.run, self.history, self.signature, self.every, self.saved = run, history, signature, every, saved
         self.edits = {} if saved is None else edits_since(saved, saved["fits"][-1], signature)
         self.preemption = Preemption(run.world)
-        self.opening: State = {}
+        self.start_of_epoch: State = {}
         self.saved_at = 0
-        self.begun = self.over = False
+        self.begun = self.ended = False
 
     def begin_epoch(self) -> None:
         run = self.run
@@ -148,19 +148,19 @@ class _Fit:
             if self.saved is not None:
                 self.restore(self.saved)
         if self.saved is None:
-            self.opening = {"start": epoch_start(run)}
+            self.start_of_epoch = {"start": epoch_start(run)}
 
     def restore(self, saved: State) -> None:
         run, path = self.run, self.history.path
         with on_all_ranks(run.world), all_or_nothing(path, run.model, run.opt, run.cbs):
             load_fit_state(run, saved, self.edits)
-        self.saved_at, self.opening = run.step, saved["moment"]["processes"][run.world.rank]["opening"]
-        done = not self.opening and (run.stop or run.epoch >= run.n_epochs)
+        self.saved_at, self.start_of_epoch = run.step, saved["moment"]["processes"][run.world.rank]["opening"]
+        done = not self.start_of_epoch and (run.stop or run.epoch >= run.n_epochs)
         place = "after its last epoch" if done else f"at epoch {run.epoch}, batch {run.iter}"
         say(f"Checkpoint: resuming fit {len(self.history.passed) + 1} from {path}, {place}.")
-        if self.opening:
-            # The epoch is opened again, for what that does to the data. `batches` undoes what it does to the state.
-            load_epoch_start(run, self.opening["start"], self.edits)
+        if self.start_of_epoch:
+            # The epoch is started again, for what that does to the data. `batches` undoes what it does to the state.
+            load_epoch_start(run, self.start_of_epoch["start"], self.edits)
         else:
             self.saved = None
         if done:
@@ -169,10 +169,10 @@ class _Fit:
     def batches(self, read: ReadBatches) -> Iterator[Any]:
         run, preemption = self.run, self.preemption
         if self.saved is None:
-            self.opening["chance"] = rng_state_of(run)
+            self.start_of_epoch["chance"] = rng_state_of(run)
             batches = read()
         else:
-            set_rng_state(run, self.opening["chance"])
+            set_rng_state(run, self.start_of_epoch["chance"])
             run.iter = self.saved["moment"]["position"]["iter"]
             batches = read()
             load_fit_state(run, self.saved, self.edits)
@@ -185,16 +185,16 @@ class _Fit:
                     return
                 except Exception:  # A signal to the whole process group ends the loader's workers too.
                     if preemption.signals.received and run.world.size == 1 and run.iter and not run.pending:
-                        self.save(run.epoch, self.opening)
+                        self.save(run.epoch, self.start_of_epoch)
                     raise
                 due = self.every is not None and run.step // self.every > self.saved_at // self.every
                 if (preemption.poll() or due) and not run.pending:
-                    self.save(run.epoch, self.opening)
+                    self.save(run.epoch, self.start_of_epoch)
         finally:
             del batches  # A notebook keeps the traceback, which would keep the workers.
 
-    def save(self, epoch: int, opening: State | None = None) -> None:
-        self.write(fit_state_of(self.run, epoch, opening))
+    def save(self, epoch: int, start_of_epoch: State | None = None) -> None:
+        self.write(fit_state_of(self.run, epoch, start_of_epoch))
         self.stop_if_asked()
 
     def finish(self) -> None:
@@ -202,7 +202,7 @@ class _Fit:
         finished = bool(self.run.stop or self.run.epoch >= self.run.n_epochs)
         self.write(fit_state_of(self.run, self.run.epoch, None), finished=finished, aside=not finished)
         self.history.pass_fit(self.signature, ends_last=finished)
-        self.over = True
+        self.ended = True
         self.stop_if_asked()
 
     def write(self, state: State | None, **how: bool) -> None:

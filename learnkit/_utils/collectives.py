@@ -1,7 +1,7 @@
-"""How the processes of a job talk: small messages over gloo, which never make one wait for its GPU.
+"""Collectives on small Python objects. They run over gloo, so none makes a rank wait for its GPU.
 
-All talk starts with an exchange of one fixed size. So a process that has been stopped by an exception can pass it on
-at whichever exchange the others come to next, and calls that do not match are an error rather than a hang.
+Each starts with an all-gather of one fixed size. A rank that an exception has stopped can therefore pass it on at
+whichever collective the others reach next, and calls that do not match are an error rather than a hang.
 """
 
 import atexit
@@ -26,7 +26,9 @@ from learnkit._utils.tree import map_tensors
 T = TypeVar("T")
 
 FIRST_BYTES = 512  # A longer message takes a second round.
-PATIENCE = timedelta(seconds=30)  # How long a process that has failed waits to tell the others, before it just ends.
+REPORT_TIMEOUT = timedelta(
+    seconds=30
+)  # How long a process that has failed waits to tell the others, before it just ends.
 FAILED = 1000  # The urgency of an error.
 
 SAME_CALLS = (
@@ -46,7 +48,8 @@ class Message(NamedTuple):
     value: Any
 
     def place(self) -> str:
-        return (f"in {self.task}" if self.task else "outside a fit") + f" (at {self.topic})" * bool(self.topic)
+        task = f"in {self.task}" if self.task else "outside a fit"
+        return f"{task} (at {self.topic})" if self.topic else task
 
 
 class Group:
@@ -56,9 +59,9 @@ class Group:
         self.timeout = _timeout()
         self.task = ""  # What the process is busy with.
         self.lost = False
-        self._talk: Any = dist.new_group(backend="gloo", timeout=self.timeout)
-        self._exchanges = 0
-        self._chores: Counter[str] = Counter()  # Calls of `once` since the last exchange.
+        self._gloo: Any = dist.new_group(backend="gloo", timeout=self.timeout)
+        self._collectives = 0
+        self._once_calls: Counter[str] = Counter()  # Calls of `once` since the last collective.
         self._job = self.first(uuid.uuid4().hex)  # A job that torchrun starts again has the same store.
 
     @contextmanager
@@ -92,13 +95,13 @@ class Group:
         """Have the others raise too. Those that wait on a GPU cannot hear it, and learn of it when this one ends."""
         if not was_passed_on(error) and not self.lost:
             with suppress(ProcessError):
-                self._exchange(Message(FAILED, self.task, "", self._failure(error)), PATIENCE)
+                self._exchange(Message(FAILED, self.task, "", self._failure(error)), REPORT_TIMEOUT)
             passed_on(error)
 
     def once(self, name: str, work: Callable[[], T]) -> T:
         """The first process does `work`. Any other that asks waits for its result; the first waits for none."""
-        self._chores[name] += 1
-        store, key = self._talk.get_group_store(), f"{self._job}/{self._exchanges}/{name}/{self._chores[name]}"
+        self._once_calls[name] += 1
+        store, key = self._gloo.get_group_store(), f"{self._job}/{self._collectives}/{name}/{self._once_calls[name]}"
         if self.rank:
             store.wait([key], self.timeout)
             result, failure = pickle.loads(store.get(key))
@@ -120,21 +123,21 @@ class Group:
 
     def _exchange(self, message: Message, timeout: timedelta | None = None) -> list[Message]:
         data = pickle.dumps(tuple(message))
-        self._exchanges += 1
-        self._chores.clear()
+        self._collectives += 1
+        self._once_calls.clear()
         data = len(data).to_bytes(8, "little") + data
-        parts = self._swap(data[:FIRST_BYTES], FIRST_BYTES, timeout)
+        parts = self._all_gather(data[:FIRST_BYTES], FIRST_BYTES, timeout)
         if (rest := max(int.from_bytes(part[:8], "little") for part in parts) + 8 - FIRST_BYTES) > 0:
-            parts = [a + b for a, b in zip(parts, self._swap(data[FIRST_BYTES:], rest, None), strict=True)]
+            parts = [a + b for a, b in zip(parts, self._all_gather(data[FIRST_BYTES:], rest, None), strict=True)]
         return [Message(*pickle.loads(part[8:])) for part in parts]  # Pickle stops at its own end mark.
 
-    def _swap(self, data: bytes, size: int, timeout: timedelta | None) -> list[bytes]:
+    def _all_gather(self, data: bytes, size: int, timeout: timedelta | None) -> list[bytes]:
         if self.lost:
             raise ProcessError("This process has lost contact with the others, and cannot work with them again.")
         own = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
         parts = [torch.empty_like(own) for _ in range(self.size)]
         try:
-            self._talk.allgather(parts, own, timeout=timeout or self.timeout).wait()
+            self._gloo.allgather(parts, own, timeout=timeout or self.timeout).wait()
         except RuntimeError as error:
             self.lost = True
             raise ProcessError(
@@ -213,7 +216,7 @@ def _leave(pid: int) -> None:
     failed = hasattr(sys, "last_value") or any(group.lost for group in _joined)
     if os.getpid() == pid and dist.is_initialized() and not (failed and torch.cuda.is_initialized()):  # type: ignore[no-untyped-call]
         for group in _joined:
-            group.default = group._talk = None  # Gloo's threads must end before the interpreter does.
+            group.default = group._gloo = None  # Gloo's threads must end before the interpreter does.
         dist.destroy_process_group()
 
 

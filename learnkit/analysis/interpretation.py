@@ -187,7 +187,9 @@ class ClassificationInterpretation(Interpretation):
 
     def print_classification_report(self) -> None:
         """Print `class_scores()` as a table, with averages."""
-        scores, keys = self.class_scores(), ["precision", "recall", "f1", *["iou"] * (self.target.kind == "mask")]
+        scores, keys = self.class_scores(), ["precision", "recall", "f1"]
+        if self.target.kind == "mask":
+            keys.append("iou")
         support = np.array([row["support"] for row in scores.values()])
         values, total = np.array([[row[key] for key in keys] for row in scores.values()]), int(support.sum())
         if not total:

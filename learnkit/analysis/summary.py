@@ -112,7 +112,8 @@ def summarize(loop: Loop, batch: Batch, opt: Optimizer | None) -> Summary:
     trained = sum(p.numel() for p in params if p.requires_grad)
     title = f"{type(model).__name__} in {precision} on {device_of(model)}: {total:,} parameters, {trained:,} trained"
     notes = [f"The input stays fp32, because {pins[INPUT]}."] if INPUT in pins and precision != "fp32" else []
-    notes += ["The optimizer has no state until its first step."] * (not state and gradients > 0)
+    if gradients and not state:
+        notes.append("The optimizer has no state until its first step.")
     return Summary(title + (f", {half:.1%} half" if half else ""), layers, memory, notes)
 
 
@@ -150,7 +151,7 @@ class _Watch(TorchFunctionMode):
     def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         self._stack.pop()
         shapes = ["×".join(map(str, t.shape)) or "scalar" for t in tensors(output)]
-        self.outputs.setdefault(name, ", ".join(shapes[:2]) + ", ..." * (len(shapes) > 2))
+        self.outputs.setdefault(name, ", ".join([*shapes[:2], "..."] if len(shapes) > 2 else shapes))
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -1,4 +1,7 @@
-"""The whole state of a fit between two batches, as a checkpoint holds it. The keys are those of the file format."""
+"""The whole state of a fit between two batches, as a checkpoint holds it.
+
+The keys are the file format's: "moment" is that state, "chance" an RNG state, and "opening" the start of the epoch.
+"""
 
 import copy
 from contextlib import suppress
@@ -18,19 +21,18 @@ from learnkit.engine.events import Callback, Run, hooks
 from learnkit.precision.record import record
 from learnkit.state.modules import is_stock, own_attributes
 
-SMALL_STATE = (
-    2**18
-)  # State with more elements than this, such as averaged weights, is taken to be alike in every process.
+# State with more elements than this, such as averaged weights, is taken to be the same on every rank.
+SMALL_STATE = 2**18
 
 
 def epoch_start(run: Run) -> State:
-    """What the events that open an epoch depend on, so that they can be run again as they ran."""
-    opening = {id(cb) for event in ("before_epoch", "around_phase", "before_train") for cb, _ in hooks(run.cbs, event)}
+    """What the events that start an epoch depend on, so that they can be run again as they ran."""
+    starting = {id(cb) for event in ("before_epoch", "around_phase", "before_train") for cb, _ in hooks(run.cbs, event)}
     states: State = {}
     for name, cb in by_name(run.cbs).items():
         with suppress(AttributeError):  # Its state is made in this first epoch.
             state = storable(cb.state_dict(), f"{name}.state_dict()")  # Of all, so that a mistake shows at once.
-            states |= {name: state} if id(cb) in opening else {}
+            states |= {name: state} if id(cb) in starting else {}
     small = map_tensors(torch.clone, _small(states))
     return {"seen": run.seen, "step": run.step, "callbacks": _with_devices(small), "chance": rng_state_of(run)}
 
@@ -41,12 +43,16 @@ def load_epoch_start(run: Run, start: State, edits: dict[str, State]) -> None:
     set_rng_state(run, start["chance"])
 
 
-def fit_state_of(run: Run, epoch: int, opening: State | None) -> State | None:
-    """Every process calls this, and the first gets the state. `opening` is given in the middle of an epoch."""
+def fit_state_of(run: Run, epoch: int, start_of_epoch: State | None) -> State | None:
+    """Every rank calls this, and the first gets the state. `start_of_epoch` is given in the middle of one."""
     first = run.world.rank == 0
     state = state_of(run.model, run.opt, ()) if first else {"model": {}}
     parts = callback_states(run.cbs) | _state_outside_state_dict(run, state["model"])
-    own = {"parts": _with_devices({} if first else _small(parts)), "chance": rng_state_of(run), "opening": opening}
+    own = {
+        "parts": _with_devices({} if first else _small(parts)),
+        "chance": rng_state_of(run),
+        "opening": start_of_epoch,
+    }
     processes = run.world.gather(map_tensors(Tensor.cpu, own))
     if not first:
         return None
@@ -67,12 +73,12 @@ def fit_state_of(run: Run, epoch: int, opening: State | None) -> State | None:
 
 def load_fit_state(run: Run, state: State, edits: dict[str, State]) -> None:
     """`edits` are settings of callbacks and modules that the user has changed, and which stay as they now are."""
-    moment, model = state["moment"], run.model
-    own, frozen, evaluating = moment["processes"][run.world.rank], set(moment["frozen"]), set(moment["evaluating"])
+    fit, model = state["moment"], run.model
+    own, frozen, evaluating = fit["processes"][run.world.rank], set(fit["frozen"]), set(fit["evaluating"])
     for name, p in model.named_parameters():
         p.requires_grad_(plain_name(name) not in frozen)
     apply_state(state, model, run.opt, exactly=True)
-    shared = {"state": state["callbacks"] | moment["parts"], "on_device": moment["on_device"]}
+    shared = {"state": state["callbacks"] | fit["parts"], "on_device": fit["on_device"]}
     parts = _edited(_on_devices(shared, run) | _on_devices(own["parts"], run), edits)
     for name, module in model.named_modules():
         module.training = plain_name(name) not in evaluating
@@ -81,8 +87,8 @@ def load_fit_state(run: Run, state: State, edits: dict[str, State]) -> None:
         if name in parts:
             held.load_state_dict(parts[name])
     load_callback_states(parts, run.cbs)
-    vars(run).update(moment["position"], n_train=moment["n_train"], record=dict(moment["record"]))
-    record(model).inferred = moment["inferred"]
+    vars(run).update(fit["position"], n_train=fit["n_train"], record=dict(fit["record"]))
+    record(model).inferred = fit["inferred"]
     set_rng_state(run, own["chance"])
 
 

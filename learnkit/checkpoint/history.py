@@ -21,16 +21,15 @@ from learnkit.checkpoint.state_dicts import some
 
 @dataclass
 class History:
-    """How far this process has come."""
+    """Which fits of the script this process has finished or skipped."""
 
     path: Path
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # Marks the files of one run.
     exists: bool = False  # The checkpoint has been read or written.
-    passed: list[State] = field(default_factory=list)  # The signatures of the fits that are behind us.
+    passed: list[State] = field(default_factory=list)  # Their signatures.
     ends_last: bool = False  # The checkpoint holds the end of the last of those.
-    broken: tuple[State, State] | None = (
-        None  # An interrupted fit's signature, and the model and callbacks that it left.
-    )
+    # An interrupted fit's signature, and the signature of the model and callbacks that it left.
+    interrupted: tuple[State, State] | None = None
 
     def find(self, signature: State, resume: bool) -> State | None:
         """The checkpoint, if it holds the fit with this signature or a later one. Raises if it holds another."""
@@ -52,12 +51,14 @@ class History:
         if index >= len(signatures):
             return None
         # A notebook cell that is run again after an interrupt starts with its first fit.
-        for earlier in range(index, -1 if self.broken else index - 1, -1):
-            if not differences(signatures[earlier], again := self._as_if_unbroken(signature, signatures[earlier])):
+        for earlier in range(index, -1 if self.interrupted else index - 1, -1):
+            if not differences(
+                signatures[earlier], again := self._as_before_the_interrupt(signature, signatures[earlier])
+            ):
                 signature.update(again)
                 del self.passed[earlier:]
                 return saved
-        found = differences(signatures[index], self._as_if_unbroken(signature, signatures[index]))
+        found = differences(signatures[index], self._as_before_the_interrupt(signature, signatures[index]))
         which = f", in its fit {index + 1}" if len(signatures) > 1 else ""
         raise CheckpointError(
             f"{self.path} is from a different run{which}: "
@@ -65,11 +66,11 @@ class History:
             "overwrite it. To start from its weights, call learn.load(path) first."
         )
 
-    def _as_if_unbroken(self, signature: State, saved: State) -> State:
+    def _as_before_the_interrupt(self, signature: State, saved: State) -> State:
         """What an interrupted fit did to the model and the callbacks does not make a second try another run."""
-        if self.broken is None:
+        if self.interrupted is None:
             return signature
-        (first, left), signature = self.broken, copy.deepcopy(signature)
+        (first, left), signature = self.interrupted, copy.deepcopy(signature)
         for part, values in left.items():
             for key, value in values.items():
                 if first[part].get(key) != value == signature[part].get(key) and key in saved[part]:
@@ -108,4 +109,4 @@ class History:
 
     def pass_fit(self, signature: State, ends_last: bool) -> None:
         self.passed.append(signature)
-        self.ends_last, self.broken = ends_last, None
+        self.ends_last, self.interrupted = ends_last, None

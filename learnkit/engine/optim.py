@@ -70,7 +70,7 @@ def default_optimizer(groups: list[dict[str, Any]], lr: float) -> Optimizer:
 def build(
     model: nn.Module, splitter: Splitter | None, opt_func: OptFunc, lr: float, old: Optimizer | None
 ) -> Optimizer:
-    """An optimizer that takes over `old`'s state. It meets fp32 weights, as some make their state at once."""
+    """An optimizer that takes over `old`'s state. It is given fp32 weights, since some make their state at once."""
     with in_form(model, Form.TRAINING):
         groups = split(model, splitter)
         parts = [{"params": params, "group": i, "n_groups": len(groups)} for i, params in enumerate(groups) if params]

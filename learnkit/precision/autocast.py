@@ -203,7 +203,7 @@ class HalfForward(WeakMethod):
 
 
 def _saving_by_value() -> AbstractContextManager[None]:
-    """A graph saves a parameter itself, so it would meet the master that takes the half copy's place meanwhile."""
+    """A graph saves a parameter by reference, and its backward pass would fail once that holds the fp32 master."""
     pack, unpack = torch_private.current_saved_tensor_hooks()
     return torch.autograd.graph.saved_tensors_hooks(lambda t: pack(t.detach()), unpack)
 

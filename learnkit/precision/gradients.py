@@ -52,7 +52,7 @@ def unscale(grads: Iterable[Tensor], scale: float, found_inf: Tensor) -> Tensor:
 
 
 class GradientsAside:
-    """Takes the gradients and the gradient hooks off `leaves`, so that a backward pass meets neither.
+    """Takes the gradients and the gradient hooks off `leaves`, for the length of one backward pass.
 
     `drop` then forgets the new gradients, and `keep` treats them as autograd would have: hooks first, then the sum.
     An overflow so costs one batch rather than an accumulated step, and a hook that clamps sees unscaled values.
