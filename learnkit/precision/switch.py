@@ -196,11 +196,22 @@ def _holds_master(p: Tensor, form: Form) -> bool:
 
 
 def _adopt(module: nn.Module) -> HalfForward:
-    """Have casts, `state_dict` and `load_state_dict` on this instance reach the masters."""
+    """Have casts, saving and loading on this instance reach the masters."""
     forward = vars(module)[_FORWARD] = HalfForward(module)
     catch_casts(module, _Cast(module))
     add_state_dict_hooks(module, after_save=_save_masters, before_load=_load_masters)
+    if hasattr(type(module), "save_pretrained"):
+        vars(module)["save_pretrained"] = _SavePretrained(module)
     return forward
+
+
+class _SavePretrained(WeakMethod):
+    """Hugging Face notes the weights' dtype beside the masters, and `from_pretrained` rounds them to it."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self.module
+        with in_form(module, Form.REFERENCE):
+            return type(module).save_pretrained(module, *args, **kwargs)
 
 
 def _save_masters(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

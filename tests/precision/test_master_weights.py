@@ -289,6 +289,8 @@ def test_state_dict_and_save_pretrained_hold_the_masters_to_the_bit(precision, d
     assert_same_bits({name: t for name, t in torch.load("weights.pt", "cpu").items() if name in last}, last)
     saved = load_file("pretrained/model.safetensors")
     assert_same_bits({name: saved[name] for name in last}, last)
+    assert_same_bits(dict(BertForMaskedLM.from_pretrained("pretrained").named_parameters()), last)
+    assert model.bert.embeddings.word_embeddings.weight.element_size() == 2
 
 
 @HALF

@@ -47,7 +47,8 @@ def first_fault(exact: Trace, half: Trace, dtype: torch.dtype, strict_at: int = 
                 else [half.authors[spot]]
             )
             what = {"gradient": "the gradient", "loss": "the loss"}.get(spot.kind, "a result")
-            how = "is not finite" if error == math.inf else f"is off by {error:.0%}"
+            size = f"{error:.0%}" if error < 10 else f"{error:.2g} times its size"
+            how = "is not finite" if error == math.inf else f"is off by {size}"
             return Fault(index, suspects, f"{what} {how}", certain=error == math.inf)
         if gradient:
             worst_gradient = max(worst_gradient, error)
