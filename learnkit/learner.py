@@ -47,8 +47,9 @@ from learnkit.export.onnx.writer import export_onnx
 from learnkit.export.save import export
 from learnkit.lr_find import Suggest, Sweep, lr_find, valley
 from learnkit.precision import Precision, by_hand, exact_weights, pins_of, precision_of, set_precision
-from learnkit.precision.record import DTYPES
+from learnkit.precision.record import DTYPES, lock_of
 from learnkit.precision.switch import sync, sync_if_changed
+from learnkit.state import rng
 from learnkit.state.modules import device_of, in_mode
 
 if TYPE_CHECKING:
@@ -193,9 +194,9 @@ class Learner:
         """The callbacks of every call. One of them has `half_settings` exactly when the model is half."""
         precision = self.precision
         current = [cb for cb in self._cbs if cb.half_settings and cb.half_settings.precision == precision][-1:]
-        self._cbs[:] = [cb for cb in self._cbs if cb.half_settings is None or cb in current]
-        if precision != "fp32" and not current:
-            self._cbs.append(MixedPrecision(precision))
+        missing = [MixedPrecision(precision)] if precision != "fp32" and not current else []
+        # In one assignment, since other threads may be reading the list.
+        self._cbs[:] = [cb for cb in self._cbs if cb.half_settings is None or cb in current] + missing
         return self._cbs
 
     def add_cbs(self, cbs: Callbacks) -> None:
@@ -220,9 +221,10 @@ class Learner:
         single: for one batch, which is not worth compiling for or sharing among ranks.
         """
         model, objective, device, given = self.model, self._objective, self.device, as_callbacks(cbs)
-        modules = all_modules(model)
-        sync(model) if fitting else sync_if_changed(model, modules)
-        own = [cb for cb in self.cbs if fitting or cb is not self.recorder]
+        with lock_of(model).reading():
+            modules = all_modules(model)
+            sync(model) if fitting else sync_if_changed(model, modules)
+            own = [cb for cb in self.cbs if fitting or cb is not self.recorder]
         if half_settings(given):
             own = [cb for cb in own if cb.half_settings is None]
         guests = [cb for cb in given if not any(cb is other for other in own)]
@@ -413,12 +415,14 @@ class Learner:
         """Print the time and the peak memory of a training step in each precision. The learner is left as it was."""
         return benchmark(partial(self.new_loop, fitting=True), self.lr, self.wd, steps, precisions)
 
+    @rng.sharing()
     def validate(self, dl: Iterable[Any] | None = None, cbs: Callbacks = ()) -> dict[str, float]:
         """`valid_loss` and each metric, on `dl` or the validation data."""
         scores = Scores(self.metrics)
         self.new_loop([scores, *as_callbacks(cbs)]).infer(self.world.shard(self.loader(dl), training=False))
         return scores.values
 
+    @rng.sharing()
     def get_preds(
         self, dl: Iterable[Any] | None = None, *, act: Callable[[Any], Any] | None = None, cbs: Callbacks = ()
     ) -> tuple[Any, Any]:
@@ -429,6 +433,7 @@ class Learner:
         """As `get_preds`, averaged over augmented copies of each item. The options are those of `analysis.tta`."""
         return tta(partial(self.new_loop, loss=False), self._objective, self.loader(dl), n, **options)
 
+    @rng.sharing()
     def predict(self, item: Any) -> tuple[Any, Any, Tensor]:
         """`(decoded, index, probs)` for one raw item."""
         return inference.predict(self.new_loop(loss=False, single=True), item)

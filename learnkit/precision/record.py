@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from learnkit._utils.torch_private import own_parameters, recheck_when_compiled
 from learnkit.precision import masters
+from learnkit.state.lock import ModelLock
 
 Precision = Literal["fp32", "fp16", "bf16"]
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -41,6 +42,7 @@ class Record:
     in_scope: bool = False  # A `with` block has set the form, and only its end changes that.
     owner: int = 0  # The id of the model that this module was last switched with. A copy keeps its original's.
     pins: dict[str, str] = field(default_factory=dict)  # Why the module (""), or a root's INPUT or LAYOUT, is pinned.
+    lock: ModelLock = field(default_factory=ModelLock)  # One for all the modules of a model.
 
     # Only a root's are read.
     channels_last: bool = False
@@ -48,13 +50,17 @@ class Record:
     inferred: int = 0  # Batches run without training since the weights last changed. Audits are due by this count.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, in_scope=False, channels_last=False)
+        vars(self).update(vars(Record()) | state, in_scope=False, channels_last=False)
 
 
 def record(module: nn.Module) -> Record:
     """The module's record, made on first use."""
     found: Record = module.__dict__.get(RECORD) or module.__dict__.setdefault(RECORD, Record())
     return found
+
+
+def lock_of(model: nn.Module) -> ModelLock:
+    return record(model).lock
 
 
 def weights_of(module: nn.Module) -> list[Tensor]:

@@ -4,15 +4,23 @@ States are in a form that `torch.load(weights_only=True)` accepts.
 """
 
 import random
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from learnkit._utils.tree import tensors
+
+T = TypeVar("T")
+
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 CPU = torch.device("cpu")
+
+_shared: ContextVar[bool | None] = ContextVar("shared", default=None)
 
 
 def global_state(device: torch.device) -> dict[str, Any]:
@@ -70,13 +78,22 @@ def _listed(state: Any) -> Any:
 @contextmanager
 def forked(device: torch.device = CPU, generators: Iterable[Any] = ()) -> Iterator[None]:
     """Numbers that the block draws from the global RNGs, or from `generators`, are drawn again afterwards."""
-    state, states = global_state(device), [(generator, generator_state(generator)) for generator in generators]
+    state = global_state(device)
+    try:
+        with _restored(generators):
+            yield
+    finally:
+        set_global_state(state, device)
+
+
+@contextmanager
+def _restored(generators: Iterable[Any]) -> Iterator[None]:
+    states = [(generator, generator_state(generator)) for generator in generators]
     try:
         yield
     finally:
-        for generator, own in states:
-            set_generator_state(generator, own)
-        set_global_state(state, device)
+        for generator, state in states:
+            set_generator_state(generator, state)
 
 
 def seed_globals(seed: int, device: torch.device = CPU) -> None:
@@ -95,6 +112,58 @@ def seeded(seed: int, generators: Iterable[Any] = (), device: torch.device = CPU
     with forked(device, generators):
         seed_globals(seed)
         yield
+
+
+@contextmanager
+def sharing(shared: bool = True) -> Iterator[None]:
+    """Say whether other threads may be drawing from the global RNGs during this block. The outermost block decides."""
+    token = _shared.set(shared if _shared.get() is None else _shared.get())
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+
+
+def is_shared() -> bool:
+    return bool(_shared.get())
+
+
+def repeatably(
+    compute: Callable[[], T], seed: int | None = 0, generators: Iterable[Any] = (), device: torch.device = CPU
+) -> T:
+    """`compute()` in a `seeded` block, or with no seed in a `forked` one.
+
+    To set the global RNGs would make another thread's numbers repeat. So where they are shared, they are left alone
+    unless the result depends on them: they have moved, and a second call gives other tensors.
+    """
+    generators = list(generators)
+    if is_shared() and threading.active_count() > 1:
+        before = global_state(device)
+        with _restored(generators):
+            result = compute()
+        if _same_state(before, global_state(device)):
+            return result
+        with _restored(generators):
+            if _same_tensors(result, compute()):
+                return result
+        set_global_state(before, device)
+    with forked(device, generators) if seed is None else seeded(seed, generators, device):
+        return compute()
+
+
+def _same_state(a: Any, b: Any) -> bool:
+    if isinstance(a, dict):
+        return all(_same_state(a[key], b[key]) for key in a)
+    if isinstance(a, tuple) and isinstance(a[1], torch.Tensor):
+        return all(map(_same_state, a, b))
+    return a.equal(b) if isinstance(a, torch.Tensor) else bool(a == b)
+
+
+def _same_tensors(a: Any, b: Any) -> bool:
+    ones, others = ([t for t in tensors(tree) if t.layout == torch.strided and not t.is_meta] for tree in (a, b))
+    return len(ones) == len(others) and all(
+        x.is_nested or (x.shape == y.shape and x.allclose(y, equal_nan=True)) for x, y in zip(ones, others, strict=True)
+    )
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
