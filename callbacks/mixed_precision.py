@@ -11,7 +11,7 @@ from learnkit.precision.scaler import new_scaler
 from learnkit.precision.settings import HalfSettings
 from learnkit.precision.skipped_batches import SkippedBatches
 
-_SCALER_STATE = ("scale", "calibrated", "clean", "probing", "doubted")
+_SCALER_STATE = ("scale", "calibrated", "clean", "probing", "doubted", "correction")
 
 
 class MixedPrecision(Callback):
@@ -58,7 +58,7 @@ class MixedPrecision(Callback):
             "scaler": {key: getattr(self.scaler, key) for key in _SCALER_STATE},
             "skipped": skipped.total,
             "lost": {"total": skipped.bad, "in_a_row": skipped.bad_in_a_row, "cause": skipped.cause},
-            "masks": settings.masks,
+            "covered": list(settings.covered),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -66,6 +66,6 @@ class MixedPrecision(Callback):
         if state["precision"] != settings.precision:
             return
         if self.scaler.dynamic:
-            vars(self.scaler).update({key: state["scaler"][key] for key in _SCALER_STATE})
+            vars(self.scaler).update({key: value for key, value in state["scaler"].items() if key in _SCALER_STATE})
         settings.skipped = SkippedBatches(state["skipped"] - bad["total"], bad["total"], bad["in_a_row"], bad["cause"])
-        settings.masks = state["masks"]
+        settings.covered = list(state.get("covered", ()))

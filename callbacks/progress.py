@@ -4,6 +4,7 @@ import html
 import sys
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from learnkit._utils.notices import without_math
@@ -13,6 +14,13 @@ from learnkit.engine.events import Callback, Run
 REDRAW = 0.2  # Seconds.
 
 
+@dataclass
+class _Display:
+    screen: "_Log"
+    due: float = 0.0
+    started: float = 0.0
+
+
 class ProgressCallback(Callback):
     """A pass that is over before the first redraw shows no bar at all."""
 
@@ -20,37 +28,39 @@ class ProgressCallback(Callback):
 
     def __init__(self, losses: Callable[[], list[float]]) -> None:
         self._losses = losses
-        self._screen: _Log = _Log()
-        self._due = self._started = 0.0
+        self._displays: dict[Run, _Display] = {}  # Calls overlap: in threads, or when a callback predicts in mid-fit.
 
     def around_run(self, run: Run) -> Iterator[None]:
-        outer = self._screen, self._due, self._started  # A callback may predict in mid-fit.
-        self._screen = _Silence() if run.world.rank else _screen()
+        display = _Display(_Silence() if run.world.rank else _screen())
         try:
+            self._displays[run] = display
             yield
         finally:
-            self._screen.hide_bar()
-            self._screen, self._due, self._started = outer
+            self._displays.pop(run, None)
+            display.screen.hide_bar()
 
     def around_phase(self, run: Run) -> Iterator[None]:
-        self._started = time.time()
-        self._due = self._started + REDRAW if self._screen.has_bars else float("inf")
+        display = self._displays[run]
+        display.started = time.time()
+        display.due = display.started + REDRAW if display.screen.has_bars else float("inf")
         try:
             yield
         finally:
-            self._screen.hide_bar()
+            display.screen.hide_bar()
 
     def batch_done(self, run: Run) -> None:
-        if time.time() >= self._due and run.iter + 1 != run.n_iter:
+        display = self._displays[run]
+        if time.time() >= display.due and run.iter + 1 != run.n_iter:
             recent = self._losses()[-20:] if run.training and not run.trial else []
             label = f"Epoch {run.epoch + 1}/{run.n_epochs}" if run.fitting and not run.trial else ""
             comment = f"loss {sum(recent) / len(recent):.4g}" if recent else ""
-            self._screen.bar(label, run.iter + 1, run.n_iter, comment, self._started)
-            self._due = time.time() + REDRAW
+            display.screen.bar(label, run.iter + 1, run.n_iter, comment, display.started)
+            display.due = time.time() + REDRAW
 
     def epoch_done(self, run: Run) -> None:
         if not run.trial:
-            self._screen.row(list(run.record), [_text(name, value) for name, value in run.record.items()])
+            texts = [_text(name, value) for name, value in run.record.items()]
+            self._displays[run].screen.row(list(run.record), texts)
 
 
 def _text(name: str, value: Any) -> str:

@@ -137,6 +137,34 @@ def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_pre_hooks)
 
 
+def module_hooks(modules: Iterable[torch.nn.Module]) -> list[Callable[..., Any]]:
+    """The forward and backward hooks that run for these modules, the global ones included."""
+    kinds = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+    tables = [vars(torch.nn.modules.module)[f"_global_{kind}"] for kind in kinds]
+    tables += [vars(module).get(f"_{kind}") for module in modules for kind in kinds]
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def has_compiled_part(modules: Iterable[torch.nn.Module]) -> bool:
+    return any(uncompiled(module) is not module or vars(module).get("_compiled_call_impl") for module in modules)
+
+
+def in_func_transform() -> bool:
+    """Inside `vmap`, `grad` and their kin, whose tensors cannot be read or kept."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_eager(inputs: list[torch.Tensor], device_type: str) -> bool:
+    """Whether ops on these inputs simply run: they are not being traced, transformed, captured or recomputed."""
+    if in_func_transform() or torch._C._get_tracing_state() or torch._C._current_graph_task_id() != -1:
+        return False
+    if torch._C._len_torch_dispatch_stack() or torch.fx._symbolic_trace.is_fx_symbolic_tracing():
+        return False
+    if device_type == "meta" or any(t.is_meta or type(t) not in (torch.Tensor, torch.nn.Parameter) for t in inputs):
+        return False
+    return device_type != "cuda" or not torch.cuda.is_current_stream_capturing()
+
+
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module that `torch.compile` wrapped, or `module` itself."""
     inner = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401

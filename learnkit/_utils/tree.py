@@ -75,7 +75,7 @@ def count_rows(tree: Any) -> int:
     return next((t.shape[0] for t in tensors(tree) if t.ndim), 1)
 
 
-def take_rows(tree: Any, rows: slice) -> Any:
+def take_rows(tree: Any, rows: slice | list[int]) -> Any:
     """Slice a batch. Tensors of another length than the batch's, such as a graph's edges, stay whole."""
     n = count_rows(tree)
 

@@ -77,7 +77,7 @@ def summarize(loop: Loop, batch: Batch, opt: Optimizer | None) -> Summary:
     """Run `batch` once in the model's precision and once in fp32, leaving no trace but any pins that it needs."""
     model, settings = loop.run.model, half_settings(loop.run.cbs)
     job, precision = Job(model, partial(loop.objective.call, model)), precision_of(model)
-    with in_mode(model, training=True), in_form(model, Form.TRAINING):
+    with in_form(model, Form.TRAINING), in_mode(model, training=True):
         if settings is not None and settings.audit:
             audit(job, batch)
         now = _Watch(job, batch)

@@ -13,7 +13,7 @@ from learnkit.data.batches import as_batch
 from learnkit.data.sources import EMPTY, Source, check_enough, check_indices, rows_to_train_on
 from learnkit.data.targets import brief
 from learnkit.data.workers import Workers
-from learnkit.state.rng import draw_seed, mix, seeded
+from learnkit.state.rng import draw_seed, mix, repeatably
 
 
 @dataclass
@@ -27,13 +27,15 @@ class Reader:
 
     def __getitem__(self, job: tuple[list[int], int, bool]) -> Any:
         indices, seed, augmenting = job
+        return repeatably(lambda: self._read(indices, augmenting), seed)
+
+    def _read(self, indices: list[int], augmenting: bool) -> Any:
         dataset = self.augmented if augmenting and self.augmented is not None else self.dataset
-        with seeded(seed):
-            read_many = getattr(dataset, "__getitems__", None)
-            items = read_many(indices) if read_many else [dataset[i] for i in indices]
-            batch = as_batch(self._collate(items, indices))
-            batch = tuple(batch) if isinstance(batch, list) else batch
-            return self.augment(batch) if augmenting and self.augment else batch
+        read_many = getattr(dataset, "__getitems__", None)
+        items = read_many(indices) if read_many else [dataset[i] for i in indices]
+        batch = as_batch(self._collate(items, indices))
+        batch = tuple(batch) if isinstance(batch, list) else batch
+        return self.augment(batch) if augmenting and self.augment else batch
 
     def _collate(self, items: list[Any], indices: list[int]) -> Any:
         if self.collate:

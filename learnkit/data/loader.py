@@ -17,7 +17,7 @@ from learnkit.data.setting import Setting, Transform
 from learnkit.data.sources import Source
 from learnkit.data.targets import Category, Picture, check_labels
 from learnkit.data.workers import NumWorkers, Workers
-from learnkit.state.rng import CPU, seeded
+from learnkit.state.rng import CPU, repeatably
 
 
 class Loader:
@@ -197,8 +197,7 @@ class Loader:
     def _prepare_seeded(self, batch: Any) -> Any:
         if not self.tfms:
             return self.prepare(batch, for_loss=False)
-        with seeded(0, device=self.setting.live.device or CPU):
-            return self.prepare(batch, for_loss=False)
+        return repeatably(lambda: self.prepare(batch, for_loss=False), device=self.setting.live.device or CPU)
 
     def ordered(self) -> "Loader":
         """Every item once, in item order, with no training augmentation."""

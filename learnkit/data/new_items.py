@@ -15,7 +15,7 @@ from learnkit.data.items import ArrayItem, prepare_item
 from learnkit.data.loader import Loader
 from learnkit.data.setting import Setting
 from learnkit.data.targets import Category, Target
-from learnkit.state.rng import seeded
+from learnkit.state.rng import repeatably
 
 
 def items_loader(
@@ -63,11 +63,10 @@ def _changes_values(loader: Loader) -> bool:
     collate = loader.source.collate
     if collate is None or (not _is_dataset(loader.dataset) and not isinstance(loader.dataset, list)):
         return False
-    with seeded(0):
-        item = loader.dataset[0]
-        if not isinstance(item, (tuple, list)) or not hasattr(item[0], "__array__") or hasattr(item[0], "getbands"):
-            return False
-        raw, batch = default_collate([item[0]]), as_batch(collate([item]))
+    item = repeatably(lambda: loader.dataset[0])
+    if not isinstance(item, (tuple, list)) or not hasattr(item[0], "__array__") or hasattr(item[0], "getbands"):
+        return False
+    raw, batch = default_collate([item[0]]), as_batch(repeatably(lambda: collate([item])))
     made = None if isinstance(batch, Mapping) else batch[0]
     return isinstance(made, Tensor) and made.shape == raw.shape and not torch.allclose(made.double(), raw.double())
 

@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 
 from learnkit._utils.tree import count_rows, map_tensors, take_rows, tensors
 from learnkit.data.batches import first_rows, has_rows
-from learnkit.state.rng import draw_seed, seeded
+from learnkit.state.rng import draw_seed, repeatably, seeded
 
 EMPTY = "The loader has no batches. Check that its data is not empty and, with drop_last=True, fills a batch."
 
@@ -68,28 +68,32 @@ class Source:
         return []
 
     def first(self, n: int) -> Any:
-        with seeded(0, self.generators()):
-            batches = iter(self.iterable)
-            batch = self._peeked[0] if self._peeked else next(batches, None)
-            if batch is None:
-                raise ValueError(EMPTY)
-            if iter(self.iterable) is batches:  # A stream that does not start again would lose the batch.
-                self._peeked = [batch]
-        return first_rows(batch, n)
+        return first_rows(repeatably(self._first_batch, generators=self.generators()), n)
+
+    def _first_batch(self) -> Any:
+        batches = iter(self.iterable)
+        batch = self._peeked[0] if self._peeked else next(batches, None)
+        if batch is None:
+            raise ValueError(EMPTY)
+        if iter(self.iterable) is batches:  # A stream that does not start again would lose the batch.
+            self._peeked = [batch]
+        return batch
 
     def take(self, indices: Sequence[int]) -> Any:
+        return repeatably(lambda: self._search(indices), generators=self.generators())
+
+    def _search(self, indices: Sequence[int]) -> Any:
         rows: dict[int, Any] = {}
         wanted, start = set(indices), 0
-        with seeded(0, self.generators()):
-            for batch in self.batches():
-                if not has_rows(batch):
-                    raise ValueError("Items cannot be picked out of these ready-made batches. Use a torch DataLoader.")
-                stop = start + count_rows(batch)
-                for i in wanted.intersection(range(start, stop)):
-                    rows[i] = map_tensors(torch.clone, take_rows(batch, slice(i - start, i - start + 1)))
-                start = stop
-                if len(rows) == len(wanted):
-                    return _concatenate([rows[i] for i in indices])
+        for batch in self.batches():
+            if not has_rows(batch):
+                raise ValueError("Items cannot be picked out of these ready-made batches. Use a torch DataLoader.")
+            stop = start + count_rows(batch)
+            for i in wanted.intersection(range(start, stop)):
+                rows[i] = map_tensors(torch.clone, take_rows(batch, slice(i - start, i - start + 1)))
+            start = stop
+            if len(rows) == len(wanted):
+                return _concatenate([rows[i] for i in indices])
         raise IndexError(f"There is no item {min(wanted - set(rows))}: the loader has {start} items.")
 
     def shard(self, rank: int, world: int, training: bool) -> "Source":

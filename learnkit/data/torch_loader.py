@@ -2,6 +2,7 @@
 
 import copy
 import statistics
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, islice
@@ -20,7 +21,7 @@ from torch.utils.data import (
 
 from learnkit._utils.torch_private import altered_loader
 from learnkit.data.sources import EMPTY, Source, check_enough, check_indices, length, rows_to_train_on
-from learnkit.state.rng import draw_seed, mix, seeded
+from learnkit.state.rng import draw_seed, is_shared, mix, repeatably, seeded
 
 
 def wrap(loader: DataLoader[Any]) -> Source:
@@ -50,6 +51,14 @@ class _TorchSource(Source):
         own = self.loader.batch_sampler is not None and self.loader.collate_fn is not default_collate
         return self.loader.collate_fn if own else None
 
+    def batches(self, skip: int = 0, seed: int | None = None, pin: bool = False) -> Iterator[Any]:
+        loader = self.iterable
+        keeps_workers = self.loader.persistent_workers and threading.current_thread() is threading.main_thread()
+        if keeps_workers or not is_shared() or not isinstance(loader, DataLoader):
+            return super().batches(skip, seed, pin)
+        # A loader draws a seed as it starts, and its persistent workers can serve only one thread.
+        return Source(altered_loader(loader, generator=loader.generator or torch.Generator())).batches(skip)
+
     def _samplers(self) -> tuple[Any, ...]:
         return self.batcher, self.sampler, getattr(self.batcher, "sampler", None)
 
@@ -75,8 +84,8 @@ class _IterableStyle(_TorchSource):
         return _IterableStyle(self._in_order(self.bs))
 
     def first(self, n: int) -> Any:
-        with seeded(0, self.generators()):
-            return Source(self._in_order(self.bs and min(n, self.bs))).first(n)
+        loader = altered_loader(self._in_order(self.bs and min(n, self.bs)), generator=torch.Generator())
+        return Source(loader).first(n)
 
     def take(self, indices: Sequence[int]) -> Any:
         return Source.take(self.ordered(), indices)
@@ -148,8 +157,7 @@ class _MapStyle(_TorchSource):
             return Source(self._in_process(self.items)).take(indices)
         items = self.items
         check_indices(indices, len(items))
-        with seeded(0):
-            return next(iter(self._in_process([[items[i] for i in indices]])))
+        return repeatably(lambda: next(iter(self._in_process([[items[i] for i in indices]]))))
 
     def shard(self, rank: int, world: int, training: bool) -> Source:
         if not training:

@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 from learnkit._utils.cancel import Signal
 from learnkit._utils.notices import add_context
 from learnkit.engine.events import Callback, Run, hook_table
+from learnkit.precision.record import lock_of
 
 
 class Events(Protocol):
@@ -47,9 +48,11 @@ class Dispatcher:
             yield
 
 
-def as_predicted(run: Run) -> AbstractContextManager[None]:
+@contextmanager
+def as_predicted(run: Run) -> Iterator[None]:
     """A block in which the model holds the weights and buffers that validation and prediction use."""
-    return Dispatcher(run).scopes("around_inference")
+    with lock_of(run.model).writing(), Dispatcher(run).scopes("around_inference"):
+        yield
 
 
 def _blame(error: Exception, cb: Callback, event: str) -> None:

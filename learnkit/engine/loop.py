@@ -1,7 +1,8 @@
 """The training loop. It knows no concrete callback, no precision and no other process."""
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,14 +21,16 @@ from learnkit._utils.signals import at_safe_points, safe_point
 from learnkit._utils.tree import cast_floats
 from learnkit.data import Loader
 from learnkit.data.batches import inputs_and_targets
-from learnkit.engine.events import Callback, ReadBatches, Run, half_settings
+from learnkit.engine.events import Callback, ReadBatches, Run, half_settings, hooks
 from learnkit.engine.objective import Objective
 from learnkit.engine.optim import align_state
 from learnkit.engine.step import Step, StepFunction, default_step
 from learnkit.engine.strategy import Strategy
-from learnkit.precision.by_hand import params_of
+from learnkit.precision.audit.trace import is_out_of_memory
 from learnkit.precision.policy import HalfPolicy, Policy
+from learnkit.precision.record import lock_of
 from learnkit.precision.switch import exact_dtype, precision_held
+from learnkit.state import rng
 from learnkit.state.modules import in_mode
 
 
@@ -43,8 +46,12 @@ class Loop:
     make_strategy: Callable[[Run], Strategy] = Strategy
     step_function: StepFunction = default_step
 
-    @at_safe_points()
     def fit(self) -> None:
+        with lock_of(self.run.model).writing(), rng.sharing(False), self._freed_if_out_of_memory():
+            self._fit_alone()
+
+    @at_safe_points()
+    def _fit_alone(self) -> None:
         run = self.run
         if not run.params:
             raise ValueError("Every parameter is frozen, so there is nothing to train. Call unfreeze() first.")
@@ -61,15 +68,32 @@ class Loop:
                 self._step.clear_gradients()
                 run.model.eval()
 
-    @at_safe_points()
     def infer(self, dl: Loader, read: ReadBatches | None = None) -> None:
-        """One pass without training, over the batches of `dl` or of `read()`. The modules keep their modes."""
-        with (
-            self._started(read),
-            in_mode(self.run.model, False, self.modules),
-            suppress(CancelEpochException, CancelFitException),
-        ):
-            self._within("around_run", lambda: self._phase(dl, training=False))
+        """One pass without training, over the batches of `dl` or of `read()`. The modules keep their modes.
+
+        Threads share a model that can predict as it is. One that must be changed for the pass has it to itself.
+        """
+        run, lock = self.run, lock_of(self.run.model)
+        with lock.reading(), self._freed_if_out_of_memory(), ExitStack() as stack:
+            if any(module.training for module in self.modules) or hooks(run.cbs, "around_inference"):
+                stack.enter_context(lock.writing())
+            stack.enter_context(at_safe_points())
+            stack.enter_context(self._started(read))
+            stack.enter_context(in_mode(run.model, False, self.modules))
+            with suppress(CancelEpochException, CancelFitException):
+                self._within("around_run", lambda: self._phase(dl, training=False))
+
+    @contextmanager
+    def _freed_if_out_of_memory(self) -> Iterator[None]:
+        """A notebook keeps the last error, whose frames would keep the batch's activations."""
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error):
+                traceback.clear_frames(error.__traceback__)
+                self.run.xb, self.run.yb, self.run.pred, self.run.has_loss = (), (), None, False
+                vars(self.run).pop("loss", None)
+            raise
 
     @contextmanager
     def _started(self, read: ReadBatches | None = None) -> Iterator[None]:
@@ -83,7 +107,7 @@ class Loop:
         self._read = read or strategy.batches
         for cb in run.cbs:
             self._read = partial(cb.wrap_batch_reader, run, self._read)
-        with policy.running(params_of(run.opt) if run.fitting else None), strategy.running():
+        with policy.running(run.opt if run.fitting else None), strategy.running():
             yield
 
     def _fit_and_leave(self, train: Loader, valid: Loader | None) -> None:

@@ -1,12 +1,15 @@
 """Half precision for any torch model, with or without a Learner."""
 
 from learnkit.precision import old_pickles
+from learnkit.precision.audit.inference import call_by_hand
+from learnkit.precision.autocast import HalfForward
 from learnkit.precision.mixed_training import MixedTraining
 from learnkit.precision.pins import pins_of, set_pins
 from learnkit.precision.record import Precision
 from learnkit.precision.scaler import LossScaler, NonFiniteError
 from learnkit.precision.switch import exact_weights, precision_of, set_precision
 
+HalfForward.call_by_hand = call_by_hand
 old_pickles.register()
 
 __all__ = [

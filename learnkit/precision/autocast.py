@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from learnkit._utils import torch_private
 from learnkit._utils.tree import HALVES, cast_floats, map_tensors, tensors
 from learnkit.precision import masters
+from learnkit.precision.attention import FUSED_LAYERS, unfused
 from learnkit.precision.cpu_kernels.overrides import cpu_kernels, cpu_kernels_in_backward
 from learnkit.precision.record import (
     INPUT,
@@ -29,17 +30,10 @@ from learnkit.precision.record import (
 )
 
 
-@contextmanager
-def half_scope(device_type: str, dtype: torch.dtype, backward: bool) -> Iterator[None]:
+def half_scope(model: nn.Module, device_type: str, dtype: torch.dtype, backward: bool) -> AbstractContextManager[None]:
     """What half work needs around both its forward and its backward pass."""
-    # The fused transformer layers read their children's weights directly, and cannot mix half with fp32 ones.
-    fused_attention = torch.backends.mha.get_fastpath_enabled()
-    try:
-        torch.backends.mha.set_fastpath_enabled(False)
-        with cpu_kernels(dtype, backward=backward) if device_type == "cpu" and dtype in HALVES else nullcontext():
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fused_attention)
+    on_cpu = device_type == "cpu" and dtype in HALVES
+    return cpu_kernels(dtype, backward=backward, model=model) if on_cpu else nullcontext()
 
 
 @contextmanager
@@ -109,6 +103,9 @@ class HalfForward(WeakMethod):
     returns fp32. Pinned, it runs its own code in fp32.
     """
 
+    call_by_hand: ClassVar[Callable[[nn.Module, Any, Any], Any]]
+    """Audits a call of a whole model from the user's code. The audit builds on this module, so the package sets it."""
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.replaced: Callable[..., Any] | None = None  # A `forward` that was set on the instance before.
@@ -117,6 +114,7 @@ class HalfForward(WeakMethod):
         self.recurrent = isinstance(module, (nn.RNNBase, nn.RNNCellBase))
         self.follows_weight = isinstance(module, (nn.RMSNorm, nn.EmbeddingBag, nn.Bilinear))
         self.embeds = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
+        self.fuses = isinstance(module, FUSED_LAYERS)
 
     def install(self) -> None:
         attributes = vars(self.module)
@@ -137,6 +135,10 @@ class HalfForward(WeakMethod):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         own = self.record
+        if own.is_root and not torch.compiler.is_compiling() and not own.lock.is_held() and not own.in_a_fit:
+            return HalfForward.call_by_hand(self.module, args, kwargs)
+        if own.form >= Form.REFERENCE or own.device_type == "meta":
+            return self._call_module(args, kwargs)
         if "" in own.pins:
             args, kwargs = cast_floats((args, kwargs), torch.float32)
             with torch.autocast(own.device_type, enabled=False):
@@ -157,12 +159,12 @@ class HalfForward(WeakMethod):
             own.form is Form.RESTING and torch.is_grad_enabled() and torch_private.can_hook_saved_tensors()
         )
         with (
-            half_scope(own.device_type, own.dtype, backward=False),
+            half_scope(module, own.device_type, own.dtype, backward=False),
             autocast(own.device_type, own.dtype),
             _saving_by_value() if may_begin_training else nullcontext(),
         ):
             output = widen(self._in_half(args, kwargs), contiguous=True)
-        for t in tensors(output):
+        for t in () if torch_private.in_func_transform() else tensors(output):
             if t.grad_fn is not None:
                 t.register_hook(partial(_in_backward, own, may_begin_training))  # type: ignore[no-untyped-call]
         return output
@@ -177,6 +179,11 @@ class HalfForward(WeakMethod):
         return cast_floats(output, self.record.dtype) if self.embeds else output
 
     def _forward(self, args: Any, kwargs: Any) -> Any:
+        if self.fuses and not self.module.training:
+            return unfused(self.module, self._call_module, args, kwargs)
+        return self._call_module(args, kwargs)
+
+    def _call_module(self, args: Any, kwargs: Any) -> Any:
         if self.replaced is not None:
             return self.replaced(*args, **kwargs)
         module = self.module

@@ -1,11 +1,13 @@
 """A backward pass at the loss scale, which leaves true fp32 gradients like any other."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from learnkit._utils.torch_private import HookTable, add_each, gradient_hook_tables, scale_and_check, version
 
@@ -124,6 +126,11 @@ class ScaledBackward:
         if self._aside.leaves:
             unscale(self._aside.earlier.values(), 1.0, unscale(self._aside.new(), self._scale, found))
         return found
+
+    def peak(self) -> float:
+        """The largest of the new gradients, after `found_inf`."""
+        grads = [grad.values() if grad.is_sparse else grad for grad in self._aside.new()]
+        return float(get_total_norm([grad for grad in grads if grad.numel()], math.inf))
 
     def keep(self) -> None:
         self._aside.keep()

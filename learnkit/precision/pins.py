@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from learnkit.precision.record import INPUT, LAYOUT, record
+from learnkit.precision.record import INPUT, LAYOUT, lock_of, record
 from learnkit.precision.switch import install, sync
 
 Selector = str | type[nn.Module] | nn.Module
@@ -23,13 +23,14 @@ def set_pins(model: nn.Module, pins: Mapping[str, str], *, on_trial: bool = Fals
     modules = dict(model.named_modules())
     if unknown := pins.keys() - {INPUT, LAYOUT, *modules}:
         raise ValueError(f"The model has no module {min(unknown)!r} to keep in fp32.")
-    if not record(model).owner:
-        sync(model)
-    record(model).pin_changes += pins != pins_of(model)
-    for name, module in modules.items():
-        record(module).pins = {"": pins[name]} if name in pins else {}
-    record(model).pins |= {key: pins[key] for key in (INPUT, LAYOUT) if key in pins}
-    install(model, widen_pinned=not on_trial)
+    with lock_of(model).writing():
+        if not record(model).owner:
+            sync(model)
+        record(model).pin_changes += pins != pins_of(model)
+        for name, module in modules.items():
+            record(module).pins = {"": pins[name]} if name in pins else {}
+        record(model).pins |= {key: pins[key] for key in (INPUT, LAYOUT) if key in pins}
+        install(model, widen_pinned=not on_trial)
 
 
 def module_at(model: nn.Module, name: str) -> nn.Module:
@@ -76,3 +77,4 @@ def keep_in_fp32(model: nn.Module, selectors: Selector | Iterable[Selector] | No
     """Make these subtrees the only pins, until an audit finds more. None leaves the pins as they are."""
     if selectors is not None:
         set_pins(model, dict.fromkeys(select(model, selectors), "keep_fp32 names it"))
+        record(model).inferred = 0

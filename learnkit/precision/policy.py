@@ -2,28 +2,32 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
+from torch.optim import LBFGS, Optimizer
 
-from learnkit._utils.cancel import RetryBatchException, Signal
-from learnkit._utils.collectives import ProcessError
+from learnkit._utils.cancel import RetryBatchException
 from learnkit._utils.torch_private import backward, own_buffers
 from learnkit._utils.tree import HALVES
-from learnkit.precision.audit.auditor import Auditor, Gather, is_due
-from learnkit.precision.audit.search import Findings, audit
-from learnkit.precision.audit.trace import Batch, Job, is_out_of_memory
+from learnkit.precision.audit import inference, input_range
+from learnkit.precision.audit.auditor import Auditor, Gather, can_be_rescued, is_due, needs_audit
+from learnkit.precision.audit.search import Findings, announce, audit
+from learnkit.precision.audit.trace import Batch, Job
 from learnkit.precision.autocast import half_forward, half_scope
+from learnkit.precision.by_hand import params_of
 from learnkit.precision.gradients import ScaledBackward, changed_gradients, gradient_marks, unscale
-from learnkit.precision.pins import pins_of, set_pins
-from learnkit.precision.record import DTYPES, Form, begin_training, checked_owners, record
+from learnkit.precision.pins import pins_of, set_pins, subtree
+from learnkit.precision.record import DTYPES, INPUT, Form, begin_training, checked_owners, record
 from learnkit.precision.scaler import NonFiniteError
 from learnkit.precision.settings import HalfSettings
 from learnkit.precision.skipped_batches import SkippedBatches
 from learnkit.precision.switch import in_form, precision_of, set_precision
-from learnkit.state.modules import device_of, is_stock
+from learnkit.state.modules import device_of, is_stock, state_tensors
 from learnkit.state.snapshot import Snapshot
 
 
@@ -33,8 +37,8 @@ class Policy:
     scale = 1.0
 
     @contextmanager
-    def running(self, trained: list[Tensor] | None) -> Iterator[None]:
-        """Around the whole call. A fit gives the optimizer's parameters."""
+    def running(self, opt: Optimizer | None) -> Iterator[None]:
+        """Around the whole call. A fit gives its optimizer."""
         yield
 
     def attempt(
@@ -62,11 +66,13 @@ class HalfPolicy(Policy):
     ) -> None:
         """modules: all that a pass may change, so the loss's too."""
         self.settings, self.model, self.modules, self.device = settings, model, modules, device_of(model)
-        self.auditor = Auditor(model, DTYPES[settings.precision], settings.audit, gather)
+        self.auditor = Auditor(model, gather)
         self.backward_pass = ScaledBackward((), self.device)
         self._stateful: list[nn.Module] = []
         self._frozen_half: list[Tensor] = []
+        self._audited_at = -1  # The training batch that last had a routine audit.
         self._input_range: list[Tensor] = []
+        self._never_finite: set[tuple[nn.Module, str]] = set()  # Buffers and attributes such as masks.
         self._check_prediction: Callable[[Any], None] | None = None
 
     @property
@@ -74,24 +80,31 @@ class HalfPolicy(Policy):
         return self.settings.scaler.scale
 
     @contextmanager
-    def running(self, trained: list[Tensor] | None) -> Iterator[None]:
-        model, settings, fitting = self.model, self.settings, trained is not None
+    def running(self, opt: Optimizer | None) -> Iterator[None]:
+        model, settings, fitting = self.model, self.settings, opt is not None
         with ExitStack() as stack:
             if (before := precision_of(model)) != settings.precision:
+                stack.enter_context(record(model).lock.writing())
                 stack.callback(set_precision, model, before)
                 settings.switch(model)
-            stack.enter_context(half_scope(self.device.type, DTYPES[settings.precision], backward=fitting))
-            if trained is not None:
-                stack.enter_context(self._fitting(trained))
+            stack.enter_context(half_scope(model, self.device.type, DTYPES[settings.precision], backward=fitting))
+            if opt is not None:
+                stack.enter_context(self._fitting(opt))
             # Outside training, torch's own layers change no buffer.
             self._stateful = [m for m in self.modules if not is_stock(m) or (fitting and own_buffers(m))]
             yield
 
     @contextmanager
-    def _fitting(self, trained: list[Tensor]) -> Iterator[None]:
+    def _fitting(self, opt: Optimizer) -> Iterator[None]:
         model, settings, root, pins = self.model, self.settings, record(self.model), pins_of(self.model)
-        settings.skipped, settings.scaler.lowered = SkippedBatches(), False
-        self.backward_pass = ScaledBackward([*model.parameters(), *trained], self.device)
+        settings.skipped, settings.covered = SkippedBatches(), []
+        settings.scaler.lowered, settings.scaler.correction = False, 1.0
+        self.backward_pass = ScaledBackward([*model.parameters(), *params_of(opt)], self.device)
+        self._never_finite = self._not_finite(self.modules)
+        if settings.audit and isinstance(opt, LBFGS):
+            reason = f"LBFGS compares losses and gradients more finely than {settings.precision} can"
+            set_pins(model, dict.fromkeys([*subtree(model, ""), INPUT], reason) | pins)
+            announce(model, {name: reason for name in pins_of(model) if name not in pins and name != INPUT})
         channels_last = settings.channels_last
         if channels_last is None:  # Only the audit can undo it for a model that it breaks.
             channels_last = settings.audit and self.device.type == "cuda"
@@ -112,10 +125,18 @@ class HalfPolicy(Policy):
         self, passes: Callable[[], Tensor | None], make_job: Callable[[], Job], batch: Batch, seen: int
     ) -> None:
         job = make_job()
-        if job.backward:
-            self._before_training(job, batch, seen)
-        else:
-            self.auditor.before_inference(job, batch)
+        (self._train if job.backward else self._infer)(passes, job, batch, seen)
+
+    def _infer(self, passes: Callable[[], Tensor | None], job: Job, batch: Batch, seen: int) -> None:
+        watch = inference.watched(job, batch, self._stateful) if self.settings.audit else nullcontext(None)
+        try:
+            with watch as self._check_prediction:
+                passes()
+        finally:
+            self._check_prediction = None
+
+    def _train(self, passes: Callable[[], Tensor | None], job: Job, batch: Batch, seen: int) -> None:
+        self._before_training(job, batch, seen)
         params = self.backward_pass.params
         before, marks = Snapshot().add_forward_state(self._stateful), gradient_marks(params)
 
@@ -127,20 +148,16 @@ class HalfPolicy(Policy):
                 p.grad = None
 
         try:
-            if not job.backward:
-                self._check_prediction = lambda pred: self._check_inference(pred, job, batch, before)
             loss = self._rescuing(passes, job, batch, roll_back)
-            if job.backward and loss is not None:
-                self._check_training(loss, job, batch, roll_back)
+            if loss is not None:
+                self._check_training(loss, job, batch, before, roll_back)
         except RetryBatchException:  # Another rank may have asked for it.
             roll_back()
             raise
         finally:
-            self._check_prediction = None
             self.backward_pass.drop()
 
     def forward(self, forward: Callable[[Any], Any], xb: Any) -> Any:
-        self._input_range = self.auditor.input_range(xb, self.device)
         pred = half_forward(self.model, self.device.type, forward, xb)
         if self._check_prediction is not None:
             self._check_prediction(pred)
@@ -163,48 +180,70 @@ class HalfPolicy(Policy):
         if any(p.requires_grad for p in self._frozen_half):
             begin_training(record(self.model).owner)
             self._frozen_half = [p for p in self._frozen_half if p.dtype in HALVES]
-        if self.settings.audit and not scaler.lowered and (is_due(seen) or scaler.doubted or not scaler.calibrated):
-            scale = self.auditor.before_training(job, batch).scale
-            if scale is not None and self.settings.finds_scale:
-                scaler.calibrate(scale)
+        self._input_range = input_range.measure(batch[0], self.device) if self.settings.audit else []
+        is_retry = scaler.lowered or self._audited_at == seen
+        if self.settings.audit and not is_retry and (is_due(seen) or scaler.doubted or not scaler.calibrated):
+            found, self._audited_at = self.auditor.before_training(job, batch), seen
+            self._cover([float(end) for end in self._input_range], found)
+            if found.scale is not None and self.settings.finds_scale:
+                scaler.calibrate(found.scale)
+
+    def _cover(self, ends: list[float], found: Findings) -> None:
+        if not found.broken:
+            ranges = input_range.as_ranges(ends)
+            self.settings.covered = input_range.extended(self.settings.covered, ranges, found.near_overflow)
 
     def _rescuing(self, passes: Callable[[], Any], job: Job, batch: Batch, roll_back: Callable[[], None]) -> Any:
         """Retry a batch that raises, if pins mend that."""
         try:
             return passes()
         except Exception as error:
-            if self.settings.audit and not isinstance(error, (Signal, ProcessError)) and not is_out_of_memory(error):
+            if self.settings.audit and can_be_rescued(error):
                 roll_back()
                 if audit(job, batch, "whole").pinned:
                     raise RetryBatchException from None
             raise
 
-    def _check_inference(self, pred: Any, job: Job, batch: Batch, before: Snapshot) -> None:
-        if not self.settings.audit:
-            return
-        ends = self.auditor.value_range(pred, self.device)
-        values = torch.stack([*ends, *self._input_range]).tolist() if ends or self._input_range else []
-        odd = [v for v in values[: len(ends)] if not math.isfinite(v) and not (v < 0 and self.settings.masks)]
-        if odd or self.auditor.skips_whole_numbers(values[len(ends) :]):
-            with Snapshot().add_forward_state(self._stateful):
-                before.restore()
-                if audit(job, batch, "whole").pinned:
-                    raise RetryBatchException
-            self.settings.masks |= bool(odd) and all(v < 0 for v in odd)
+    def _state(self, modules: list[nn.Module]) -> dict[tuple[nn.Module, str], Tensor]:
+        found = {(m, key): t for m in modules if self.settings.audit for key, t in state_tensors(m).items()}
+        return {place: t.detach() for place, t in found.items() if place not in self._never_finite}
 
-    def _check_training(self, loss: Tensor, job: Job, batch: Batch, roll_back: Callable[[], None]) -> None:
+    def _not_finite(self, modules: list[nn.Module]) -> set[tuple[nn.Module, str]]:
+        return {place for place, t in self._state(modules).items() if not t.isfinite().all()}
+
+    def _check_training(
+        self, loss: Tensor, job: Job, batch: Batch, before: Snapshot, roll_back: Callable[[], None]
+    ) -> None:
         """One read from the device tells whether the batch counts."""
-        auditor, found_inf = self.auditor, self.backward_pass.found_inf()
-        overflow, value, *inputs = torch.stack([found_inf, loss.detach().to(self.device), *self._input_range]).tolist()
-        large_input = all(map(math.isfinite, inputs)) and auditor.skips_whole_numbers(inputs)
-        overflow, bad_loss, large_input = auditor.any_rank(overflow, not math.isfinite(value), large_input)
-        if not (overflow or bad_loss or large_input):
+        auditor, found_inf, scaler = self.auditor, self.backward_pass.found_inf(), self.settings.scaler
+        state = list(self._state(self._stateful).values())
+        largest_state = get_total_norm(state, math.inf).to(self.device) if state else found_inf
+        read = torch.stack([found_inf, loss.detach().to(self.device), largest_state, *self._input_range]).tolist()
+        ends, bad_state = read[3:], not math.isfinite(read[2])
+        is_new = self.settings.audit and needs_audit(job, input_range.as_ranges(ends), self.settings.covered)
+        overflow, bad_loss, doubtful = auditor.any_rank(read[0], not math.isfinite(read[1]), is_new or bad_state)
+        if not (overflow or bad_loss):
+            if doubtful:
+                self._confirm(job, batch, before, ends, bad_state)
+            if scaler.on_trial is not None and scaler.end_trial(auditor.largest(self.backward_pass.peak())):
+                raise RetryBatchException
             self.settings.accept(self.model)
             return self.backward_pass.keep()
         roll_back()
         for p in self.backward_pass.params:  # A callback's pass before this batch may be what overflowed.
             if p.grad is not None and unscale([p.grad], 1.0, torch.zeros_like(found_inf)):
                 p.grad = None
-        looks = self.settings.audit and (bad_loss or large_input or not self.settings.scaler.probing)
-        found = audit(job, batch, "whole" if bad_loss else "halves") if looks else Findings()
+        looks = self.settings.audit and (bad_loss or doubtful or not scaler.probing)
+        found = audit(job, batch, "whole" if bad_loss or bad_state else "halves") if looks else Findings()
         self.settings.recover(bad_loss, auditor.agree(found))
+
+    def _confirm(self, job: Job, batch: Batch, before: Snapshot, ends: list[float], bad_state: bool) -> None:
+        """Audit the forward pass of a batch with new sizes of input, or one that left a buffer infinite or NaN."""
+        not_finite = self._not_finite(self._stateful) if bad_state else set()
+        with Snapshot().add_forward_state(self._stateful):
+            before.restore()
+            found = self.auditor.agree(audit(replace(job, backward=False), batch, "whole" if bad_state else "glance"))
+        if found.pinned:
+            raise RetryBatchException
+        self._never_finite |= not_finite
+        self._cover(ends, found)

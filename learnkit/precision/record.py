@@ -45,12 +45,17 @@ class Record:
     lock: ModelLock = field(default_factory=ModelLock)  # One for all the modules of a model.
 
     # Only a root's are read.
+    is_root: bool = False
+    in_a_fit: bool = False
+    audited: bool = True  # Whether calls by hand are.
+    masks: bool = False  # The model's output holds -inf in fp32 too.
     channels_last: bool = False
     pin_changes: int = 0
     inferred: int = 0  # Batches run without training since the weights last changed. Audits are due by this count.
+    covered: list[tuple[float, float]] = field(default_factory=list)  # The sizes of input that those audits vouch for.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Record()) | state, in_scope=False, channels_last=False)
+        vars(self).update(vars(Record()) | state, in_scope=False, in_a_fit=False, channels_last=False)
 
 
 def record(module: nn.Module) -> Record:
@@ -85,4 +90,5 @@ def refresh_half_copies(modules: list[nn.Module]) -> None:
     for module in modules:
         for p in own_parameters(module).values():
             if p is not None and masters.is_stale(p):
-                masters.exact_values(p)
+                with lock_of(module).writing():
+                    masters.exact_values(p)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 FLOOR, CEILING = 2.0**-40, 2.0**40
 START = 2.0**16  # As `GradScaler`'s.
 PEAK_LOW, PEAK_HIGH = 2**5, 2**11  # The largest scaled gradient stays below the second, 32 times under overflow.
+UNDERFLOW = 2.0**-4  # If the largest scaled gradient is below this, those 1,000 times smaller are losing bits.
 FAR_TOO_LOW = 16  # An audit raises a scale only if it could be this many times larger.
 SEARCH_STEP, SEARCH_MARGIN = 16, 4  # With no audit, the first scale falls by the one, and then keeps the other spare.
 
@@ -26,6 +27,9 @@ class LossScaler:
     probing: bool = False  # The scale last went up, so an overflow is no surprise.
     lowered: bool = False  # The scale was lowered to suit this batch.
     doubted: bool = False  # It was lowered for the batch before, which may have been an outlier.
+    # An audit sees the model's loss alone. Callbacks may add to it or scale it, so its scale is tried on the real pass.
+    on_trial: float | None = None  # The scale that an audit found, until a real pass has fitted.
+    correction: float = 1.0  # The scale that suits the real pass, over the one that an audit finds.
 
     def __post_init__(self) -> None:
         if not FLOOR <= self.scale <= CEILING:
@@ -35,14 +39,39 @@ class LossScaler:
 
     def calibrate(self, scale: float) -> None:
         """Take a scale that an audit found, if there is none yet, or ours is doubted or far too low."""
+        self.on_trial, scale = scale, _bounded(scale * self.correction)
         if not self.calibrated or self.doubted or scale > FAR_TOO_LOW * self.scale:
             self.scale, self.calibrated, self.probing = scale, True, False
 
-    def lower_for_this_batch(self, scale: float) -> None:
+    def lower_for_this_batch(self, found: float | None) -> bool:
+        """After an overflow, take the scale that an audit found, if it is lower."""
+        if found is None or (scale := _bounded(found * min(self.correction, 1))) >= self.scale:
+            return False
         self.scale, self.clean, self.lowered = scale, 0, True
+        return True
+
+    def try_lower(self) -> bool:
+        """After an overflow that an audit does not explain, search downwards if the scale is still on trial."""
+        if self.on_trial is None or self.probing or self.scale <= FLOOR:
+            return False
+        self._correct(self.scale / SEARCH_STEP)
+        return True
+
+    def end_trial(self, peak: float) -> bool:
+        """Given the real pass's largest gradient. Returns whether it was so small that the pass must be repeated."""
+        suits, underflows = scale_for(peak), 0 < peak * self.scale < UNDERFLOW
+        if self.on_trial is not None and (underflows or (peak > 0 and suits * SEARCH_MARGIN <= self.scale)):
+            self._correct(suits)
+        self.on_trial = None
+        return underflows
+
+    def _correct(self, scale: float) -> None:
+        assert self.on_trial is not None
+        self.scale, self.clean = _bounded(scale), 0
+        self.correction = self.scale / self.on_trial
 
     def end_batch(self) -> None:
-        self.doubted, self.lowered = self.lowered, False
+        self.doubted, self.lowered, self.on_trial = self.lowered, False, None
 
     def accept(self) -> None:
         """Note a step with finite gradients."""
@@ -64,6 +93,10 @@ class LossScaler:
                     "after the last good step. Lower the learning rate, or use to_bf16() or to_fp32()."
                 )
             self.scale = max(self.scale / (2 if self.calibrated else SEARCH_STEP), FLOOR)
+
+
+def _bounded(scale: float) -> float:
+    return min(max(scale, FLOOR), CEILING)
 
 
 def scale_for(peak: float) -> float:

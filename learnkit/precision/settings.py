@@ -7,6 +7,7 @@ from typing import NoReturn
 from torch import nn
 
 from learnkit._utils.cancel import RetryBatchException, SkipBatchException
+from learnkit.precision.audit.input_range import Ranges
 from learnkit.precision.audit.search import Findings
 from learnkit.precision.pins import Selector, keep_in_fp32
 from learnkit.precision.record import Precision, checked_owners, record
@@ -25,7 +26,7 @@ class HalfSettings:
     audit: bool = True
     channels_last: bool | None = None
     skipped: SkippedBatches = field(default_factory=SkippedBatches)  # In the latest fit.
-    masks: bool = False  # The model's output holds -inf in fp32 too.
+    covered: Ranges = field(default_factory=list)  # The sizes of input that this fit's audits vouch for.
 
     def __post_init__(self) -> None:
         self.finds_scale = not self.scaler.calibrated
@@ -33,6 +34,7 @@ class HalfSettings:
     def switch(self, model: nn.Module) -> None:
         keep_in_fp32(model, self.keep_fp32)
         set_precision(model, self.precision)
+        record(model).audited = self.audit
 
     def recover(self, bad_loss: bool, found: Findings) -> NoReturn:
         """After a loss or gradients that are not finite: retry the batch if that can save it, and else skip it."""
@@ -40,8 +42,7 @@ class HalfSettings:
         if found.pinned:
             raise RetryBatchException
         overflowed = scaler.dynamic and not bad_loss and not found.broken
-        if overflowed and self.finds_scale and found.scale is not None and found.scale < scaler.scale:
-            scaler.lower_for_this_batch(found.scale)
+        if overflowed and self.finds_scale and (scaler.lower_for_this_batch(found.scale) or scaler.try_lower()):
             raise RetryBatchException
         if overflowed:
             scaler.back_off()

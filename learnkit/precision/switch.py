@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +31,7 @@ from learnkit.precision.record import (
     Form,
     Precision,
     half_modules,
+    lock_of,
     record,
     refresh_half_copies,
     weights_of,
@@ -44,7 +44,6 @@ NORMS = (
 )
 
 _FORWARD = "_learnkit_forward"  # Kept in fp32 too: a new one after each switch would have compiled code recompile.
-_in_a_fit: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 def precision_of(model: nn.Module) -> Precision:
@@ -63,16 +62,20 @@ def exact_dtype(model: nn.Module) -> torch.dtype:
     return torch.float64 if first == torch.float64 else torch.float32
 
 
-@at_safe_points()
 def set_precision(model: nn.Module, precision: Precision) -> None:
     """Switch `model` in place. Called with the precision it has, this converts new layers and ends training by hand."""
     if precision not in DTYPES:
         raise ValueError(f"The precision must be one of {', '.join(map(repr, DTYPES))}, not {precision!r}.")
+    with lock_of(model).writing(), at_safe_points():
+        _switch(model, precision)
+
+
+def _switch(model: nn.Module, precision: Precision) -> None:
     before, root = precision_of(model), record(model)
     if root.in_scope and root.form >= Form.REFERENCE:
         return
     if precision != before:
-        if _in_a_fit.get(model):
+        if root.in_a_fit:
             raise RuntimeError(
                 "The precision cannot change in mid-fit. Switch between two fits; the optimizer carries on."
             )
@@ -80,7 +83,7 @@ def set_precision(model: nn.Module, precision: Precision) -> None:
             say(f"{precision}: the model was float64; its master weights are fp32 from here on.")
             model.float()
         root.inferred = 0
-    root.owner, root.form = id(model), root.form if root.in_scope else Form.RESTING
+    root.owner, root.is_root, root.form = id(model), True, root.form if root.in_scope else Form.RESTING
     try:
         root.dtype = DTYPES[precision]
         install(model)
@@ -114,11 +117,11 @@ def sync_if_changed(model: nn.Module, modules: list[nn.Module]) -> None:
 @contextmanager
 def in_form(model: nn.Module, form: Form) -> Iterator[None]:
     """Inside, the model is in this form. One that computes in fp32 already goes on doing so."""
-    if not record(model).owner:
-        sync(model)
     root = record(model)
-    outer = root.form, root.in_scope
-    with at_safe_points():
+    with root.lock.writing(), at_safe_points():
+        if not root.owner:
+            sync(model)
+        outer = root.form, root.in_scope
         try:
             root.form, root.in_scope = form if root.form <= Form.TRAINING else max(form, root.form), True
             install(model)
@@ -136,12 +139,13 @@ def exact_weights(model: nn.Module) -> AbstractContextManager[None]:
 @contextmanager
 def precision_held(model: nn.Module, held: bool = True) -> Iterator[None]:
     """Inside, a switch is refused. Code that switches back before the fit goes on lifts that with `held=False`."""
-    outer = _in_a_fit.get(model, False)
+    root = record(model)
+    outer = root.in_a_fit
     try:
-        _in_a_fit[model] = held
+        root.in_a_fit = held
         yield
     finally:
-        _in_a_fit[model] = outer
+        root.in_a_fit = outer
 
 
 def stays_fp32(module: nn.Module) -> bool:
@@ -167,6 +171,7 @@ def install(model: nn.Module, widen_pinned: bool = True) -> None:
     for module in all_modules(model):
         own = record(module)
         own.dtype, own.form, own.in_scope, own.owner = root.dtype, root.form, root.in_scope, root.owner
+        own.lock, own.is_root = root.lock, root.is_root and module is model
         own.device_type, forward = device_type, vars(module).get(_FORWARD) or _adopt(module)
         for p in weights_of(module):
             if p in half and not _holds_master(p, root.form):
@@ -179,7 +184,9 @@ def install(model: nn.Module, widen_pinned: bool = True) -> None:
         for buffer in own_buffers(module).values():
             if buffer is not None and buffer.dtype in HALVES:
                 buffer.data = buffer.data.float()
-        if root.dtype in HALVES and root.form <= Form.TRAINING and uncompiled(module) is module:
+        # The root's wrapper also makes another thread's call wait for the end of an audit.
+        last_wrapped = Form.REFERENCE if own.is_root else Form.TRAINING
+        if root.dtype in HALVES and root.form <= last_wrapped and uncompiled(module) is module:
             forward.install()
             half_modules.add(module)
         else:

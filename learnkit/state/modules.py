@@ -24,6 +24,13 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     return {key: value for key, value in vars(module).items() if key not in MODULE_FIELDS}
 
 
+def state_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The float buffers and attributes that a module's own code may write to. torch's layers keep theirs in fp32."""
+    found = {} if is_stock(module) else dict(module.named_buffers(recurse=False)) | vars(module)
+    plain = {key: t for key, t in found.items() if type(t) is torch.Tensor and t.is_floating_point()}
+    return {key: t for key, t in plain.items() if t.layout == torch.strided and not t.is_nested and t.numel()}
+
+
 def device_of(model: nn.Module) -> torch.device:
     first = next(chain(model.parameters(), model.buffers()), None)
     return torch.device("cpu") if first is None else first.device

@@ -3,21 +3,24 @@
 import dataclasses
 import math
 import sys
+import threading
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from learnkit._utils.torch_private import all_modules, copy_each, own_buffers, own_parameters
+from learnkit._utils.torch_private import all_modules, copy_each, has_compiled_part, own_buffers, own_parameters
 from learnkit.state import rng
+from learnkit.state.hooks import hooks_undone
 from learnkit.state.modules import MODULE_FIELDS, device_of, is_stock, own_attributes
 
 SMALL_PARAMETER = 2**16  # A dry run copies those up to this size, for layers that set them from their first batch.
 
 _CONTAINERS = (list, dict, set, deque)
+_stance_lock = threading.RLock()  # The compiler's stance is global, and two threads would each restore the other's.
 
 
 class Snapshot:
@@ -164,10 +167,29 @@ def _refill(container: Any, content: list[Any]) -> None:
 
 @contextmanager
 def dry_run(model: nn.Module, *others: nn.Module) -> Iterator[Snapshot]:
-    """Passes in this block leave no trace in the modules or the RNGs, and compile nothing."""
-    snapshot = Snapshot()
+    """Passes in this block leave no trace in the modules, their hooks or the RNGs, and compile nothing.
+
+    RNGs that other threads share are left to `rng.repeatably`.
+    """
+    snapshot, modules = Snapshot(), [module for part in (model, *others) for module in all_modules(part)]
     for part in (model, *others):
         snapshot.add_model(part, largest=SMALL_PARAMETER)
-    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-    with eager, rng.forked(device_of(model)), snapshot:
-        yield snapshot
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules and (not rng.is_shared() or has_compiled_part(modules)):
+            stack.enter_context(_stance_lock)
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if not rng.is_shared():
+            stack.enter_context(rng.forked(device_of(model)))
+        stack.enter_context(hooks_undone(modules, _own_contents))
+        yield stack.enter_context(snapshot)
+
+
+def _own_contents(value: Any) -> Callable[[], None] | None:
+    snapshot = Snapshot()
+    if isinstance(value, _CONTAINERS):
+        snapshot._add_container(value)
+    elif type(value) is Tensor:
+        snapshot.add_tensors([value])
+    else:
+        return None
+    return snapshot.restore

@@ -1,18 +1,19 @@
-"""When a run's batches are audited, and how several ranks agree on what they found."""
+"""When a batch is audited, and how several ranks agree on what they found."""
 
 from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
+from learnkit._utils.cancel import Signal
+from learnkit._utils.collectives import ProcessError
 from learnkit._utils.torch_private import all_modules, has_forward_pre_hooks
-from learnkit._utils.tree import tensors
 from learnkit.precision.audit import thresholds
+from learnkit.precision.audit.input_range import Ranges, lies_within
 from learnkit.precision.audit.search import Findings, announce, audit, largest_whole_number
-from learnkit.precision.audit.trace import Batch, Job
+from learnkit.precision.audit.trace import Batch, Job, is_out_of_memory
 from learnkit.precision.pins import pins_of, set_pins
 from learnkit.precision.record import INPUT, Form, record, weights_of
 from learnkit.precision.switch import in_form
@@ -26,11 +27,24 @@ def is_due(batches: int) -> bool:
     return batches in thresholds.EARLY_AUDITS or batches % thresholds.AUDIT_EVERY == 0
 
 
+def needs_audit(job: Job, ranges: Ranges, covered: Ranges) -> bool:
+    """Whether inputs in these ranges are unlike any that were audited, or too large to be rounded."""
+    root = record(job.model)
+    rounded = not job.by_hand and INPUT not in root.pins
+    too_large = rounded and any(high > largest_whole_number(root.dtype) for _, high in ranges)
+    return too_large or not lies_within(ranges, covered)
+
+
+def can_be_rescued(error: Exception) -> bool:
+    """Whether half precision may be what made a pass raise this."""
+    return not isinstance(error, (Signal, ProcessError)) and not is_out_of_memory(error)
+
+
 class Auditor:
     """`gather` is None for a single process."""
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype, enabled: bool, gather: Gather | None) -> None:
-        self.model, self.dtype, self.enabled, self.gather = model, dtype, enabled, gather
+    def __init__(self, model: nn.Module, gather: Gather | None) -> None:
+        self.model, self.gather = model, gather
         self._agreed_at = -1  # `Record.pin_changes` when the ranks last compared their pins.
 
     def before_training(self, job: Job, batch: Batch) -> Findings:
@@ -45,24 +59,6 @@ class Auditor:
         found = audit(job, batch)
         return self.agree(replace(found, pinned=pinned | found.pinned))
 
-    def before_inference(self, job: Job, batch: Batch) -> None:
-        root = record(self.model)
-        # A batch that is broken in fp32 too shows nothing, so then the next is audited as well.
-        if self.enabled and not (is_due(root.inferred) and audit(job, batch).broken):
-            root.inferred += 1
-
-    def input_range(self, xb: Any, device: torch.device) -> list[Tensor]:
-        """`value_range` of inputs that are about to be rounded."""
-        return self.value_range(xb, device) if self.enabled and INPUT not in record(self.model).pins else []
-
-    def value_range(self, tree: Any, device: torch.device) -> list[Tensor]:
-        """The least and the greatest value of each dense float tensor, NaN if it holds one."""
-        floats = [t for t in tensors(tree) if t.is_floating_point() and t.layout == torch.strided and not t.is_nested]
-        return [end.to(device) for t in floats if t.numel() for end in torch.aminmax(t.detach())]
-
-    def skips_whole_numbers(self, values: list[float]) -> bool:
-        return any(abs(value) > largest_whole_number(self.dtype) for value in values)
-
     def any_rank(self, *flags: bool) -> list[bool]:
         """Whether each flag is set on any rank. The same collective finds ranks that have new pins, and shares them."""
         if self.gather is None:
@@ -72,6 +68,10 @@ class Auditor:
         if new_pins:
             self.agree(Findings())
         return found
+
+    def largest(self, value: float) -> float:
+        """On any rank."""
+        return value if self.gather is None else max(self.gather(value))
 
     def agree(self, own: Findings) -> Findings:
         """Give every rank the pins that any has, and make one finding of theirs."""
@@ -87,4 +87,5 @@ class Auditor:
             dict(ChainMap(*(theirs.pinned for theirs in found))),
             min((theirs.scale for theirs in found if theirs.scale is not None), default=None),
             next((theirs.broken for theirs in found if theirs.broken), None),
+            any(theirs.near_overflow for theirs in found),
         )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from learnkit.precision.audit import thresholds
+from learnkit.precision.audit.regression import Amounts
 from learnkit.precision.audit.trace import Spot, Trace
 
 
@@ -46,7 +47,9 @@ def first_fault(exact: Trace, half: Trace, dtype: torch.dtype, strict_at: int = 
                 if gradient
                 else [half.authors[spot]]
             )
-            what = {"gradient": "the gradient", "loss": "the loss"}.get(spot.kind, "a result")
+            what = {"gradient": "the gradient", "loss": "the loss", "state": "the state that it keeps"}.get(
+                spot.kind, "a result"
+            )
             size = f"{error:.0%}" if error < 10 else f"{error:.2g} times its size"
             how = "is not finite" if error == math.inf else f"is off by {size}"
             return Fault(index, suspects, f"{what} {how}", certain=error == math.inf)
@@ -62,6 +65,15 @@ def first_fault(exact: Trace, half: Trace, dtype: torch.dtype, strict_at: int = 
     suspect = (half.stack[-1:] or unreached or [""])[0]
     reached = errors[-1][0] + 1 if errors else 0
     return Fault(reached, [suspect], f"it raises {type(half.error).__name__}: {message}", certain=True)
+
+
+def noise_fault(exact: Trace, half: Trace, amounts: list[Amounts]) -> Fault | None:
+    """For a pass with no other fault: predictions whose error is too much of their targets' spread."""
+    for each in amounts if len(half.outputs) == len(exact.outputs) else ():
+        if (noise := each.noise(exact.outputs, half.outputs)) > thresholds.NOISE_OVER_SPREAD:
+            reason = f"the predictions are off by {noise:.0%} of the targets' spread"
+            return Fault(len(exact.samples), [""], reason, certain=False)
+    return None
 
 
 def _healed_at(exact: Trace, errors: list[tuple[int, Spot, float]], start: int, noise: float) -> int:

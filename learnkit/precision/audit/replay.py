@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from learnkit._utils.torch_private import in_func_transform
 from learnkit._utils.tree import HALVES, map_tensors, tensors
 from learnkit.precision.autocast import widen
 
@@ -39,7 +40,7 @@ class Replay(TorchFunctionMode):
             kwargs = {key: 0.0 if key == "dropout_p" else value for key, value in kwargs.items()}
         elif name in DRAWS:
             return _drawn_in_fp32(func, args, kwargs)
-        elif name in CHOICES and args:
+        elif name in CHOICES and args and not in_func_transform():
             return self._chosen(name, func(*args, **kwargs), args[0])
         return func(*args, **kwargs)
 

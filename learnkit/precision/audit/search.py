@@ -11,18 +11,20 @@ from torch import Tensor, nn
 from learnkit._utils.notices import say
 from learnkit._utils.tree import count_rows, take_rows, tensors
 from learnkit.precision.audit import thresholds
-from learnkit.precision.audit.faults import Fault, first_fault, peak_of
+from learnkit.precision.audit.faults import Fault, first_fault, noise_fault, peak_of
+from learnkit.precision.audit.input_range import extreme_rows
+from learnkit.precision.audit.regression import Amounts, coarse_amounts
 from learnkit.precision.audit.trace import Batch, Job, Trace, trace
 from learnkit.precision.masters import exact_values
 from learnkit.precision.pins import describe, module_at, pins_of, set_pins, subtree
-from learnkit.precision.record import DTYPES, INPUT, LAYOUT, Form, record, weights_of
+from learnkit.precision.record import DTYPES, INPUT, LAYOUT, OWNER, Form, lock_of, record, weights_of
 from learnkit.precision.scaler import scale_for
 from learnkit.precision.switch import half_weights, in_form, precision_of
 
 Cause = Literal["data", "model", "loss", "gradient"]
 Depth = Literal["glance", "halves", "whole"]
-"""How much of a batch is audited: a few rows; every row, half at a time; or, for a pass that is known to have failed,
-that and then all rows at once, with a margin for overflow that another dropout mask would bring."""
+"""How much of a batch is audited: its most extreme rows; every row, half at a time; or, for a pass that is known to
+have failed, that and then all rows at once, with a margin for overflow that another dropout mask would bring."""
 
 
 @dataclass
@@ -30,20 +32,29 @@ class Findings:
     pinned: dict[str, str] = field(default_factory=dict)  # The new pins, with their reasons.
     scale: float | None = None  # A loss scale that suits these gradients.
     broken: Cause | None = None  # What is not finite in fp32 either.
+    near_overflow: bool = False  # Somewhat larger inputs might overflow.
 
 
 def audit(job: Job, batch: Batch, depth: Depth = "glance") -> Findings:
     """Compare the half model with its fp32 self on `batch`, pin what it takes, and say so in one line."""
-    model, before = job.model, pins_of(job.model)
-    pins = before
-    try:
-        findings = _Audit(job, batch).run(depth)
-        pins = pins_of(model)
-    finally:
-        set_pins(model, pins)
+    with lock_of(model := job.model).writing():
+        if job.by_hand and not _holds_its_own_weights(model):
+            return Findings(broken="model")
+        pins = before = pins_of(model)
+        try:
+            findings = _Audit(job, batch).run(depth)
+            pins = pins_of(model)
+        finally:
+            set_pins(model, pins)
     findings.pinned = {name: reason for name, reason in pins.items() if name not in before}
     announce(model, findings.pinned)
     return findings
+
+
+def _holds_its_own_weights(model: nn.Module) -> bool:
+    """Under `functional_call` it holds others, which the audit must not convert."""
+    owner, plain = record(model).owner, any(type(p) is Tensor for p in model.parameters())
+    return not plain and all(vars(p).get(OWNER) == owner for p in half_weights(model))
 
 
 def announce(model: nn.Module, pinned: dict[str, str]) -> None:
@@ -90,10 +101,11 @@ class _Audit:
         self.rows = count_rows(batch) if all(t.layout == torch.strided for t in tensors(batch)) else 1
 
     def run(self, depth: Depth) -> Findings:
-        self._pin(input_pin(self.batch[0], self.dtype) | weight_pins(self.model))
+        self._pin(({} if self.job.by_hand else input_pin(self.batch[0], self.dtype)) | weight_pins(self.model))
         n, before = self.rows, pins_of(self.model)
         if depth == "glance":
-            fault = self._look(slice(max(min(n // 2, thresholds.GLANCE_ROWS), 1)), mend=False)
+            count = max(min(n // 2, thresholds.GLANCE_ROWS), 1 if self.job.backward else min(n, 2))
+            fault = self._look(extreme_rows(self.batch, count), mend=False)
             if fault is None:
                 return self.findings
             if not fault.certain and n < thresholds.FEW_ROWS:
@@ -108,7 +120,7 @@ class _Audit:
             self._look(slice(n), mend=True, headroom=thresholds.OVERFLOW_HEADROOM if self.job.backward else 1)
         return self.findings
 
-    def _look(self, rows: slice, mend: bool, headroom: int = 1) -> Fault | None:
+    def _look(self, rows: slice | list[int], mend: bool, headroom: int = 1) -> Fault | None:
         """Audit these rows, and return the fault that is left."""
         batch = self.batch if self.rows == 1 else take_rows(self.batch, rows)
         exact = self._exact(batch)
@@ -121,11 +133,14 @@ class _Audit:
         self.findings.broken = self.findings.broken or cause
         if not _peak_gradient(exact, {}) < math.inf:
             return None
-        self._pin(self._output_pin(exact))
+        amounts = coarse_amounts(exact.outputs, self.batch[1], self.dtype)
+        self._pin(self._output_pins(exact, amounts))
 
         def fault_now(strict_at: int = -1) -> Fault | None:
             scale = scale_for(_peak_gradient(exact, pins_of(self.model))) if self.dtype == torch.float16 else 1.0
-            return first_fault(exact, trace(self.job, batch, scale, exact.choices), self.dtype, strict_at, headroom)
+            half = trace(self.job, batch, scale, exact.choices)
+            self.findings.near_overflow = half.largest_result * thresholds.RANGE_HEADROOM > torch.finfo(self.dtype).max
+            return first_fault(exact, half, self.dtype, strict_at, headroom) or noise_fault(exact, half, amounts)
 
         fault = fault_now()
         if mend and fault is not None and fault.certain and (beyond := self._beyond_range(exact)):
@@ -145,23 +160,14 @@ class _Audit:
         if pins:
             set_pins(self.model, pins | pins_of(self.model), on_trial=True)
 
-    def _output_pin(self, exact: Trace) -> dict[str, str]:
-        """A regression's last layer, if half cannot tell its targets apart. It need not fail first."""
-        shapes = [t.shape[1:].numel() for t in tensors(exact.pred) if t.ndim]
-        targets = [t for t in tensors(self.batch[1]) if t.ndim and t.shape[1:].numel() in shapes]
-        if not self.batch[1]:
-            targets = [t for spot, t in exact.samples.items() if spot.kind == "prediction"]
-        info = torch.finfo(self.dtype)
-        for values in targets:
-            values = values.detach().float().reshape(len(values), -1).cpu().nan_to_num(0, 0, 0).double()
-            size, spread = values.square().mean(0).sqrt(), values.std(0, correction=0)
-            large = size > (thresholds.REGRESSION_TARGET if self.batch[1] else thresholds.REGRESSION_PREDICTION)
-            coarse = size * info.eps / 2 > thresholds.ROUNDING_OVER_SPREAD * spread
-            coarse |= size * thresholds.RESULT_HEADROOM > info.max
-            if (large & coarse).any():
-                near = float(size[large & coarse].max())
-                return {exact.last_layer: f"{self.precision} cannot hold results near {near:,.0f} well enough"}
-        return {}
+    def _output_pins(self, exact: Trace, amounts: list[Amounts]) -> dict[str, str]:
+        """A regression's last layers, if half cannot tell its targets apart. They need not fail first."""
+        pins: dict[str, str] = {}
+        for each in amounts:
+            near = f"{each.near:,.0f}" if each.near >= 100 else f"{each.near:.3g}"
+            reason = f"{self.precision} cannot hold results near {near} well enough"
+            pins |= dict.fromkeys(sorted(exact.outputs[each.position].layers), reason)
+        return pins
 
     def _beyond_range(self, exact: Trace) -> dict[str, str]:
         """The half layers whose true output half cannot hold."""
@@ -231,7 +237,7 @@ def _peak_gradient(exact: Trace, pins: dict[str, str]) -> float:
 
 def _cause(exact: Trace, batch: Batch) -> Cause | None:
     """Why the fp32 pass is not finite, if it is not."""
-    results = [(spot.kind, t) for spot, t in exact.samples.items() if spot.kind not in ("input", "output")]
+    results = [(spot.kind, t) for spot, t in exact.samples.items() if spot.kind not in ("input", "output", "state")]
     if any(len(t) > 1 for kind, t in results if kind == "prediction"):  # A lone number beside those is its own loss.
         results = [(kind, t) for kind, t in results if kind != "prediction" or len(t) > 1]
     bad = {kind for kind, t in results if not _finite(t, allow_mask=kind == "prediction")}

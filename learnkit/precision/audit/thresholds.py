@@ -11,7 +11,14 @@ AUDIT_EVERY = 2000
 GLANCE_ROWS = 4
 """The most rows in a routine audit. It also takes at most half the batch, since an fp32 row needs twice the memory."""
 FEW_ROWS = 8
-"""In a batch smaller than this, a finite fault is confirmed on all rows at once: halves of it make BatchNorm noisy."""
+"""In a batch smaller than this, a finite fault is confirmed on all rows at once: halves of it make BatchNorm noisy.
+Fewer targets than this say little of their spread."""
+LARGER_ROWS, SMALLER_ROWS = 2, 16
+"""An audit vouches for rows this many times larger or smaller than any in its batch. A batch with others is audited.
+Small rows are far more common than large ones, and underflow sets in gradually."""
+RANGE_HEADROOM = LARGER_ROWS**4
+"""It vouches for no larger rows if some op's result is within this factor of overflow, which allows for a result that
+grows as the input's fourth power."""
 SAMPLE_SIZE = 2048
 """Roughly how many values are kept of a large tensor: from 586 to 4,095, as the stride is whole and avoids the factors
 2, 3 and 5. They give an error that is spread over the tensor to within a few percent, but can miss a local one."""
@@ -61,8 +68,14 @@ REGRESSION_PREDICTION = 500
 """The same for predictions, where there are no targets. It is higher, since language models' logits reach hundreds."""
 ROUNDING_OVER_SPREAD = 0.01
 """The last layer is pinned if rounding its results would be more than this share of the targets' spread."""
+NARROW_SPREAD = 0.05
+"""Targets of any size are amounts if rounding is more than this share of their spread. No label is that narrow."""
+NOISE_OVER_SPREAD = 0.03
+"""For those, an error of this share of the spread is a fault. It adds under 5% to an RMSE of a tenth of the spread."""
+REGRESSION_COLUMNS = 64
+"""Up to this many targets a row are judged each by itself. More are taken as one, like the pixels of an image."""
 RESULT_HEADROOM = 4
-"""It is also pinned if the targets are within this factor of overflow, since other batches hold larger ones."""
+"""The last layer is also pinned if the targets are within this factor of overflow: other batches hold larger ones."""
 SMALLEST_WEIGHT = 2.0**-8
 """A module is pinned if its largest weight is below this share of half's smallest normal number. In fp16 at most two
 bits of it are then left."""

@@ -5,13 +5,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from learnkit._utils.torch_private import unwatched, version
+from learnkit._utils.torch_private import in_func_transform, unwatched, version
 from learnkit._utils.tree import HALVES, map_tensors, tensors
+from learnkit.precision.audit.input_range import dense_floats
+from learnkit.precision.audit.ops import LargestResult, LastLayers
+from learnkit.precision.audit.regression import Output, as_columns
 from learnkit.precision.audit.replay import Choices, Replay
 from learnkit.precision.audit.thresholds import SAMPLE_SIZE
 from learnkit.precision.audit.weight_access import CopyOnWrite, widened_on_use
@@ -19,7 +23,8 @@ from learnkit.precision.autocast import half_forward, half_scope
 from learnkit.precision.gradients import GradientsAside
 from learnkit.precision.record import INPUT, Form, record, weights_of
 from learnkit.precision.switch import half_weights, stays_fp32
-from learnkit.state.modules import device_of
+from learnkit.state import rng
+from learnkit.state.modules import device_of, state_tensors
 from learnkit.state.snapshot import dry_run
 
 Batch = tuple[tuple[Any, ...], tuple[Any, ...]]
@@ -35,10 +40,11 @@ class Job:
     loss: Callable[[Any, tuple[Any, ...]], Tensor] | None = None
     backward: bool = False
     others: tuple[nn.Module, ...] = ()  # More that a pass may change, such as the loss.
+    by_hand: bool = False  # The user's own call: its inputs are not rounded, and it is in their grad mode.
 
 
 class Spot(NamedTuple):
-    """A place in a pass: an "input", "output" or "gradient" of a module, the "prediction" or the "loss"."""
+    """A place in a pass: an "input", "output", "state" or "gradient" of a module, the "prediction" or the "loss"."""
 
     kind: str
     module: str
@@ -56,8 +62,8 @@ class Trace:
     choices: Choices = field(default_factory=dict)
     stack: list[str] = field(default_factory=list)  # Left as it was when an error was raised.
     error: Exception | None = None
-    pred: Any = None  # Empty tensors of the predictions' shapes.
-    last_layer: str = ""
+    outputs: list[Output] = field(default_factory=list)
+    largest_result: float = 0.0  # Of any op, in fp16.
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -68,17 +74,19 @@ def is_out_of_memory(error: BaseException) -> bool:
 @contextmanager
 def traceless(job: Job) -> Iterator[None]:
     """The scope of a pass of the model as it is now, which changes nothing and runs no collective."""
-    model, root = job.model, record(job.model)
+    model, root, device_type = job.model, record(job.model), device_of(job.model).type
     params = [p for part in (model, *job.others) for p in part.parameters() if not nn.parameter.is_lazy(p)]
     in_fp32 = [m for m in model.modules() if root.form >= Form.REFERENCE or stays_fp32(m)]
     with ExitStack() as stack:
+        stack.enter_context(root.lock.writing())
+        stack.enter_context(torch.autocast(device_type, enabled=False))  # The user may have turned it on.
         snapshot = stack.enter_context(dry_run(model, *job.others))
         if job.backward:
             stack.callback(GradientsAside(params).drop)
         for module in model.modules():
             if isinstance(module, nn.SyncBatchNorm) and module.training:  # It then normalizes by this rank's rows.
                 module.training, module.running_mean, module.running_var = False, None, None
-        stack.enter_context(half_scope(device_of(model).type, root.dtype, backward=True))
+        stack.enter_context(half_scope(model, device_type, root.dtype, backward=True))
         stack.enter_context(CopyOnWrite(snapshot, model))
         stack.enter_context(widened_on_use(p for module in in_fp32 for p in weights_of(module)))
         yield
@@ -86,16 +94,25 @@ def traceless(job: Job) -> Iterator[None]:
 
 def trace(job: Job, batch: Batch, scale: float = 1.0, choices: Choices | None = None) -> Trace:
     """One pass of the model as it is now. Gradients are taken at `scale` and noted unscaled."""
+    return rng.repeatably(lambda: _trace(job, batch, scale, choices), seed=None, device=device_of(job.model))
+
+
+def _trace(job: Job, batch: Batch, scale: float, choices: Choices | None) -> Trace:
     model, found, replay = job.model, Trace(), Replay(choices)
     xb, yb = map_tensors(lambda t: t.detach().clone().requires_grad_(t.requires_grad), batch)
-    notes, device_type = _Notes(model, found, scale), device_of(model).type
-    with traceless(job), torch.set_grad_enabled(job.backward):
+    notes, largest, device_type = _Notes(model, found, scale), LargestResult(), device_of(model).type
+
+    def forward(inputs: Any) -> Any:
+        notes.enter("", model, inputs, {})
+        notes.leave("", model, inputs, output := job.forward(inputs, yb))
+        return output
+
+    with traceless(job), torch.set_grad_enabled(job.backward or (job.by_hand and torch.is_grad_enabled())):
         try:
             with replay:
-                with notes:
-                    pred = half_forward(model, device_type, lambda inputs: job.forward(inputs, yb), xb)
-                notes.note("prediction", "", pred, notes.last_leaf, always=True)
-                found.pred = map_tensors(lambda t: t if t.is_nested else torch.empty(t.shape, device="meta"), pred)
+                with notes, notes.layers if record(model).form >= Form.REFERENCE else largest:
+                    pred = forward(xb) if job.by_hand else half_forward(model, device_type, forward, xb)
+                notes.note_predictions(pred)
                 if job.loss is not None:
                     loss = job.loss(pred, yb)
                     notes.note("loss", "", loss, notes.last_leaf, always=True)
@@ -107,7 +124,7 @@ def trace(job: Job, batch: Batch, scale: float = 1.0, choices: Choices | None = 
             if is_out_of_memory(error):
                 raise
             found.error = error.with_traceback(None)
-    found.choices = replay.choices
+    found.choices, found.largest_result = replay.choices, largest.value()
     return found
 
 
@@ -125,7 +142,7 @@ def sample(t: Tensor) -> Tensor:
 
 def _can_sample(t: Tensor) -> bool:
     plain = t.layout in (torch.strided, torch.sparse_coo) and not t.is_nested
-    return plain and (t.is_floating_point() or t.is_complex()) and t.numel() > 0
+    return plain and (t.is_floating_point() or t.is_complex()) and t.numel() > 0 and not t.is_meta
 
 
 class _Notes(ExitStack):
@@ -135,31 +152,48 @@ class _Notes(ExitStack):
         self.calls: Counter[tuple[str, str]] = Counter()
         self.latest: tuple[Tensor, int, Tensor] | None = None
         self.finished: dict[str, None] = {}
-        self.last_leaf, self.half = "", half_weights(model)
+        self.last_leaf = self.last_layer = ""
+        self.half, self.layers, self.thread = half_weights(model), LastLayers(), get_ident()
 
     def __enter__(self) -> "_Notes":
+        # The model itself gets no hooks, which another thread's call would meet before it waits for the lock.
         for name, module in self.modules.items():
-            if not isinstance(module, torch.jit.ScriptModule):
-                enter = module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True, prepend=True)
+            if name and not isinstance(module, torch.jit.ScriptModule):
+                enter = module.register_forward_pre_hook(partial(self.enter, name), with_kwargs=True, prepend=True)
                 self.enter_context(enter)
-                self.enter_context(module.register_forward_hook(partial(self._leave, name)))
+                self.enter_context(module.register_forward_hook(partial(self.leave, name)))
         return self
 
-    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        stack = self.found.stack
-        self.note("input", name, (args, kwargs), stack[-1] if stack else INPUT)
-        stack.append(name)
-        self.last_leaf = name
+    def enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if get_ident() == self.thread:
+            stack = self.found.stack
+            self.note("input", name, (args, kwargs), stack[-1] if stack else INPUT)
+            stack.append(name)
+            self.last_leaf = name
 
-    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+    def leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if get_ident() != self.thread:
+            return
         while self.found.stack.pop() != name:  # A model may have caught an error of its child's.
             pass
         self.note("output", name, output, name)
+        self.note("state", name, state_tensors(module), name)
         self.finished[name] = None
         if weights_of(module) and name == self.last_leaf:
-            self.found.last_layer = name
+            self.last_layer = name
+            self.layers.mark(output, name)
+
+    def note_predictions(self, pred: Any) -> None:
+        self.note("prediction", "", pred, self.last_leaf, always=True)
+        for t in filter(_can_sample, dense_floats(pred)):
+            layers = self.layers.of(t)
+            with unwatched():
+                output = Output(t.shape[1:].numel(), as_columns(t), {self.last_layer} if layers is None else layers)
+            self.found.outputs.append(output)
 
     def note(self, kind: str, name: str, tree: Any, author: str, always: bool = False) -> None:
+        if in_func_transform():  # A fault in there shows in what comes out.
+            return
         self.calls[kind, name] += 1
         for position, t in enumerate(tensors(tree)):
             if not _can_sample(t):
@@ -170,7 +204,8 @@ class _Notes(ExitStack):
             if always or self.latest is None or self.latest[0] is not t or self.latest[1] != edits:
                 self.latest = t, edits, sample(t)
             self.found.samples[spot], self.found.authors[spot] = self.latest[2], author
-            self.found.depths[spot] = len(self.found.stack)
+            if kind != "state":  # That lasts, whatever becomes of the outputs.
+                self.found.depths[spot] = len(self.found.stack)
             # A layer's output is widened on its way to a pinned parent.
             of_half_layer = name == self.last_leaf and not self.half.isdisjoint(weights_of(self.modules[name]))
             if t.dtype in HALVES or (kind == "output" and of_half_layer):

@@ -4,7 +4,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import DispatchKey
@@ -12,6 +12,7 @@ from torch import DispatchKey
 from learnkit._utils.torch_private import Kernel, after_this_backward, onednn_computes_in, override_kernels
 from learnkit._utils.tree import HALVES
 from learnkit.precision.cpu_kernels.saved_tensors import narrowed, recomputed
+from learnkit.precision.cpu_kernels.scope import Hold
 from learnkit.precision.cpu_kernels.widened import widened
 
 # Many times slower than fp32 on a CPU without arithmetic for the dtype. Compiled code calls the `.out` overloads.
@@ -35,35 +36,40 @@ BULKY = {
     "_scaled_dot_product_attention_math": DispatchKey.CompositeImplicitAutograd,
 }
 
-# Kernels stay registered while anything refers to their registration. Unlike a count of entries, that cannot be put
-# out of step by Ctrl-C or by a backward pass that raises. The key is a dtype, and whether they serve only backward.
+# Kernels stay registered while anything refers to their registration. The key is a dtype, and whether they serve only
+# backward.
 _registrations: WeakValueDictionary[tuple[torch.dtype, bool], object] = WeakValueDictionary()
 _lock = threading.Lock()
+# torch's table of kernels is not made to change while other threads compute. So a model that is called from a thread
+# other than the main one keeps its kernels registered for as long as it lives.
+_served: WeakKeyDictionary[object, list[object]] = WeakKeyDictionary()
 
 
 class cpu_kernels:
     """Inside `with cpu_kernels(torch.float16):`, half ops on the CPU that are slow or add up in half compute in fp32.
 
     Their inputs, their outputs and what they save for backward stay half, and fp32 ops give the same bits as ever.
-    Use it together with `torch.autocast`, cover backward too, and enter it outside any compiled function. Blocks nest
-    and may overlap across threads; torch is as it was once the last one ends. `backward=False` is quicker to enter,
-    for blocks that compute no gradients.
+    Use it together with `torch.autocast`, cover backward too, and enter it outside any compiled function. Blocks nest,
+    and other threads' ops are not affected. `backward=False` is quicker to enter, for blocks that compute no gradients.
+    `model` is whose work this is.
     """
 
-    def __init__(self, dtype: torch.dtype, *, backward: bool = True) -> None:
-        self._dtype, self._backward = dtype, backward
-        self._held: list[list[object]] = []
+    def __init__(self, dtype: torch.dtype, *, backward: bool = True, model: object = None) -> None:
+        self._dtype, self._backward, self._model = dtype, backward, model
+        self._held: list[Hold] = []
 
     def __enter__(self) -> None:
-        self._held.append(_register(self._dtype, self._backward))
+        self._held.append(hold := Hold(_register(self._dtype, self._backward)))
+        if self._model is not None and threading.current_thread() is not threading.main_thread():
+            _served[self._model] = hold.registrations
 
     def __exit__(self, *exc_info: object) -> None:
-        self._held.pop()
+        self._held.pop().release()
 
 
 def cpu_kernels_in_backward(dtype: torch.dtype) -> None:
     """From a hook in a backward pass, hold `cpu_kernels(dtype)` until that pass finishes or raises."""
-    after_this_backward(_register(dtype, backward=True).clear)
+    after_this_backward(Hold(_register(dtype, backward=True)).release)
 
 
 def has_cpu_arithmetic(dtype: torch.dtype) -> bool:

@@ -15,6 +15,7 @@ from learnkit._utils.torch_private import (
     stock_kernel,
 )
 from learnkit._utils.tree import HALVES, cast_floats, map_tensors, tensors
+from learnkit.precision.cpu_kernels.scope import in_half_work
 
 
 def narrowed(op: str) -> Kernel:
@@ -23,7 +24,7 @@ def narrowed(op: str) -> Kernel:
 
     @hide_from_compiler
     def kernel(keys: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if x.dtype not in HALVES or not _saves_eagerly(x) or x.numel() >= 2**31:
+        if x.dtype not in HALVES or not in_half_work() or not _saves_eagerly(x) or x.numel() >= 2**31:
             return stock(keys, x, *args, **kwargs)
         smaller = {torch.float32: x.dtype, torch.int64: torch.int32}
         pack, unpack = current_saved_tensor_hooks()
@@ -46,7 +47,7 @@ def recomputed(op: str) -> Kernel:
     @hide_from_compiler
     def kernel(keys: Any, *args: Any) -> Any:
         dtype = next((t.dtype for t in (args[0], args[weights_at][0]) if t.dtype in HALVES), None)
-        if dtype is None:
+        if dtype is None or not in_half_work():
             return stock(keys, *args)
         # Only tensors that it is handed directly does `checkpoint` check for changes in place.
         flat, form = tensors(args), map_tensors(lambda t: torch.empty(0), args)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from learnkit._utils.torch_private import Kernel, hide_from_compiler, stock_kernel
 from learnkit._utils.tree import HALVES
+from learnkit.precision.cpu_kernels.scope import in_half_work
 
 # Elements that are widened at a time. A block this size stays in the cache and reuses freed memory, whereas an fp32
 # copy of a whole large matrix spends longer on page faults than on the product.
@@ -53,7 +54,7 @@ def widened(op: str, dtypes: Collection[torch.dtype]) -> Kernel:
     @hide_from_compiler
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         dtype = args[0].dtype
-        if dtype not in dtypes or (needless and needless(*args)):
+        if dtype not in dtypes or not in_half_work() or (needless and needless(*args)):
             return stock(keys, *args, **kwargs)
         if not mixes_dtypes and _has_other_floats(dtype, *args, *kwargs.values()):
             return stock(keys, *args, **kwargs)

@@ -1,0 +1,53 @@
+"""Keep torch's transformer layers off their fused inference path, and give what that path gives.
+
+It reads the weights of a layer's children directly, and cannot mix half with fp32 ones.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, has_torch_function
+
+from learnkit._utils.tree import tensors
+
+FUSED_LAYERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+
+
+class _Unfused(TorchFunctionMode):
+    """Any function mode turns the fused path off, and unlike `set_fastpath_enabled`, for its own thread alone."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+def unfused(module: nn.Module, forward: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
+    """`forward(args, kwargs)`, for one of `FUSED_LAYERS` in eval mode."""
+    if has_torch_function(tensors((args, kwargs))):
+        return forward(args, kwargs)
+    with _Unfused():
+        output = forward(args, kwargs)
+    if type(module).forward is nn.TransformerEncoder.forward and not torch.compiler.is_compiling():
+        return _without_padding(module, output, *args, **kwargs)
+    return output
+
+
+def _without_padding(
+    encoder: Any,
+    output: Tensor,
+    src: Tensor,
+    mask: Tensor | None = None,
+    src_key_padding_mask: Tensor | None = None,
+    is_causal: bool | None = None,
+) -> Tensor:
+    """Where an fp32 encoder would pack its rows into a nested tensor, their padding comes out as zeros."""
+    packs = torch.backends.mha.get_fastpath_enabled() and getattr(encoder, "use_nested_tensor", False)
+    trains = torch.is_grad_enabled() and any(t.requires_grad for t in (src, *encoder.layers[0].parameters()))
+    if not packs or trains or src_key_padding_mask is None or mask is not None or src.ndim != 3 or src.is_mps:
+        return output
+    padded = src_key_padding_mask != 0
+    at_the_end = (padded[:, :-1] <= padded[:, 1:]).all()
+    zeros = output.new_zeros(1, 1, output.shape[-1])
+    filler = zeros if encoder.norm is None else encoder.norm.forward(zeros)
+    return torch.where((padded & at_the_end)[..., None], filler.to(output.dtype), output)

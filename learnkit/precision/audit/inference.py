@@ -1,0 +1,116 @@
+"""Watch passes that do not train: those of the Learner, and calls of a half model by hand."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from learnkit._utils.cancel import RetryBatchException
+from learnkit._utils.torch_private import all_modules, is_eager
+from learnkit._utils.tree import tensors
+from learnkit.precision.audit import input_range
+from learnkit.precision.audit.auditor import can_be_rescued, is_due, needs_audit
+from learnkit.precision.audit.search import audit
+from learnkit.precision.audit.trace import Batch, Job
+from learnkit.precision.record import Form, record
+from learnkit.state import rng
+from learnkit.state.modules import device_of, is_stock
+from learnkit.state.snapshot import Snapshot
+
+
+@contextmanager
+def watched(job: Job, batch: Batch, stateful: list[nn.Module]) -> Iterator[Callable[[Any], None]]:
+    """Around one pass, which hands its predictions to the function that is yielded.
+
+    Raises `RetryBatchException` if the pass fails, and there are new pins that mend it.
+    """
+    root = record(job.model)
+    _audit_if_due(job, batch, _ranges(job, batch))
+    before, pin_changes = Snapshot().add_forward_state(stateful), root.pin_changes
+
+    def retry_if_mended() -> None:
+        with root.lock.writing():
+            after = Snapshot().add_forward_state(stateful)
+            before.restore()
+            if root.pin_changes != pin_changes or audit(job, batch, "whole").pinned:  # Another thread may be first.
+                raise RetryBatchException from None
+            after.restore()
+
+    def check(pred: Any) -> None:
+        ends = [end for t in input_range.dense_floats(pred) if t.numel() for end in t.detach().aminmax()]
+        if odd := [v for v in _read(ends) if not math.isfinite(v) and not (v < 0 and root.masks)]:
+            retry_if_mended()
+            root.masks |= all(v < 0 for v in odd)
+
+    try:
+        yield check
+    except Exception as error:
+        if can_be_rescued(error):
+            retry_if_mended()
+            root.inferred = 0  # The audit of a batch that raises in fp32 too has shown nothing.
+        raise
+
+
+def _read(values: list[Tensor]) -> list[float]:
+    return torch.stack([value.to(values[0].device) for value in values]).tolist() if values else []
+
+
+def _ranges(job: Job, batch: Batch) -> input_range.Ranges:
+    return input_range.as_ranges(_read(input_range.measure(batch[0], device_of(job.model))))
+
+
+def _audit_if_due(job: Job, batch: Batch, ranges: input_range.Ranges) -> None:
+    root = record(job.model)
+
+    def is_new() -> bool:
+        return not root.inferred or needs_audit(job, ranges, root.covered)
+
+    if is_new() or is_due(root.inferred):
+        # A routine audit holds no thread up. It stays due until the model is free.
+        with root.lock.writing(wait=is_new()) as alone:
+            if not alone:
+                return
+            if is_new() or is_due(root.inferred):
+                found = audit(job, batch)
+                if found.broken:  # In fp32 too, which shows nothing. The next batch is audited instead.
+                    return
+                root.covered = input_range.extended(root.covered if root.inferred else [], ranges, found.near_overflow)
+            root.inferred += 1
+    else:
+        root.inferred += 1
+
+
+def call_by_hand(model: nn.Module, args: Any, kwargs: Any) -> Any:
+    """`model.forward(*args, **kwargs)`, for a call that is not part of one of the Learner's."""
+    root, batch = record(model), ((args, kwargs), ())
+    job = Job(model, lambda xb, yb: model.forward(*xb[0], **xb[1]), by_hand=True)
+    with root.lock.reading(), rng.sharing():
+        if not root.audited or not is_eager(tensors(batch), root.device_type):
+            return job.forward(*batch)
+        if root.form is Form.TRAINING and torch.is_grad_enabled():  # A training loop must not wait for the device.
+            _audit_if_due(job, batch, [])
+            return job.forward(*batch)
+        if not _is_immutable([*args, *kwargs.values()]):
+            # `forward` may add to an argument, such as a cache. The audit gets copies, and there is no second try.
+            job.forward = lambda xb, yb: _call_on_copies(model, *xb)
+            _audit_if_due(job, batch, _ranges(job, batch))
+            return model.forward(*args, **kwargs)
+        stateful = [module for module in all_modules(model) if module.training or not is_stock(module)]
+        while True:
+            with suppress(RetryBatchException), watched(job, batch, stateful) as check:
+                check(output := job.forward(*batch))
+                return output
+
+
+def _is_immutable(values: Any) -> bool:
+    plain = (Tensor, int, float, str, type(None))
+    return all(isinstance(value, plain) or (type(value) is tuple and _is_immutable(value)) for value in values)
+
+
+def _call_on_copies(model: nn.Module, args: Any, kwargs: Any) -> Any:
+    args, kwargs = copy.deepcopy((args, kwargs), {id(part): part for part in (*all_modules(model), *tensors(args))})
+    return model.forward(*args, **kwargs)

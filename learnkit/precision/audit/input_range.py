@@ -1,0 +1,60 @@
+"""How large a batch's rows are: which of them to audit, and whether any is unlike those that were audited."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from learnkit._utils.tree import count_rows, tensors
+from learnkit.precision.audit import thresholds
+
+Ranges = list[tuple[float, float]]
+"""For each float input, the least and the greatest size of a row, which is its largest value. Zeros do not count."""
+
+
+def dense_floats(tree: Any) -> list[Tensor]:
+    return [t for t in tensors(tree) if t.is_floating_point() and t.layout == torch.strided and not t.is_nested]
+
+
+def _sizes(t: Tensor) -> Tensor:
+    values = t.detach().nan_to_num(0, 0, 0).abs_()
+    return values.amax(tuple(range(1, t.ndim))) if t.ndim > 1 else values
+
+
+def measure(xb: Any, device: torch.device) -> list[Tensor]:
+    """The ends of the inputs' `Ranges`, still on the device, for a read that takes other values too."""
+    ends = []
+    for sizes in (_sizes(t) for t in dense_floats(xb) if t.numel()):
+        ends += [sizes.where(sizes > 0, math.inf).amin().to(device), sizes.amax().to(device)]
+    return ends
+
+
+def as_ranges(ends: list[float]) -> Ranges:
+    return list(zip(ends[::2], ends[1::2], strict=True))
+
+
+def lies_within(found: Ranges, covered: Ranges) -> bool:
+    """Further inputs, as in a longer list of images, are held against the last range."""
+    limits = (covered[min(i, len(covered) - 1)] if covered else (math.inf, 0.0) for i in range(len(found)))
+    return all(low >= least and high <= most for (low, high), (least, most) in zip(found, limits, strict=True))
+
+
+def extended(covered: Ranges, audited: Ranges, near_overflow: bool) -> Ranges:
+    """`covered`, and what an audit of rows in the ranges `audited` vouches for."""
+    joined = covered + [(math.inf, 0.0)] * (len(audited) - len(covered))
+    above = 1 if near_overflow else thresholds.LARGER_ROWS
+    for i, (low, high) in enumerate(audited):
+        joined[i] = min(joined[i][0], low / thresholds.SMALLER_ROWS), max(joined[i][1], high * above)
+    return joined
+
+
+def extreme_rows(batch: Any, count: int) -> list[int]:
+    """The rows that are likeliest to overflow or underflow, in their order: of the inputs, and then of the targets."""
+    n, ranked = count_rows(batch), []
+    for part in batch:
+        floats = [t for t in dense_floats(part) if t.ndim and len(t) == n and t.numel()]
+        sizes = [_sizes(t) for t in floats]
+        ranked += [size.argmax() for size in sizes] + [size.where(size > 0, math.inf).argmin() for size in sizes]
+        ranked += [t.detach().nan_to_num(0, 0, 0).abs_().reshape(n, -1).mean(1).argmax() for t in floats]
+    return sorted(list(dict.fromkeys([*map(int, ranked), *range(count)]))[:count])

@@ -1,0 +1,60 @@
+"""What the audit learns from single ops, which the modules' inputs and outputs do not show."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from learnkit._utils.torch_private import in_func_transform, unwatched
+from learnkit._utils.tree import tensors
+from learnkit.precision.audit import thresholds
+from learnkit.precision.audit.input_range import dense_floats
+
+_SUMS = {"add", "sub", "radd", "rsub", "iadd", "isub"}
+
+
+class LargestResult(TorchFunctionMode):
+    """Finds the largest value that any op gives in fp16, other than in a mask."""
+
+    def __init__(self) -> None:
+        self._ends: list[Tensor] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if type(result) is Tensor and result.dtype is torch.float16 and not in_func_transform():
+            with unwatched():
+                self._ends += [end for t in dense_floats(result) if t.numel() for end in t.detach().aminmax()]
+        return result
+
+    def value(self) -> float:
+        ends = torch.stack([end.to(self._ends[0].device) for end in self._ends]).tolist() if self._ends else []
+        return max((abs(end) for end in ends if end > thresholds.MASK_HALF), default=0.0)
+
+
+class LastLayers(TorchFunctionMode):
+    """Follows each layer's output through later ops, to tell which layers' rounding a prediction has."""
+
+    def __init__(self) -> None:
+        self._layers: Any = WeakTensorKeyDictionary()
+
+    def mark(self, output: Any, layer: str) -> None:
+        for t in tensors(output):
+            self._layers[t] = {layer}
+
+    def of(self, t: Tensor) -> set[str] | None:
+        """None if it comes from no layer that was marked."""
+        return self._layers.get(t)  # type: ignore[no-any-return]
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        if outputs := tensors(args[0] if name == "__setitem__" else result):
+            with unwatched():
+                found = [self.of(t) for t in tensors((args, kwargs)) if t.is_floating_point() and t.ndim]
+            if known := [layers for layers in found if layers is not None]:
+                # Added to an anchor or a mean, a layer gives only an offset, and its rounding is as small as that.
+                is_offset = len(known) < len(found) and name.strip("_") in _SUMS
+                self._layers.update(dict.fromkeys(outputs, set() if is_offset else set().union(*known)))
+        return result
