@@ -13,10 +13,16 @@ from learnkit.precision import masters
 from learnkit.precision.switch import install
 from learnkit.state.checksum import checksum
 from learnkit.state.snapshot import Snapshot
+from learnkit.state.spectral import fitting_vectors
+
+_STATISTICS = ("running_mean", "running_var")
 
 
 class EMA(Callback):
-    """Keep an exponential moving average of the trained weights and of the buffers, in fp32.
+    """Keep an exponential moving average of the trained weights and of norm layers' running statistics, in fp32.
+
+    Other buffers, such as masks, queues and codebooks, are used as they are. Spectral norm's vectors are worked out
+    for the averaged weights.
 
     On the Learner, it serves validation, prediction and export, while the model keeps the weights that training goes
     on from. Passed to one fit, it leaves the average in the model. Loading or editing the weights starts it anew.
@@ -127,7 +133,7 @@ class EMA(Callback):
         self._params = {name: p for name, p in params if p.requires_grad and p.layout == torch.strided}
         saved = run.model.state_dict().keys()
         places = _buffer_places(run.model).items()
-        self._buffers = {name: (table, key) for name, (table, key) in places if name in saved and _smooth(table[key])}
+        self._buffers = {name: (table, key) for name, (table, key) in places if name in saved and key in _STATISTICS}
         now = self._params | {name: table[key] for name, (table, key) in self._buffers.items()}
         old = {name: value for name, value in self.average.items() if name in now and value.shape == now[name].shape}
         self.average = {
@@ -137,12 +143,13 @@ class EMA(Callback):
         self._follows = self._checksums(run.model)
 
     def _usable(self, model: nn.Module) -> dict[str, Tensor]:
-        """The average. A buffer that holds infinities, such as a mask, has none and stays as it is."""
-        values = dict(self.average)
-        for name, buffer in model.named_buffers():
-            if (average := values.pop(name, None)) is not None and average.shape == buffer.shape:
-                values[name] = average.to(buffer).where(average.to(buffer).isfinite(), buffer)
-        return values
+        """The average, and the state that goes with it."""
+        statistics = {name: t for name, t in model.named_buffers() if name.rpartition(".")[2] in _STATISTICS}
+        own: dict[str, Tensor] = dict(model.named_parameters()) | statistics
+        values = {name: value for name, value in self.average.items() if name in own and value.shape == own[name].shape}
+        values |= {name: values[name].to(t, copy=True) for name, t in statistics.items() if name in values}
+        vectors = fitting_vectors(model, {own[name]: value for name, value in values.items()})
+        return values | {name: vectors[t] for name, t in model.named_buffers() if t in vectors}
 
     def _checksums(self, model: nn.Module) -> dict[str, int]:
         exact = ((name, masters.exact_values(p)) for name, p in model.named_parameters() if name in self.average)
@@ -165,7 +172,3 @@ def _buffer_places(model: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
         for prefix, module in model.named_modules()
         for key, _ in module.named_buffers(recurse=False)
     }
-
-
-def _smooth(buffer: Tensor) -> bool:
-    return buffer.is_floating_point() and buffer.layout == torch.strided

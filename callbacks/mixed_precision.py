@@ -27,6 +27,7 @@ class MixedPrecision(Callback):
     """
 
     half_settings: HalfSettings
+    training_only = True
 
     def __init__(
         self,

@@ -112,6 +112,9 @@ class Recorder(Callback):
             **self._scores.values,
             "time": seconds,
         }
+        if self._scores.values and list(values) != self._names:  # A metric has turned out to give several columns.
+            run.names[:] = [*values, *(name for name in run.names if name not in self._names)]
+            self._names = list(values)
         run.record.update({name: values.get(name, math.nan) for name in self._names})
         self.history.append(run.record)
         self.epoch_ends.append(len(self._losses))

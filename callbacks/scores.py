@@ -15,6 +15,8 @@ from learnkit.metrics import Scorer
 class Scores(Callback):
     """After the pass, `values` holds `valid_loss` and each metric, exact however the items were batched."""
 
+    training_only = True
+
     def __init__(self, metrics: Any) -> None:
         self.metrics = metrics
         self.values: dict[str, float] = {}
@@ -39,7 +41,8 @@ class Scores(Callback):
     def after_validate(self, run: Run) -> None:
         self._read(run)
         total, count = map(sum, zip(*run.world.gather((self._total, self._count)), strict=True))
-        self.values = {"valid_loss": total / count if count else math.nan, **self._scorer.result(run.world.gather)}
+        metrics = self._scorer.result(run.world.gather, run.dls.vocab or ())
+        self.values = {"valid_loss": total / count if count else math.nan, **metrics}
 
     def _read(self, run: Run) -> None:
         """Many batches at a time, since a read makes the host wait for the device."""

@@ -4,7 +4,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from learnkit._utils.notices import say
 from learnkit.engine.events import Callback, Run
@@ -41,6 +41,7 @@ class TrackerCallback(Callback):
         self.monitor, self.min_delta, self.reset_on_fit = monitor, min_delta, reset_on_fit
         self.best: float | None = None
         self.wait = 0  # Epochs since the last gain.
+        self._watching = False  # A subclass that needs no score does not call `before_train`.
 
     def judge(self, run: Run, improved: bool) -> None: ...
 
@@ -55,10 +56,10 @@ class TrackerCallback(Callback):
     def before_train(self, run: Run) -> None:
         if run.trial:
             return
-        name = type(self).__name__
-        if self.monitor not in run.names:
-            hint = " There is no validation data." if run.dls.valid is None else ""
-            raise ValueError(f"{name} monitors {self.monitor!r}, but the scores are {', '.join(run.names)}.{hint}")
+        name, self._watching = type(self).__name__, True
+        # The columns of a metric that gives several are known only once it has run.
+        if not any(self.monitor == score or self.monitor.startswith(f"{score}_") for score in run.names):
+            self._refuse(run)
         if self._guessed:
             self._guessed = False
             say(f"{name}: taking a higher {self.monitor} as better. If lower is, pass comp=operator.lt.")
@@ -66,11 +67,18 @@ class TrackerCallback(Callback):
     def after_epoch(self, run: Run) -> None:
         if run.trial:
             return
+        if self._watching and self.monitor not in (*run.names, *run.record):
+            self._refuse(run)
         value = float(run.record.get(self.monitor, math.nan))
         margin = self.min_delta if self.comp(0.0, 1.0) else -self.min_delta
         improved = not math.isnan(value) and (self.best is None or bool(self.comp(value + margin, self.best)))
         self.best, self.wait = (value, 0) if improved else (self.best, self.wait + 1)
         self.judge(run, improved)
+
+    def _refuse(self, run: Run) -> NoReturn:
+        hint = " There is no validation data." if run.dls.valid is None else ""
+        scores = ", ".join(run.names)
+        raise ValueError(f"{type(self).__name__} monitors {self.monitor!r}, but the scores are {scores}.{hint}")
 
     def state_dict(self) -> dict[str, Any]:
         return {"monitor": self.monitor, "best": self.best, "wait": self.wait}

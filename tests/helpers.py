@@ -58,5 +58,7 @@ def assert_same_bits(a, b):
 
 
 def relative(found, truth):
-    found, truth = (torch.view_as_real(t) if t.is_complex() else t for t in (found.cpu(), truth.cpu()))
-    return float((found.double() - truth.double()).norm() / truth.double().norm())
+    found, truth = (
+        torch.view_as_real(t) if t.is_complex() else t for t in (found.detach().cpu(), truth.detach().cpu())
+    )
+    return ((found.double() - truth.double()).norm() / truth.double().norm()).item()

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.data import DataLoader
 
@@ -108,6 +110,11 @@ def recheck_when_compiled(module: torch.nn.Module) -> None:
             table[name] = p
 
 
+def replace_children(module: torch.nn.Module, others: dict[torch.nn.Module, torch.nn.Module]) -> None:
+    """Give a shallow copy of a module a table of children of its own, with each replaced by its entry in `others`."""
+    vars(module)["_modules"] = {name: None if old is None else others[old] for name, old in module._modules.items()}
+
+
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     """The live table of a module's own buffers."""
     return module._buffers
@@ -132,17 +139,25 @@ def add_state_dict_hooks(
     base._register_load_state_dict_pre_hook(module, before_load, with_module=True)
 
 
-def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
-    """As a layer has whose weight `spectral_norm`, `weight_norm` or `prune` computes anew for each pass."""
-    return bool(module._forward_pre_hooks)
-
-
 def module_hooks(modules: Iterable[torch.nn.Module]) -> list[Callable[..., Any]]:
     """The forward and backward hooks that run for these modules, the global ones included."""
     kinds = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
     tables = [vars(torch.nn.modules.module)[f"_global_{kind}"] for kind in kinds]
     tables += [vars(module).get(f"_{kind}") for module in modules for kind in kinds]
     return [hook for table in tables if table for hook in table.values()]
+
+
+def spectral_norms(model: torch.nn.Module) -> Iterator[tuple[Any, int, Any, Any]]:
+    """The weight, its output axis, `u` and `v` of each spectral norm that acts on a parameter, from either API."""
+    for module in all_modules(model):
+        for hook in vars(module).get("_forward_pre_hooks", {}).values():
+            if isinstance(hook, SpectralNorm):
+                weight, u, v = (getattr(module, f"{hook.name}_{part}") for part in ("orig", "u", "v"))
+                yield weight, hook.dim, u, v
+        if isinstance(module, parametrize.ParametrizationList):
+            norm = module[0]
+            if isinstance(norm, parametrizations._SpectralNorm) and hasattr(norm, "_u"):
+                yield module.original, norm.dim, norm._u, norm._v
 
 
 def has_compiled_part(modules: Iterable[torch.nn.Module]) -> bool:
@@ -160,7 +175,7 @@ def is_eager(inputs: list[torch.Tensor], device_type: str) -> bool:
         return False
     if torch._C._len_torch_dispatch_stack() or torch.fx._symbolic_trace.is_fx_symbolic_tracing():
         return False
-    if device_type == "meta" or any(t.is_meta or type(t) not in (torch.Tensor, torch.nn.Parameter) for t in inputs):
+    if any(t.is_meta or type(t) not in (torch.Tensor, torch.nn.Parameter) for t in inputs):
         return False
     return device_type != "cuda" or not torch.cuda.is_current_stream_capturing()
 

@@ -206,6 +206,10 @@ class Callback:
 
 _METHODS = tuple(name for name, member in vars(Callback).items() if inspect.isfunction(member))
 EVENTS = _METHODS[: _METHODS.index("after_fit") + 1]
+INFERENCE_EVENTS = (
+    *("around_run", "around_inference", "around_phase", "before_validate", "before_batch", "around_batch"),
+    *("around_forward", "after_pred", "after_loss", "after_batch", "batch_done", "after_validate"),
+)
 
 
 Callbacks = Callback | type[Callback] | Iterable[Callback | type[Callback]] | None

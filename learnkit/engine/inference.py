@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 class EachBatch(Callback):
     """Calls `f(run)` with each batch that has been predicted."""
 
+    training_only = True
+
     def __init__(self, f: Callable[[Run], None]) -> None:
         self.f = f
 

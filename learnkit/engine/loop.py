@@ -21,7 +21,8 @@ from learnkit._utils.signals import at_safe_points, safe_point
 from learnkit._utils.tree import cast_floats
 from learnkit.data import Loader
 from learnkit.data.batches import inputs_and_targets
-from learnkit.engine.events import Callback, ReadBatches, Run, half_settings, hooks
+from learnkit.engine.eval_view import eval_view, has_eval_view
+from learnkit.engine.events import INFERENCE_EVENTS, Callback, ReadBatches, Run, half_settings, hook_table, hooks
 from learnkit.engine.objective import Objective
 from learnkit.engine.optim import align_state
 from learnkit.engine.step import Step, StepFunction, default_step
@@ -71,17 +72,31 @@ class Loop:
     def infer(self, dl: Loader, read: ReadBatches | None = None) -> None:
         """One pass without training, over the batches of `dl` or of `read()`. The modules keep their modes.
 
-        Threads share a model that can predict as it is. One that must be changed for the pass has it to itself.
+        Threads share the model, unless it must be changed for the pass.
         """
         run, lock = self.run, lock_of(self.run.model)
         with lock.reading(), self._freed_if_out_of_memory(), ExitStack() as stack:
-            if any(module.training for module in self.modules) or hooks(run.cbs, "around_inference"):
+            in_train_mode = any(module.training for module in self.modules)
+            if in_train_mode and self._can_use_a_view():
+                stack.callback(self._use, self.modules)
+                self._use(stack.enter_context(eval_view(self.modules)))
+            elif in_train_mode or hooks(run.cbs, "around_inference"):
                 stack.enter_context(lock.writing())
             stack.enter_context(at_safe_points())
             stack.enter_context(self._started(read))
             stack.enter_context(in_mode(run.model, False, self.modules))
             with suppress(CancelEpochException, CancelFitException):
                 self._within("around_run", lambda: self._phase(dl, training=False))
+
+    def _use(self, modules: list[nn.Module]) -> None:
+        self.modules, self.run.model, self.net = modules, modules[0], modules[0]
+
+    def _can_use_a_view(self) -> bool:
+        """A callback that takes part in predictions may reach the model by a reference of its own."""
+        table = hook_table(self.run.cbs)
+        bystanders = all(cb.training_only for event in INFERENCE_EVENTS for cb, _ in table[event])
+        is_plain = self.net is self.run.model and half_settings(self.guests) is None
+        return bystanders and is_plain and has_eval_view(self.modules)
 
     @contextmanager
     def _freed_if_out_of_memory(self) -> Iterator[None]:

@@ -18,6 +18,7 @@ LIMIT_MB = 256
 
 Batch = tuple[Any, Any]
 Function = Callable[[Any, Any], Any]
+Score = float | dict[Any, Any]
 
 # Each validation pass has a scorer of its own, and Python forgets a shown warning whenever its filters change.
 _warned: WeakSet[Function] = WeakSet()
@@ -31,7 +32,7 @@ class KeptBatches:
         self.batches: list[Batch] = []
         self.layout: Any = None
         self.size = 0
-        self.chunks: list[tuple[int, dict[str, float], str]] = []  # Rows, scores, and why the chunk ended.
+        self.chunks: list[tuple[int, dict[str, Score], str]] = []  # Rows, scores, and why the chunk ended.
 
     def update(self, pred: Any, y: Any) -> None:
         self._keep(map_tensors(lambda t: t.detach().to("cpu", copy=True), (pred, y)))
@@ -53,7 +54,7 @@ class KeptBatches:
     def state(self) -> Any:
         return self.batches, self.chunks
 
-    def scores(self, states: list[Any]) -> dict[str, float]:
+    def scores(self, states: list[Any]) -> Mapping[str, Score]:
         merged = KeptBatches(self.functions)
         for batches, chunks in states:
             merged.chunks += chunks
@@ -64,8 +65,7 @@ class KeptBatches:
         if len(chunks) < 2:
             return chunks[0][1] if chunks else dict.fromkeys(self.functions, math.nan)
         self._warn(why=chunks[0][2])
-        total = sum(rows for rows, _, _ in chunks)
-        return {name: sum(rows * scores[name] for rows, scores, _ in chunks) / total for name in self.functions}
+        return {name: _mean([(rows, scores[name]) for rows, scores, _ in chunks]) for name in self.functions}
 
     def _flush(self, why: str) -> None:
         if self.batches:
@@ -74,7 +74,7 @@ class KeptBatches:
 
     def _score(self, batches: list[Batch], why: str) -> None:
         rows = sum(count_rows((y, pred)) for pred, y in batches)
-        scores = {name: as_number(name, _call(f, batches)) for name, f in self.functions.items()}
+        scores = {name: as_numbers(name, _call(f, batches)) for name, f in self.functions.items()}
         self.chunks.append((rows, scores, why))
 
     def _warn(self, why: str) -> None:
@@ -87,13 +87,27 @@ class KeptBatches:
             warnings.warn_explicit(message, UserWarning, "learnkit", 0)
 
 
-def as_number(name: str, value: Any) -> float:
-    """A metric's result as a float."""
+def as_numbers(name: str, value: Any) -> Score:
+    """A metric's result as a float; or as several, by their keys or positions."""
     try:
-        return float(value.item() if hasattr(value, "item") else value)
+        if isinstance(value, Mapping):
+            return {key: float(part) for key, part in value.items()}
+        values = torch.as_tensor(value, dtype=torch.float64, device="cpu").squeeze()
+        return dict(enumerate(values.tolist())) if values.ndim == 1 else float(values)
     except (TypeError, ValueError, RuntimeError) as error:
         found = f"values of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
-        raise TypeError(f"The metric {name} must return one number, but returned {found}.") from error
+        raise TypeError(
+            f"The metric {name} must return one number, one for each class or a dict of them, but returned {found}."
+        ) from error
+
+
+def _mean(chunks: list[tuple[int, Score]]) -> Score:
+    """Of scores, each with its number of rows."""
+    if isinstance(chunks[0][1], dict):
+        several = [(rows, score) for rows, score in chunks if isinstance(score, dict)]
+        keys = dict.fromkeys(key for _, score in several for key in score)
+        return {key: _mean([(rows, score[key]) for rows, score in several if key in score]) for key in keys}
+    return sum(rows * score for rows, score in chunks if not isinstance(score, dict)) / sum(rows for rows, _ in chunks)
 
 
 def _call(f: Function, batches: list[Batch]) -> Any:

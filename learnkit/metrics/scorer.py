@@ -5,7 +5,7 @@ import dataclasses
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import chain, count
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from learnkit._utils.shapes import differ_in_unit_axes
 from learnkit._utils.tree import map_tensors
-from learnkit.metrics.kept_batches import KeptBatches, as_number
+from learnkit.metrics.kept_batches import KeptBatches, Score, as_numbers
 from learnkit.metrics.tally import Metric, Tally, main_output
 
 RESERVED = ("epoch", "train_loss", "valid_loss", "time")
@@ -54,14 +54,24 @@ class Scorer:
             part.update(pred, y)
 
     @torch.no_grad()
-    def result(self, gather: Callable[[Any], list[Any]] | None = None) -> dict[str, float]:
-        """Each metric's value, or NaN if nothing was counted. `gather(obj)` lists every rank's `obj`."""
+    def result(self, gather: Callable[[Any], list[Any]] | None = None, vocab: Sequence[Any] = ()) -> dict[str, float]:
+        """Each metric's value, or NaN if nothing was counted. `gather(obj)` lists every rank's `obj`.
+
+        A metric with several values gives `name_key` for each, where a position in `vocab` stands for that class.
+        """
         own = [part.state() for part in self._parts]
         ranks = [own] if gather is None else gather(own)
-        scores: dict[str, float] = {}
+        scores: dict[str, Score] = {}
         for part, states in zip(self._parts, zip(*ranks, strict=True), strict=True):
             scores |= part.scores([state for state in states if state is not None])
-        return {name: scores[name] for name in self.names}
+        return {column: value for name in self.names for column, value in _columns(name, scores[name], vocab).items()}
+
+
+def _columns(name: str, score: Score, vocab: Sequence[Any]) -> dict[str, float]:
+    if not isinstance(score, dict):
+        return {name: score}
+    keys = vocab if list(score) == list(range(len(vocab))) else list(score)
+    return {f"{name}_{key}": value for key, value in zip(keys, score.values(), strict=True)}
 
 
 class _Tallied:
@@ -104,11 +114,11 @@ class _TorchMetric:
     def state(self) -> Any:
         return map_tensors(Tensor.cpu, [member.metric_state for member in self.members]) if self.device else None
 
-    def scores(self, states: list[Any]) -> dict[str, float]:
+    def scores(self, states: list[Any]) -> dict[str, Score]:
         if not states:
             return {self.name: math.nan}
         if len(states) == 1 and self.device:
-            return {self.name: as_number(self.name, self.metric.compute())}
+            return {self.name: as_numbers(self.name, self.metric.compute())}
         merged = copy.deepcopy(self.metric).cpu()
         members = [member for member in merged.modules() if hasattr(member, "metric_state")]
         for member, ranks in zip(members, zip(*states, strict=True), strict=True):
@@ -118,7 +128,7 @@ class _TorchMetric:
                 values = [rank[key] for rank in ranks]
                 joined = torch.stack(values) if isinstance(values[0], Tensor) else list(chain(*values))
                 setattr(member, key, reduction(joined) if reduction and len(joined) else joined)
-        return {self.name: as_number(self.name, merged.compute())}
+        return {self.name: as_numbers(self.name, merged.compute())}
 
 
 def _listed(metrics: Any) -> Iterator[tuple[str | None, Any]]:

@@ -137,7 +137,7 @@ class HalfForward(WeakMethod):
         own = self.record
         if own.is_root and not torch.compiler.is_compiling() and not own.lock.is_held() and not own.in_a_fit:
             return HalfForward.call_by_hand(self.module, args, kwargs)
-        if own.form >= Form.REFERENCE or own.device_type == "meta":
+        if own.form >= Form.REFERENCE:
             return self._call_module(args, kwargs)
         if "" in own.pins:
             args, kwargs = cast_floats((args, kwargs), torch.float32)
@@ -191,7 +191,9 @@ class HalfForward(WeakMethod):
 
     def _usable(self, t: Tensor) -> Tensor:
         """Autocast narrows fp32 where an op needs it, but leaves float64 alone and trips over the other half."""
-        return t.float() if t.dtype != self.record.dtype and t.is_floating_point() else t
+        if t.dtype == self.record.dtype or not t.is_floating_point():
+            return t
+        return t.to(self.record.dtype) if t.is_meta else t.float()  # There is no autocast on "meta".
 
     def __getstate__(self) -> dict[str, Any]:
         """`deepcopy` drops a parameter's attributes, and so its master. They travel here."""

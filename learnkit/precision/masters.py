@@ -4,6 +4,7 @@ The `Parameter` object never changes, only its `.data`. What is kept aside is an
 follows a tied weight, and it is made of plain types, so `torch.load(weights_only=True)` accepts a saved weight.
 """
 
+import weakref
 from typing import TypedDict
 
 import torch
@@ -14,6 +15,7 @@ from learnkit._utils.tree import HALVES
 
 MASTER = "_learnkit_master"
 ARRIVED_AS = "_learnkit_arrived_as"  # On an fp32 parameter that was widened from this half dtype.
+_LENT = "_learnkit_lent"  # On a master's storage.
 
 _FEW = 1 / 8  # Below this share of a weight, a list of values and their places is smaller than all its values.
 
@@ -68,7 +70,17 @@ def lend(p: Tensor) -> Tensor:
     values = exact_values(p)
     if (master := _master(p)) is not None and master["index"] is None:
         vars(p)[MASTER] = master | {"copy_when_lent": p.data.to(values.device, copy=True)}
-    return values.detach()
+    lent = values.detach()
+    if values.layout == torch.strided and _lent(values) is None:
+        vars(values.untyped_storage())[_LENT] = weakref.ref(lent)
+    return lent
+
+
+def _lent(values: Tensor) -> Tensor | None:
+    """The tensor that `lend` gave out for these values, if it is still in use. Only its version shows edits."""
+    reference = vars(values.untyped_storage()).get(_LENT) if values.layout == torch.strided else None
+    lent = reference and reference()
+    return lent if lent is not None and lent.is_set_to(values) else None
 
 
 def is_stale(p: Tensor) -> bool:
@@ -105,7 +117,7 @@ def narrow(p: Tensor, dtype: torch.dtype) -> None:
         copy, parked = exact.to(p.device, dtype), _parked(exact)
         p.data = copy
         vars(p).pop(ARRIVED_AS, None)
-        set_master(p, parked)
+        set_master(p, parked if (lent := _lent(parked)) is None else lent.detach())
 
 
 def assign(p: Tensor, values: Tensor) -> None:

@@ -183,7 +183,7 @@ class HalfPolicy(Policy):
         self._input_range = input_range.measure(batch[0], self.device) if self.settings.audit else []
         is_retry = scaler.lowered or self._audited_at == seen
         if self.settings.audit and not is_retry and (is_due(seen) or scaler.doubted or not scaler.calibrated):
-            found, self._audited_at = self.auditor.before_training(job, batch), seen
+            found, self._audited_at = self.auditor.agree(audit(job, batch)), seen
             self._cover([float(end) for end in self._input_range], found)
             if found.scale is not None and self.settings.finds_scale:
                 scaler.calibrate(found.scale)

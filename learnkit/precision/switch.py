@@ -36,7 +36,7 @@ from learnkit.precision.record import (
     refresh_half_copies,
     weights_of,
 )
-from learnkit.state.modules import device_of
+from learnkit.state.modules import device_of, own_attributes
 
 NORMS = (
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
@@ -172,7 +172,9 @@ def install(model: nn.Module, widen_pinned: bool = True) -> None:
         own = record(module)
         own.dtype, own.form, own.in_scope, own.owner = root.dtype, root.form, root.in_scope, root.owner
         own.lock, own.is_root = root.lock, root.is_root and module is model
-        own.device_type, forward = device_type, vars(module).get(_FORWARD) or _adopt(module)
+        if device_type != "meta":  # A copy on "meta" is called with other weights, through `functional_call`.
+            own.device_type = device_type
+        forward = vars(module).get(_FORWARD) or _adopt(module)
         for p in weights_of(module):
             if p in half and not _holds_master(p, root.form):
                 masters.narrow(p, root.dtype)
@@ -210,6 +212,22 @@ def _adopt(module: nn.Module) -> HalfForward:
     if hasattr(type(module), "save_pretrained"):
         vars(module)["save_pretrained"] = _SavePretrained(module)
     return forward
+
+
+def users_attributes(module: nn.Module) -> list[Any]:
+    """The values of a module's plain attributes, without what learnkit keeps there."""
+    values = [value for key, value in own_attributes(module).items() if key != RECORD]
+    found = [value for value in values if not isinstance(value, WeakMethod)]
+    return [*found, getattr(vars(module).get(_FORWARD), "replaced", None)]
+
+
+def rebind_forward(copy: nn.Module) -> None:
+    """Have a shallow copy of a module run its own `forward`, and not the original's."""
+    if (original := vars(copy).get(_FORWARD)) is not None:
+        own = vars(copy)[_FORWARD] = HalfForward(copy)
+        own.replaced = original.replaced
+        if vars(copy).get("forward") is original:
+            vars(copy)["forward"] = own
 
 
 class _SavePretrained(WeakMethod):

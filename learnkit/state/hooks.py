@@ -6,8 +6,8 @@ The hooks must run all the same: one may change an output, or keep it for a late
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from functools import lru_cache, partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,8 @@ def hooks_undone(modules: Iterable[nn.Module], keep: Callable[[Any], Undo | None
                 continue
             seen.add(id(value))
             if isinstance(value, FunctionType):
-                queue += [(named, steps + 1) for named in _variables(value, stack)]
+                _bind_again_later(value, stack)
+                queue += [(named, steps + 1) for named in named_values(value)]
             elif isinstance(value, np.ndarray):
                 if value.size <= LARGEST and value.flags.writeable:
                     stack.callback(np.copyto, value, value.copy())
@@ -64,18 +65,28 @@ def _parts(value: Any, steps: int) -> list[tuple[Any, int]]:
     return [(attributes, 1), (vars(type(value)).get("__call__"), 0)]
 
 
-def _variables(function: FunctionType, stack: ExitStack) -> list[Any]:
-    """The values of a function's defaults, closure and globals. `stack` will bind the variables to them again."""
+def named_values(function: FunctionType) -> list[Any]:
+    """The values of a function's defaults, its closure and the globals that it names."""
     values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return [*values, *(value for _, value in _cells(function)), *_globals(function).values()]
+
+
+def _bind_again_later(function: FunctionType, stack: ExitStack) -> None:
+    stack.callback(function.__globals__.update, _globals(function))
+    for cell, value in _cells(function):
+        stack.callback(setattr, cell, "cell_contents", value)
+
+
+def _cells(function: FunctionType) -> Iterator[tuple[CellType, Any]]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It is not bound yet.
-            values.append(cell.cell_contents)
-            stack.callback(setattr, cell, "cell_contents", values[-1])
-    for name in _names(function.__code__) & function.__globals__.keys():
-        values.append(function.__globals__[name])
-        stack.callback(function.__globals__.__setitem__, name, values[-1])
-    return values
+            yield cell, cell.cell_contents
 
 
+def _globals(function: FunctionType) -> dict[str, Any]:
+    return {name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__}
+
+
+@lru_cache(maxsize=4096)
 def _names(code: CodeType) -> set[str]:
     return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))

@@ -26,7 +26,9 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
 
 def state_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """The float buffers and attributes that a module's own code may write to. torch's layers keep theirs in fp32."""
-    found = {} if is_stock(module) else dict(module.named_buffers(recurse=False)) | vars(module)
+    if is_stock(module) or isinstance(module, (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)):
+        return {}
+    found = dict(module.named_buffers(recurse=False)) | vars(module)
     plain = {key: t for key, t in found.items() if type(t) is torch.Tensor and t.is_floating_point()}
     return {key: t for key, t in plain.items() if t.layout == torch.strided and not t.is_nested and t.numel()}
 

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from learnkit import DataLoaders, Learner, accuracy
@@ -204,3 +205,32 @@ def test_code_that_holds_on_to_the_weights_sees_the_average(precision, kind, dev
     other.model.load_state_dict(predicting_state(learn))
     torch.testing.assert_close(learn.get_preds()[0], other.get_preds()[0], atol=2e-3, rtol=0)
     assert not torch.allclose(learn.remove_cb(EMA).get_preds()[0], other.get_preds()[0], atol=1e-2)
+
+
+@pytest.mark.parametrize("spectral_norm", [nn.utils.parametrizations.spectral_norm, nn.utils.spectral_norm])
+@pytest.mark.parametrize("for_one_fit", [False, True])
+def test_spectral_norm_divides_the_averaged_weight_by_its_own_largest_singular_value(
+    precision, spectral_norm, for_one_fit, device
+):
+    def flip(run):  # u and v may both change sign, and their average then shrinks to nothing.
+        for vector in run.model[0].buffers():
+            vector.neg_()
+
+    ema, data = EMA(), batches(*blobs())
+    model = nn.Sequential(spectral_norm(nn.Linear(8, 3, bias=False)))
+    learn = switch(Learner(DataLoaders(data, data), model, cbs=[] if for_one_fit else ema, device=device), precision)
+    learn.fit(8, 0.1, cbs=[at(after_batch=flip), *[ema] * for_one_fit])
+    (weight,), (x, y) = [t.cpu() for t in ema.average.values()], blobs()
+    truth = nn.functional.cross_entropy(x @ weight.T / torch.linalg.matrix_norm(weight, 2), y).item()
+    assert learn.validate()["valid_loss"] == pytest.approx(truth, rel=0.002)
+    assert learn.recorder.history[-1]["valid_loss"] == pytest.approx(truth, rel=0.002)
+
+
+def test_a_mask_that_changes_in_mid_fit_is_not_averaged(precision):
+    def prune_more(run):
+        run.model[1].weight_mask[:, run.step] = 0
+
+    learn = learner(cbs=EMA(0.9))
+    prune.identity(learn.model[1], "weight")
+    switch(learn, precision).fit(1, cbs=at(after_step=prune_more))
+    assert predicting_state(learn)["1.weight_mask"][0].tolist() == [1] + [0] * 5 + [1] * 10

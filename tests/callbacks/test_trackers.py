@@ -172,3 +172,16 @@ def test_fine_tune_keeps_the_first_stages_best_if_the_second_is_worse(precision)
     )
     learn.fine_tune(2, 0.05, cbs=[cb, spoil])
     assert learn.validate()["valid_loss"] == learn.load("model").validate()["valid_loss"] == scores[0] < min(scores[1:])
+
+
+def test_a_metric_with_a_value_for_each_class_has_columns_that_can_be_monitored():
+    def share(pred, y):
+        return pred.argmax(1).bincount(minlength=3) / len(y)
+
+    learn = learner(metrics=[share, accuracy])
+    learn.fit(2, cbs=EarlyStoppingCallback("share_b", comp=operator.gt))
+    record = learn.recorder.history[-1]
+    assert list(record)[3:] == ["share_a", "share_b", "share_c", "accuracy", "time"]
+    assert learn.validate()["share_b"] == record["share_b"] == share(*learn.get_preds())[1]
+    with pytest.raises(ValueError, match=r"monitors 'share', but the scores are .* share_a, share_b"):
+        learn.fit(2, cbs=EarlyStoppingCallback("share", comp=operator.gt))

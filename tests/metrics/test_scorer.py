@@ -180,12 +180,26 @@ def test_names():
     )
 
 
+def test_a_metric_with_several_values_gives_a_column_for_each():
+    pred, y = torch.randn(N, 3), torch.randint(3, (N,))
+    metrics = {
+        "recall": tm.Recall("multiclass", num_classes=3, average=None),
+        "f1": lambda pred, y: sk.f1_score(y, pred.argmax(1), average=None),
+        "logit": lambda pred, y: {"low": pred.min(), "high": pred.max()},
+    }
+    truth = [*sk.recall_score(y, pred.argmax(1), average=None), *metrics["f1"](pred, y), pred.min(), pred.max()]
+    names = ["recall_a", "recall_b", "recall_c", "f1_a", "f1_b", "f1_c", "logit_low", "logit_high"]
+    scorer = fed(metrics, batches(pred, y))
+    assert scorer.result(vocab="abc") == pytest.approx(dict(zip(names, map(float, truth), strict=True)))
+    assert list(scorer.result())[:3] == ["recall_0", "recall_1", "recall_2"]
+
+
 def test_mistakes_are_named():
     with pytest.raises(TypeError, match="'accuracy' is not a metric"):
         Scorer(["accuracy"])
     pred, y = torch.randn(4, 3), torch.ones(4).long()
-    for metric in (lambda pred, y: pred.sum(0), tm.Recall("multiclass", num_classes=3, average=None)):
-        with pytest.raises(TypeError, match=r"mine must return one number, but returned values of shape \(3,\)"):
+    for metric in (lambda pred, y: pred[:3], tm.ConfusionMatrix("multiclass", num_classes=3)):
+        with pytest.raises(TypeError, match=r"mine must return one number, .* values of shape \(3, 3\)"):
             fed({"mine": metric}, [(pred, y)]).result()
     with pytest.raises(ValueError, match="the same classes"):
         fed(F1Score(), [(pred, y), (pred[:, :2], y)])

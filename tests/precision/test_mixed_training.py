@@ -50,7 +50,7 @@ def test_a_bad_batch_changes_nothing_and_many_are_an_error():
 def test_the_audit_works_without_a_learner():
     model, x = CASES["rms norm of x300"].model(), torch.randn(16, 16)
     expected = model(x).detach()
+    assert relative(copy.deepcopy(model).half()(x.half()), expected) > 0.5
     mixed = MixedTraining(model, torch.optim.SGD(model.parameters()))
-    assert relative(model(x).detach(), expected) > 0.5
     assert list(mixed.audit(x, x, F.mse_loss)) == ["2"]
     assert relative(model(x).detach(), expected) < 2e-3

@@ -1,5 +1,7 @@
 """Each private torch API still does what learnkit relies on."""
 
+import copy
+
 import pytest
 import torch
 from torch import DispatchKey, nn
@@ -179,8 +181,54 @@ def test_compiled_code_notices_an_unfrozen_weight():
 
 
 def test_forward_pre_hooks_are_noticed():
-    assert private.has_forward_pre_hooks(nn.utils.spectral_norm(nn.Linear(2, 2)))
-    assert not private.has_forward_pre_hooks(nn.Linear(2, 2))
+    layer, hooks = nn.Linear(2, 2), [lambda *args: None for _ in range(5)]
+    assert private.module_hooks([layer]) == []
+    for kind, hook in zip(("forward_pre", "forward", "full_backward_pre", "full_backward"), hooks, strict=False):
+        getattr(layer, f"register_{kind}_hook")(hook)
+    with nn.modules.module.register_module_forward_hook(hooks[4]):
+        assert set(private.module_hooks([layer])) == set(hooks)
+
+
+def test_spectral_norms():
+    old, new = (
+        nn.utils.spectral_norm(nn.Linear(2, 3)),
+        nn.utils.parametrizations.spectral_norm(nn.ConvTranspose1d(4, 5, 2)),
+    )
+    found = [(w.shape, dim, len(u), len(v)) for w, dim, u, v in private.spectral_norms(nn.Sequential(old, new))]
+    assert found == [((3, 2), 0, 3, 2), ((4, 5, 2), 1, 5, 8)]
+
+
+def test_replace_children():
+    model, other = nn.Sequential(nn.ReLU()), nn.Tanh()
+    shallow = copy.copy(model)
+    private.replace_children(shallow, {model[0]: other})
+    assert (list(shallow), type(model[0])) == ([other], nn.ReLU)
+
+
+def test_has_compiled_part():
+    plain, in_place = nn.Linear(2, 2), nn.Linear(2, 2)
+    in_place.compile()
+    found = [private.has_compiled_part([module]) for module in (plain, in_place, torch.compile(plain))]
+    assert found == [False, True, True]
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+def test_is_eager():
+    seen, x = [], torch.ones(2, requires_grad=True)
+
+    def f(t):
+        seen.append((private.is_eager([t], "cpu"), private.in_func_transform()))
+        return t * 2
+
+    f(x)
+    torch.func.vmap(f)(x)
+    torch.jit.trace(f, x, check_trace=False)
+    f(x.to("meta"))
+    with private.watching_results(lambda *args: None):
+        f(x)
+    x.register_hook(f)
+    x.sum().backward()
+    assert seen == [(True, False), (False, True), *[(False, False)] * 4]
 
 
 def test_a_view_knows_its_base():

@@ -2,22 +2,18 @@
 
 from collections import ChainMap
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from learnkit._utils.cancel import Signal
 from learnkit._utils.collectives import ProcessError
-from learnkit._utils.torch_private import all_modules, has_forward_pre_hooks
 from learnkit.precision.audit import thresholds
 from learnkit.precision.audit.input_range import Ranges, lies_within
-from learnkit.precision.audit.search import Findings, announce, audit, largest_whole_number
-from learnkit.precision.audit.trace import Batch, Job, is_out_of_memory
+from learnkit.precision.audit.search import Findings, announce, largest_whole_number
+from learnkit.precision.audit.trace import Job, is_out_of_memory
 from learnkit.precision.pins import pins_of, set_pins
-from learnkit.precision.record import INPUT, Form, record, weights_of
-from learnkit.precision.switch import in_form
-from learnkit.state.modules import is_stock
+from learnkit.precision.record import INPUT, record
 
 Gather = Callable[[Any], list[Any]]
 """From this rank's value to every rank's."""
@@ -46,18 +42,6 @@ class Auditor:
     def __init__(self, model: nn.Module, gather: Gather | None) -> None:
         self.model, self.gather = model, gather
         self._agreed_at = -1  # `Record.pin_changes` when the ranks last compared their pins.
-
-    def before_training(self, job: Job, batch: Batch) -> Findings:
-        """A glance, which also covers the half weights that the fit will leave in the model.
-
-        torch's own layers give the same bits with either. Other code may mix a weight with fp32 tensors.
-        """
-        pinned = {}
-        if any(weights_of(m) and (not is_stock(m) or has_forward_pre_hooks(m)) for m in all_modules(self.model)):
-            with in_form(self.model, Form.RESTING):
-                pinned = audit(replace(job, loss=None, backward=False), batch).pinned
-        found = audit(job, batch)
-        return self.agree(replace(found, pinned=pinned | found.pinned))
 
     def any_rank(self, *flags: bool) -> list[bool]:
         """Whether each flag is set on any rank. The same collective finds ranks that have new pins, and shares them."""

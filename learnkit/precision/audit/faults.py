@@ -33,6 +33,8 @@ def first_fault(exact: Trace, half: Trace, dtype: torch.dtype, strict_at: int = 
     for place, (index, spot, error) in enumerate(errors):
         gradient = spot.kind == "gradient"
         allowed = (gradient_limit if gradient else limit) / (thresholds.MENDED_MARGIN if index == strict_at else 1)
+        if healed_at > 0 and not gradient:
+            allowed *= thresholds.AFTER_HEALED
         if headroom > 1 and spot in half.narrow and peak_of(exact.samples[spot]) * headroom > info.max:
             return Fault(index, [half.authors[spot]], "a result is close to overflow", certain=True)
         if place < healed_at and error < math.inf:
@@ -40,16 +42,15 @@ def first_fault(exact: Trace, half: Trace, dtype: torch.dtype, strict_at: int = 
         jump = max(thresholds.JUMP * worst, thresholds.GRADIENT_JUMP * worst_gradient)
         if error > max(allowed, jump) or error == math.inf:
             noise = max(thresholds.HEALED_NOISE * worst, thresholds.HEALED_EPS * info.eps)
-            if error < math.inf and (healed_at := _healed_at(exact, errors, place, noise)) > 0:
+            if error < math.inf and (end := _healed_at(exact, errors, place, noise)) > 0:
+                healed_at = end
                 continue
             suspects = (
                 [*_sources_of_wrong_gradient(exact, half, gradient_limit), spot.module]
                 if gradient
                 else [half.authors[spot]]
             )
-            what = {"gradient": "the gradient", "loss": "the loss", "state": "the state that it keeps"}.get(
-                spot.kind, "a result"
-            )
+            what = {"gradient": "the gradient", "loss": "the loss", "state": "its state"}.get(spot.kind, "a result")
             size = f"{error:.0%}" if error < 10 else f"{error:.2g} times its size"
             how = "is not finite" if error == math.inf else f"is off by {size}"
             return Fault(index, suspects, f"{what} {how}", certain=error == math.inf)
@@ -102,8 +103,15 @@ def _errors(exact: Trace, half: Trace, eps: float) -> Iterator[tuple[int, Spot, 
         found = half.samples.get(spot)
         if found is not None and found.shape == truth.shape:
             if latest[0] is not truth or latest[1] is not found:
-                latest = truth, found, relative_error(truth, found, floors.get(spot.kind, 0.0))
+                floor = _size_of_input(exact, spot) if spot.kind == "state" else floors.get(spot.kind, 0.0)
+                latest = truth, found, relative_error(truth, found, floor)
             yield index, spot, latest[2]
+
+
+def _size_of_input(exact: Trace, state: Spot) -> float:
+    """State such as a running mean may be zero but for rounding, so its error is set against what the module got."""
+    first = exact.samples.get(Spot("input", state.module, state.call))
+    return 0.0 if first is None else _rms(first)
 
 
 def _sources_of_wrong_gradient(exact: Trace, half: Trace, limit: float) -> list[str]:

@@ -40,6 +40,9 @@ not just hide it."""
 HEALED_NOISE, HEALED_EPS = 3, 2
 """A fault is harmless if an enclosing module's output is within this many times the worst earlier activation error, or
 this many times half's eps (one rounding is up to eps / 2). A tiny residual branch is such a case."""
+AFTER_HEALED = 5
+"""After such a fault, `ERROR_LIMIT` is this many times wider, as a trace of it can show again: a class token of 1e-6
+consists of nothing but what branches with a layer scale of 1e-6 add to it."""
 LOSS_FLOOR = 0.1
 """Added to the loss before its relative error is taken, since a loss near zero has no meaningful one."""
 GRADIENT_FLOOR_EPS = 1

@@ -134,6 +134,23 @@ def test_a_wrong_branch_passes_if_its_block_is_not_much_worse_than_its_input():
     assert list(audited(off_by(0.01), residual(0.035))) == ["1.branch"]
 
 
+def test_after_a_wrong_branch_a_larger_error_passes():
+    assert audited(residual(0.0014), off_by(0.07)) == {}
+    assert list(audited(residual(0.0014), off_by(0.15))) == ["1"]
+
+
+def test_state_that_should_be_zero_may_hold_a_little_of_the_inputs_size():
+    def pins(noise):
+        def keep(m, h):
+            m.mean = torch.tensor(noise * in_half())
+            return h
+
+        return audited(Code(keep))
+
+    assert pins(0.014) == {}
+    assert pins(0.03) == {"0": "in fp16 its state is off by 3%"}
+
+
 def test_after_an_overflow_that_the_audit_cannot_repeat_a_result_near_the_limit_is_pinned():
     def overflow_once(run):  # Stands in for an unlucky dropout mask.
         if run.training and run.seen == 1 and not learn.pins:
@@ -202,6 +219,23 @@ def test_the_last_layer_is_pinned_if_the_targets_are_near_overflow():
     assert audited(lin(1, 1, 1.0), y=around(0, 24_000)) == {"0": "fp16 cannot hold results near 24,000 well enough"}
 
 
+def test_small_targets_pin_the_last_layer_only_if_they_are_narrow():
+    assert audited(lin(1, 1, 1.0), y=around(1, 0.014)) == {}
+    assert audited(lin(1, 1, 1.0), y=around(1, 0.007)) == {"0": "fp16 cannot hold results near 1 well enough"}
+
+
+def test_an_error_of_a_few_percent_of_a_narrow_spread_is_a_fault():
+    assert list(audited(off_by(0.02 * 0.005), lin(1, 1, 1.0), y=around(1, 0.005))) == ["1"]
+    assert list(audited(off_by(0.045 * 0.005), lin(1, 1, 1.0), y=around(1, 0.005))) == ["0", "1"]
+
+
+def test_one_narrow_column_counts_in_a_table_and_not_in_an_image():
+    def pins(width):
+        return list(audited(lin(1, width, 1.0), y=torch.cat([around(1, 0.005), around(0, 1).expand(16, width - 1)], 1)))
+
+    assert (pins(48), pins(96)) == (["0"], [])
+
+
 def test_weights_with_only_two_bits_left_are_pinned():
     smallest = 2.0**-24  # fp16's least subnormal number.
     assert audited(lin(1, 1, 0b110 * smallest)) == {}
@@ -263,3 +297,15 @@ def test_audits_come_early_and_then_seldom():
 
     assert audited_batches(lambda learn: learn.fit(1), 101) == [0, 100]
     assert audited_batches(Learner.get_preds, 3001) == [0, 100, 1000, 2000]
+
+
+@pytest.mark.parametrize(
+    ("gain", "size", "is_audited"),
+    [(1, 1.5, False), (1, 3.0, True), (1, 1 / 12, False), (1, 1 / 24, True), (3000, 1.5, False), (6000, 1.5, True)],
+)
+def test_rows_of_another_size_are_audited_and_sooner_near_overflow(gain, size, is_audited):
+    rows = []
+    model = learner_on_ones(noting_fp32_rows(rows), Code(lambda m, h: h.half() * gain / gain)).to_fp16().model
+    model(torch.ones(1, 1))
+    model(torch.full((1, 1), size))
+    assert len(rows) == 1 + is_audited

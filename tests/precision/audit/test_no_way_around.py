@@ -1,0 +1,445 @@
+"""Faults that a glance at a batch's first rows would miss, and pins that the audit must not make."""
+
+import copy
+import queue
+from collections import defaultdict
+from functools import partial
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.func import functional_call, grad, jacrev, stack_module_state, vmap
+from torch.nn.utils import parametrizations
+
+from learnkit import DataLoaders, Learner, rmse
+from learnkit.precision import MixedTraining, pins_of, set_precision
+from tests.helpers import at, batches, blobs, learner, relative, switch
+from tests.precision.hard_models import Code, lin
+
+HALF = pytest.mark.parametrize("precision", ["fp16", "bf16"])
+TOLERANCE = {"fp16": 0.005, "bf16": 0.04}
+
+
+def unit_length(eps=0.0):
+    """Its sum of squares leaves fp16's range for large and for small rows, and the result stays finite."""
+    normalize = Code(lambda m, h: h / ((h * h).sum(1, keepdim=True).to(h.dtype).sqrt() + eps))
+    return nn.Sequential(nn.Linear(8, 32, bias=False), normalize, nn.Linear(32, 3))
+
+
+# Rows that are unlike the first ones.
+
+
+@pytest.mark.parametrize("odd", [slice(11, 12), slice(70, None), slice(90, 91)], ids=["first batch", "later", "one"])
+@pytest.mark.parametrize(("factor", "eps"), [(100, 0), (1e-4, 1e-7)], ids=["larger", "smaller"])
+def test_rows_of_another_size_are_right_wherever_they_come(odd, factor, eps, device):
+    (x, _), model = blobs(), unit_length(eps)
+    x[odd] *= factor
+    truth = model(x).softmax(1)
+    learn = Learner(DataLoaders.from_arrays(*blobs(), bs=16), model, device=device).to_fp16()
+    found, _ = learn.get_preds(learn.dls.test_dl(x))
+    assert (found - truth).abs().max() < 0.002
+
+
+def test_inputs_that_grow_little_by_little_are_right_too():
+    model, x = unit_length(), torch.ones(8)
+    twin, learn = copy.deepcopy(model), Learner(DataLoaders.from_arrays(*blobs()), model, device="cpu").to_fp16()
+    for size in 1.15 ** torch.arange(45):
+        assert relative(learn.predict(x * size)[2], twin(x[None] * size).softmax(1)[0]) < 0.005
+
+
+def test_a_training_batch_of_larger_rows_is_audited(device):
+    data, model = batches(*blobs()), unit_length()
+    data[3] = data[3][0] * 100, data[3][1]
+    losses = []
+    for precision in ("fp32", "fp16"):
+        learn = Learner(DataLoaders(data), copy.deepcopy(model), opt_func=torch.optim.SGD, device=device)
+        switch(learn, precision).fit(1, 0.1)
+        losses.append(learn.recorder.losses)
+    assert losses[1] == pytest.approx(losses[0], rel=0.003)
+    assert list(learn.pins) == ["1"]
+
+
+def test_a_bad_first_request_does_not_use_up_the_audit():
+    model, x = unit_length(), torch.ones(1, 8) * 200
+    truth = model(x)
+    set_precision(model, "fp16")
+    with pytest.raises(RuntimeError):
+        model(torch.ones(1, 5) * 200)
+    assert relative(model(x), truth) < 0.005
+
+
+# What `forward` keeps.
+
+
+class Codebook(nn.Module):
+    """Codes that follow the mean of their rows. `kept` says how it writes to its sums."""
+
+    def __init__(self, kept):
+        super().__init__()
+        self.kept, self.layer = kept, lin(8, 4, 1.0)
+        self.register_buffer("mask", torch.full((2,), -torch.inf))
+        if kept == "attribute":
+            self.sums = torch.zeros(2, 4)
+        else:
+            self.register_buffer("sums", torch.zeros(2, 4))
+
+    def forward(self, x):
+        h = self.layer(x)
+        total = F.one_hot((x[:, 0] > 1).long(), 2).to(h).T @ h.detach()
+        if self.kept == "data":
+            self.sums.data.mul_(0.9).add_(total, alpha=0.1)
+        else:
+            self.sums = 0.9 * self.sums.to(x.device) + 0.1 * total
+        return h / 1000
+
+
+@pytest.mark.parametrize("kept", ["buffer", "data", "attribute"])
+def test_a_sum_that_overflows_on_its_way_into_the_models_state_is_pinned(kept, device):
+    data = [(torch.rand(256, 8) * 100, torch.randint(4, (256,))) for _ in range(4)]
+    sums = []
+    for precision in ("fp32", "fp16"):
+        learn = switch(Learner(DataLoaders(data), Codebook(kept), F.cross_entropy, device=device), precision)
+        learn.fit(1)
+        sums.append(learn.model.sums)
+    assert relative(sums[1], sums[0]) < 0.005
+    assert (list(learn.pins), learn.recorder.skipped) == ([""], [])
+
+
+def test_state_that_is_finite_but_wrong_is_pinned():
+    def track(m, h):
+        m.variance = (h * h).mean(0).detach() - h.mean(0).detach() * h.mean(0).detach()
+        return h
+
+    model = nn.Sequential(nn.Linear(8, 3), Code(lambda m, h: h + 100), Code(track))
+    truth, half = (switch(learner(copy.deepcopy(model), splitter=None), p) for p in ("fp32", "fp16"))
+    truth.validate(), half.validate()
+    assert relative(half.model[2].variance, truth.model[2].variance) < 0.1
+
+
+def test_state_that_is_infinite_in_fp32_too_costs_no_pin_and_no_batch():
+    def track(m, h):
+        m.scores = h.detach().masked_fill(h < 0, -torch.inf)
+        return h
+
+    learn = learner(nn.Sequential(nn.Linear(8, 3), Code(track)), splitter=None).to_fp16()
+    learn.fit(1)
+    assert (learn.pins, learn.recorder.skipped) == ({}, [])
+
+
+# Calls by hand.
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("first", [None, 1.0, 7000.0])
+def test_a_call_by_hand_with_outputs_past_fp16s_range(mode, first, device):
+    learn = learner(nn.Sequential(lin(8, 8, 0.125), lin(8, 3, 1.0)), device=device).to_fp16()
+    with mode():
+        if first:
+            learn.model(torch.full((2, 8), first, device=device))
+        found = learn.model(input=torch.full((2, 8), 8750.0, device=device))
+    assert found.flatten().tolist() == pytest.approx([70_000] * 6, rel=1e-3)
+
+
+def test_a_call_by_hand_is_audited_under_the_users_own_autocast_but_not_with_the_audit_off():
+    model, x = unit_length(), torch.ones(2, 8) * 200
+    truth = model(x)
+    learn, unaudited = learner(copy.deepcopy(model)).to_fp16(), learner(model).to_fp16(audit=False)
+    with torch.autocast("cpu", torch.float16):
+        assert relative(learn.model(x), truth) < 0.005
+    assert relative(unaudited.model(x), truth) > 0.1
+
+
+def test_the_audit_of_a_call_by_hand_leaves_its_arguments_alone():
+    class Cache:
+        def __init__(self):
+            self.rows = []
+
+    def forward(m, x, cache, notes):
+        cache.rows.append(x)
+        notes["calls"] = notes.get("calls", 0) + 1
+        return m.net(torch.cat(cache.rows))
+
+    model, cache, notes, x = Code(forward, net=unit_length()), Cache(), {}, torch.ones(1, 8) * 200
+    truth = model.net(x)
+    set_precision(model, "fp16")
+    assert relative(model(x, cache, notes), truth) < 0.005
+    assert (len(cache.rows), notes) == (1, {"calls": 1})
+
+
+@HALF
+@pytest.mark.parametrize("spectral_norm", [parametrizations.spectral_norm, nn.utils.spectral_norm])
+def test_spectral_norm_trains_by_hand(spectral_norm, precision):
+    def train(half):
+        torch.manual_seed(0)
+        model = nn.Sequential(spectral_norm(nn.Linear(8, 16)), nn.Tanh(), nn.Linear(16, 3))
+        set_precision(model, half)
+        opt = torch.optim.SGD(model.parameters(), 0.1)
+        for x, y in batches(*blobs()):
+            F.cross_entropy(model(x), y).backward()
+            opt.step()
+            opt.zero_grad()
+        return model(x)
+
+    assert relative(train(precision), train("fp32")) < TOLERANCE[precision]
+
+
+def test_a_loop_under_mixed_training_is_audited_without_being_asked():
+    model = unit_length()
+    MixedTraining(model, torch.optim.SGD(model.parameters()))
+    model(torch.ones(2, 8) * 200)
+    assert list(pins_of(model)) == ["1"]
+
+
+# Targets of a narrow spread.
+
+
+@HALF
+@pytest.mark.parametrize(("centre", "spread"), [(1, 0.002), (7.4, 0.05)])
+def test_a_regression_on_narrow_targets_is_as_good_as_in_fp32(centre, spread, precision):
+    x = torch.randn(1500, 4)
+    y = centre + spread * (0.95 * x[:, 0] + 0.3 * torch.randn(1500))
+
+    def error(precision):
+        torch.manual_seed(1)
+        model = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 1))
+        learn = switch(Learner(DataLoaders.from_arrays(x, y), model, wd=0, metrics=rmse, device="cpu"), precision)
+        learn.fit_one_cycle(20, 0.3)
+        return learn.validate()["rmse"]
+
+    assert error(precision) < 1.05 * error("fp32") < spread
+
+
+# The fused path of torch's transformer.
+
+
+@HALF
+@pytest.mark.parametrize("norm", [None, nn.LayerNorm(16)], ids=["plain", "final norm"])
+@pytest.mark.parametrize("padding", ["right", "left"])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_padded_transformer_encoder_gives_what_it_gives_in_fp32(padding, norm, precision, device):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2, copy.deepcopy(norm))
+    if norm is not None:
+        nn.init.normal_(encoder.norm.bias)
+
+    def pooled(m, x, padded):
+        return m.encoder(x, src_key_padding_mask=padded).sum(1) / (~padded).sum(1, keepdim=True)
+
+    x, padded = torch.randn(40, 6, 16), torch.arange(6) >= torch.randint(1, 7, (40, 1))
+    dls = DataLoaders([(x, padded if padding == "right" else padded.flip(1), torch.randn(40, 16))])
+    learn = Learner(dls, Code(pooled, encoder=encoder), F.mse_loss, device=device)
+    truth = learn.get_preds(learn.dls.train)[0]
+    assert relative(switch(learn, precision).get_preds(learn.dls.train)[0], truth) < TOLERANCE[precision]
+    assert learn.pins == {}
+
+
+# torch.func.
+
+TRANSFORMS = {
+    "vmap": lambda net, x: vmap(net)(x),
+    "jacobian": lambda net, x: vmap(jacrev(net))(x).sum(2),
+    "forward mode": lambda net, x: torch.func.jvp(net, (x,), (torch.ones_like(x),))[1],
+    "hessian": lambda net, x: vmap(torch.func.hessian(net))(x).sum((2, 3)),
+}
+
+
+@HALF
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+def test_a_function_transform_inside_forward(transform, precision):
+    model = Code(lambda m, x: transform(m.net, x), net=nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3)))
+    truth, half = (switch(learner(copy.deepcopy(model), splitter=None), p) for p in ("fp32", precision))
+    for learn in (truth, half):
+        torch.manual_seed(0)
+        learn.fit(1)
+    assert half.recorder.losses == pytest.approx(truth.recorder.losses, rel=TOLERANCE[precision])
+    assert half.validate() == pytest.approx(truth.validate(), rel=TOLERANCE[precision])
+    assert half.pins == {}
+
+
+def test_a_fault_inside_vmap_is_pinned():
+    model, x = Code(lambda m, x: vmap(m.net)(x[:, None])[:, 0], net=unit_length()), torch.ones(2, 8) * 200
+    truth = model(x)
+    assert relative(learner(model, splitter=None).to_fp16().model(x), truth) < 0.005
+
+
+@HALF
+def test_an_ensemble_and_gradients_for_each_row_through_functional_call(precision):
+    def results(models):
+        base, (x, y) = copy.deepcopy(models[0]).to("meta"), blobs(5)
+        state = stack_module_state(models)
+
+        def loss(params, row, label):
+            return F.cross_entropy(functional_call(models[0], params, row[None]), label[None])
+
+        params = {name: p.detach() for name, p in models[0].named_parameters()}
+        each = vmap(grad(loss), (None, 0, 0))(params, x, y)["1.weight"]
+        other = functional_call(base, dict(models[1].named_parameters()), x)
+        return vmap(lambda *parts: functional_call(base, parts, x))(*state), each, other
+
+    models = [nn.Sequential(nn.Sequential(nn.Linear(8, 16), nn.Tanh()), nn.Linear(16, 3)) for _ in range(3)]
+    truths = results(models)
+    for model in models:
+        set_precision(model, precision)
+    for found, truth in zip(results(models), truths, strict=True):
+        assert relative(found, truth) < TOLERANCE[precision]
+
+
+@HALF
+def test_lbfgs_solves_a_differential_equation_as_in_fp32(precision, capsys):
+    def residual(m, t):
+        with torch.enable_grad():
+            u = m.net(t := t.detach().requires_grad_())
+            slope = torch.autograd.grad(u.sum(), t, create_graph=True)[0]
+        return slope + u, m.net(t[:1] * 0) - 1
+
+    def loss(precision):
+        torch.manual_seed(0)
+        model = Code(residual, net=nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1)))
+        dls = DataLoaders([(torch.linspace(0, 2, 32)[:, None], torch.zeros(32))])
+        opt_func = partial(torch.optim.LBFGS, lr=1, line_search_fn="strong_wolfe")
+        learn = Learner(dls, model, lambda pred, y: sum(t.square().mean() for t in pred), opt_func, device="cpu")
+        switch(learn, precision).fit(4)
+        return learn.recorder.losses[-1]
+
+    assert loss(precision) == loss("fp32") < 1e-3
+    assert capsys.readouterr().out.count("in fp32, because LBFGS") == 1
+
+
+# Callbacks' own terms in the loss.
+
+
+def gradient_penalty(weight):
+    def penalize(run):
+        if run.training:
+            x = run.xb[0].clone().requires_grad_()
+            slope = torch.autograd.grad(run.model(x).sum(), x, create_graph=True)[0]
+            run.loss = run.loss + weight * (slope.norm(dim=1) - 1).square().mean()
+
+    return penalize
+
+
+def scaled_loss(factor):
+    return lambda run: setattr(run, "loss", run.loss * factor)
+
+
+@pytest.mark.parametrize(
+    ("after_loss", "lr"),
+    [(gradient_penalty(10), 1e-3), (gradient_penalty(1e4), 1e-6), (scaled_loss(1e6), 1e-7), (scaled_loss(1e-9), 1e8)],
+    ids=["penalty", "large penalty", "large loss", "small loss"],
+)
+def test_the_loss_scale_suits_what_callbacks_make_of_the_loss(after_loss, lr, device):
+    model, changes = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3)), []
+    for precision in ("fp32", "fp16"):
+        learn = Learner(DataLoaders(batches(*blobs())), copy.deepcopy(model), opt_func=torch.optim.SGD, device=device)
+        switch(learn, precision).fit(20, lr, cbs=at(after_loss=after_loss))  # Past the audit at batch 100.
+        changes.append(learn.model.state_dict()["0.weight"].cpu() - model[0].weight)
+    assert learn.recorder.skipped == []
+    assert relative(changes[1], changes[0]) < 0.005
+
+
+# The user's hooks.
+
+ROWS = 0
+
+
+def count_in_a_global(module, args, output):
+    global ROWS
+    ROWS += len(output)
+
+
+class Collector:
+    def __init__(self):
+        self.by_module, self.total, self.array = defaultdict(list), torch.zeros(()), np.zeros(1)
+
+    def __call__(self, module, args, output):
+        self.by_module[module] += list(output)
+
+    def add(self, module, args, output):
+        self.total += len(output)
+        self.array += len(output)
+
+
+def test_hooks_collect_each_item_once(device):
+    learn = Learner(DataLoaders.from_arrays(*blobs(), bs=16), unit_length(), device=device).to_fp16()
+    layer, features, given, collector, count, start = learn.model[0], [], [], Collector(), 0, ROWS
+
+    def count_in_a_closure(module, args):
+        nonlocal count
+        count += len(args[0])
+
+    layer.register_forward_pre_hook(count_in_a_closure)
+    learn.model.register_forward_hook(lambda module, args, output: features.append(output))
+    for hook in (count_in_a_global, collector, collector.add, partial(lambda to, m, a, out: to.extend(out), given)):
+        layer.register_forward_hook(hook)
+    x, _ = blobs(30)
+    x[20:] *= 100
+    learn.get_preds(learn.dls.test_dl(x))
+    assert list(learn.pins) == ["1"]
+    counts = len(torch.cat(features)), len(given), len(collector.by_module[layer]), count, ROWS - start
+    assert (*counts, collector.total, collector.array) == (30,) * 7
+
+
+def test_backward_hooks_see_each_training_batch_once():
+    learn, sizes = learner().to_fp16(), []
+    learn.model[1].register_full_backward_hook(lambda module, at_input, at_output: sizes.append(len(at_output[0])))
+    learn.fit(1)
+    assert sizes == [16, 16, 16, 16, 13]
+
+
+def test_a_hook_that_is_part_of_the_model_is_audited_with_it():
+    kept, x = {}, torch.ones(2, 8)
+    model = Code(lambda m, x: m.net[1:](m.net[0](x) * 0 + kept["h"]), net=unit_length())
+    model.net[0].register_forward_hook(lambda module, args, output: kept.update(h=output * 200))
+    truth = model(x)
+    set_precision(model, "fp16")
+    assert relative(model(x), truth) < 0.005
+
+
+def test_what_a_hook_hands_to_another_thread_is_not_taken_back():
+    learn, outbox = learner().to_fp16(), queue.Queue()
+    learn.model.register_forward_hook(lambda module, args, output: outbox.put(1))
+    learn.predict(torch.ones(8))
+    assert outbox.qsize() == outbox.unfinished_tasks
+
+
+# No needless pin.
+
+
+def detector(boxes):
+    def forward(m, x):
+        h = m.body(x)
+        return boxes(m.boxes(h)), m.classes(h)
+
+    return Code(forward, body=nn.Linear(8, 16), boxes=nn.Linear(16, 4), classes=nn.Linear(16, 3))
+
+
+@HALF
+@pytest.mark.parametrize(
+    ("boxes", "pins"),
+    [(lambda raw: raw.relu() * 10, ["boxes"]), (lambda raw: raw + torch.full((4,), 22.0), [])],
+    ids=["absolute", "from anchors"],
+)
+def test_of_a_detector_only_a_layer_that_must_hold_the_boxes_is_pinned(boxes, pins, precision):
+    x, labels = blobs()
+    targets = {"boxes": 22 + torch.randn(96, 4) / 2, "labels": labels}
+
+    def loss(pred, y):
+        return F.l1_loss(pred[0], y["boxes"]) + F.cross_entropy(pred[1], y["labels"])
+
+    learn = switch(Learner(DataLoaders([(x, targets)]), detector(boxes), loss, device="cpu"), precision)
+    learn.fit(1)
+    assert list(learn.pins) == pins
+
+
+@HALF
+@pytest.mark.parametrize("name", ["deit3_small_patch16_224", "convnext_atto", "efficientnet_b0"])
+def test_layer_scale_and_running_means_near_zero_draw_no_pin(name, precision):
+    options = {"img_size": 64, "depth": 4, "embed_dim": 96} if "deit" in name else {}
+    dls = DataLoaders.from_arrays(torch.randn(20, 3, 64, 64), torch.randint(3, (20,)), bs=8)
+    learn = switch(Learner(dls, timm.create_model(name, num_classes=3, **options), device="cpu"), precision)
+    learn.validate()
+    learn.fit(1)
+    assert learn.pins == {}
