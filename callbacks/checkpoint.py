@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,16 @@ from torch import nn
 
 from learnkit._utils.cancel import CancelFitException
 from learnkit._utils.notices import say
+from learnkit.checkpoint import stand_in
 from learnkit.checkpoint.atomic import check_writable
+from learnkit.checkpoint.differences import BEHAVIOUR, changed
 from learnkit.checkpoint.file_format import CheckpointError, State
 from learnkit.checkpoint.fit_state import edits_since, epoch_start, fit_state_of, load_epoch_start, load_fit_state
 from learnkit.checkpoint.history import History
 from learnkit.checkpoint.preemption import Preemption
 from learnkit.checkpoint.rng_state import fresh_workers, rng_state_of, set_rng_state
-from learnkit.checkpoint.run_signature import mutable_signature_of, signature_of
+from learnkit.checkpoint.run_lock import run_lock
+from learnkit.checkpoint.run_signature import behaviour_of, loss_tensors_of, mutable_signature_of, signature_of
 from learnkit.checkpoint.save_load import all_or_nothing, apply_state, load_callback_states, on_all_ranks
 from learnkit.engine.events import Callback, ReadBatches, Run
 
@@ -34,14 +37,19 @@ class Checkpoint(Callback):
     path: the file, from `learn.path`.
     every: optimizer steps between writes, or None. Each epoch's end, Ctrl-C and SIGTERM are written too.
     resume: False ignores the file, and overwrites it.
+    keep: how many earlier fits of the script keep their end beside the file, or None for all.
     """
 
     in_lockstep = True
 
-    def __init__(self, path: str | os.PathLike[str], every: int | None = 1000, resume: bool = True) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], every: int | None = 1000, resume: bool = True, keep: int | None = 4
+    ) -> None:
         if every is not None and (not isinstance(every, Integral) or every < 1):
             raise ValueError(f"every is a number of optimizer steps from 1 up, or None, not {every!r}.")
-        self.path, self.every, self.resume = Path(path), every, resume
+        if keep is not None and (not isinstance(keep, Integral) or keep < 0):
+            raise ValueError(f"keep is a number of files from 0 up, or None, not {keep!r}.")
+        self.path, self.every, self.resume, self.keep = Path(path), every, resume, keep
         self._history: History | None = None
         self._fit: _Fit | None = None
         self._told = False
@@ -53,7 +61,17 @@ class Checkpoint(Callback):
         if run.trial:
             yield
             return
-        history, signature, saved = self._find(run)
+        history = self._history_for(run)
+        with ExitStack() as stack:
+            with on_all_ranks(run.world):
+                if run.world.rank == 0:
+                    stack.enter_context(run_lock(history.path))
+                    history.check_not_taken(self.resume)
+            yield from self._around_locked_fit(run, history)
+
+    def _around_locked_fit(self, run: Run, history: History) -> Iterator[None]:
+        signature, saved = self._find(run, history)
+        history.begin_fit()
         if saved is not None and (saved["finished"] or len(saved["fits"]) > len(history.passed) + 1):
             _skip(run, history, signature, saved)
             raise CancelFitException
@@ -61,17 +79,23 @@ class Checkpoint(Callback):
             if run.world.rank == 0:
                 check_writable(history.path)
         run.resumed, history.ends_last = saved is not None, history.ends_last and saved is None
-        fit = _Fit(run, history, signature, self.every, saved)
+        fit = _Fit(run, history, signature, self, saved)
         del saved  # It holds a copy of every weight.
         try:
             self._fit = fit
             with fit.preemption.deferring(), fresh_workers(run):
                 yield
                 fit.finish()
+        except BaseException as error:
+            if not fit.ended:
+                history.interrupted = signature, (left := mutable_signature_of(run))
+                # Only a notebook tries again in the same process.
+                if run.world.size == 1 and not isinstance(error, (SystemExit, GeneratorExit)):
+                    with suppress(Exception):  # The error may have left the data or the device unusable.
+                        left |= behaviour_of(run, twice=False)
+            raise
         finally:
             self._fit = None
-            if not fit.ended:
-                history.interrupted = signature, mutable_signature_of(run)
 
     def around_epoch(self, run: Run) -> Iterator[None]:
         fit = None if run.trial else self._fit
@@ -92,14 +116,17 @@ class Checkpoint(Callback):
             say("Checkpoint: saving as soon as this validation is done. Ctrl-C stops at once, without that.")
             self._told = True
 
-    def _find(self, run: Run) -> tuple[History, State, State | None]:
+    def _history_for(self, run: Run) -> History:
         if sum(isinstance(cb, Checkpoint) for cb in run.cbs) > 1:
             raise ValueError("This fit has two Checkpoint callbacks. Remove one: learn.remove_cb(Checkpoint).")
         path = Path(os.path.abspath(run.path / self.path.expanduser()))
         if path.is_dir() or path.suffix == ".safetensors":
             raise ValueError(f"Checkpoint cannot write to {path}. Give it the name of a file, such as 'run.pth'.")
         own = self._history if self._history is not None and self._history.path == path else History(path)
-        history = self._history = _HISTORIES.setdefault(run.model, {}).setdefault(path, own)
+        self._history = _HISTORIES.setdefault(run.model, {}).setdefault(path, own)
+        return self._history
+
+    def _find(self, run: Run, history: History) -> tuple[State, State | None]:
         with on_all_ranks(run.world):
             signature = signature_of(run)
         signature = run.world.gather(signature)[0]
@@ -107,9 +134,11 @@ class Checkpoint(Callback):
             saved = history.find(signature, self.resume)
         found = run.world.gather((history.token, saved and saved["moment"]["position"]))
         if any(position != found[0][1] for _, position in found):
-            raise CheckpointError(f"The processes do not all see the same {path}. Put it on a disk that they share.")
+            raise CheckpointError(
+                f"The processes do not all see the same {history.path}. Put it on a disk that they share."
+            )
         history.token = found[0][0]
-        return history, signature, saved
+        return signature, saved
 
 
 def _skip(run: Run, history: History, signature: State, saved: State) -> None:
@@ -126,15 +155,17 @@ def _skip(run: Run, history: History, signature: State, saved: State) -> None:
                 apply_state(saved, run.model, None)
                 load_callback_states(saved["callbacks"], run.cbs)
                 holds = "the weights of a later fit"
+            stand_in.mark(run.model)
             say(f"{line} {history.end_of(index).name} is missing, so the learner has {holds}.")
-    history.pass_fit(saved["fits"][index], ends_last=end_state is saved)
+    history.pass_fit(saved["fits"][index], ends_last=end_state is saved, restored=end_state is not None)
 
 
 class _Fit:
     """One fit under a Checkpoint. It acts between the other callbacks' events, so their order cannot matter."""
 
-    def __init__(self, run: Run, history: History, signature: State, every: int | None, saved: State | None) -> None:
-        self.run, self.history, self.signature, self.every, self.saved = run, history, signature, every, saved
+    def __init__(self, run: Run, history: History, signature: State, owner: Checkpoint, saved: State | None) -> None:
+        self.run, self.history, self.signature, self.saved = run, history, signature, saved
+        self.every, self.keep, self.resume = owner.every, owner.keep, owner.resume
         self.edits = {} if saved is None else edits_since(saved, saved["fits"][-1], signature)
         self.preemption = Preemption(run.world)
         self.start_of_epoch: State = {}
@@ -200,14 +231,22 @@ class _Fit:
     def finish(self) -> None:
         """A fit that was cancelled in mid-epoch, perhaps for lack of time, can go on until a later fit replaces it."""
         finished = bool(self.run.stop or self.run.epoch >= self.run.n_epochs)
+        with on_all_ranks(self.run.world):
+            now = mutable_signature_of(self.run) | behaviour_of(self.run, twice=False)
+        self.note_changes(now, (*BEHAVIOUR, "facts"))
         self.write(fit_state_of(self.run, self.run.epoch, None), finished=finished, aside=not finished)
         self.history.pass_fit(self.signature, ends_last=finished)
         self.ended = True
         self.stop_if_asked()
 
+    def note_changes(self, now: State, parts: tuple[str, ...]) -> None:
+        """What the fit itself changes is state rather than a setting, and is no sign of an edit."""
+        self.signature["varies"] = sorted({*self.signature["varies"], *changed(self.signature, now, parts)})
+
     def write(self, state: State | None, **how: bool) -> None:
+        self.note_changes({"loss_tensors": loss_tensors_of(self.run)}, ("loss_tensors",))
         with on_all_ranks(self.run.world):
-            self.history.write(state, self.signature, **how)
+            self.history.write(state, self.signature, self.keep, self.resume, **how)
         self.saved_at = self.run.step
 
     def stop_if_asked(self) -> None:

@@ -1,5 +1,6 @@
 """Keep the best weights of a fit."""
 
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,17 @@ from torch import Tensor
 from learnkit._utils.notices import say
 from learnkit._utils.tree import map_tensors
 from learnkit.callbacks.tracker import TrackerCallback
-from learnkit.checkpoint import save_load
+from learnkit.checkpoint import file_format, save_load
+from learnkit.checkpoint.atomic import check_writable
 from learnkit.engine.dispatch import as_predicted
 from learnkit.engine.events import Run
+from learnkit.precision.record import lock_of
 
 
 class SaveModelCallback(TrackerCallback):
     """Save the weights that were scored whenever `monitor` is the best so far, and put the best back at the end.
 
-    fname: a name for `learn.load`.
+    fname: a name for `learn.load`. A file of that name which this fit did not write is kept as `fname.1`.
     every_epoch: save each epoch, or each nth, as `fname_0`, `fname_1` and so on instead, and put nothing back.
     at_end: save only once, after the last epoch, whatever its score.
     with_opt: save the optimizer's state too. See `TrackerCallback` for the other options.
@@ -41,6 +44,7 @@ class SaveModelCallback(TrackerCallback):
         self.last_saved_path: Path | None = None
         self.best_epoch: int | None = None  # None if it was in an earlier fit.
         self._weights: dict[str, Tensor] = {}  # In host memory: another process, or a later run, may own the file.
+        self._writer = ""  # The id of the fit, which its files hold.
 
     def around_run(self, run: Run) -> Iterator[None]:
         if not run.fitting or run.trial:
@@ -49,10 +53,12 @@ class SaveModelCallback(TrackerCallback):
         self.best_epoch, self._weights = None, {} if self.reset_on_fit else self._weights
         if run.second_stage and self.best is not None and not self._weights and not (self.every_epoch or self.at_end):
             self._keep(run)  # The first stage left its best in the model.
+        if self.every_epoch or not (run.second_stage and self._writer):
+            self._writer = run.world.gather(uuid.uuid4().hex)[0]
         self._file = save_load.file_for(self.fname, run.path)
         with save_load.on_all_ranks(run.world):
-            if run.world.rank == 0:  # A folder that cannot be made fails now, and not after an epoch.
-                self._file.parent.mkdir(parents=True, exist_ok=True)
+            if run.world.rank == 0:  # A folder that cannot be written fails now, and not after training.
+                check_writable(self._file)
         try:
             yield
         finally:
@@ -79,7 +85,12 @@ class SaveModelCallback(TrackerCallback):
         if self.at_end:
             self._save(run, self._file)
         elif self._weights:
-            run.model.load_state_dict(self._weights)
+            with lock_of(run.model).writing():
+                run.model.load_state_dict(self._weights)
+            with save_load.on_all_ranks(run.world):  # Another fit may have taken the name since the best epoch.
+                here = self.best_epoch is not None or run.second_stage
+                if run.world.rank == 0 and here and file_format.peek(self._file).get("writer") != self._writer:
+                    save_load.save_state(self._file, run.model, dls=run.dls, writer=self._writer)
             when = "an earlier fit" if self.best_epoch is None else f"epoch {self.best_epoch}"
             say(f"Kept the weights of {when}, with {self.monitor} {self.best:.6g}. They are in {self._file}.")
 
@@ -92,13 +103,19 @@ class SaveModelCallback(TrackerCallback):
                 self._keep(run)
             with save_load.on_all_ranks(run.world):
                 if run.world.rank == 0:
-                    save_load.save_state(file, run.model, run.opt if self.with_opt else None, vocab=run.dls.vocab)
+                    opt = run.opt if self.with_opt else None
+                    save_load.save_state(file, run.model, opt, dls=run.dls, writer=self._writer)
         self.last_saved_path = file
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"best_epoch": self.best_epoch, "weights": dict(self._weights)}
+        return super().state_dict() | {
+            "best_epoch": self.best_epoch,
+            "weights": dict(self._weights),
+            "writer": self._writer,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
+        self._writer = state.get("writer", self._writer)
         if state["monitor"] == self.monitor:
             self.best_epoch, self._weights = state["best_epoch"], dict(state["weights"])

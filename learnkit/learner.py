@@ -26,8 +26,10 @@ from learnkit.analysis.tta import tta
 from learnkit.callbacks import MixedPrecision, ProgressCallback, Recorder
 from learnkit.callbacks.schedule import flat_cos, one_cycle
 from learnkit.callbacks.scores import Scores
-from learnkit.checkpoint import save_load
+from learnkit.checkpoint import file_format, save_load, stand_in
+from learnkit.checkpoint.meaning import conflicts, meaning_of
 from learnkit.data import DataLoaders, Loader, Normalize, Target
+from learnkit.data.normalize import same_statistics
 from learnkit.data.setting import Transform
 from learnkit.data.targets import other_numbers
 from learnkit.distributed.batchnorm import synchronize
@@ -42,6 +44,8 @@ from learnkit.engine.objective import LossFunc, Objective
 from learnkit.engine.optim import PerGroup
 from learnkit.engine.outline import outline
 from learnkit.engine.world import World
+from learnkit.export.as_weights import export_as_state
+from learnkit.export.container import is_export
 from learnkit.export.load import read_export
 from learnkit.export.onnx.writer import export_onnx
 from learnkit.export.save import export
@@ -132,7 +136,14 @@ class Learner:
         known = {name: i for i, name in enumerate(self._dls.vocab or ())}
         if any(known.get(name, i) != i for i, name in enumerate(dls.vocab or ())):
             raise ValueError(f"{other_numbers(self._dls.vocab, dls.vocab)} For a new task, make a new Learner.")
-        self._dls = dls.view(self._placement, normalize=self._dls.normalize)
+        if faults := conflicts(meaning_of(self._dls) | {"vocab": None}, meaning_of(dls)):
+            raise ValueError(f"The model cannot take this data: {faults[0]}. For a new task, make a new Learner.")
+        old, new = self._dls, dls.view(self._placement, normalize=self._dls.normalize)
+        if old.normalization_is_bound or (old.normalize and self.recorder.losses):
+            if not same_statistics(old.normalize, new.normalize):
+                say("Keeping the normalization that the model was trained with. To change it, set learn.dls.normalize.")
+            new.bind_normalization(old.normalize)
+        self._dls = new
         self._reset_objective()
 
     @property
@@ -300,6 +311,7 @@ class Learner:
         loop = self.new_loop(cbs, fitting=True)
         optim.set_hypers(loop.run.opt, self.lr if lr is None else lr, self.wd if wd is None else wd)
         loop.run.n_epochs = n_epoch
+        stand_in.clear(self.model)
         loop.fit()
 
     def fit_one_cycle(
@@ -449,13 +461,17 @@ class Learner:
         """Write the exact weights, the pins, the optimizer and the loss scale to `path/models/name.pth`."""
         opt, cbs = self.opt if with_opt else None, self._saved_cbs(with_opt)
         save = partial(save_load.save_state, save_load.file_for(name, self.path), self.model, opt, cbs)
-        return self.world.once(f"save {name}", lambda: save(vocab=self.dls.vocab))
+        return self.world.once(f"save {name}", lambda: save(dls=self.dls))
 
     def load(self: Self, name: save_load.Name, with_opt: bool = True, strict: bool = True) -> Self:
-        """Load what `save` or `Checkpoint` wrote, or a plain `state_dict` file. The learner keeps its precision."""
+        """Load what `save`, `Checkpoint` or `export` wrote, with its normalization, or a plain `state_dict` file.
+
+        The learner keeps its precision. strict=False takes the weights that fit, whatever classes they were for.
+        """
         file = save_load.find(name, self.path)
         opt, cbs = self.opt if with_opt else None, self._saved_cbs(with_opt)
-        save_load.load_state(file, self.model, opt, cbs, strict=strict, vocab=self.dls.vocab)
+        read = export_as_state if is_export(file) else file_format.read
+        save_load.load_state(file, self.model, opt, cbs, strict=strict, dls=self.dls, read=read)
         return self
 
     def _saved_cbs(self, with_opt: bool) -> list[Callback]:
@@ -465,20 +481,21 @@ class Learner:
 
     def export(
         self,
-        file: str | Path = "export.safetensors",
+        file: str | Path | None = None,
         precision: Precision | None = None,
         *,
         dl: Iterable[Any] | None = None,
     ) -> Path:
         """Write what predictions need to `path / file`, for `load_learner`. The learner stays as it is.
 
+        file: None is `export.safetensors`, and keeps an earlier file of that name as `export.1.safetensors`.
         precision: None is the learner's. A half export is audited on the first batch of `dl` or the validation data.
         """
         return export(self.new_loop(loss=False), file, precision, dl)
 
     def export_onnx(
         self,
-        file: str | Path = "export.onnx",
+        file: str | Path | None = None,
         precision: Precision | None = None,
         *,
         dl: Iterable[Any] | None = None,
@@ -487,7 +504,8 @@ class Learner:
     ) -> Path:
         """Write an ONNX graph from unnormalized fp32 inputs to what `get_preds(act=act)` gives, for any batch size.
 
-        precision and dl are as for `export`. dynamic_axes: further axes of the inputs that may vary in length.
+        file: None is `export.onnx`. It, precision and dl are as for `export`.
+        dynamic_axes: further axes of the inputs that may vary in length.
         """
         return export_onnx(self.new_loop(loss=False), file, precision, dl, act, tuple(dynamic_axes))
 
@@ -534,16 +552,20 @@ def load_learner(
     model: a new instance of your own class, which gets the weights. Models that learnkit built need none.
     precision: None is the file's on a GPU or for a `model` that is in it already, and else fp32.
     preprocess, tfms, normalize, target, loss_func: for what `export` named as not stored, or to replace what was.
-    check: refuse a model that takes the weights but computes something else than the exported one did.
+    check: refuse a model that computes something else than the exported one did, or whose classes do not fit.
     Other arguments, such as `metrics` and `cbs`, go to `Learner`.
     """
     given = {"preprocess": preprocess, "tfms": tfms, "normalize": normalize, "target": target}
     found = read_export(Path(file).expanduser(), model, torch.device(device), precision, given, check)
     make = Learner if found.application is None else found.application.make_learner
     with torch.inference_mode(False):
-        return make(
+        learn: Learner = make(
             found.dls, found.model, found.loss_func if loss_func is None else loss_func, device=device, **options
         )
+    learn.dls.bind_normalization(learn.dls.normalize)
+    if missing := [name for name in found.callbacks if name not in {type(cb).__name__ for cb in learn.cbs}]:
+        say(f"{file} predicted with the callback {', '.join(missing)}. If that changes predictions, pass it as cbs=.")
+    return learn
 
 
 @dataclass(eq=False)

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -125,3 +126,16 @@ def killed_script(folder, moment=None):
     sys.setprofile(None)
     log = [line.rsplit(",", 1)[0] for line in Path("history.csv").read_text().splitlines()]
     torch.save({"outcome": outcome(learn), "log": log, "events": events, "writing": writing}, "outcome.pt")
+
+
+def hold_with_a_worker(folder, pipe):
+    """Stops in mid-fit with a forked child, as a loader's worker is, and sends the child's id."""
+
+    def wait():
+        if (worker := os.fork()) != 0:
+            pipe.send(worker)
+        time.sleep(60)
+        os._exit(0)
+
+    os.chdir(folder)
+    new_learner().fit(2, cbs=[Checkpoint("run.pth"), Break(14, wait)])

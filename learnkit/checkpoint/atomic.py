@@ -1,23 +1,29 @@
 """Write a file so that a kill or a full disk leaves the previous one whole."""
 
+import filecmp
 import glob
 import os
 import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
+
+from learnkit._utils.notices import say
 
 ABANDONED = 24 * 3600  # Seconds, where no lock can tell whether the writer still lives.
 
 
 @contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
+def atomic_write(path: str | os.PathLike[str], replaces: Callable[[Path], bool] | None = None) -> Iterator[Path]:
     """Yields a temporary path of the same name, which replaces `path` once it is whole and on the disk.
 
     Missing folders are made, a link is followed, and an existing file's permissions are kept.
+
+    replaces: whether the file that is there may go. If not, it stays under a numbered name. None replaces any.
     """
     target = Path(path).expanduser().resolve()
     with _workplace(path, target) as folder:
@@ -26,9 +32,26 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
         _sync(temporary, os.O_RDWR)
         with suppress(OSError):
             shutil.copymode(target, temporary)
+        kept = replaces is not None and target.exists() and target.stat().st_size and not replaces(target)
+        if kept and not filecmp.cmp(target, temporary, shallow=False):
+            say(f"Kept the earlier {path} as {_set_aside(target).name}.")
         os.replace(temporary, target)
     with suppress(OSError):  # Windows and some network drives cannot sync a folder.
         _sync(target.parent, os.O_RDONLY)
+
+
+def _set_aside(file: Path) -> Path:
+    """Give the file a second name, `model.1.pth` or the next that is free."""
+    numbers = count(1)
+    while True:
+        aside = file.with_name(f"{file.stem}.{next(numbers)}{file.suffix}")
+        with suppress(FileExistsError):
+            try:
+                os.link(file, aside)
+            except OSError:  # Some drives have no hard links. Claiming the name first keeps two writers apart.
+                aside.touch(exist_ok=False)
+                os.replace(file, aside)
+            return aside
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:

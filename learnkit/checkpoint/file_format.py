@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,18 @@ import torch
 from torch import Tensor
 
 from learnkit._utils.storable import decoded, encoded
+from learnkit._utils.tree import tensors
 from learnkit.checkpoint.atomic import atomic_write
+from learnkit.checkpoint.migrations import migrated
 
-FORMAT, VERSION = "learnkit.state", 1
+FORMAT, VERSION = "learnkit.state", 2
+# What a file may unpack to. torch compresses nothing, and weights that were zipped afterwards shrink to about half.
+MOST_EXPANSION, ALWAYS_ALLOWED = 20, 2**26
 
 State = dict[str, Any]
 
 _FIELDS: State = {"version": int, "model": dict, "pins": dict, "optimizer": (dict, type(None)), "callbacks": dict}
+_PEEKED = ("format", "token", "writer")
 _OTHERS_WEIGHTS = ("model", "state_dict", "model_state_dict")
 # What fastai keeps beside the weights. They are read as blanks.
 _PASSED_OVER = (
@@ -28,14 +34,33 @@ class CheckpointError(ValueError):
     """A file cannot be loaded, or belongs to another model or run. Nothing was changed."""
 
 
-def write(path: Path, state: State) -> None:
-    with atomic_write(path) as temporary, temporary.open("wb") as file:
+def write(path: Path, state: State, replaces: Callable[[State], bool] | None = None) -> None:
+    """replaces: whether the file that is there may go, from what `peek` gives. Else it is kept under another name."""
+    with (
+        atomic_write(path, None if replaces is None else lambda old: replaces(peek(old))) as temporary,
+        temporary.open("wb") as file,
+    ):
         try:
             torch.save({"format": FORMAT, "version": VERSION, **encoded(state)}, file)
         except RuntimeError as error:  # Torch's attempt to close the archive fails too, and hides the cause.
             if isinstance(error.__context__, (OSError, KeyboardInterrupt)):
                 raise error.__context__ from None
             raise
+
+
+def peek(path: Path) -> State:
+    """Who wrote the file, with no tensor read. Empty if it is not of this format."""
+    try:
+        _check_size(path, sum(entry.file_size for entry in _entries(path)))
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return {key: content[key] for key in _PEEKED if key in content} if content["format"] == FORMAT else {}
+    except Exception:
+        return {}
+
+
+def is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(9)[8:] == b"{"
 
 
 def read(path: Path) -> State:
@@ -49,9 +74,11 @@ def read(path: Path) -> State:
                 "Upgrade learnkit."
             )
         wrong = [key for key, kind in _FIELDS.items() if not isinstance(content.get(key, 0.0), kind)]
+        if version == VERSION and not isinstance(content.get("meaning"), dict):
+            wrong.append("meaning")
         if wrong:
             raise CheckpointError(f"{path} is damaged: it has no valid {wrong[0]!r}. Load another copy.")
-        return decoded(content)  # type: ignore[no-any-return]
+        return migrated(decoded(content))
     nested = [content.get(key) for key in _OTHERS_WEIGHTS] if isinstance(content, dict) else []
     for weights in (*nested, content):
         if _are_weights(weights):
@@ -78,15 +105,20 @@ class _Blank:
 def _content(path: Path) -> Any:
     path.open("rb").close()  # A file that is missing or not ours to read is not a damaged one.
     try:
-        if path.suffix == ".safetensors":
+        if is_safetensors(path):
             from safetensors.torch import load_file
 
             return load_file(path)
+        _check_size(path, sum(entry.file_size for entry in _entries(path)))
         _check_sums(path)
         blanks: list[Any] = [(type("Blank", (_Blank,), {}), name) for name in _PASSED_OVER]
         with torch.serialization.safe_globals(blanks), path.open("rb") as file:
-            return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
-    except MemoryError:
+            content = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+        # A tensor with a stride of 0 takes no room until it is copied. Tied weights count once.
+        dense = {(t.data_ptr(), t.shape): t.nbytes for t in tensors(content) if _is_dense(t)}
+        _check_size(path, sum(dense.values()))
+        return content
+    except (MemoryError, CheckpointError):
         raise
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and (objects := _objects_in(path)):
@@ -96,8 +128,27 @@ def _content(path: Path) -> Any:
             ) from None
         raise CheckpointError(
             f"{path} ({path.stat().st_size:,} bytes) cannot be read: it is truncated, damaged or not a checkpoint. "
-            "Load another copy. A file from learn.export is for load_learner."
+            "Load another copy."
         ) from (None if isinstance(error, pickle.UnpicklingError) else error)
+
+
+def _is_dense(t: Tensor) -> bool:
+    return t.layout == torch.strided and not t.is_nested and not torch.nn.parameter.is_lazy(t)
+
+
+def _entries(path: Path) -> list[zipfile.ZipInfo]:
+    if not zipfile.is_zipfile(path):
+        return []
+    with zipfile.ZipFile(path) as archive:
+        return archive.infolist()
+
+
+def _check_size(path: Path, unpacked: int) -> None:
+    if unpacked > ALWAYS_ALLOWED + MOST_EXPANSION * (size := path.stat().st_size):
+        raise CheckpointError(
+            f"{path} has {size:,} bytes but would unpack to {unpacked:,}, past the limit of {MOST_EXPANSION} times "
+            "its size. If you trust it, read it with torch.load, and save clones of its tensors."
+        )
 
 
 def _check_sums(path: Path) -> None:

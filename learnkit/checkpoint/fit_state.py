@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from learnkit._utils.storable import storable
-from learnkit._utils.torch_private import plain_name, uncompiled
+from learnkit._utils.torch_private import plain_name
 from learnkit._utils.tree import map_tensors, tensors
 from learnkit.checkpoint.file_format import State
+from learnkit.checkpoint.meaning import meaning_of
 from learnkit.checkpoint.rng_state import rng_state_of, set_rng_state
-from learnkit.checkpoint.run_signature import SCALARS, is_setting
+from learnkit.checkpoint.run_signature import SCALARS, is_setting, modules_of
 from learnkit.checkpoint.save_load import apply_state, by_name, callback_states, load_callback_states, state_of
 from learnkit.engine.events import Callback, Run, hooks
 from learnkit.precision.record import record
@@ -57,6 +58,7 @@ def fit_state_of(run: Run, epoch: int, start_of_epoch: State | None) -> State | 
     if not first:
         return None
     state["callbacks"] = {name: parts.pop(name) for name in by_name(run.cbs)}
+    state["meaning"] = meaning_of(run.dls)
     state["moment"] = {
         "position": {"epoch": epoch, "iter": run.iter, "seen": run.seen, "step": run.step, "stop": bool(run.stop)},
         "n_train": run.n_train,
@@ -82,7 +84,8 @@ def load_fit_state(run: Run, state: State, edits: dict[str, State]) -> None:
     parts = _edited(_on_devices(shared, run) | _on_devices(own["parts"], run), edits)
     for name, module in model.named_modules():
         module.training = plain_name(name) not in evaluating
-        _set_attributes(uncompiled(module), parts.get(f"model.{plain_name(name)}", {}))
+    for name, module in modules_of(run).items():
+        _set_attributes(module, parts.get(name, {}))
     for name, held in _stateful_attributes(run).items():
         if name in parts:
             held.load_state_dict(parts[name])
@@ -113,12 +116,11 @@ def _edited(parts: State, edits: dict[str, State]) -> State:
 def _state_outside_state_dict(run: Run, weights: State) -> State:
     """What a `state_dict` leaves out: a recurrent layer's carry, a counter, a buffer that is not persistent."""
     loose = {}
-    for name, module in run.model.named_modules():
-        name, module = plain_name(name), uncompiled(module)
-        stock = is_stock(module)
+    for name, module in modules_of(run).items():
+        stock, path = is_stock(module), name.removeprefix("model.")
         found = {k: v for k, v in own_attributes(module).items() if type(v) in SCALARS or (not stock and _is_carry(v))}
-        found |= {k: t for k, t in module.named_buffers(recurse=False) if f"{name}.{k}".lstrip(".") not in weights}
-        loose[f"model.{name}"] = storable(found, f"The model's {name}")
+        found |= {k: t for k, t in module.named_buffers(recurse=False) if f"{path}.{k}".lstrip(".") not in weights}
+        loose[name] = storable(found, f"The module {name}")
     return loose | {name: storable(held.state_dict(), name) for name, held in _stateful_attributes(run).items()}
 
 

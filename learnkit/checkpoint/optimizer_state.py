@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import plain_name
-from learnkit.checkpoint.file_format import State
+from learnkit.checkpoint.file_format import CheckpointError, State
 from learnkit.engine.optim import align_state
 from learnkit.precision.by_hand import params_of
 from learnkit.precision.record import Form
@@ -17,6 +17,26 @@ from learnkit.precision.switch import in_form
 
 # These say how a step is computed on this machine, or which parameters a group has.
 _LOCAL = {"params", "param_names", "fused", "foreach", "capturable", "differentiable", "group", "n_groups", "decays"}
+
+# For each of torch's optimizers, a parameter's single numbers and its tensors of the parameter's shape.
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_STATE: dict[type[Optimizer], tuple[tuple[str, ...], tuple[str, ...]]] = {
+    torch.optim.AdamW: (("step",), _MOMENTS),
+    torch.optim.Adam: (("step",), _MOMENTS),
+    torch.optim.RAdam: (("step",), _MOMENTS),
+    torch.optim.SparseAdam: (("step",), _MOMENTS),
+    torch.optim.NAdam: (("step", "mu_product"), _MOMENTS),
+    torch.optim.Adamax: (("step",), ("exp_avg", "exp_inf")),
+    torch.optim.Adadelta: (("step",), ("square_avg", "acc_delta")),
+    torch.optim.Adagrad: (("step",), ("sum",)),
+    torch.optim.Adafactor: (("step",), ()),
+    torch.optim.ASGD: (("step", "eta", "mu"), ("ax",)),
+    torch.optim.RMSprop: (("step",), ("square_avg",)),
+    torch.optim.Rprop: (("step",), ("prev", "step_size")),
+    torch.optim.SGD: ((), ()),
+    torch.optim.Muon: ((), ()),
+}
+_STATE_OF_OPTIONS = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg", "momentum": "momentum_buffer"}
 
 
 def kind_of(opt: Optimizer) -> str:
@@ -70,9 +90,13 @@ def load_optimizer_state(opt: Optimizer, model: nn.Module, saved: State | None, 
         if len(saved["groups"]) == len(own["param_groups"]):
             for group, values in zip(own["param_groups"], saved["groups"], strict=True):
                 group.update({key: value for key, value in values.items() if key not in settings})
+        for live, group in zip(opt.param_groups, own["param_groups"], strict=True):
+            for p in live["params"]:
+                if state := own["state"].get(numbers[p]):
+                    _check_state(opt, group, names[p], p, state)
         for p, name in fitting.items():
             if name in saved["outside"]:
-                p.data.copy_(saved["outside"][name])
+                p.data.copy_(saved["outside"][name].view_as(p))
     groups = list(opt.param_groups)
     with in_form(model, Form.TRAINING):  # torch rounds the state to the weights' dtype.
         opt.load_state_dict(own)
@@ -80,3 +104,34 @@ def load_optimizer_state(opt: Optimizer, model: nn.Module, saved: State | None, 
         group.update(loaded)
     opt.param_groups[:] = groups
     align_state(opt)
+
+
+def _check_state(opt: Optimizer, group: State, name: str, p: Tensor, state: State) -> None:
+    """Fused kernels check no shapes, and would write past the end of a tensor that is too small."""
+    known = next((kind for kind in _STATE if isinstance(opt, kind)), None)
+    if known is None:
+        return
+    numbers, moments = _STATE[known]
+    shapes = dict.fromkeys(
+        (*moments, *(key for option, key in _STATE_OF_OPTIONS.items() if group.get(option))), p.shape
+    )
+    if known is torch.optim.Adafactor:
+        rows, columns = torch.Size((*p.shape[:-1], 1)), torch.Size((*p.shape[:-2], 1, *p.shape[-1:]))
+        shapes = {"row_var": rows, "col_var": columns} if p.ndim > 1 else {"variance": p.shape}
+    for key in (*numbers, *shapes):
+        value, fault = state.get(key), None
+        if value is None:
+            # A subclass may keep other state, and SGD makes its buffer when it first needs one.
+            fault = "is missing" if type(opt) is known and known is not torch.optim.SGD else None
+        elif key in numbers:
+            single = isinstance(value, (int, float)) or (isinstance(value, Tensor) and value.numel() == 1)
+            fault = None if single and value >= 0 else "is not one number from 0 up"
+        elif not isinstance(value, Tensor) or (value.layout != torch.strided and known is not torch.optim.SGD):
+            fault = "is no dense tensor"
+        elif value.shape != shapes[key]:
+            fault = f"is {tuple(value.shape)} and should be {tuple(shapes[key])}"
+        if fault:
+            raise CheckpointError(
+                f"its optimizer state is damaged: {key} of {name} {fault}. To load only the weights, call "
+                "learn.load(file, with_opt=False)"
+            )

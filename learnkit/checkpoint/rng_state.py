@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
@@ -32,6 +33,20 @@ def set_rng_state(run: Run, state: State) -> None:
         if name in state["own"]:
             _set_state(part, state["own"][name])
     rng.set_global_state(state["global"], run.device)
+
+
+def seed_generators(run: Run) -> None:
+    """Bring every generator of the fit to a fixed state."""
+    rng.seed_globals(0, run.device)
+    if run.device.type == "mps":
+        torch.mps.manual_seed(0)
+    for part in _holders(run).values():
+        if isinstance(part, torch.Generator):
+            part.manual_seed(0)
+        elif isinstance(part, np.random.Generator):
+            part.bit_generator.state = type(part.bit_generator)(0).state
+        elif isinstance(part, (random.Random, np.random.RandomState)):
+            part.seed(0)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A fit's signature: the settings and data by which a checkpoint tells its own run from another.
+"""A fit's signature: the settings, data and behaviour by which a checkpoint tells its own run from another.
 
 The English labels below are stored in checkpoints as keys. To reword one takes a migration.
 """
@@ -8,6 +8,7 @@ import inspect
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,10 +20,14 @@ from torch.utils.data import IterableDataset
 from learnkit._utils.torch_private import plain_name, uncompiled
 from learnkit._utils.tree import tensors
 from learnkit.checkpoint.file_format import State
+from learnkit.checkpoint.made_up_weights import held_tensors
+from learnkit.checkpoint.meaning import meaning_of
 from learnkit.checkpoint.optimizer_state import hypers_of
+from learnkit.checkpoint.probes import probes_of
 from learnkit.checkpoint.rng_state import rng_state_of, set_rng_state
 from learnkit.checkpoint.save_load import by_name
-from learnkit.data import Loader, Normalize
+from learnkit.data import Loader
+from learnkit.data.digest import digest, digests_of
 from learnkit.engine.events import Callback, Run, hooks
 from learnkit.precision import precision_of
 from learnkit.state.modules import is_stock, own_attributes
@@ -40,14 +45,13 @@ _HYPERS = {
 
 
 def signature_of(run: Run) -> State:
-    """For a fit to resume, its "facts" must be the same, and its "samples" nearly so. Its "settings" may change."""
+    """All must be the same for a fit to resume, but for "settings", and for what "varies" as the fit goes."""
     train, valid, groups = run.dls.train, run.dls.valid, hypers_of(run.opt)
     own = [cb for cb in run.cbs if cb.in_run_signature]
     schedules = {name: schedule for cb in own for name, schedule in getattr(cb, "schedules", {}).items()}
     rng_state = rng_state_of(run)
     try:
         shapes = {name: [_numbers(f(i / 16)) for i in range(17)] for name, f in schedules.items()}
-        samples = {"the training data": sample_of(train), "the validation data": valid and sample_of(valid)}
     finally:
         set_rng_state(run, rng_state)
     hypers = {key: _once([_numbers(group.get(key)) for group in groups]) for key in run.opt.defaults}
@@ -58,7 +62,6 @@ def signature_of(run: Run) -> State:
         "the batch size": train.bs,
         "the number of batches in an epoch": run.n_train,
         "the number of validation items": valid and valid.n_items,
-        "the normalization": _statistics(run.dls.normalize),
         "the augmentation": _augmentation(train),
         "the precision": precision_of(run.model),
         "the optimizer": type(run.opt).__name__,
@@ -67,15 +70,41 @@ def signature_of(run: Run) -> State:
         **{f"the schedule of {_HYPERS.get(name, name)}": shape for name, shape in shapes.items()},
     }
     parts = mutable_signature_of(run)
-    return {"facts": facts | parts["facts"], "samples": samples, "settings": parts["settings"]}
+    fixed = {"facts": facts | parts["facts"], "meaning": meaning_of(run.dls), "varies": []}
+    return parts | fixed | behaviour_of(run)
 
 
-def _statistics(normalize: Normalize | None) -> list[float] | None:
-    """To five digits, since another machine may add the rows up in another order."""
-    if normalize is None:
-        return None
-    stats = Normalize.to_json(normalize)
-    return [float(f"{value:.5g}") for key in ("mean", "std") for value in np.ravel(stats[key])[:64]]
+def behaviour_of(run: Run, twice: bool = True) -> State:
+    """The parts of a signature that take passes over the data and through the model."""
+    data: State = {}
+    train, valid, rng_state = run.dls.train, run.dls.valid, rng_state_of(run)
+    try:
+        samples = {"the training data": sample_of(train), "the validation data": valid and sample_of(valid)}
+    finally:
+        set_rng_state(run, rng_state)
+    for role, dl in (("training", train), ("validation", valid)):
+        with suppress(Exception):  # A dataset's attribute may not be what its name suggests.
+            found = {} if dl is None else digests_of(dl)
+            data |= {f"the {role} data: {part}": value for part, value in found.items()}
+    return {"samples": samples, "data": data, "probes": probes_of(run, twice), "loss_tensors": loss_tensors_of(run)}
+
+
+def loss_tensors_of(run: Run) -> State:
+    """Those that are settings, such as class weights, unless the fit turns out to change them."""
+    loss = run.loss_func
+    if not isinstance(loss, nn.Module):
+        return {}
+    frozen = {p for p in loss.parameters(recurse=False) if not p.requires_grad}
+    others = {*held_tensors(run.model).values(), *loss.parameters()} - frozen
+    plain = {name: t for name, t in held_tensors(loss).items() if t not in others and t.layout == torch.strided}
+    return {name: digest(t.reshape(-1)) for name, t in plain.items()}
+
+
+def modules_of(run: Run) -> dict[str, nn.Module]:
+    """The model's and the loss's, by the names under which their attributes are stored."""
+    found = {f"model.{plain_name(name)}": uncompiled(module) for name, module in run.model.named_modules()}
+    of_loss, known = run.loss_func.named_modules() if isinstance(run.loss_func, nn.Module) else (), set(found.values())
+    return found | {f"loss.{plain_name(name)}": uncompiled(m) for name, m in of_loss if uncompiled(m) not in known}
 
 
 def _augmentation(dl: Loader) -> list[str]:
@@ -108,8 +137,17 @@ def mutable_signature_of(run: Run) -> State:
         # A user's own callback may only log, or stop the run, and is free to come and go.
         if id(cb) in shaping and cb.in_run_signature:
             facts[f"the callback {name}"] = _options(cb)
-    settings = {f"model.{name}": _settings(own_attributes(module)) for name, module in modules.items()}
+    settings = {name: _settings(own_attributes(module)) for name, module in modules_of(run).items()}
+    settings.setdefault("loss.", _arguments(loss))
     return {"facts": facts, "settings": settings | {name: _settings(vars(cb)) for name, cb in by_name(run.cbs).items()}}
+
+
+def _arguments(f: Any) -> State:
+    """A function's defaults, a partial's keywords or an object's attributes, with which to name a difference."""
+    defaults = {}
+    with suppress(TypeError, ValueError):
+        defaults = {name: parameter.default for name, parameter in inspect.signature(f).parameters.items()}
+    return _settings(defaults | getattr(f, "__dict__", {}))
 
 
 def _settings(attributes: Mapping[str, Any]) -> State:
@@ -160,27 +198,6 @@ def _sums(t: Tensor) -> list[float]:
     values = t.detach().cpu().double().flatten().nan_to_num(0.0, 0.0, 0.0)
     weighted = values * torch.linspace(1, 2, len(values), dtype=torch.float64, device="cpu")
     return [weighted.clamp(min=0).sum().item(), weighted.clamp(max=0).sum().item()]
-
-
-def differences(then: State, now: State) -> list[str]:
-    """In words, how the signature `now` departs from the signature `then`."""
-    found = []
-    for label in then["facts"] | now["facts"]:
-        old, new = then["facts"].get(label), now["facts"].get(label)
-        if label not in then["facts"] or label not in now["facts"]:
-            found.append(f"{label} is {'new' if label in now['facts'] else 'gone'}")
-        elif isinstance(old, dict) and isinstance(new, dict):
-            # Only options that both have, since another version of torch has others.
-            changed = [key for key in old if key in new and not close(old[key], new[key], 1e-9)]
-            owner = label if label.endswith("'s") else f"{label}:"
-            found += [f"{owner} {key} was {old[key]} and is now {new[key]}" for key in changed]
-        elif not close(old, new, 1e-9):
-            found.append(f"{label} differs" if len(f"{old}{new}") > 120 else f"{label} was {old} and is now {new}")
-    for label, old in then["samples"].items():
-        # Another machine may decode and resize an image a little differently.
-        if not found and old and now["samples"][label] and not close(old, now["samples"][label], 1e-3):
-            found.append(f"{label} holds other items (if it is split or made at random, seed that)")
-    return found
 
 
 def close(a: Any, b: Any, tolerance: float) -> bool:

@@ -3,24 +3,28 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from learnkit._utils.notices import say
 from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import plain_name
-from learnkit.checkpoint import file_format
+from learnkit.checkpoint import file_format, stand_in
 from learnkit.checkpoint.file_format import CheckpointError, State
+from learnkit.checkpoint.meaning import conflicts, meaning_of, normalization_for
 from learnkit.checkpoint.optimizer_state import kind_of, load_optimizer_state, optimizer_state
-from learnkit.checkpoint.state_dicts import MismatchError, load_weights, some, weights_of
+from learnkit.checkpoint.state_dicts import MismatchError, load_constants, load_weights, some, weights_of
+from learnkit.data import DataLoaders, Normalize
+from learnkit.data.normalize import same_statistics
 from learnkit.engine.events import Callback
 from learnkit.engine.world import World
 from learnkit.precision import pins_of, precision_of, set_pins
-from learnkit.precision.record import INPUT, LAYOUT
+from learnkit.precision.record import INPUT, LAYOUT, lock_of
 from learnkit.state.snapshot import Snapshot
 
 Name = str | os.PathLike[str]
@@ -34,13 +38,24 @@ def save_state(
     opt: Optimizer | None = None,
     cbs: Iterable[Callback] = (),
     *,
-    vocab: Iterable[Any] | None = None,
+    dls: DataLoaders | None = None,
+    writer: str | None = None,
 ) -> Path:
-    """Write the exact weights and the rest to `path`, atomically."""
+    """Write the exact weights and the rest to `path`, atomically. A file of another kind there is kept aside.
+
+    writer: the id of a fit, which replaces only the files that have its id.
+    """
     path = Path(path)
     if path.suffix == ".safetensors":
         raise ValueError(f"{path} would not be a safetensors file. Use learn.export, or a name that ends in .pth.")
-    file_format.write(path, state_of(model, opt, cbs) | {"vocab": _names(vocab)})
+
+    def replaces(old: State) -> bool:
+        return bool(old) and "token" not in old and writer in (None, old.get("writer"))
+
+    if stand_in.may_write(model, path):
+        with lock_of(model).reading():
+            about = {"meaning": {} if dls is None else meaning_of(dls), "writer": writer}
+            file_format.write(path, state_of(model, opt, cbs) | about, replaces)
     return path
 
 
@@ -51,27 +66,53 @@ def load_state(
     cbs: Iterable[Callback] = (),
     *,
     strict: bool = True,
-    vocab: Iterable[Any] | None = None,
+    dls: DataLoaders | None = None,
+    read: Callable[[Path], State] = file_format.read,
 ) -> None:
     """Load a file from `save_state`, or a plain `state_dict`, in the model's precision. An error changes nothing."""
-    state, cbs = file_format.read(Path(path)), list(cbs)
-    saved = state.get("optimizer")
+    state, cbs = read(Path(path)), list(cbs)
     notes = []
-    if opt is not None and saved is not None and saved.get("kind") != kind_of(opt):
-        notes.append(f"its optimizer is {saved.get('kind')}, so this {type(opt).__name__} starts afresh")
-        state["optimizer"] = None
-    if (then := state.get("vocab")) and (now := _names(vocab)) and then != now and len(then) == len(now):
-        i = next(i for i in range(len(now)) if then[i] != now[i])
-        notes.append(f"it was trained on other classes: number {i} was {then[i]!r} and is {now[i]!r} in this data")
     with all_or_nothing(path, model, opt, cbs):
+        saved, meaning = state.get("optimizer"), state.get("meaning", {})
+        if opt is not None and saved is not None and saved.get("kind") != kind_of(opt):
+            notes.append(f"its optimizer is {saved.get('kind')}, so this {type(opt).__name__} starts afresh")
+            state["optimizer"] = None
         notes += apply_state(state, model, opt, strict=strict)
         load_callback_states(state.get("callbacks", {}), cbs)
-        if notes:
-            warnings.warn(f"Loaded {path}, but {'; '.join(notes)}.", stacklevel=3)
+        faults = [] if dls is None else conflicts(meaning, meaning_of(dls))
+        take_normalization = None
+        if dls is not None and meaning.keys() & {"normalize", "rounded_statistics"}:
+            try:
+                take_normalization = partial(_take_normalization, dls, normalization_for(meaning, dls), path)
+            except CheckpointError as error:
+                faults.append(str(error))
+        if faults and strict:
+            raise CheckpointError(f"{faults[0]}. To take the weights all the same, pass strict=False")
+        if notes or faults:
+            warnings.warn(f"Loaded {path}, but {'; '.join(notes + faults)}.", stacklevel=3)
+        _mention_unused_average(path, state, cbs)
+        if take_normalization:
+            take_normalization()
+    stand_in.clear(model)
 
 
-def _names(vocab: Iterable[Any] | None) -> list[str] | None:
-    return None if vocab is None else [str(name) for name in vocab]
+def _take_normalization(dls: DataLoaders, normalize: Normalize | None, path: Name) -> None:
+    if not same_statistics(normalize, dls.normalize):
+        taken = "no normalization" if normalize is None else "another normalization"
+        say(f"{path} was trained with {taken}, so this learner now does the same. It is in learn.dls.normalize.")
+    dls.bind_normalization(normalize)
+
+
+def _mention_unused_average(path: Name, state: State, cbs: list[Callback]) -> None:
+    weights, taken = state["model"], by_name(cbs)
+    for name, saved in state.get("callbacks", {}).items():
+        average = saved.get("average") if name not in taken and isinstance(saved, dict) else None
+        pairs = [(t, weights.get(plain_name(str(key)))) for key, t in average.items()] if type(average) is dict else []
+        if any(isinstance(a, Tensor) and isinstance(b, Tensor) and not a.equal(b) for a, b in pairs):
+            say(
+                f"{path} predicted with the average of its {name}, but this learner has none, and takes the trained "
+                f"weights. For the same predictions, call learn.add_cb({name}()) before load."
+            )
 
 
 def state_of(model: nn.Module, opt: Optimizer | None, cbs: Iterable[Callback]) -> State:
@@ -94,6 +135,7 @@ def apply_state(
     except MismatchError as error:
         hint = ". To load only the weights that match, pass strict=False" if error.some_fit else ""
         raise CheckpointError(f"it is from another model: {error}{hint}") from None
+    load_constants(model, state.get("constants", {}))
     if opt is not None:
         load_optimizer_state(opt, model, state.get("optimizer"), hypers=exactly)
     names = {plain_name(name): name for name in (INPUT, LAYOUT, *dict(model.named_modules()))}
@@ -126,10 +168,11 @@ def load_callback_states(states: dict[str, State], cbs: Iterable[Callback]) -> N
 def all_or_nothing(path: Name, model: nn.Module, opt: Optimizer | None, cbs: Iterable[Callback]) -> Iterator[None]:
     """Undo a load that fails, and name the file in its error."""
     # Loading replaces the tensors of optimizers and callbacks, so only the model's need a copy.
-    before = Snapshot(on_host=True).add_model(model).add_object([opt, *cbs], values=False)
     try:
-        with before.restored_on_error():
-            yield
+        with lock_of(model).writing():
+            before = Snapshot(on_host=True).add_model(model).add_object([opt, *cbs], values=False)
+            with before.restored_on_error():
+                yield
     except Exception as error:
         reason = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
         cause = None if isinstance(error, CheckpointError) else error
@@ -137,26 +180,31 @@ def all_or_nothing(path: Name, model: nn.Module, opt: Optimizer | None, cbs: Ite
 
 
 def file_for(name: Name, folder: Path) -> Path:
-    """A name means `folder/models/name.pth`. One with a suffix such as .pth or .pt is the file's own path."""
+    """A name means `folder/models/name.pth`. One with a suffix such as .pth or .pt is a path from `folder`."""
     path = Path(name).expanduser()
     if not path.name:
         raise ValueError(f"{name!r} is not a name for a file. Try learn.save('stage-1').")
-    return path if path.suffix in SUFFIXES else folder / "models" / f"{path}.pth"
+    return folder / path if path.suffix in SUFFIXES else folder / "models" / f"{path}.pth"
 
 
 def find(name: Name, folder: Path) -> Path:
     path, models = file_for(name, folder), folder / "models"
-    for place in (path, models / name, folder / name, Path(name)):
+    places = [path, models / name, folder / Path(name).expanduser()]
+    if folder != Path() and Path(name).is_relative_to(folder):  # As `save` returns it, with `folder` in front.
+        places.insert(0, Path(name))
+    for place in places:
         if place.is_file():
             return place
     saved = sorted(file.stem for file in models.glob("*.pth"))
     hint = f"{models} has {some(saved)}." if saved else "Save one with learn.save(name), or check learn.path."
+    if Path(name).is_file():
+        hint = f"Relative paths start at learn.path. For the file in the working folder, pass {Path(name).absolute()}."
     raise FileNotFoundError(f"There is no checkpoint {path}. {hint}")
 
 
 @contextmanager
 def on_all_ranks(world: World) -> Iterator[None]:
-    """The processes leave the block on_all_ranks, and an error in one is an error in all."""
+    """The processes leave the block together, and an error in one is an error in all."""
     try:
         yield
     except Exception as error:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from learnkit._utils.storable import storable
-from learnkit._utils.torch_private import module_versions, plain_name, set_module_versions
+from learnkit._utils.torch_private import module_versions, own_buffers, plain_name, set_module_versions
+from learnkit.precision.autocast import widen
+from learnkit.state.modules import device_of
 
 
 class MismatchError(ValueError):
@@ -44,6 +46,17 @@ def load_weights(model: nn.Module, saved: Mapping[str, Any], strict: bool = True
     if differences and (strict or not some_fit):
         raise MismatchError(differences, some_fit)
     return differences
+
+
+def load_constants(model: nn.Module, constants: Mapping[str, Tensor]) -> None:
+    """Put in tensors that `state_dict` leaves out: plain attributes, and buffers that are not persistent."""
+    modules = {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
+    for name, value in constants.items():
+        owner, _, leaf = name.rpartition(".")
+        for table in (own_buffers(modules[owner]), vars(modules[owner])) if owner in modules else ():
+            if leaf in table and isinstance(table[leaf], Tensor | None):
+                device = device_of(model) if table[leaf] is None else table[leaf].device
+                table[leaf] = widen(value.to(device, copy=True))
 
 
 def _under_own_names(own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -52,6 +52,8 @@ class DataLoaders:
     normalize, vocab, target, preprocess = _Shared(), _Shared(), _Shared(), _Shared()
     splits: tuple[Tensor, Tensor] | None = None
     """From `from_arrays`: the row of `x` that each training item and each validation item is."""
+    normalization_is_bound = False
+    """The normalization came with the model's weights, so it holds even if it is None, and for any other data."""
 
     def __init__(
         self,
@@ -183,8 +185,19 @@ class DataLoaders:
         view = copy.copy(self)
         normalize = self.normalize or normalize
         view._setting = replace(self._setting, owner=owner, normalize=normalize and normalize.view(owner))
+        view.normalization_is_bound = False
         view._train, view._valid = (dl and dl.within(view._setting) for dl in (self._train, self._valid))
         return view
+
+    def bind_normalization(self, normalize: Normalize | None) -> None:
+        """Take the normalization that the model's weights were trained with."""
+        self.normalize, self.normalization_is_bound = normalize and normalize.view(self._setting.owner), True
+
+    def check_normalization(self, normalize: Normalize) -> None:
+        """Raise if these statistics do not fit the inputs."""
+        if self.has_data:
+            loader = self.train.within(replace(self._setting, normalize=normalize))
+            loader.first(1)
 
     def adopt(self, dl: Iterable[Any]) -> Loader:
         """Any loader as one of these. A plain one is treated like the validation data."""
@@ -195,7 +208,9 @@ class DataLoaders:
         if own.vocab and self.vocab and own.vocab != self.vocab[: len(own.vocab)] and loader.labelled:
             raise ValueError(other_numbers(self.vocab, own.vocab))
         if own.train_tfms is not None or own.normalize is not None:
-            owner, normalize = self._setting.live, own.normalize or self.normalize
+            # The model has learnt these statistics, whichever rows the loader took its own from.
+            normalize = self.normalize if self.normalize or self.normalization_is_bound else own.normalize
+            owner = self._setting.live
             return loader.within(replace(own, owner=owner, normalize=normalize, inferred=self._setting.inferred))
         loader = loader.within(self._setting)
         if self._valid is not None and not loader.tfms:

@@ -75,6 +75,15 @@ class Normalize:
         view._owner, view.others = owner, tuple(other.view(owner) for other in self.others)
         return view
 
+    def with_statistics(self, other: "Normalize") -> "Normalize":
+        """A copy of this one, of the same class, with the statistics of `other`."""
+        result = copy.copy(self)
+        result._mean, result._std, result._copies = other._mean, other._std, {}
+        result.axis, result.input, result.others = other.axis, other.input, other.others
+        if len(self.others) == len(other.others):
+            result.others = tuple(map(Normalize.with_statistics, self.others, other.others))
+        return result
+
     def __call__(self, x: Tensor) -> Tensor:
         """Normalize one tensor. The result is fp32, or float64 if `x` is."""
         wide = _widen(x)
@@ -144,6 +153,9 @@ class Normalize:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Normalize":
+        # They would be broadcast, and a row against a column takes the square of the file's size.
+        if np.shape(data["mean"]) != np.shape(data["std"]):
+            raise ValueError("The normalization's mean and std differ in shape.")
         others = [cls.from_json(other) for other in data.get("others", ())]
         return cls(data["mean"], data["std"], data.get("axis"), data.get("input"), others)
 
@@ -155,6 +167,16 @@ class Normalize:
             np.array2string(s.numpy(), precision=4, separator=", ", threshold=12) for s in (self._mean, self._std)
         )
         return f"Normalize(mean={mean}, std={std})"
+
+
+def same_statistics(a: Normalize | None, b: Normalize | None) -> bool:
+    """To a ten-thousandth of a std, since another machine may add the rows up in another order."""
+    if a is None or b is None:
+        return a is b
+    if a._mean.numel() != b._mean.numel() or len(a.others) != len(b.others):
+        return False
+    gaps = torch.stack([a._mean.flatten() - b._mean.flatten(), a._std.flatten() - b._std.flatten()])
+    return bool((gaps.abs() <= 1e-4 * a._std.flatten()).all()) and all(map(same_statistics, a.others, b.others))
 
 
 def _exact(stat: Any) -> Any:

@@ -19,7 +19,7 @@ from learnkit.export.stored_data import LoadedData
 from learnkit.precision import Precision, pins_of, set_pins, set_precision
 from learnkit.precision.audit.search import announce, audit, weight_pins
 from learnkit.precision.audit.trace import Batch, Job
-from learnkit.precision.record import DTYPES, Form
+from learnkit.precision.record import DTYPES, Form, lock_of
 from learnkit.precision.switch import exact_dtype, half_weights, in_form, precision_held
 from learnkit.state.modules import in_mode
 from learnkit.state.snapshot import Snapshot
@@ -50,7 +50,7 @@ def audited(loop: Loop, precision: Precision, dl: Iterable[Any] | None) -> Itera
             f"An export in {precision} is audited on a batch first, and this learner came without data. "
             "Pass some typical items: dl=learn.dls.test_dl(items)."
         )
-    with as_predicted(loop.run):
+    with lock_of(model).writing(), as_predicted(loop.run):
         if precision != "fp32" and {p.dtype for p in model.parameters()} == {torch.float64}:
             model = copy.deepcopy(model).float()  # The switch would round the original.
         batch, call = cast_floats(batch, exact_dtype(model)), ModelCall(model, loop.objective.call.own_loss)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from learnkit.checkpoint.atomic import atomic_write
+from learnkit.checkpoint.file_format import is_safetensors
 
-VERSION = 1
+VERSION = 2
 _VERSION, _DESCRIPTION, _CHECKSUM = "learnkit.export", "learnkit.description", "learnkit.crc32"
 
 
@@ -19,18 +20,32 @@ class ExportError(ValueError):
     """The file is not a whole export that this version of learnkit can read."""
 
 
-def write(path: Path, tensors: dict[str, Tensor], description: Mapping[str, Any]) -> None:
+def write(path: Path, tensors: dict[str, Tensor], description: Mapping[str, Any], replace: bool = True) -> None:
+    """replace: an earlier export may go. Any other file is kept under another name."""
     from safetensors.torch import save
 
     text = json.dumps(description)
     metadata = {"format": "pt", _VERSION: str(VERSION), _DESCRIPTION: text, _CHECKSUM: checksum(tensors, text)}
-    with atomic_write(path) as temporary:
+    with atomic_write(path, lambda old: replace and is_export(old)) as temporary:
         # Unlike `save_file`, this reports a full disk as an OSError and gives the file the usual permissions.
         temporary.write_bytes(save(tensors, metadata))
 
 
-def read(path: Path) -> tuple[dict[str, Tensor], str]:
-    """The tensors and the description. safetensors checks that the tensors take no more room than the file has."""
+def is_export(path: Path) -> bool:
+    """By its content. One whose header is damaged may pass for none, but then nothing can read it."""
+    if not is_safetensors(path):
+        return False
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            return not {_VERSION, _DESCRIPTION, _CHECKSUM}.isdisjoint(file.metadata() or ())
+    except (SafetensorError, RuntimeError):
+        return False
+
+
+def read(path: Path) -> tuple[dict[str, Tensor], str, int]:
+    """The tensors, the description and the version. safetensors checks that the tensors fit in the file."""
     from safetensors import SafetensorError, safe_open
 
     with path.open("rb") as stream:
@@ -38,6 +53,8 @@ def read(path: Path) -> tuple[dict[str, Tensor], str]:
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
+            if _VERSION not in metadata and _CHECKSUM in metadata:
+                raise ExportError(f"{path} is damaged: it has no version. Copy or export it again.")
             _check_version(path, metadata.get(_VERSION))
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no mapping)
     except (SafetensorError, RuntimeError, TypeError) as error:
@@ -45,7 +62,7 @@ def read(path: Path) -> tuple[dict[str, Tensor], str]:
     text = metadata.get(_DESCRIPTION, "")
     if checksum(tensors, text) != metadata.get(_CHECKSUM):
         raise ExportError(f"{path} is damaged: its contents do not match its checksum. Copy or export it again.")
-    return tensors, text
+    return tensors, text, int(metadata[_VERSION])
 
 
 def checksum(tensors: Mapping[str, Tensor], description: str) -> str:
@@ -61,9 +78,9 @@ def _check_version(path: Path, version: str | None) -> None:
     if version is None:
         raise ExportError(
             f"{path} is a safetensors file, but learn.export did not write it. For plain weights, build a Learner "
-            "and call learn.model.load_state_dict(safetensors.torch.load_file(file))."
+            "and call learn.load(file)."
         )
-    if version != str(VERSION):
+    if version not in map(str, range(1, VERSION + 1)):
         raise ExportError(
             f"{path} is in export format {version[:20]}, which is newer than the format {VERSION} that this version "
             "of learnkit reads. Update learnkit."

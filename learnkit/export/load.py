@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,20 +10,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from learnkit._utils.notices import say
 from learnkit._utils.torch_private import plain_name, uncompiled
-from learnkit.data import DataLoaders
-from learnkit.export import ExportError, applications, container, stored_weights
+from learnkit.checkpoint.meaning import conflicts, meaning_of
+from learnkit.data import DataLoaders, Normalize
+from learnkit.data.normalize import same_statistics
+from learnkit.export import ExportError, applications, consistency, container, stored_weights
+from learnkit.export.migrations import migrated
 from learnkit.export.stored_data import loaded_data, stored_parts
 from learnkit.export.stored_loss import loss_from_json
 from learnkit.precision import Precision, masters, precision_of, set_pins, set_precision
-from learnkit.precision.record import DTYPES, INPUT, LAYOUT, Form
+from learnkit.precision.record import DTYPES, INPUT, LAYOUT, Form, lock_of
 from learnkit.precision.switch import in_form
 from learnkit.state.snapshot import Snapshot
 
 _NONE = type(None)
 _FIELDS: dict[str, type | tuple[type, ...]] = {
     **{"model": str, "recipe": (dict, _NONE), "precision": str, "pins": dict, "tensors": dict, "not_stored": dict},
-    **{"inputs": (list, _NONE), "fingerprint": (list, _NONE), "small_fingerprint": bool},
+    **{
+        "inputs": (list, _NONE),
+        "fingerprint": (list, _NONE),
+        "small_fingerprint": bool,
+        "meaning": dict,
+        "callbacks": list,
+    },
 }
 
 
@@ -32,6 +42,7 @@ class Loaded(NamedTuple):
     model: nn.Module
     loss_func: Any
     application: applications.Application | None  # The one that rebuilt the model.
+    callbacks: list[str]  # The names of those that took part in its predictions.
 
 
 @torch.inference_mode(False)
@@ -48,20 +59,29 @@ def read_export(
         raise TypeError(f"model must be an instance of torch.nn.Module, such as model=Net(), not {model!r}.")
     if precision not in (None, *DTYPES):
         raise ValueError(f"precision must be None or one of {', '.join(map(repr, DTYPES))}, not {precision!r}.")
-    stored, text = container.read(path)
+    description, state = read_contents(path)
+    given = {key: part for key, part in given.items() if part is not None}
     with _reading(path):
-        description = _checked(json.loads(text))
-        state, parts = stored_weights.unpack(stored, description["tensors"]), stored_parts(description)
-        loss = loss_from_json(description["loss"])
-    dls = loaded_data(description, parts | {key: part for key, part in given.items() if part is not None})
+        parts, loss = stored_parts(description), loss_from_json(description["loss"])
+        consistency.check_image_sizes(description, "preprocess" in given, model is not None)
+        consistency.check_statistics(parts["normalize"], description)
+    dls = loaded_data(description, parts | given)
+    if check:
+        _check_meaning(path, description["meaning"], dls)
+
+    def check_outputs(model: nn.Module) -> None:
+        if check and (misfit := consistency.vocabulary_misfit(model, dls.target, loss, description)):
+            raise ExportError(f"In {path}, {misfit}. Export it with one name an output, or pass check=False.")
+
     application = None
     if model is None:
         model = _rebuilt(path, description, state, check)
+        check_outputs(model)
         application = applications.application(description["recipe"]["kind"])
     else:
         if any(not nn.parameter.is_lazy(p) and p.is_inference() for p in model.parameters()):
             model = copy.deepcopy(model)  # Weights made in inference mode could be neither switched nor trained.
-        _into_own_model(path, description, state, uncompiled(model), check)
+        _into_own_model(path, description, state, uncompiled(model), check, check_outputs)
     plain, pins = uncompiled(model), description["pins"]
     if precision is None:
         stays_half = device.type != "cpu" or precision_of(plain) == description["precision"]
@@ -72,7 +92,28 @@ def read_export(
         if plain_name(name) in state:
             masters.mark_arrived_half(p, state[plain_name(name)].dtype)
     set_precision(plain, precision)
-    return Loaded(dls, model, loss, application)
+    return Loaded(dls, model, loss, application, [str(name)[:100] for name in description["callbacks"]])
+
+
+def read_contents(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The description, in the present version, and the model's state."""
+    stored, text, version = container.read(path)
+    with _reading(path):
+        description = _checked(migrated(json.loads(text), version))
+        return description, stored_weights.unpack(stored, description["tensors"])
+
+
+def _check_meaning(path: Path, meaning: Mapping[str, Any], dls: DataLoaders) -> None:
+    """Parts that were passed again may have been made from other data."""
+    with _reading(path):
+        faults, then = conflicts(meaning, meaning_of(dls), renaming=True), meaning.get("normalize")
+        trained_with = None if then is None else Normalize.from_json(then)
+        if meaning["vocab"] and dls.vocab and len(dls.vocab) != len(meaning["vocab"]):
+            faults.append(f"the vocabulary has {len(dls.vocab)} names, but it was trained on {len(meaning['vocab'])}")
+    if faults:
+        raise ExportError(f"Cannot load {path}: {faults[0]}. If that is meant, pass check=False.")
+    if "normalize" in meaning and not same_statistics(trained_with, dls.normalize):
+        say(f"{path} was trained with other statistics than those of normalize=: {trained_with}.")
 
 
 def _checked(description: dict[str, Any]) -> dict[str, Any]:
@@ -93,7 +134,7 @@ def _reading(path: Path) -> Iterator[None]:
     except (ArithmeticError, AttributeError, LookupError, MemoryError, RuntimeError, TypeError, ValueError) as error:
         raise ExportError(
             f"{path} describes a learner that this version of learnkit cannot build ({type(error).__name__}: "
-            f"{str(error)[:300]}). Update learnkit, or export it again."
+            f"{str(error)[:300].rstrip('.')}). Update learnkit, or export it again."
         ) from error
 
 
@@ -115,13 +156,19 @@ def _rebuilt(path: Path, description: dict[str, Any], state: Mapping[str, Any], 
 
 
 def _into_own_model(
-    path: Path, description: dict[str, Any], state: Mapping[str, Any], model: nn.Module, check: bool
+    path: Path,
+    description: dict[str, Any],
+    state: Mapping[str, Any],
+    model: nn.Module,
+    check: bool,
+    check_outputs: Callable[[nn.Module], None],
 ) -> None:
     in_fp32 = nullcontext() if precision_of(model) == "fp32" else in_form(model, Form.REFERENCE)
-    with Snapshot(on_host=True).add_model(model).restored_on_error(), in_fp32:
+    with lock_of(model).writing(), Snapshot(on_host=True).add_model(model).restored_on_error(), in_fp32:
         if found := stored_weights.restore(model, state, description, check):
             hint = " If that is meant, pass check=False." if found.startswith("on a test input") else ""
             raise ValueError(
                 f"This {type(model).__name__} is not the {description['model'][:100]} that was exported to {path}: "
                 f"{found}. Build the model as it was built for training.{hint}"
             )
+        check_outputs(model)

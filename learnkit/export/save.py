@@ -11,9 +11,10 @@ from torch import Tensor
 
 from learnkit._utils.notices import say
 from learnkit._utils.torch_private import plain_name
+from learnkit.checkpoint import stand_in
 from learnkit.engine.events import Run, hooks
 from learnkit.engine.loop import Loop
-from learnkit.export import applications, container, fingerprint, stored_weights
+from learnkit.export import applications, consistency, container, fingerprint, stored_weights
 from learnkit.export.audited import Audited, audited
 from learnkit.export.stored_data import PARTS, LoadedData, data_to_json, name_of
 from learnkit.export.stored_loss import loss_to_json
@@ -23,14 +24,24 @@ from learnkit.state.modules import device_of
 _SEEN_BY_PREDICTIONS = ("before_batch", "around_forward", "after_pred")
 
 
-def export(loop: Loop, file: str | os.PathLike[str], precision: Precision | None, dl: Iterable[Any] | None) -> Path:
+def export(
+    loop: Loop, file: str | os.PathLike[str] | None, precision: Precision | None, dl: Iterable[Any] | None
+) -> Path:
     run, objective = loop.run, loop.objective
-    path, target = destination(run, file), objective.known_target
+    path, target = destination(run, "export.safetensors" if file is None else file), objective.known_target
     description = data_to_json(run.dls, target) | {"loss": loss_to_json(objective.known_loss, target)}
     with audited(loop, precision or precision_of(run.model), dl) as subject:
         stored, about_model = _model(subject, input_shapes(run, subject))
-    description |= about_model
-    run.world.once(f"export {file}", lambda: container.write(path, stored, description))
+        misfit = consistency.vocabulary_misfit(subject.model, target, objective.known_loss, about_model)
+    description |= about_model | {"callbacks": predicting_callbacks(run)}
+
+    def write() -> None:
+        if stand_in.may_write(run.model, path):
+            container.write(path, stored, description, replace=file is not None)
+
+    run.world.once(f"export {file}", write)
+    if misfit:
+        warnings.warn(f"In {path.name}, {misfit}, so load_learner takes it only with check=False.", stacklevel=3)
     if lost := _not_stored(run, description):
         warnings.warn(f"{path.name} holds no code, so it lacks {'; '.join(lost)}.", stacklevel=3)
     return path

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
+from learnkit.checkpoint.meaning import meaning_of
 from learnkit.data import (
     ArrayItem,
     Category,
@@ -96,7 +96,7 @@ def data_to_json(dls: DataLoaders, target: Target) -> dict[str, Any]:
     if isinstance(dls, LoadedData):
         gone = [part.argument for part in (preprocess, *tfms) if isinstance(part, Gone)]
         not_stored |= {key: dls.not_stored[key] for key in gone}
-    return {**found, "not_stored": not_stored}
+    return {**found, "not_stored": not_stored, "meaning": meaning_of(dls)}
 
 
 def _as_json(part: Any) -> Any:
@@ -114,7 +114,7 @@ def stored_parts(data: Mapping[str, Any]) -> dict[str, Any]:
     """Each of `PARTS` as the file has it, or a `Gone`."""
     readers: dict[str, Callable[[Any], Any]] = {
         "preprocess": _read_preprocess,
-        "normalize": _read_normalize,
+        "normalize": Normalize.from_json,
         "target": target_from_json,
     }
     parts = {key: None if data[key] is None else read(data[key]) for key, read in readers.items()}
@@ -130,14 +130,6 @@ def _read_preprocess(data: Mapping[str, Any]) -> Any:
     if not all(spec["dtype"] in dtypes for spec in (specs.values() if isinstance(specs, Mapping) else specs)):
         raise ValueError("An input has an unknown dtype.")
     return ArrayItem.from_json(data)
-
-
-def _read_normalize(data: Mapping[str, Any]) -> Normalize:
-    # Normalize broadcasts them, and a row against a column would take the square of the file's size.
-    if np.shape(data["mean"]) != np.shape(data["std"]):
-        raise ValueError("The normalization's mean and std differ in shape.")
-    others = [_read_normalize(other) for other in data["others"]]
-    return Normalize(data["mean"], data["std"], data["axis"], data["input"], others)
 
 
 def loaded_data(description: Mapping[str, Any], parts: Mapping[str, Any]) -> LoadedData:

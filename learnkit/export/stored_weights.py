@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learnkit._utils.torch_private import own_buffers, plain_name
-from learnkit.checkpoint.state_dicts import MismatchError, load_weights
+from learnkit._utils.torch_private import plain_name
+from learnkit.checkpoint.state_dicts import MismatchError, load_constants, load_weights
 from learnkit.export.audited import Audited
 from learnkit.export.contents import constants, plain_modules, plain_state
 from learnkit.export.fingerprint import difference
-from learnkit.precision.autocast import widen
 from learnkit.precision.record import DTYPES
-from learnkit.state.modules import device_of
 
 
 def pack(subject: Audited, inputs: tuple[Any, ...] | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -98,9 +96,4 @@ def _fill(model: nn.Module, state: Mapping[str, Any], notes: Mapping[str, Any]) 
     if {state[name].dtype for name in params if name in state} == {torch.float64}:
         model.double()
     load_weights(model, {name: value for name, value in state.items() if name not in notes["constants"]})
-    for name in notes["constants"]:
-        owner, _, leaf = name.rpartition(".")
-        for table in (own_buffers(modules[owner]), vars(modules[owner])) if owner in modules else ():
-            if leaf in table and isinstance(table[leaf], Tensor | None):
-                device = device_of(model) if table[leaf] is None else table[leaf].device
-                table[leaf] = widen(state[name].to(device, copy=True))
+    load_constants(model, {name: state[name] for name in notes["constants"]})

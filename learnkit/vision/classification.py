@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from learnkit.data import Category, DataLoaders, Loader, MultiCategory, Normalize, Number, Target
+from learnkit.data.digest import names_and_sizes
 from learnkit.data.workers import NumWorkers
 from learnkit.vision.augment import Augment, batch_augmenter
 from learnkit.vision.cache import ImageCache
@@ -33,6 +34,9 @@ class LabelledImages(SortedFiles):
     @property
     def files(self) -> list[str]:
         return self.images.files
+
+    def checkpoint_contents(self) -> dict[str, Any]:
+        return {"labels": self.labels, "image files": names_and_sizes(self.files)}
 
     def __len__(self) -> int:
         return len(self.files)

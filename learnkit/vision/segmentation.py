@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from learnkit.data import DataLoaders, Loader, Mask, Normalize
+from learnkit.data.digest import names_and_sizes
 from learnkit.data.targets import as_vocab, brief
 from learnkit.data.workers import NumWorkers
 from learnkit.vision.augment import Augment, batch_augmenter
@@ -37,6 +39,11 @@ class MaskedImages(SortedFiles):
     @property
     def files(self) -> list[str]:
         return [image for image, _ in self.pairs]
+
+    def checkpoint_contents(self) -> dict[str, Any]:
+        # Masks are small, and one that was painted over often keeps its size.
+        masks = [zlib.crc32(Path(mask).read_bytes()) for _, mask in self.pairs]
+        return {"masks": masks, "image files": names_and_sizes(self.files)}
 
     def __len__(self) -> int:
         return len(self.pairs)

@@ -167,18 +167,18 @@ def test_strict_false_takes_what_fits_and_names_the_rest():
         learner(nn.Linear(8, 3), splitter=None).load("a", strict=False)
 
 
-def test_classes_in_another_order_are_pointed_out():
-    other = Learner(DataLoaders.from_arrays(*blobs(), vocab=["a", "c", "b"]), mlp())
-    with pytest.warns(UserWarning, match="number 1 was 'b' and is 'c'"):
-        other.load(learner().save("a"))
-
-
 def test_names_and_paths():
     learn = learner(path="project")
-    for name, path in [("lr-0.1", "project/models/lr-0.1.pth"), ("x/y", "project/models/x/y.pth"), ("z.pt", "z.pt")]:
+    paths = {"lr-0.1": "project/models/lr-0.1.pth", "x/y": "project/models/x/y.pth", "z.pt": "project/z.pt"}
+    for name, path in paths.items():
         assert learn.save(name) == Path(path)
         assert learn.load(name) is learn.load(path) is learn
     learn.load("lr-0.1.pth")
+    assert learn.export("z.safetensors").parent == learn.save("z.pt").parent
+    outside = learn.save(Path("outside.pth").absolute())
+    with pytest.raises(FileNotFoundError, match=r"Relative paths start at learn\.path"):
+        learn.load(outside.name)
+    learn.load(outside)
     with pytest.raises(FileNotFoundError, match=r"no checkpoint project.models.best\.pth.*has lr-0\.1"):
         learn.load("best")
     with pytest.raises(ValueError, match=r"learn\.export"):

@@ -72,7 +72,7 @@ class MakesAFile:
         (lambda path: save_file(mlp().state_dict(), path), "learn.export did not write it"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
         (lambda path: path.write_text("<!doctype html><title>Not found</title>"), "not a learnkit export"),
-        (lambda path: save_file({}, path, {"learnkit.export": "2"}), "format 2, which is newer.*Update learnkit"),
+        (lambda path: save_file({}, path, {"learnkit.export": "3"}), "format 3, which is newer.*Update learnkit"),
         (lambda path: path.write_bytes((2**60).to_bytes(8, "little") + b"{}"), "truncated or damaged"),
     ],
 )
@@ -112,7 +112,7 @@ def test_a_description_can_name_only_what_learnkit_knows(change):
 
 def test_a_test_input_of_any_size_is_not_made():
     file = trained()[0].export()
-    inputs = [{"key": None, "shape": [4096] * 4, "dtype": "float32"}]
+    inputs = [{"key": None, "shape": [4096, 4096, 4096, 6], "dtype": "float32"}]
     with pytest.raises(ValueError, match="too large"):
         load_learner(rewritten(file, description_of(file) | {"inputs": inputs}), model=mlp())
 

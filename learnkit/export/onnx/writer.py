@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from learnkit.checkpoint import stand_in
 from learnkit.checkpoint.atomic import atomic_write
 from learnkit.engine.events import Run
 from learnkit.engine.loop import Loop
@@ -32,7 +33,7 @@ _ROWS = 5
 
 def export_onnx(
     loop: Loop,
-    file: str | os.PathLike[str],
+    file: str | os.PathLike[str] | None,
     precision: Precision | None,
     dl: Iterable[Any] | None,
     act: Callable[[Any], Any] | None,
@@ -49,7 +50,7 @@ def export_onnx(
         raise ValueError('ONNX runtimes have few bf16 kernels. Pass precision="fp16" or "fp32".')
     run = loop.run
     precision = precision or ("fp32" if precision_of(run.model) == "fp32" else "fp16")
-    path, target = destination(run, file), loop.objective.known_target
+    path, target = destination(run, "export.onnx" if file is None else file), loop.objective.known_target
     about = data_to_json(run.dls, target)
     with audited(loop, precision, dl) as subject, exact_weights(subject.model):
         _check_size(subject)
@@ -57,13 +58,14 @@ def export_onnx(
         pipeline = Pipeline(subject, run.dls.normalize, act, _example(run, subject))
         trials = _trials(pipeline, dynamic_axes)
         model = pipeline.trace(dynamic_axes, len(trials[0].outputs))
-        notes = {"target": about["target"], "preprocess": about["preprocess"], "pins": list(subject.pins)}
+        notes = {key: about[key] for key in ("target", "preprocess", "meaning")} | {"pins": list(subject.pins)}
         content = graph.finish(model, *_halved_and_pinned(pipeline, subject), {"learnkit": json.dumps(notes)})
     _check(content, trials, precision)
 
     def write() -> None:
-        with atomic_write(path) as temporary:
-            temporary.write_bytes(content)
+        if stand_in.may_write(run.model, path):
+            with atomic_write(path, lambda old: file is not None and _is_ours(old)) as temporary:
+                temporary.write_bytes(content)
 
     run.world.once(f"export {file}", write)
     lost = [f"the {PARTS[key]} {name}" for key, name in about["not_stored"].items() if key in _BEFORE_THE_GRAPH]
@@ -76,6 +78,15 @@ def export_onnx(
             stacklevel=3,
         )
     return path
+
+
+def _is_ours(path: Path) -> bool:
+    import onnx
+
+    with suppress(Exception):  # It may be no ONNX file at all.
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        return any(entry.key == "learnkit" for entry in model.metadata_props)
+    return False
 
 
 def _halved_and_pinned(pipeline: Pipeline, subject: Audited) -> tuple[set[str], set[str]]:

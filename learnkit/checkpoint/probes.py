@@ -1,0 +1,249 @@
+"""What a fit's code computes from made-up values. That shows an edit of `forward`, the loss or a transform.
+
+A probe uses none of the real weights, so it is the same for a script that does not seed them. One that fails, or gives
+two answers, is left out and is not compared. The labels and the made-up values are part of the file format.
+"""
+
+import sys
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from learnkit._utils.torch_private import plain_name, unwatched
+from learnkit._utils.tree import cast_floats, map_tensors, tensors
+from learnkit.checkpoint.file_format import State
+from learnkit.checkpoint.made_up_weights import made_up_weights
+from learnkit.checkpoint.rng_state import rng_state_of, seed_generators, set_rng_state
+from learnkit.data import Loader
+from learnkit.data.batches import inputs_and_targets
+from learnkit.data.digest import pattern
+from learnkit.data.losses import loss_family
+from learnkit.engine.events import Run
+from learnkit.engine.loss_call import compute_loss, own_loss
+from learnkit.engine.model_call import ModelCall
+from learnkit.precision.audit.trace import Job, trace
+from learnkit.precision.record import Form, lock_of
+from learnkit.precision.switch import exact_dtype, in_form
+from learnkit.state.modules import in_mode
+from learnkit.state.snapshot import Snapshot, dry_run
+
+MODEL, TRAINING, LOSS, WIDE_LOSS = "the model", "the model in training", "the loss function", "the loss of large scores"
+AUGMENTATION, TRANSFORMS = "the augmentation", "the transform of {} batches"
+
+ROWS = 4
+# Of a tensor's root mean square. A GPU may round the inputs of fp32 convolutions to 11 bits.
+TOLERANCE, MODEL_TOLERANCE, GPU_TOLERANCE = 1e-4, 1e-3, 5e-2
+_NOISE_FLOOR = 1e-6
+_MOST_SCORES = 2**22
+
+Values = dict[str, list[float]]
+
+
+def probes_of(run: Run, twice: bool = True) -> State:
+    """Nothing is changed. Without `twice`, what is not repeatable stays in, so compare those only with full probes."""
+    probes, rng_state = _Probes(run, twice), rng_state_of(run)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for role, dl in (("training", run.dls.train), ("validation", run.dls.valid)):
+                with suppress(Exception):
+                    if dl is not None:
+                        probes.add_transforms(role, dl)
+            with suppress(Exception):
+                probes.add_model_and_loss()
+    finally:
+        set_rng_state(run, rng_state)
+    return probes.found
+
+
+def comparable(a: State, b: State) -> bool:
+    """Random numbers differ between devices and versions."""
+    return bool(a["given"] == b["given"] and (a["where"] == b["where"] or not (a["local"] or b["local"])))
+
+
+def first_difference(a: State, b: State) -> str | None:
+    """The first place at which two probes disagree, if they can be compared."""
+    tolerance, values = max(a["tolerance"], b["tolerance"]), b["values"] if comparable(a, b) else {}
+    return next((key for key, old in a["values"].items() if not _close(old, values.get(key, old), tolerance)), None)
+
+
+def _close(a: list[float], b: list[float], tolerance: float) -> bool:
+    return bool(np.allclose(a, b, 0, tolerance * max(a[0], b[0]) + _NOISE_FLOOR))
+
+
+class _Probes:
+    def __init__(self, run: Run, twice: bool) -> None:
+        self.run, self.twice, self.where = run, twice, _environment(run.device)
+        self.found: State = {}
+        self.drew = False
+        self.pred: Any = None
+
+    def add(self, label: str, compute: Callable[[], Values], given: Any, tolerance: float, local: bool = False) -> None:
+        """given: what the values depend on, beside the code. local: they hold only on a machine like this one."""
+        self.drew = False
+        with suppress(Exception):  # The code may refuse what is made up.
+            first = compute()
+            second, values = compute() if self.twice else first, {}
+            for key, value in first.items():
+                if key not in second or not _close(value, second[key], tolerance / 100):
+                    break
+                values[key] = value
+            if values:
+                about = {"given": zlib.crc32(repr(given).encode()), "where": self.where, "local": local or self.drew}
+                self.found[label] = about | {"tolerance": tolerance, "values": values}
+
+    @contextmanager
+    def seeded(self, *callables: Any) -> Iterator[None]:
+        """Notes whether the block draws random numbers, and undoes what it does to the attributes of `callables`."""
+        seed_generators(self.run)
+        before = map_tensors(Tensor.tolist, rng_state_of(self.run))
+        with Snapshot() as snapshot:
+            for f in callables:
+                snapshot.add_object(
+                    f if isinstance(f, nn.Module) else getattr(getattr(f, "__self__", f), "__dict__", None)
+                )
+            try:
+                yield
+            finally:
+                self.drew |= before != map_tensors(Tensor.tolist, rng_state_of(self.run))
+
+    def add_transforms(self, role: str, dl: Loader) -> None:
+        if not (dl.tfms or (role == "training" and dl.source.augments)):
+            return
+        with self.seeded():
+            raw = dl.source.first(ROWS)
+        given = [zlib.crc32(t.cpu().contiguous().view(-1).view(torch.uint8).numpy().data) for t in tensors(raw)]
+
+        def transformed() -> Values:
+            with self.seeded(*dl.tfms):
+                return _summaries(dl.prepare(map_tensors(Tensor.clone, raw), for_loss=False))
+
+        def augmented() -> Values:
+            reader = dl.source.workers.reader  # type: ignore[attr-defined]
+            with self.seeded(reader.augment):
+                return _summaries(reader[list(range(min(2 * ROWS, dl.n_items or 0))), 0, True])
+
+        if dl.tfms:
+            self.add(TRANSFORMS.format(role), transformed, given, MODEL_TOLERANCE)
+        if role == "training" and dl.source.augments:
+            self.add(AUGMENTATION, augmented, given, MODEL_TOLERANCE, local=True)
+
+    def add_model_and_loss(self) -> None:
+        run, model, train = self.run, self.run.model, self.run.dls.train
+        with self.seeded(*train.tfms):
+            batch = cast_floats(train.first(ROWS), exact_dtype(model))
+        xb, yb = inputs_and_targets(map_tensors(_made_up_if_float, batch), train.labelled)
+        held = [run.loss_func, *(value for cb in run.cbs for value in vars(cb).values())]
+        others = [part for part in held if isinstance(part, nn.Module) and part is not model]
+        tolerance = MODEL_TOLERANCE if run.device.type == "cpu" else GPU_TOLERANCE
+        with lock_of(model).writing(), in_form(model, Form.REFERENCE), made_up_weights([model, *others]):
+            given = _described((xb, yb))
+            self.add(MODEL, partial(self.forward, xb, yb, False), given, tolerance)
+            # The batch statistics of so few rows magnify rounding.
+            self.add(TRAINING, partial(self.forward, xb, yb, True), given, tolerance, local=True)
+            if self.pred is not None and run.loss_func is not own_loss:
+                self.add_loss(yb, others)
+
+    def forward(self, xb: tuple[Any, ...], yb: tuple[Any, ...], training: bool) -> Values:
+        model, values = self.run.model, Values()
+
+        def note(place: str, tree: Any) -> None:
+            if place not in values and (found := [t for t in tensors(tree) if _is_plain_float(t)]):
+                with unwatched():
+                    values[place] = _summary(found[0])
+
+        def watched(xb: tuple[Any, ...], yb: tuple[Any, ...]) -> Any:
+            with self.seeded(), ExitStack() as stack:
+                for name, module in list(model.named_modules())[1:]:
+                    if not isinstance(module, torch.jit.ScriptModule):
+                        layer = repr(plain_name(name))
+                        before = partial(lambda place, _, args: note(place, args), f"the input of {layer}")
+                        after = partial(lambda place, _, args, out: note(place, out), f"the output of {layer}")
+                        stack.enter_context(module.register_forward_pre_hook(before))
+                        stack.enter_context(module.register_forward_hook(after))
+                pred = ModelCall(model, self.run.loss_func is own_loss)(model, xb, yb)
+            values.update({f"its output{key}": value for key, value in _summaries(pred).items()})
+            self.pred = map_tensors(lambda t: torch.zeros_like(t, device="meta" if _is_plain_float(t) else None), pred)
+            return pred
+
+        with in_mode(model, training):
+            trace(Job(model, watched), (xb, yb))
+        return values
+
+    def add_loss(self, yb: tuple[Any, ...], others: list[nn.Module]) -> None:
+        run, loss_func = self.run, self.run.loss_func
+        assert loss_func is not None
+        # On an accelerator, a value that a loss does not take is a device-side assert, which cannot be caught.
+        safe, family = run.device.type == "cpu", loss_family(loss_func)
+        most = len(run.dls.vocab) if run.dls.vocab else sys.maxsize if safe or family else 0
+
+        def scored(like: Any, yb: tuple[Any, ...], wide: bool) -> Values:
+            def made_up(t: Tensor) -> Tensor:
+                if not t.is_meta:
+                    return t
+                noise = pattern(t.numel(), 1000).view(t.shape).to(run.device, t.dtype)
+                return (noise * 4 if wide else noise / 2 + 0.5).requires_grad_()
+
+            pred = map_tensors(made_up, like)
+            with dry_run(run.model, *others), self.seeded(*[loss_func][: loss_func not in others]), torch.enable_grad():
+                loss = compute_loss(loss_func, map_tensors(Tensor.clone, pred), map_tensors(Tensor.clone, yb))
+                grads = torch.autograd.grad(loss, [t for t in tensors(pred) if t.requires_grad], allow_unused=True)
+            return {"its value": _summary(loss)} | {f"its gradient{key}": v for key, v in _summaries(grads).items()}
+
+        for label in (LOSS, WIDE_LOSS) if safe or family not in (None, "probability") else (LOSS,):
+            for like, targets in (_with_every_class(self.pred, yb, most), (self.pred, yb)):
+                if label not in self.found:
+                    given = [tuple(t.shape) for t in tensors(like)], _described(targets)
+                    self.add(label, partial(scored, like, targets, label == WIDE_LOSS), given, TOLERANCE)
+
+
+def _with_every_class(pred: Any, yb: tuple[Any, ...], most: int) -> tuple[Any, tuple[Any, ...]]:
+    """More rows, so that the weight of each class counts."""
+    y = yb[0] if len(yb) == 1 else None
+    if not (most and isinstance(pred, Tensor) and isinstance(y, Tensor)) or y.is_floating_point() or not y.ndim:
+        return pred, yb
+    axis = -1 if y.shape == pred.shape[:-1] else 1 if y.shape == pred.shape[:1] + pred.shape[2:] else None
+    if axis is None or pred.ndim != y.ndim + 1:
+        return pred, yb
+    classes = min(most, max(2, pred.shape[axis]))
+    rows = max(len(y), min(-(-2 * classes // y[0].numel()), _MOST_SCORES // pred[0].numel()))
+    labels = torch.arange(rows * y[0].numel(), device=y.device).remainder(classes).view(rows, *y.shape[1:])
+    return pred.new_empty(rows, *pred.shape[1:]), (labels.to(y.dtype),)
+
+
+def _is_plain_float(t: Tensor) -> bool:
+    return t.layout == torch.strided and not t.is_nested and t.is_floating_point() and t.numel() > 0
+
+
+def _made_up_if_float(t: Tensor) -> Tensor:
+    """Integers stay, since only the data knows which are valid."""
+    return (pattern(t.numel(), 2000) / 2 + 0.5).view(t.shape).to(t) if _is_plain_float(t) else t
+
+
+def _described(tree: Any) -> list[Any]:
+    return [(tuple(t.shape), None if _is_plain_float(t) else _summary(t.to_dense())) for t in tensors(tree)]
+
+
+def _summaries(tree: Any) -> Values:
+    dense = [t for t in tensors(tree) if t.layout == torch.strided and not t.is_nested and not t.is_complex()]
+    return {f" {i + 1}" if i else "": _summary(t) for i, t in enumerate(dense)}
+
+
+def _summary(t: Tensor) -> list[float]:
+    """The root mean square, and a signed sum of about that size, which also shows values that changed places."""
+    values = t.detach().reshape(-1).cpu().double().nan_to_num(0.0, 0.0, 0.0)
+    root = max(1, len(values)) ** 0.5
+    return [float(values.norm()) / root, float(values @ pattern(len(values), 3000).double()) / root]
+
+
+def _environment(device: torch.device) -> str:
+    chip = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+    versions = (torch.__version__, np.__version__, *map(str, sys.version_info[:2]))
+    return " ".join((device.type, chip, str(torch.get_num_threads()), *versions))

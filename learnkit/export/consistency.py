@@ -1,0 +1,70 @@
+"""Check that the parts of an export agree with each other, so that a fault shows at load and not in service."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from learnkit._utils.tree import cast_floats
+from learnkit.data import Category, MultiCategory, Normalize, Target
+from learnkit.engine.loss_call import takes_scores
+from learnkit.engine.model_call import ModelCall
+from learnkit.export.contents import fp32_pass
+from learnkit.export.fingerprint import made_up
+from learnkit.export.stored_loss import GoneLoss
+from learnkit.metrics import main_output
+from learnkit.precision.switch import exact_dtype
+from learnkit.state.modules import device_of
+
+LONGEST_SIDE = 4096  # One such image is 200 MB in fp32, and its first feature maps are gigabytes.
+MOST_GROWTH = 4  # In pixels. Images are served somewhat larger than they were trained on, but not by more.
+
+
+def check_image_sizes(description: Mapping[str, Any], own_preprocess: bool, own_model: bool) -> None:
+    """A size is only a number in the file, and decides how much memory every prediction takes."""
+    size = None if own_preprocess else (description["preprocess"] or {}).get("size")
+    if not own_model and max((description["recipe"] or {}).get("size", [0])) > LONGEST_SIDE:
+        raise ValueError(f"Its model is for images past the limit of {LONGEST_SIDE} a side. Pass model=")
+    if size is None:
+        return
+    if max(size) > LONGEST_SIDE:
+        raise ValueError(f"Its image size {size} is past the limit of {LONGEST_SIDE} a side. Pass preprocess=")
+    if description["inputs"] and "tfms" not in description["not_stored"]:
+        seen = description["inputs"][0]["shape"][-2:]
+        if math.prod(size) > MOST_GROWTH * math.prod(seen):
+            raise ValueError(f"Its image size is {size}, but its model took images of {seen}. Pass preprocess=")
+
+
+def check_statistics(normalize: Any, description: Mapping[str, Any]) -> None:
+    if isinstance(normalize, Normalize) and description["inputs"]:
+        rows = {
+            spec["key"] or i: torch.empty(2, *spec["shape"], device="meta", dtype=_float_or_int(spec["dtype"]))
+            for i, spec in enumerate(description["inputs"])
+        }
+        normalize.encode_inputs(tuple(rows.values()) if 0 in rows else rows)
+
+
+def _float_or_int(dtype: str) -> torch.dtype:
+    return torch.float32 if dtype.startswith("float") else torch.int64
+
+
+def vocabulary_misfit(model: nn.Module, target: Target | None, loss: Any, about: Mapping[str, Any]) -> str | None:
+    """How the outputs of an fp32 model in eval mode differ in number from the class names, if they do."""
+    scores = loss.scores_only if isinstance(loss, GoneLoss) else loss is None or takes_scores(loss)
+    # Under a loss of the user's own, the output may be an embedding.
+    if not (scores and about["inputs"] and isinstance(target, (Category, MultiCategory)) and target.vocab):
+        return None
+    try:
+        with fp32_pass(model), torch.no_grad():
+            xb = made_up(about["inputs"], device_of(model), about["small_fingerprint"])
+            pred = main_output(ModelCall(model)(model, cast_floats(xb, exact_dtype(model)), ()))
+        axis = loss.axis if isinstance(loss, GoneLoss) else target.class_axis(loss)
+        outputs, names = pred.shape[axis] if pred.ndim > 1 else 1, len(target.vocab)
+    except Exception:  # The model may refuse an input that is made up.
+        return None
+    one_logit = isinstance(target, Category) and names == 2 and (outputs == 1 or pred.ndim == 3)
+    if outputs == names or one_logit or outputs == target.ignore_index == names - 1:
+        return None
+    return f"the vocabulary has {names} names, but the model has {outputs} outputs"
