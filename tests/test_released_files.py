@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from learnkit import DataLoaders, Learner, callbacks, load_learner
+from learnkit import CheckpointError, DataLoaders, Learner, callbacks, load_learner
 from tests.fixtures import released
 from tests.helpers import assert_same_bits, at, exact_state
 
@@ -62,3 +62,29 @@ def test_a_pickled_half_model_keeps_its_masters_and_pins(then, expected):
     assert_same_bits(exact_state(learn), expected["weights"])
     learn.fit(1)
     assert not torch.equal(exact_state(learn)["1.weight"], expected["weights"]["1.weight"])
+
+
+def test_a_checkpoint_of_version_2_resumes_and_knows_an_edit(monkeypatch):
+    """This fails if the made-up values or the digests change, which would refuse every run or miss every edit."""
+    shutil.copy(FIXTURES / "checkpoint-v2.pth", "run.pth")
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="from the output of '2' on"):
+        patch.setattr(torch.nn.Tanh, "forward", lambda self, x: x.sigmoid())
+        released.train(released.learner("."))
+    edited = released.learner(".")
+    edited.dls.train.dataset.tensors[0][1, 0, 0, 0] += 0.1
+    with pytest.raises(CheckpointError, match="its inputs differ"):
+        released.train(edited)
+    steps = []
+    released.train(released.learner("."), at(after_step=lambda run: steps.append(run.step)))
+    assert steps == [6, 7, 8]
+
+
+@pytest.mark.parametrize("name", ["checkpoint-v2.pth", "saved-v2.pth", "export-v2.safetensors"])
+def test_files_of_version_2_give_their_classes_and_statistics(name):
+    x, y = released.images()
+    served = load_learner(FIXTURES / "export-v2.safetensors", released.model())
+    learn = Learner(DataLoaders.from_arrays(x * 2, y, normalize=True), released.model()).load(FIXTURES / name)
+    torch.testing.assert_close(learn.predict(x[0])[2], served.predict(x[0])[2], atol=1e-3, rtol=0)
+    other = Learner(DataLoaders.from_arrays(x, y, vocab=["red", "blue", "green"]), released.model())
+    with pytest.raises(CheckpointError, match="number 1 was 'green'"):
+        other.load(FIXTURES / name)

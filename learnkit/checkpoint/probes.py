@@ -20,7 +20,7 @@ from learnkit._utils.torch_private import plain_name, unwatched
 from learnkit._utils.tree import cast_floats, map_tensors, tensors
 from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.made_up_weights import made_up_weights
-from learnkit.checkpoint.rng_state import rng_state_of, seed_generators, set_rng_state
+from learnkit.checkpoint.rng_state import generators_of, rng_state_of, seed_all, set_rng_state
 from learnkit.data import Loader
 from learnkit.data.batches import inputs_and_targets
 from learnkit.data.digest import pattern
@@ -31,6 +31,7 @@ from learnkit.engine.model_call import ModelCall
 from learnkit.precision.audit.trace import Job, trace
 from learnkit.precision.record import Form, lock_of
 from learnkit.precision.switch import exact_dtype, in_form
+from learnkit.state import rng
 from learnkit.state.modules import in_mode
 from learnkit.state.snapshot import Snapshot, dry_run
 
@@ -82,7 +83,7 @@ class _Probes:
     def __init__(self, run: Run, twice: bool) -> None:
         self.run, self.twice, self.where = run, twice, _environment(run.device)
         self.found: State = {}
-        self.drew = False
+        self.generators, self.drew = generators_of(run), False
         self.pred: Any = None
 
     def add(self, label: str, compute: Callable[[], Values], given: Any, tolerance: float, local: bool = False) -> None:
@@ -102,8 +103,8 @@ class _Probes:
     @contextmanager
     def seeded(self, *callables: Any) -> Iterator[None]:
         """Notes whether the block draws random numbers, and undoes what it does to the attributes of `callables`."""
-        seed_generators(self.run)
-        before = map_tensors(Tensor.tolist, rng_state_of(self.run))
+        seed_all(self.generators, self.run.device)
+        before = self.rng_state()
         with Snapshot() as snapshot:
             for f in callables:
                 snapshot.add_object(
@@ -112,14 +113,17 @@ class _Probes:
             try:
                 yield
             finally:
-                self.drew |= before != map_tensors(Tensor.tolist, rng_state_of(self.run))
+                self.drew |= before != self.rng_state()
+
+    def rng_state(self) -> Any:
+        return map_tensors(_crc, [rng.global_state(self.run.device), *map(rng.generator_state, self.generators)])
 
     def add_transforms(self, role: str, dl: Loader) -> None:
         if not (dl.tfms or (role == "training" and dl.source.augments)):
             return
         with self.seeded():
             raw = dl.source.first(ROWS)
-        given = [zlib.crc32(t.cpu().contiguous().view(-1).view(torch.uint8).numpy().data) for t in tensors(raw)]
+        given = [_crc(t) for t in tensors(raw)]
 
         def transformed() -> Values:
             with self.seeded(*dl.tfms):
@@ -228,7 +232,12 @@ def _made_up_if_float(t: Tensor) -> Tensor:
 
 
 def _described(tree: Any) -> list[Any]:
-    return [(tuple(t.shape), None if _is_plain_float(t) else _summary(t.to_dense())) for t in tensors(tree)]
+    return [(tuple(t.shape), None if _is_plain_float(t) else _crc(t)) for t in tensors(tree)]
+
+
+def _crc(t: Tensor) -> int:
+    with unwatched():
+        return zlib.crc32(t.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
 
 
 def _summaries(tree: Any) -> Values:

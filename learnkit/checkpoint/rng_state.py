@@ -35,18 +35,23 @@ def set_rng_state(run: Run, state: State) -> None:
     rng.set_global_state(state["global"], run.device)
 
 
-def seed_generators(run: Run) -> None:
-    """Bring every generator of the fit to a fixed state."""
-    rng.seed_globals(0, run.device)
-    if run.device.type == "mps":
+def generators_of(run: Run) -> list[Any]:
+    """Those that the fit's data, model and callbacks hold."""
+    return [part for part in _holders(run).values() if isinstance(part, rng.GENERATORS)]
+
+
+def seed_all(generators: list[Any], device: torch.device) -> None:
+    """Bring these generators and the global ones to a fixed state."""
+    rng.seed_globals(0, device)
+    if device.type == "mps":
         torch.mps.manual_seed(0)
-    for part in _holders(run).values():
-        if isinstance(part, torch.Generator):
-            part.manual_seed(0)
-        elif isinstance(part, np.random.Generator):
-            part.bit_generator.state = type(part.bit_generator)(0).state
-        elif isinstance(part, (random.Random, np.random.RandomState)):
-            part.seed(0)
+    for generator in generators:
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(0)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(0).state
+        else:
+            generator.seed(0)
 
 
 @contextmanager

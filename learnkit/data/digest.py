@@ -83,13 +83,10 @@ def _columns(dataset: Any) -> Mapping[str, Any]:
         if all(isinstance(item, (tuple, list)) and len(item) > 1 for item in dataset):
             return {"labels": [item[-1] for item in dataset], "inputs": [item[:-1] for item in dataset]}
         return {"items": dataset}
-    held = getattr(dataset, "__dict__", {})
-    return {
-        name: column
-        for name in (*_LABELS, *_ARRAYS)
-        if (_is_array(column := held.get(name)) or (name in _LABELS and _is_filled_list(column)))
-        and len(column) == len(dataset)
-    }
+    held: dict[str, Any] = getattr(dataset, "__dict__", {})
+    names = [name for name in (*_LABELS, *_ARRAYS) if _is_array(held.get(name))]
+    names += [name for name in _LABELS if _is_filled_list(held.get(name))]
+    return {name: held[name] for name in names if len(held[name]) == len(dataset)}
 
 
 def _is_array(value: Any) -> bool:
@@ -103,9 +100,9 @@ def _is_filled_list(value: Any) -> bool:
 
 def digest(column: Any, rows: Any = None) -> Digest:
     """Of an array or a list, or of just these rows of it."""
-    column = column.to_numpy() if hasattr(column, "iloc") else column
-    chosen: Any = range(len(column))
-    chosen = chosen if rows is None else rows
+    if hasattr(column, "iloc"):
+        column = column.to_numpy()
+    chosen = range(len(column)) if rows is None else rows
     n, crc, tolerance = len(chosen), 0, TOLERANCE
     dense = isinstance(column, (Tensor, np.ndarray)) and _is_numeric(column[:1] if _has_slices(column) else None)
     step = max(1, _PIECE // max(1, int(np.prod(column.shape[1:])))) if dense else _ITEMS

@@ -26,22 +26,31 @@ def write(path: Path, tensors: dict[str, Tensor], description: Mapping[str, Any]
 
     text = json.dumps(description)
     metadata = {"format": "pt", _VERSION: str(VERSION), _DESCRIPTION: text, _CHECKSUM: checksum(tensors, text)}
-    with atomic_write(path, lambda old: replace and is_export(old)) as temporary:
+
+    def replaces(old: Path) -> bool:
+        # The same export has other bytes each time, since safetensors writes its metadata in any order.
+        return is_export(old) if replace else _metadata(old) == metadata
+
+    with atomic_write(path, replaces) as temporary:
         # Unlike `save_file`, this reports a full disk as an OSError and gives the file the usual permissions.
         temporary.write_bytes(save(tensors, metadata))
 
 
 def is_export(path: Path) -> bool:
     """By its content. One whose header is damaged may pass for none, but then nothing can read it."""
+    return not {_VERSION, _DESCRIPTION, _CHECKSUM}.isdisjoint(_metadata(path))
+
+
+def _metadata(path: Path) -> dict[str, str]:
     if not is_safetensors(path):
-        return False
+        return {}
     from safetensors import SafetensorError, safe_open
 
     try:
         with safe_open(path, "pt") as file:
-            return not {_VERSION, _DESCRIPTION, _CHECKSUM}.isdisjoint(file.metadata() or ())
+            return file.metadata() or {}
     except (SafetensorError, RuntimeError):
-        return False
+        return {}
 
 
 def read(path: Path) -> tuple[dict[str, Tensor], str, int]:

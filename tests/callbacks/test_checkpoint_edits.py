@@ -344,3 +344,30 @@ def test_a_cell_of_like_fits_that_is_run_again_trains_each_once(cell, total, mon
         run_cell(cell)
     run_cell(cell)
     assert int(learn.opt.state[learn.model.out.weight]["step"]) == total
+
+
+class Grows(Dataset):
+    size = 4
+
+    def __len__(self):
+        return 80
+
+    def __getitem__(self, i):
+        return X[i, :, None].expand(8, self.size), Y[i]
+
+
+@pytest.mark.parametrize("same_learner", [False, True])
+@pytest.mark.parametrize("n", [16, 36])
+def test_progressive_resizing_resumes(n, same_learner):
+    def build():
+        learn = new(lambda: over(Grows()), lambda: nn.Sequential(nn.AdaptiveAvgPool1d(1), nn.Flatten(), Net()))
+        return learn.add_cb(at(before_epoch=lambda run: setattr(run.dls.train.dataset, "size", 4 + run.epoch)))
+
+    def script(learn, counter):
+        for rate in (1e-2, 1e-3):
+            learn.fit(2, rate, cbs=[Checkpoint("run.pth"), counter])
+
+    with pytest.raises(KeyboardInterrupt):
+        script(learn := build(), Break(n, ctrl_c))
+    script(learn if same_learner else build(), counter := Break(1000))
+    assert 1000 - counter._left == 40 - n

@@ -195,3 +195,10 @@ def test_a_rerun_past_dropped_ends_is_exact_and_spoils_no_file():
     assert_resumes(script, 76)
     for name in ("models/after-0.pth", "after-0.safetensors"):
         assert_same_bits(exact_state(new_learner().load(name)), exact_state(new_learner().load(f"unbroken/{name}")))
+
+
+def test_the_same_export_again_leaves_no_copies():
+    learn = learner()
+    for _ in range(4):
+        learn.export()
+    assert files() == ["export.safetensors"]
