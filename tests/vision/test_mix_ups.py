@@ -49,7 +49,7 @@ def test_loaders_that_number_the_classes_differently_are_refused(photos):
 
 def test_the_best_models_file_knows_its_classes(photos):
     small(loaders(photos)).fit(1, cbs=SaveModelCallback())
-    with pytest.warns(UserWarning, match="other classes"):
+    with pytest.raises(CheckpointError, match="other classes"):
         small(loaders(photos, vocab=["red", "green", "blue"])).load("model")
 
 
