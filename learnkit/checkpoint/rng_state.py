@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
@@ -32,6 +33,25 @@ def set_rng_state(run: Run, state: State) -> None:
         if name in state["own"]:
             _set_state(part, state["own"][name])
     rng.set_global_state(state["global"], run.device)
+
+
+def generators_of(run: Run) -> list[Any]:
+    """Those that the fit's data, model and callbacks hold."""
+    return [part for part in _holders(run).values() if isinstance(part, rng.GENERATORS)]
+
+
+def seed_all(generators: list[Any], device: torch.device) -> None:
+    """Bring these generators and the global ones to a fixed state."""
+    rng.seed_globals(0, device)
+    if device.type == "mps":
+        torch.mps.manual_seed(0)
+    for generator in generators:
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(0)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(0).state
+        else:
+            generator.seed(0)
 
 
 @contextmanager
