@@ -37,7 +37,8 @@ class Checkpoint(Callback):
     path: the file, from `learn.path`.
     every: optimizer steps between writes, or None. Each epoch's end, Ctrl-C and SIGTERM are written too.
     resume: False ignores the file, and overwrites it.
-    keep: how many earlier fits of the script keep their end beside the file, or None for all.
+    keep: how many earlier fits of the script keep their end beside the file, or None for all. One that the
+        script went on to predict with, or that was its model's last, is always kept.
     """
 
     in_lockstep = True
@@ -71,7 +72,7 @@ class Checkpoint(Callback):
 
     def _around_locked_fit(self, run: Run, history: History) -> Iterator[None]:
         signature, saved = self._find(run, history)
-        history.begin_fit()
+        history.begin_fit(run.model)
         if saved is not None and (saved["finished"] or len(saved["fits"]) > len(history.passed) + 1):
             _skip(run, history, signature, saved)
             raise CancelFitException

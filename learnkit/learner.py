@@ -245,6 +245,8 @@ class Learner:
         if fitting:
             run.fitting, run.second_stage, run.optimizer = True, self._second_stage, self.opt
             self._mention_untrained(objective.loss_func, run.opt)
+        else:
+            stand_in.unused.discard(model)
         net = model if single or self._compiled is None else self._compiled
         return Loop(run, objective, net, modules, guests, strategy_for)
 

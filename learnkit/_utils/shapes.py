@@ -55,16 +55,28 @@ class BroadcastGuard(TorchFunctionMode):
         self.origins = {pred: pred.shape, y: y.shape} if pair_in else {}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        origins = {t: self.origins[t] for t in tensors((args, kwargs)) if t in self.origins}
+        sources = args[:1] if func is Tensor.__getitem__ else (args, kwargs)  # A mask only chooses rows.
+        origins = {t: self.origins[t] for t in tensors(sources) if t in self.origins}
         given = {arg.shape for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, Tensor)}
-        if given.issuperset(self.shapes) and func not in _CONVERSIONS:
-            if self.pair_in is None:
+        if self.pair_in is None:
+            if given.issuperset(self.shapes) and func not in _CONVERSIONS:
                 raise WouldBroadcast
-            paired = {t for t, origin in origins.items() if t.shape == origin}
-            if len({t.shape for t in paired}) == 2 and self.pair_in(func):
-                args, kwargs = map_tensors(lambda t: t.reshape(self.shapes[0]) if t in paired else t, (args, kwargs))
+        elif self.pair_in(func):
+            args, kwargs = self._paired(origins, (args, kwargs))
         result = func(*args, **(kwargs or {}))
         if origins and isinstance(result, Tensor):
             sides = [side for side in self.shapes if side in origins.values()]
-            self.origins[result] = result.shape if result.shape in sides else sides[0]
+            self.origins[result] = next((side for side in sides if _has_rows_of(result, side)), sides[0])
         return result
+
+    def _paired(self, origins: dict[Tensor, Any], arguments: Any) -> Any:
+        rows = {t: origin for t, origin in origins.items() if _has_rows_of(t, origin)}
+        if len(set(rows.values())) < 2 or len({t.numel() for t in rows}) > 1:
+            return arguments
+        like = next(t for t, origin in rows.items() if origin == self.shapes[0])
+        return map_tensors(lambda t: t.reshape(like.shape) if t in rows else t, arguments)
+
+
+def _has_rows_of(t: Tensor, shape: Sequence[int]) -> bool:
+    """Whether `t` is laid out as `shape` is, perhaps with only some of its rows."""
+    return t.ndim == len(shape) and t.shape[1:] == shape[1:]

@@ -9,13 +9,16 @@ import operator
 import os
 import shutil
 import uuid
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 
-from learnkit.checkpoint import file_format
+from torch import nn
+
+from learnkit.checkpoint import file_format, stand_in
 from learnkit.checkpoint.atomic import atomic_write
 from learnkit.checkpoint.differences import BEHAVIOUR, Entry, changed, differences
 from learnkit.checkpoint.file_format import CheckpointError, State
@@ -37,6 +40,8 @@ class History:
     cells: dict[int, Cell | None] = field(default_factory=dict)  # In a notebook, where each fit last began.
     stamp: tuple[int, ...] | None = None  # Of the checkpoint, as this run last saw it.
     restored: bool = True  # The learner is as the last of the passed fits left it.
+    needed: set[int] = field(default_factory=set)  # The fits whose ends the script has used.
+    model: Callable[[], nn.Module | None] = lambda: None  # That of the last fit, by a weak reference.
 
     def find(self, signature: State, resume: bool) -> State | None:
         """The checkpoint, if it holds the fit with this signature or a later one. Raises if it holds another."""
@@ -85,8 +90,11 @@ class History:
         of_cell = [i for i in range(index) if again and self.cells.get(i) == broken]
         return [*of_cell, *range(index, -1, -1)]
 
-    def begin_fit(self) -> None:
+    def begin_fit(self, model: nn.Module) -> None:
         self.cells[len(self.passed)] = current_cell()
+        if self.model() is not model or model not in stand_in.unused:
+            self.needed.add(len(self.passed) - 1)
+        self.model = weakref.ref(model)
 
     def check_not_taken(self, resume: bool) -> None:
         """For the process that writes. It holds the lock only in a fit, so another run may have come between two."""
@@ -154,7 +162,7 @@ class History:
             return old.get("token") == self.token or ("token" in old and not resume)
 
         if state is not None:
-            if self.ends_last and self.path.exists() and keep != 0:
+            if self.ends_last and self.path.exists() and (keep != 0 or len(self.passed) - 1 in self.needed):
                 self._keep(self.end_of(len(self.passed) - 1), replaces)
             state |= {"token": self.token, "fits": _packed([*self.passed, signature]), "finished": finished}
             if aside:
@@ -174,14 +182,16 @@ class History:
                 shutil.copyfile(self.path, temporary)
 
     def _drop_ends(self, n: int) -> None:
-        """Remove the ends of this run's first `n` fits."""
-        for end in map(self.end_of, range(n)):
+        """Remove the ends of this run's first `n` fits, but for those that a rerun needs."""
+        for end in map(self.end_of, set(range(n)) - self.needed):
             if end.exists() and file_format.peek(end).get("token") == self.token:
                 end.unlink()
 
     def pass_fit(self, signature: State, ends_last: bool, restored: bool = True) -> None:
         self.passed.append(signature)
         self.ends_last, self.interrupted, self.restored = ends_last, None, restored
+        if (model := self.model()) is not None:
+            stand_in.unused.add(model)
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:

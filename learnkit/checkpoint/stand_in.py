@@ -1,6 +1,7 @@
-"""Models that hold a later fit's weights in place of a skipped fit's, whose end is no longer on disk.
+"""What a script does with a model between two checkpointed fits, which a rerun skips.
 
-The script's own `save` or `export` after that fit would replace the right weights, from the first run, with these.
+The end of a fit stays on disk if the script went on to use it. Where an end is gone, a later fit's weights stand in,
+and the script's own `save` or `export` must not replace the first run's files with those.
 """
 
 import warnings
@@ -12,6 +13,8 @@ from torch import nn
 from learnkit._utils.notices import say
 
 _models: WeakSet[nn.Module] = WeakSet()
+unused: WeakSet[nn.Module] = WeakSet()
+"""Models that no learner has predicted with since their last checkpointed fit."""
 
 
 def mark(model: nn.Module) -> None:

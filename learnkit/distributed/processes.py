@@ -11,6 +11,7 @@ from torch.utils.data import Subset
 from learnkit._utils.collectives import Group, current_group
 from learnkit.checkpoint.run_signature import close, sample_of
 from learnkit.data import Loader
+from learnkit.data.digest import digests_of, same_digest
 from learnkit.engine.world import World
 
 T = TypeVar("T")
@@ -54,15 +55,19 @@ class Processes(World):
                 generator.set_state(state)
 
     def _check_alike(self, dl: Loader, role: str) -> None:
-        sample = None
+        sample, digests = None, {}
         with suppress(ValueError):  # Items cannot be picked out of some ready-made batches.
             sample = sample_of(dl)
-        (sizes, sample), *others = self.group.gather(((dl.n_items, dl.n_batches, dl.bs), sample), "the data")
-        for rank, (their_sizes, theirs) in enumerate(others, 1):
+        with suppress(Exception):  # A dataset's attribute may not be what its name suggests.
+            digests = digests_of(dl)
+        own = (dl.n_items, dl.n_batches, dl.bs), sample, digests
+        (sizes, sample, digests), *others = self.group.gather(own, "the data")
+        for rank, (their_sizes, theirs, their_digests) in enumerate(others, 1):
+            alike = all(same_digest(digests[part], their_digests[part]) for part in digests.keys() & their_digests)
             if their_sizes != sizes:
                 told = [f"{n} items in {batches} batches of {bs}" for n, batches, bs in (sizes, their_sizes)]
                 found = f"has {told[0]} in process 0, and {told[1]} in process {rank}"
-            elif sample and theirs and not close(sample, theirs, 1e-3):
+            elif not alike or (sample and theirs and not close(sample, theirs, 1e-3)):
                 found = f"holds other items in process {rank} than in process 0"
             else:
                 continue

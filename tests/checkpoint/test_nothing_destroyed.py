@@ -188,13 +188,39 @@ def test_a_rerun_past_dropped_ends_is_exact_and_spoils_no_file():
         rate, anneal = 1e-2, at(after_train=lambda run: setattr(run.model[0][3], "p", run.model[0][3].p * 0.9))
         for i in range(8):
             learn.fit(1, rate, cbs=[anneal, *cbs])
-            rate = learn.validate()["valid_loss"] / 100
+            rate = learn.recorder.losses[-1] / 100
             learn.save(f"after-{i}")
-            learn.export(f"after-{i}.safetensors")
 
     assert_resumes(script, 76)
-    for name in ("models/after-0.pth", "after-0.safetensors"):
-        assert_same_bits(exact_state(new_learner().load(name)), exact_state(new_learner().load(f"unbroken/{name}")))
+    assert not Path("run.fit1.pth").exists()
+    name = "models/after-0.pth"
+    assert_same_bits(exact_state(new_learner().load(name)), exact_state(new_learner().load(f"unbroken/{name}")))
+
+
+def test_an_export_after_a_skipped_fit_whose_end_was_deleted_leaves_the_first_file():
+    def script():
+        learn = new_learner(cbs=Checkpoint("run.pth"))
+        learn.fit(1)
+        learn.export("first.safetensors")
+        learn.fit(1)
+        return Path("first.safetensors").read_bytes()
+
+    first = script()
+    Path("run.fit1.pth").unlink()
+    assert script() == first
+
+
+@pytest.mark.parametrize("folds", [False, True])
+def test_a_rerun_of_many_fits_predicts_as_the_first_run_did(folds):
+    def script():
+        checkpoint, learn, learners, preds = Checkpoint("run.pth"), new_learner(), [], []
+        for i in range(8):
+            learners.append(learn := new_learner(seed=i) if folds else learn)
+            learn.fit(1, cbs=checkpoint)
+            preds += [] if folds else [learn.get_preds()[0]]
+        return preds + [each.get_preds()[0] for each in learners]
+
+    assert_same_bits(script(), script())
 
 
 def test_the_same_export_again_leaves_no_copies():

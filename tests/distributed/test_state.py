@@ -138,8 +138,10 @@ def test_what_must_be_alike_is_named(rank):
         dls = DataLoaders(batches(*data or blobs(64)))
         getattr(Learner(dls, model or mlp(), nn.CrossEntropyLoss(), SGD), f"to_{precision}")().fit(epochs)
 
+    x, y = blobs(64)
     for options, message in [
         ({"data": blobs(64, seed=rank)}, "training data holds other items in process 1"),
+        ({"data": (x, y.index_fill(0, torch.tensor(3), rank))}, "training data holds other items in process 1"),
         ({"data": blobs(64 + 32 * rank)}, "64 items in 4 batches of 16 in process 0, and 96"),
         ({"model": mlp(classes=3 + rank)}, r"the shape of 1.weight is \(3, 16\), but in process 1 it is \(4, 16\)"),
         ({"epochs": 1 + rank}, "the number of epochs is 1"),

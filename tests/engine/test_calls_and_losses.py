@@ -145,6 +145,12 @@ def test_torchscript_modules_train(part):
     torch.testing.assert_close(exact_state(half), exact_state(full), atol=2e-3, rtol=0)
 
 
+def test_rows_that_a_loss_picks_out_are_still_paired():
+    x, y, model = torch.randn(16, 8), torch.randn(16), nn.Linear(8, 1)
+    learn = Learner(DataLoaders([(x, y)], [(x, y)]), model, lambda pred, y: (pred[y > 0] - y[y > 0]).square().mean())
+    assert learn.validate()["valid_loss"] == pytest.approx(F.mse_loss(model(x)[y > 0, 0], y[y > 0]).item())
+
+
 PAIRWISE = {
     "ranking": lambda pred, y: (F.softplus(pred.T - pred) * (y[:, None] > y[None, :])).mean(),
     "survival": lambda pred, y: ((pred.exp() * (y[:, None] >= y)).sum(0).log() - pred[:, 0]).mean(),
