@@ -35,6 +35,7 @@ class Run:
     path: Path = Path()
     world: World = field(default_factory=World)
     ignore_index: int | None = None
+    own_step: Callable[["Run"], Any] | None = None  # The Learner's `step`, in a call that has a loss.
     fitting: bool = False  # False in `validate`, `get_preds`, `predict` and `show_results`.
     trial: bool = False  # A fit that will be undone, such as `lr_find`. Nothing of it should be kept.
     resumed: bool = False  # The fit goes on from a checkpoint. Callbacks get their state after `before_fit`.

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from learnkit._utils.cancel import (
     CancelBatchException,
@@ -18,11 +18,10 @@ from learnkit._utils.cancel import (
     CancelValidException,
 )
 from learnkit._utils.signals import at_safe_points, safe_point
-from learnkit._utils.tree import cast_floats
 from learnkit.data import Loader
-from learnkit.data.batches import inputs_and_targets
 from learnkit.engine.eval_view import eval_view, has_eval_view
 from learnkit.engine.events import INFERENCE_EVENTS, Callback, ReadBatches, Run, half_settings, hook_table, hooks
+from learnkit.engine.model_call import splitter
 from learnkit.engine.objective import Objective
 from learnkit.engine.optim import align_state
 from learnkit.engine.step import Step, StepFunction, default_step
@@ -190,10 +189,9 @@ class Loop:
         self._fire("after_validate")
 
     def _batches(self) -> None:
-        run, labelled = self.run, None
+        run, split = self.run, splitter(self.run.dl, self._dtype)
         for batch in self._read():
-            labelled = run.dl.labelled if labelled is None else labelled
-            run.xb, run.yb = self._split(batch, labelled)
+            run.xb, run.yb = split(batch)
             self._batch()
             run.iter += 1
             safe_point()
@@ -217,13 +215,3 @@ class Loop:
         run.seen += run.training
         fire("after_batch")
         fire("batch_done")
-
-    def _split(self, batch: Any, labelled: bool) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """The inputs and the targets. The usual batch, of tensors that need no cast, takes a short cut."""
-        if labelled and type(batch) in (tuple, list):
-            for t in batch:
-                if type(t) is not Tensor or (t.dtype is not self._dtype and t.is_floating_point()):
-                    break
-            else:
-                return tuple(batch[:-1]), (batch[-1],)
-        return inputs_and_targets(cast_floats(batch, self._dtype), labelled)

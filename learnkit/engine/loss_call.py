@@ -41,6 +41,13 @@ def ignoring(loss_func: Callable[..., Tensor], index: int) -> Callable[..., Tens
     return loss_func
 
 
+def loss_and_parts(
+    loss_func: Callable[..., Tensor], pred: Any, yb: tuple[Any, ...]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss, and its named parts, each of which gets a column in the table of epochs."""
+    return compute_loss(loss_func, pred, yb), {}
+
+
 def compute_loss(loss_func: Callable[..., Tensor], pred: Any, yb: tuple[Any, ...]) -> Tensor:
     loss = loss_func(pred, *yb) if len(yb) == 1 and _ready(pred, yb[0]) else _call_matched(loss_func, pred, yb)
     if isinstance(loss, Tensor) and loss.ndim == 0:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learnkit.data.batches import TARGET_KEYS
+from learnkit._utils.tree import cast_floats
+from learnkit.data import Loader
+from learnkit.data.batches import TARGET_KEYS, inputs_and_targets
 
 
 class ModelCall:
@@ -49,6 +51,24 @@ class ModelCall:
 
 
 _ONE_TENSOR = ("input", "x", "xb", "img", "image", "images")
+
+
+def splitter(dl: Loader, dtype: torch.dtype) -> Callable[[Any], tuple[tuple[Any, ...], tuple[Any, ...]]]:
+    """From a batch of `dl` to its inputs and its targets, with floats in `dtype`."""
+    labelled = None
+
+    def split(batch: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        nonlocal labelled
+        labelled = dl.labelled if labelled is None else labelled
+        if labelled and type(batch) in (tuple, list):  # The usual batch, of tensors that need no cast, is quick.
+            for t in batch:
+                if type(t) is not Tensor or (t.dtype is not dtype and t.is_floating_point()):
+                    break
+            else:
+                return tuple(batch[:-1]), (batch[-1],)
+        return inputs_and_targets(cast_floats(batch, dtype), labelled)
+
+    return split
 
 
 def compiled(model: nn.Module, options: Mapping[str, Any]) -> Callable[..., Any]:
