@@ -16,7 +16,14 @@ from learnkit.checkpoint import stand_in
 from learnkit.checkpoint.atomic import check_writable
 from learnkit.checkpoint.differences import BEHAVIOUR, changed
 from learnkit.checkpoint.file_format import CheckpointError, State
-from learnkit.checkpoint.fit_state import edits_since, epoch_start, fit_state_of, load_epoch_start, load_fit_state
+from learnkit.checkpoint.fit_state import (
+    edits_since,
+    epoch_start,
+    fit_state_of,
+    load_epoch_start,
+    load_fit_state,
+    load_loader_state,
+)
 from learnkit.checkpoint.history import History
 from learnkit.checkpoint.preemption import Preemption
 from learnkit.checkpoint.rng_state import fresh_workers, rng_state_of, set_rng_state
@@ -104,7 +111,7 @@ class Checkpoint(Callback):
             fit.begin_epoch()
         yield
         if fit is not None:
-            fit.save(run.epoch + 1)
+            fit.save(run.epoch + 1, None if run.n_steps is None else fit.start_of_pass)
 
     def wrap_batch_reader(self, run: Run, read: ReadBatches) -> Iterator[Any]:
         return self._fit.batches(read) if self._fit is not None and run.training and not run.trial else read()
@@ -149,6 +156,7 @@ def _skip(run: Run, history: History, signature: State, saved: State) -> None:
         if (end_state := history.end_state(saved)) is not None:
             with all_or_nothing(path, run.model, run.opt, run.cbs):
                 load_fit_state(run, end_state, edits_since(end_state, saved["fits"][index], signature))
+                load_loader_state(run, end_state)
             say(f"{line} The learner is as that fit left it. To train anew, pass resume=False.")
         else:
             holds = "the weights it had before"
@@ -170,8 +178,9 @@ class _Fit:
         self.edits = {} if saved is None else edits_since(saved, saved["fits"][-1], signature)
         self.preemption = Preemption(run.world)
         self.start_of_epoch: State = {}
+        self.start_of_pass: State = {}  # Over the data. In a fit by steps, one may span several epochs.
         self.saved_at = 0
-        self.begun = self.ended = False
+        self.begun = self.ended = self.in_mid_epoch = False
 
     def begin_epoch(self) -> None:
         run = self.run
@@ -179,36 +188,44 @@ class _Fit:
             self.begun = True
             if self.saved is not None:
                 self.restore(self.saved)
-        if self.saved is None:
+        if self.saved is None or "start" not in self.start_of_epoch:
             self.start_of_epoch = {"start": epoch_start(run)}
 
     def restore(self, saved: State) -> None:
         run, path = self.run, self.history.path
         with on_all_ranks(run.world), all_or_nothing(path, run.model, run.opt, run.cbs):
             load_fit_state(run, saved, self.edits)
-        self.saved_at, self.start_of_epoch = run.step, saved["moment"]["processes"][run.world.rank]["opening"]
-        done = not self.start_of_epoch and (run.stop or run.epoch >= run.n_epochs)
-        place = "after its last epoch" if done else f"at epoch {run.epoch}, batch {run.iter}"
+        opening = saved["moment"]["processes"][run.world.rank]["opening"] or {}
+        self.saved_at, self.in_mid_epoch = run.step, "start" in opening
+        self.start_of_epoch, self.start_of_pass = (_only(key, opening) for key in ("start", "chance"))
+        done = not self.in_mid_epoch and (run.stop or run.epoch >= run.n_epochs)
+        place = f"at epoch {run.epoch}, batch {run.iter}" if run.n_steps is None else f"at step {run.step}"
+        place = "after its last epoch" if done else place
         say(f"Checkpoint: resuming fit {len(self.history.passed) + 1} from {path}, {place}.")
-        if self.start_of_epoch:
+        if self.in_mid_epoch:
             # The epoch is started again, for what that does to the data. `batches` undoes what it does to the state.
-            load_epoch_start(run, self.start_of_epoch["start"], self.edits)
-        else:
+            load_epoch_start(run, opening["start"], self.edits)
+        elif done or not self.start_of_pass:
+            load_loader_state(run, saved)
             self.saved = None
         if done:
             raise CancelFitException
 
+    def resume_pass(self, read: ReadBatches, saved: State) -> Iterator[Any]:
+        run, place, now = self.run, saved["moment"]["position"]["iter"], rng_state_of(self.run)
+        set_rng_state(run, self.start_of_pass["chance"])
+        run.iter = 0 if load_loader_state(run, saved) else place
+        batches, run.iter = read(), place
+        load_fit_state(run, saved, self.edits) if self.in_mid_epoch else set_rng_state(run, now)
+        return batches
+
     def batches(self, read: ReadBatches) -> Iterator[Any]:
         run, preemption = self.run, self.preemption
         if self.saved is None:
-            self.start_of_epoch["chance"] = rng_state_of(run)
+            self.start_of_pass = {"chance": rng_state_of(run)}
             batches = read()
         else:
-            set_rng_state(run, self.start_of_epoch["chance"])
-            run.iter = self.saved["moment"]["position"]["iter"]
-            batches = read()
-            load_fit_state(run, self.saved, self.edits)
-            self.saved = None
+            batches, self.saved = self.resume_pass(read, self.saved), None
         try:
             while True:
                 try:
@@ -217,11 +234,11 @@ class _Fit:
                     return
                 except Exception:  # A signal to the whole process group ends the loader's workers too.
                     if preemption.signals.received and run.world.size == 1 and run.iter and not run.pending:
-                        self.save(run.epoch, self.start_of_epoch)
+                        self.save(run.epoch, self.start_of_epoch | self.start_of_pass)
                     raise
                 due = self.every is not None and run.step // self.every > self.saved_at // self.every
                 if (preemption.poll() or due) and not run.pending:
-                    self.save(run.epoch, self.start_of_epoch)
+                    self.save(run.epoch, self.start_of_epoch | self.start_of_pass)
         finally:
             del batches  # A notebook keeps the traceback, which would keep the workers.
 
@@ -254,3 +271,7 @@ class _Fit:
         if number := self.preemption.agreed():
             say(f"Checkpoint: saved {self.history.path} at step {self.run.step}. Run the same code again to go on.")
             self.preemption.signals.deliver(number)
+
+
+def _only(key: str, state: State) -> State:
+    return {key: state[key]} if key in state else {}

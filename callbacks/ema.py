@@ -38,6 +38,7 @@ class EMA(Callback):
         self.decay, self.warmup = decay, warmup
         self.average: dict[str, Tensor] = {}  # By the names in the model's state_dict.
         self.updates = 0
+        self._updates_of: dict[str, int] = {}  # For each optimizer that a step names.
         self._follows: dict[str, int] = {}  # Checksums of the weights that the average was left with.
         self._training: Run | None = None
         self._shown: dict[str, int] | None = None
@@ -73,11 +74,17 @@ class EMA(Callback):
     def after_step(self, run: Run) -> None:
         if run.trial:
             return
-        self.updates += 1
-        decay = min(self.decay, self.updates / (self.updates + 9)) if self.warmup else self.decay
-        pairs = [(self.average[name], p) for name, p in self._params.items()]
+        n = self.updates = self.updates + 1
+        params, idle = self._params, set[str]()
+        if run.opt_name:  # The layers of the other optimizers have not moved.
+            n = self._updates_of[run.opt_name] = self._updates_of.get(run.opt_name, 0) + 1
+            stepped = set(run.params)
+            params = {name: p for name, p in params.items() if p in stepped}
+            idle = {name.rpartition(".")[0] for name in self._params.keys() - params}
+        decay = min(self.decay, n / (n + 9)) if self.warmup else self.decay
+        pairs = [(self.average[name], p) for name, p in params.items()]
         for name, (table, key) in self._buffers.items():
-            if (buffer := table[key]) is not None:
+            if (buffer := table[key]) is not None and name.rpartition(".")[0] not in idle:
                 if buffer.shape != self.average[name].shape:
                     self.average[name] = buffer.detach().clone()
                 pairs.append((self.average[name], buffer.to(self.average[name].dtype)))
@@ -118,11 +125,13 @@ class EMA(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         follows = self._follows if self._training is None else self._checksums(self._training.model)
-        return {"average": dict(self.average), "updates": self.updates, "follows": follows}
+        counts = {"updates": self.updates, "updates_of": dict(self._updates_of)}
+        return {"average": dict(self.average), **counts, "follows": follows}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.average = {name: value.clone() for name, value in state["average"].items()}
         self.updates, self._follows, self._shown = state["updates"], dict(state["follows"]), None
+        self._updates_of = dict(state.get("updates_of", {}))
         if self._training is not None:
             self._track(self._training)
 
@@ -161,7 +170,7 @@ class EMA(Callback):
         # The half copies are quicker to read than their masters, and show any edit since the last look.
         shown = {name: checksum(p) for name, p in model.named_parameters() if name in self.average}
         if shown not in (self._follows, self._shown) and self._follows != self._checksums(model):
-            self.average, self.updates, self._follows = {}, 0, {}
+            self.average, self.updates, self._updates_of, self._follows = {}, 0, {}, {}
         self._shown = shown
 
 

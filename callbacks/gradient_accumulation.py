@@ -1,6 +1,7 @@
 """Take one step for several batches."""
 
-from collections.abc import Iterator
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +12,13 @@ from learnkit._utils.tree import count_rows, tensors
 from learnkit.data.losses import option_of
 from learnkit.engine.events import Callback, Run
 from learnkit.engine.loss_call import counted_targets
+from learnkit.engine.optimizers import refuse_closure
+
+
+@dataclass
+class _Sum:
+    unit: Tensor | float  # The targets of a batch of weight 1. Weights far from 1 would strain fp16.
+    total: Tensor | float = 0.0  # Of the batches' weights.
 
 
 class GradientAccumulation(Callback):
@@ -26,14 +34,16 @@ class GradientAccumulation(Callback):
             raise ValueError(f"n_acc is the number of samples for each step, and must be at least 1, not {n_acc}.")
         self.n_acc = n_acc
         self._samples = 0
-        self._unit: Tensor | float = 1.0  # The targets of a batch of weight 1. Weights far from 1 would strain fp16.
-        self._total: Tensor | float = 0.0  # Of the weights since the last step.
+        self._weights: dict[str, Tensor | float] = {}  # Of this batch.
+        self._sums: dict[str, _Sum] = {}  # For each optimizer, since its last step.
+
+    def batches_per_step(self, bs: int) -> int:
+        return math.ceil(self.n_acc / bs)
 
     def before_fit(self, run: Run) -> None:
-        if isinstance(run.opt, torch.optim.LBFGS):
-            raise ValueError("LBFGS computes its own gradients from one batch, so they cannot be accumulated.")
+        refuse_closure(run.opt, "accumulated")
         self._loss_func = run.loss_func  # Other callbacks may wrap it for a batch.
-        self._sums = option_of(run.loss_func, "reduction") == "sum"
+        self._loss_is_a_sum = option_of(run.loss_func, "reduction") == "sum"
         weight = option_of(run.loss_func, "weight")
         self._class_weight = float(weight.mean()) if isinstance(weight, Tensor) else 1.0
 
@@ -44,40 +54,39 @@ class GradientAccumulation(Callback):
         if run.world.size > 1:  # The processes step together and add up their gradients, whatever their batches are.
             rows, size = run.world.largest(torch.tensor([rows, size], device=run.device)).tolist()
         if not run.pending:
-            self._samples, self._total, self._full = 0, 0.0, (rows, size)
-        self._rows, run.will_step = rows, self._samples + rows >= self.n_acc
-
-    def around_batch(self, run: Run) -> Iterator[None]:
-        self._weight: Tensor | float = 0.0
-        given = run.loss_weight
-        try:
-            yield
-        finally:
-            run.loss_weight = given
+            self._samples, self._sums, self._full = 0, {}, (rows, size)
+        self._rows, self._weights, run.will_step = rows, {}, self._samples + rows >= self.n_acc
 
     def before_backward(self, run: Run) -> None:
-        if self._sums:
+        if self._loss_is_a_sum:
             return
-        counted = counted_targets(self._loss_func, run.xb, run.yb)
-        if not run.pending:
+        counted, name = counted_targets(self._loss_func, run.xb, run.yb), run.opt_name
+        if name not in self._sums:
             rows, size = self._full
-            self._unit = size * self._class_weight if isinstance(counted, Tensor) else rows
-        self._weight = counted / self._unit
-        run.loss_weight = run.loss_weight * self._weight
+            self._sums[name] = _Sum(size * self._class_weight if isinstance(counted, Tensor) else rows)
+        self._weights[name] = counted / self._sums[name].unit
+        run.loss_weight = run.loss_weight * self._weights[name]
 
     def after_backward(self, run: Run) -> None:
-        self._samples += self._rows
-        self._total = self._total + self._weight
+        self._samples, self._rows = self._samples + self._rows, 0
+        own = self._sums.setdefault(run.opt_name, _Sum(self._full[0]))
+        own.total = own.total + self._weights.pop(run.opt_name, 0.0)
 
     def prepare_grads(self, run: Run) -> None:
-        if self._sums:
+        if self._loss_is_a_sum:
             return
-        total = torch.as_tensor(self._total, device=run.device)
+        own = self._sums[run.opt_name]
+        total = torch.as_tensor(own.total, device=run.device)
         if run.world.size > 1:
             total = torch.tensor(sum(run.world.gather(float(total))) / run.world.size, device=run.device)
         total = total.where(total > 0, 1.0)
         scale_each([p.grad for p in run.params if p.grad is not None], 1 / total)
-        self._unit, self._total = self._unit * total, 1.0  # A callback may yet put the step off.
+        own.unit, own.total = own.unit * total, 1.0  # A callback may yet put the step off.
+
+    def after_step(self, run: Run) -> None:
+        self._sums.pop(run.opt_name, None)
+        if run.step == 1:  # Some optimizers show only now that they need a closure.
+            refuse_closure(run.opt, "accumulated")
 
     def state_dict(self) -> dict[str, Any]:
         return {}  # Checkpoints are written between steps.

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
-from torch.optim import LBFGS
 
 from learnkit.engine.events import Callback, Run
+from learnkit.engine.optimizers import refuse_closure
 
 
 @dataclass(eq=False)
@@ -23,8 +23,11 @@ class GradientClip(Callback):
             raise ValueError(f"max_norm and norm_type must be above 0, not {self.max_norm} and {self.norm_type}.")
 
     def before_fit(self, run: Run) -> None:
-        if isinstance(run.opt, LBFGS):
-            raise ValueError("LBFGS computes its own gradients during the step, so they cannot be clipped.")
+        refuse_closure(run.opt, "clipped")
+
+    def after_step(self, run: Run) -> None:
+        if run.step == 1:  # Some optimizers show only now that they need a closure.
+            refuse_closure(run.opt, "clipped")
 
     def before_step(self, run: Run) -> None:
         params = run.params

@@ -47,16 +47,23 @@ class MixedPrecision(Callback):
     def scaler(self) -> LossScaler:
         return self.half_settings.scaler
 
+    @property
+    def scalers(self) -> dict[str, LossScaler]:
+        """Those of the optimizers that a step has named."""
+        return {name: scaler for name, scaler in self.half_settings.scalers.items() if name}
+
     def after_fit(self, run: Run) -> None:
         precision, skipped = self.half_settings.precision, self.half_settings.skipped
         if skipped.total and not run.trial:
-            say(f"{precision}: skipped {skipped.total} of {run.seen} batches: {skipped.reasons(self.scaler.scale)}.")
+            scale = min(scaler.scale for scaler in self.scalers.values() or [self.scaler])
+            say(f"{precision}: skipped {skipped.total} of {run.seen} batches: {skipped.reasons(scale)}.")
 
     def state_dict(self) -> dict[str, Any]:
         settings, skipped = self.half_settings, self.half_settings.skipped
         return {
             "precision": settings.precision,
-            "scaler": {key: getattr(self.scaler, key) for key in _SCALER_STATE},
+            "scaler": _state_of(self.scaler),
+            "scalers": {name: _state_of(scaler) for name, scaler in self.scalers.items()},
             "skipped": skipped.total,
             "lost": {"total": skipped.bad, "in_a_row": skipped.bad_in_a_row, "cause": skipped.cause},
             "covered": list(settings.covered),
@@ -67,6 +74,11 @@ class MixedPrecision(Callback):
         if state["precision"] != settings.precision:
             return
         if self.scaler.dynamic:
-            vars(self.scaler).update({key: value for key, value in state["scaler"].items() if key in _SCALER_STATE})
+            for name, saved in {"": state["scaler"], **state.get("scalers", {})}.items():
+                vars(settings.scaler_of(name)).update({key: saved[key] for key in _SCALER_STATE if key in saved})
         settings.skipped = SkippedBatches(state["skipped"] - bad["total"], bad["total"], bad["in_a_row"], bad["cause"])
         settings.covered = list(state.get("covered", ()))
+
+
+def _state_of(scaler: LossScaler) -> dict[str, Any]:
+    return {key: getattr(scaler, key) for key in _SCALER_STATE}

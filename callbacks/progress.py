@@ -50,11 +50,17 @@ class ProgressCallback(Callback):
 
     def batch_done(self, run: Run) -> None:
         display = self._displays[run]
-        if time.time() >= display.due and run.iter + 1 != run.n_iter:
+        if time.time() < display.due:
+            return
+        label = f"Epoch {run.epoch + 1}/{run.n_epochs}" if run.fitting and not run.trial else ""
+        done, total = run.iter + 1, run.n_iter
+        if run.n_steps is not None:
+            label = f"Step {run.step}/{run.n_steps}"
+            done, total = (max(run.step, 1), run.n_steps) if run.training else (done, total)
+        if done != total:
             recent = self._losses()[-20:] if run.training and not run.trial else []
-            label = f"Epoch {run.epoch + 1}/{run.n_epochs}" if run.fitting and not run.trial else ""
             comment = f"loss {sum(recent) / len(recent):.4g}" if recent else ""
-            display.screen.bar(label, run.iter + 1, run.n_iter, comment, display.started)
+            display.screen.bar(label, done, total, comment, display.started)
             display.due = time.time() + REDRAW
 
     def epoch_done(self, run: Run) -> None:
@@ -82,14 +88,14 @@ class _Log:
     has_bars = False
 
     def __init__(self) -> None:
-        self.rows: list[list[str]] = []
+        self.names: list[str] = []
         self.shown: Any = None
 
     def row(self, names: list[str], values: list[str]) -> None:
         widths = [max(len(name), 5 if name == "epoch" else 11) for name in names]
-        for cells in [values] if self.rows else [names, values]:
+        for cells in [values] if names == self.names else [names, values]:
             print("  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip(), flush=True)
-        self.rows.append(values)
+        self.names = names
 
     def bar(self, label: str, done: int, total: int | None, comment: str, started: float) -> None:
         if self.shown is None:
@@ -131,12 +137,14 @@ class _Notebook(_Log):
     def __init__(self) -> None:
         super().__init__()
         self.table, self.handle = "", None
+        self.rows: list[dict[str, str]] = []
 
     def row(self, names: list[str], values: list[str]) -> None:
         from fastprogress.core import text2html_table
 
-        self.rows.append(values)
-        self.table = text2html_table([[html.escape(cell) for cell in row] for row in (names, *self.rows)])
+        self.rows.append(dict(zip(names, values, strict=True)))
+        rows = [[row.get(name, "") for name in names] for row in self.rows]  # A later epoch may log more.
+        self.table = text2html_table([[html.escape(cell) for cell in row] for row in (names, *rows)])
         self._draw()
 
     def new_bar(self, total: int | str) -> Any:

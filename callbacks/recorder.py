@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from learnkit._utils.tree import count_rows
+from learnkit.callbacks.means import Means
 from learnkit.callbacks.scores import Scores
 from learnkit.display import plots
 from learnkit.engine.events import Callback, Run
+from learnkit.engine.optim import rate_of
 from learnkit.metrics import Scorer
 
 if TYPE_CHECKING:
@@ -45,12 +47,12 @@ class Recorder(Callback):
         self.epoch_ends: list[int] = []  # The length of `losses` at the end of each epoch.
         self._losses: list[float] = []
         self._rows: list[int] = []  # Of each batch in this epoch.
-        self._batches = 0
+        self._batches, self._has_scored = 0, False
         # Reading a loss would make the host wait for the device, so they stay there until someone asks.
         self._unread: list[Tensor] = []
         self._packed: list[Tensor] = []
         self._elapsed, self._started = 0.0, time.perf_counter()
-        self._scores = Scores(self.metrics)
+        self._scores, self._logged = Scores(self.metrics), Means()
 
     @property
     def losses(self) -> list[float]:
@@ -72,8 +74,8 @@ class Recorder(Callback):
     def around_run(self, run: Run) -> Iterator[None]:
         self._reset()
         scores = [] if run.dls.valid is None else ["valid_loss", *Scorer(self.metrics).names]
-        run.names[:0] = ["epoch", "train_loss", *scores, "time"]
-        self._names = run.names[: len(scores) + 3]
+        self._names = ["epoch", *([] if run.n_steps is None else ["step"]), "train_loss", *scores, "time"]
+        run.names[:0] = self._names
         yield
 
     def before_epoch(self, run: Run) -> None:
@@ -93,8 +95,12 @@ class Recorder(Callback):
             self.skipped.append(self._batches)
         self._batches += 1
         if run.has_loss:
-            group, first = run.opt.param_groups[-1], (run.yb or run.xb)[0]
-            self.lrs.append(group["lr"])
+            if run.logged:
+                self._logged.add(run)
+            if run.pred is None and self._batches == 1 and run.dls.valid is not None and not run.trial:
+                self._scores.check_prediction(run)
+            group, first = run.hypers or run.opt.param_groups[-1], (run.yb or run.xb)[0]
+            self.lrs.append(rate if type(rate := group.get("lr")) is float else rate_of(group))
             self.moms.append(group["betas"][0] if "betas" in group else group.get("momentum", 0.0))
             self._rows.append(first.shape[0] if type(first) is Tensor and first.ndim else count_rows(run.xb))
             self._unread.append(run.loss.detach())
@@ -108,13 +114,17 @@ class Recorder(Callback):
         seconds = self._elapsed + time.perf_counter() - self._started
         values = {
             "epoch": run.epoch,
+            **({} if run.n_steps is None else {"step": run.step}),
             "train_loss": total / n if n else math.nan,
+            **self._logged.result(run),
             **self._scores.values,
-            "time": seconds,
         }
-        if self._scores.values and list(values) != self._names:  # A metric has turned out to give several columns.
-            run.names[:] = [*values, *(name for name in run.names if name not in self._names)]
-            self._names = list(values)
+        # Only now is it known what was logged, and which metrics give several columns.
+        before = self._names[:-1] if self._has_scored else []
+        names = [*dict.fromkeys([*before, *values, *(() if self._scores.values else self._names[:-1])]), "time"]
+        run.names[:] = [*names, *(name for name in run.names if name not in (*names, *self._names))]
+        self._names, self._logged, values["time"] = names, Means(), seconds
+        self._has_scored |= bool(self._scores.values) or run.dls.valid is None
         run.record.update({name: values.get(name, math.nan) for name in self._names})
         self.history.append(run.record)
         self.epoch_ends.append(len(self._losses))
@@ -122,13 +132,14 @@ class Recorder(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {name: vars(self)[name] for name in _STATE}
-        state["_losses"] = self.losses
+        state["_losses"], state["_logged"] = self.losses, self._logged.sums()
         state["_elapsed"] += time.perf_counter() - self._started
         return {name: value.copy() if isinstance(value, list) else value for name, value in state.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._reset()
         vars(self).update({name: value.copy() if isinstance(value, list) else value for name, value in state.items()})
+        self._logged = Means(state.get("_logged"))
 
     def plot_loss(self, skip_start: int = 0, with_valid: bool = True, log: bool = False) -> Figure:
         """The loss of each batch, its running mean, and the validation loss of each epoch."""

@@ -6,6 +6,7 @@ from typing import Any
 from learnkit._utils.notices import say
 from learnkit.callbacks.tracker import TrackerCallback, checked_patience
 from learnkit.engine.events import Run
+from learnkit.engine.optim import rate_of, set_rate
 
 
 class ReduceLROnPlateau(TrackerCallback):
@@ -33,6 +34,8 @@ class ReduceLROnPlateau(TrackerCallback):
     def before_fit(self, run: Run) -> None:
         super().before_fit(run)
         self.divisor = 1.0
+        if any(group.get("lr") is None for group in run.opt.param_groups):
+            raise ValueError("The optimizer sets its own rate, so ReduceLROnPlateau has none to lower.")
 
     def filter_scheduled_lr(self, lr: float) -> float:
         return self._reduced(lr, self.divisor)
@@ -42,11 +45,11 @@ class ReduceLROnPlateau(TrackerCallback):
             return
         self.wait, self.divisor = 0, self.divisor * self.factor
         groups = run.opt.param_groups
-        before = [group["lr"] for group in groups]
+        before = list(map(rate_of, groups))
         for group in groups:
-            group["lr"] = self._reduced(group["lr"], self.factor)
-        if before != [group["lr"] for group in groups] and run.epoch + 1 < run.n_epochs:
-            say(f"Epoch {run.epoch}: {self.monitor} has not improved; the learning rate is now {groups[-1]['lr']:.3g}.")
+            set_rate(group, self._reduced(rate_of(group), self.factor))
+        if before != (now := list(map(rate_of, groups))) and run.epoch + 1 < run.n_epochs:
+            say(f"Epoch {run.epoch}: {self.monitor} has not improved; the learning rate is now {now[-1]:.3g}.")
 
     def _reduced(self, lr: float, divisor: float) -> float:
         return max(lr / divisor, min(lr, self.min_lr))

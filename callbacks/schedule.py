@@ -8,8 +8,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from learnkit.engine.events import Callback, Run
-from learnkit.engine.optim import PerGroup, per_group
-from learnkit.state.rng import forked
+from learnkit.engine.feed import total_steps
+from learnkit.engine.optim import PerGroup, per_group, set_rate
 
 Schedule = Callable[[float], Any]
 """From the fit's progress, 0 to 1, to a value or to one for each parameter group."""
@@ -32,33 +32,37 @@ class ParamScheduler(Callback):
         if not run.fitting:
             yield
             return
-        self._keys = [(name, _key(run.opt, name), schedule) for name, schedule in self.schedules.items()]
+        self._keys = [(name, _keys(run.opt, name), schedule) for name, schedule in self.schedules.items()]
         self._filters = [cb for cb in run.cbs if type(cb).filter_scheduled_lr is not Callback.filter_scheduled_lr]
-        if run.n_train is None:
-            with forked(run.device):
-                run.n_train = sum(1 for _ in run.world.shard(run.dls.train, training=True).exact())
-        before = [{key: group[key] for _, key, _ in self._keys} for group in run.opt.param_groups]
+        total_steps(run)  # Progress needs the length of the data.
+        groups = run.opt.param_groups
+        before = [(g, key, g[key]) for _, keys, _ in self._keys for g, key in zip(groups, keys, strict=True) if key]
         try:
             yield
         finally:
-            for group, values in zip(run.opt.param_groups, before, strict=True):
-                group.update(values)
+            for group, key, value in before:
+                group[key] = value
 
     def before_batch(self, run: Run) -> None:
         if not run.training:
             return
         progress, groups = run.progress, run.opt.param_groups
-        for name, key, schedule in self._keys:
+        for name, keys, schedule in self._keys:
             values = schedule(progress)
             if type(values) is not _Spread:
                 whole = type(groups[0][name]) is tuple if name in groups[0] else False  # Such as Adam's two betas.
                 whole |= type(values) is float and 0 <= values < math.inf
                 values = [values] * len(groups) if whole else per_group(run.opt, values, name)
-            for cb in self._filters if key == "lr" else ():
+            for cb in self._filters if name == "lr" else ():
                 values = [cb.filter_scheduled_lr(value) for value in values]
-            for group, value in zip(groups, values, strict=True):
-                if key != "weight_decay" or group.get("decays", True):
+            for group, key, value in zip(groups, keys, values, strict=True):
+                if key == "lr":
+                    set_rate(group, value)
+                elif key:
                     group[key] = (value, *group[key][1:]) if (name, key) == ("mom", "betas") else value
+
+    def sample_schedules(self, run: Run) -> dict[str, list[Any]]:
+        return {name: [schedule(i / 16) for i in range(17)] for name, schedule in self.schedules.items()}
 
 
 def _as_one(name: str, schedule: Schedule | Sequence[Schedule]) -> Schedule:
@@ -69,13 +73,23 @@ def _as_one(name: str, schedule: Schedule | Sequence[Schedule]) -> Schedule:
     return lambda progress: [part(progress) for part in schedule]
 
 
-def _key(opt: Optimizer, name: str) -> str:
-    group = opt.param_groups[0]
-    key = {"wd": "weight_decay", "mom": "betas" if "betas" in group else "momentum"}.get(name, name)
-    if key not in group or key == "params":
+def _keys(opt: Optimizer, name: str) -> list[str]:
+    """Each group's key for a hyper-parameter, or "" where it is to be left alone."""
+    groups = opt.param_groups
+    keys = [{"wd": "weight_decay", "mom": "betas" if "betas" in g else "momentum"}.get(name, name) for g in groups]
+    if name == "params" or not any(key in group for key, group in zip(keys, groups, strict=True)):
         known = ", ".join(key for key, value in opt.defaults.items() if type(value) in (int, float, tuple))
         raise ValueError(f"{type(opt).__name__} has no hyper-parameter {name!r} to schedule. It has {known}.")
-    return key
+    spare_plain = name == "mom" and any(map(_has_momentum, groups))  # Plain SGD beside another optimizer stays plain.
+    unused = [
+        key not in g or (key == "weight_decay" and not g.get("decays", True)) or (spare_plain and not _has_momentum(g))
+        for key, g in zip(keys, groups, strict=True)
+    ]
+    return ["" if is_unused else key for key, is_unused in zip(keys, unused, strict=True)]
+
+
+def _has_momentum(group: Mapping[str, Any]) -> bool:
+    return "betas" in group or bool(group.get("momentum"))
 
 
 class _Spread(list[float]):
@@ -128,7 +142,7 @@ def combined_cos(pct: float, start: float, middle: float, end: float) -> Schedul
     return combine_scheds([pct, 1 - pct], [SchedCos(start, middle), SchedCos(middle, end)])
 
 
-def shaped(opt: Optimizer, peak: PerGroup, shape: Schedule) -> Schedule:
+def shaped(opt: Optimizer, peak: PerGroup | None, shape: Schedule) -> Schedule:
     """Each group's own `peak`, times `shape`."""
     peaks = per_group(opt, peak)
 
@@ -140,16 +154,21 @@ def shaped(opt: Optimizer, peak: PerGroup, shape: Schedule) -> Schedule:
 
 
 def one_cycle(
-    opt: Optimizer, lr_max: PerGroup, div: float, div_final: float, pct_start: float, moms: tuple[float, ...] | None
+    opt: Optimizer,
+    lr_max: PerGroup | None,
+    div: float,
+    div_final: float,
+    pct_start: float,
+    moms: tuple[float, ...] | None,
 ) -> ParamScheduler:
     """An optimizer that was given no momentum is not given any."""
     if not (div > 0 and div_final > 0):
         raise ValueError(f"The rate is divided by div and div_final, which cannot be {div} and {div_final}.")
     schedules = {"lr": shaped(opt, lr_max, combined_cos(pct_start, 1 / div, 1.0, 1 / div_final))}
-    if moms is not None and ("betas" in opt.defaults or opt.defaults.get("momentum")):
+    if moms is not None and any(map(_has_momentum, opt.param_groups)):
         schedules["mom"] = combined_cos(pct_start, *moms)
     return ParamScheduler(schedules)
 
 
-def flat_cos(opt: Optimizer, lr: PerGroup, div_final: float, pct_start: float) -> ParamScheduler:
+def flat_cos(opt: Optimizer, lr: PerGroup | None, div_final: float, pct_start: float) -> ParamScheduler:
     return ParamScheduler({"lr": shaped(opt, lr, combined_cos(pct_start, 1.0, 1.0, 1 / div_final))})

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from learnkit.callbacks.means import Means
 from learnkit.data.losses import loss_family
 from learnkit.engine.events import Callback, Run
 from learnkit.engine.loss_call import counted_targets
@@ -29,9 +30,13 @@ class Scores(Callback):
         self._total = self._count = 0.0
         self._losses: list[Tensor] = []
         self._counts: list[Tensor | int] = []
+        self._logged = Means()
 
     def after_batch(self, run: Run) -> None:
+        if run.logged and not run.training:
+            self._logged.add(run)
         if run.has_loss and not run.training:
+            self.check_prediction(run)
             self._losses.append(run.loss.detach().to(run.device))
             self._counts.append(counted_targets(run.loss_func, run.xb, run.yb))
             self._scorer.update(run.pred, run.yb[0] if len(run.yb) == 1 else run.yb)
@@ -43,6 +48,11 @@ class Scores(Callback):
         total, count = map(sum, zip(*run.world.gather((self._total, self._count)), strict=True))
         metrics = self._scorer.result(run.world.gather, run.dls.vocab or ())
         self.values = {"valid_loss": total / count if count else math.nan, **metrics}
+        self.values |= self._logged.result(run, "valid_")
+
+    def check_prediction(self, run: Run) -> None:
+        if run.pred is None and Scorer(self.metrics).names:
+            raise ValueError("Metrics need predictions. Have the step call run.forward(), or set run.pred.")
 
     def _read(self, run: Run) -> None:
         """Many batches at a time, since a read makes the host wait for the device."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from learnkit.engine.events import Callback, Run
+from learnkit.engine.optim import rate_of
 
 READ_EVERY = 50  # Batches. Reading a loss makes the host wait for the device.
 
@@ -56,7 +57,8 @@ class TensorBoardCallback(Callback):
             self._open(run)
             self.step, self._latest = self.step + 1, {}
             if run.has_loss:
-                self._unread.append((self.step, run.loss.detach(), run.opt.param_groups[-1]["lr"], run.loss_scale))
+                rate = rate_of(run.hypers or run.opt.param_groups[-1])
+                self._unread.append((self.step, run.loss.detach(), rate, run.loss_scale))
             if len(self._unread) >= READ_EVERY:
                 self._write_batches()
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -26,8 +25,10 @@ from learnkit.analysis.tta import tta
 from learnkit.callbacks import MixedPrecision, ProgressCallback, Recorder
 from learnkit.callbacks.schedule import flat_cos, one_cycle
 from learnkit.callbacks.scores import Scores
+from learnkit.callbacks.torch_schedulers import KeepScheduledRates, Scheduler, SteppedSchedulers
 from learnkit.checkpoint import file_format, save_load, stand_in
 from learnkit.checkpoint.meaning import conflicts, meaning_of
+from learnkit.checkpoint.state_dicts import some
 from learnkit.data import DataLoaders, Loader, Normalize, Target
 from learnkit.data.normalize import same_statistics
 from learnkit.data.setting import Transform
@@ -37,11 +38,13 @@ from learnkit.distributed.data_parallel import strategy_for
 from learnkit.distributed.processes import current_world
 from learnkit.engine import inference, optim
 from learnkit.engine.dispatch import as_predicted
-from learnkit.engine.events import Callback, Callbacks, Run, as_callbacks, half_settings, hooks
+from learnkit.engine.events import Callback, Callbacks, Run, StepFunction, as_callbacks, half_settings, hooks
+from learnkit.engine.feed import check_length
 from learnkit.engine.loop import Loop
 from learnkit.engine.model_call import ModelCall, compiled
 from learnkit.engine.objective import LossFunc, Objective
 from learnkit.engine.optim import PerGroup
+from learnkit.engine.optimizers import Optimizers, as_optimizer, parts_of
 from learnkit.engine.outline import outline
 from learnkit.engine.world import World
 from learnkit.export.as_weights import export_as_state
@@ -51,6 +54,7 @@ from learnkit.export.onnx.writer import export_onnx
 from learnkit.export.save import export
 from learnkit.lr_find import Suggest, Sweep, lr_find, valley
 from learnkit.precision import Precision, by_hand, exact_weights, pins_of, precision_of, set_precision
+from learnkit.precision.pins import Selector, module_at, select
 from learnkit.precision.record import DTYPES, lock_of
 from learnkit.precision.switch import sync, sync_if_changed
 from learnkit.state import rng
@@ -71,10 +75,13 @@ class Learner:
 
     loss_func: None takes the model's own loss, or else the usual one for the data's kind of target.
     opt_func: any `torch.optim` class or partial. The default is fused AdamW with no decay on norms and biases.
+        A dict of them gives each submodule that it names an optimizer of its own.
     lr, wd: None takes 1e-3 (or the partial's own rate) and the optimizer's own decay.
     splitter: from the model to a list of groups, each a module, or a list of modules or parameters.
     device: None takes CUDA, MPS or the CPU, whichever there is first.
     train_bn: norm layers go on training in frozen groups.
+    step: a function of the `Run` that replaces the forward pass, the loss and the update. See `Run.update`.
+    keep_eval: modules that stay in eval mode during training, by name, pattern or class.
     """
 
     def __init__(
@@ -82,7 +89,7 @@ class Learner:
         dls: DataLoaders,
         model: nn.Module,
         loss_func: LossFunc | None = None,
-        opt_func: optim.OptFunc = optim.default_optimizer,
+        opt_func: optim.OptFuncs = optim.default_optimizer,
         lr: PerGroup | None = None,
         wd: PerGroup | None = None,
         metrics: Any = (),
@@ -92,10 +99,16 @@ class Learner:
         *,
         device: torch.device | str | None = None,
         train_bn: bool = True,
+        step: StepFunction | None = None,
+        keep_eval: Selector | Iterable[Selector] = (),
     ) -> None:
         _check_types(dls, model)
         self.opt_func, self.wd, self.splitter, self.path, self.train_bn = opt_func, wd, splitter, Path(path), train_bn
-        self.lr = (opt_func.keywords if isinstance(opt_func, partial) else {}).get("lr", 1e-3) if lr is None else lr
+        self.lr = optim.own_rate(opt_func) if lr is None else lr
+        if step is not None and not callable(step):
+            raise TypeError(f"step must be a function of the run, not {step!r}. For a fit by steps, use fit(steps=).")
+        self.step, self.keep_eval = step, keep_eval
+        select(model, keep_eval, "keep_eval")  # Refuses a wrong name now.
         self.world = current_world()
         self.recorder = Recorder(metrics)
         self._cbs: list[Callback] = [self.recorder, ProgressCallback(partial(getattr, self.recorder, "losses"))]
@@ -186,19 +199,22 @@ class Learner:
         """Made on first use, and made anew, with its state, for a new layer."""
         self._materialize()
         opt, recipe, before = self._opt, (self.opt_func, self.splitter), self._built_with
-        if opt is None or (before and (before != recipe or set(self.model.parameters()) - set(by_hand.params_of(opt)))):
+        if opt is None or (before and (before != recipe or optim.lacks_layers(opt, self.model, self.opt_func))):
             old = opt if before and before[0] is self.opt_func else None
-            opt = optim.build(self.model, self.splitter, self.opt_func, 1e-3, old)
+            opt = optim.build(self.model, self.splitter, self.opt_func, old)
             optim.set_hypers(opt, self.lr, self.wd)
             self._opt, self._built_with = opt, recipe
-        by_hand.prepare(opt)
+        for part in parts_of(opt):
+            by_hand.prepare(part)
         return opt
 
     @opt.setter
-    def opt(self, opt: Optimizer | None) -> None:
+    def opt(self, given: Optimizer | Sequence[Optimizer] | Mapping[str, Any] | None) -> None:
+        """A list is stepped as one optimizer. Those of a dict are for `run.update(loss, name)`."""
+        opt = None if given is None else as_optimizer(given)
         self._opt, self._built_with = opt, None
-        if opt is not None and "group" not in opt.param_groups[0]:
-            self.lr = [group["lr"] for group in opt.param_groups]
+        if opt is not None and not all("group" in group for group in opt.param_groups):
+            self.lr = optim.rates_of(opt)
 
     @property
     def cbs(self) -> list[Callback]:
@@ -240,11 +256,14 @@ class Learner:
             own = [cb for cb in own if cb.half_settings is None]
         guests = [cb for cb in given if not any(cb is other for other in own)]
         run = Run(model, self._dls, own + guests, device, path=self.path, world=World() if single else self.world)
-        if loss:
+        run.own_step = self.step if loss else None
+        if loss and (self.step is None or objective.known_loss is not None):
             run.loss_func, run.ignore_index = objective.for_scoring(device)
         if fitting:
             run.fitting, run.second_stage, run.optimizer = True, self._second_stage, self.opt
-            self._mention_untrained(objective.loss_func, run.opt)
+            run.keep_eval = [module_at(model, name) for name in select(model, self.keep_eval, "keep_eval")]
+            self._check_all_are_trained(run.opt)
+            self._mention_untrained(objective.known_loss, run.opt)
         else:
             stand_in.unused.discard(model)
         net = model if single or self._compiled is None else self._compiled
@@ -267,6 +286,14 @@ class Learner:
         if self._dls.has_data and any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
             with exact_weights(model), in_mode(model, training=False), torch.no_grad():
                 ModelCall(model)(model, *self._objective.sample(2))
+
+    def _check_all_are_trained(self, opt: Optimizer) -> None:
+        """One optimizer of the user's own may be meant for a part of the model."""
+        if names := optim.untrained(self.model, opt):
+            text = f"No optimizer holds {some(names)}. To train a parameter, add it to one; else freeze it."
+            if isinstance(opt, Optimizers) or self.step is not None:
+                raise ValueError(f"{text[:-1]} with requires_grad_(False).")
+            say(text)
 
     def _mention_untrained(self, loss_func: Any, opt: Optimizer) -> None:
         """A loss's parameters may be meant to train, as in ArcFace, or not, as in a perceptual loss."""
@@ -307,18 +334,37 @@ class Learner:
 
     # Training.
 
-    def fit(self, n_epoch: int, lr: PerGroup | None = None, wd: PerGroup | None = None, cbs: Callbacks = ()) -> None:
-        """Train at a constant rate. `lr` may be `slice(lo, hi)` or a list, for the splitter's groups."""
-        _check_epochs(n_epoch)
-        loop = self.new_loop(cbs, fitting=True)
-        optim.set_hypers(loop.run.opt, self.lr if lr is None else lr, self.wd if wd is None else wd)
-        loop.run.n_epochs = n_epoch
+    def fit(
+        self,
+        n_epoch: int | None = None,
+        lr: PerGroup | None = None,
+        wd: PerGroup | None = None,
+        cbs: Callbacks = (),
+        *,
+        steps: int | None = None,
+        valid_every: int | None = None,
+        scheduler: Scheduler | Mapping[str, Scheduler] | None = None,
+    ) -> None:
+        """Train for `n_epoch` epochs or `steps` optimizer steps. `lr` may be `slice(lo, hi)` or a list, for the groups.
+
+        valid_every: steps from one validation to the next. None is one pass over the data, or 1,000 for a stream.
+        scheduler: such as `lambda opt, steps: CosineAnnealingLR(opt, steps)`. Without one the rate is constant.
+        """
+        check_length(n_epoch, steps, valid_every)
+        loop = self.new_loop([*as_callbacks(cbs), *([SteppedSchedulers(scheduler)] if scheduler else [])], fitting=True)
+        run = loop.run
+        if keep_rates := KeepScheduledRates(run, rate_given=lr is not None):
+            run.cbs.append(keep_rates)
+        if (keep_rates or scheduler) and any("lr" in getattr(cb, "schedules", ()) for cb in run.cbs):
+            raise ValueError("Both a torch scheduler and a schedule of learnkit's would set the rate. Use plain fit.")
+        optim.set_hypers(run.opt, self.lr if lr is None else lr, self.wd if wd is None else wd)
+        run.n_epochs, run.n_steps, run.valid_every = n_epoch or 0, steps, valid_every or 0
         stand_in.clear(self.model)
         loop.fit()
 
     def fit_one_cycle(
         self,
-        n_epoch: int,
+        n_epoch: int | None = None,
         lr_max: PerGroup | None = None,
         *,
         div: float = 25.0,
@@ -327,25 +373,30 @@ class Learner:
         moms: tuple[float, float, float] | None = (0.95, 0.85, 0.95),
         wd: PerGroup | None = None,
         cbs: Callbacks = (),
+        steps: int | None = None,
+        valid_every: int | None = None,
     ) -> None:
         """The rate rises from `lr_max / div` and falls to `lr_max / div_final`; the momentum does the opposite."""
         lr_max = self.lr if lr_max is None else lr_max
-        self.fit(
-            n_epoch, lr_max, wd, [one_cycle(self.opt, lr_max, div, div_final, pct_start, moms), *as_callbacks(cbs)]
-        )
+        schedule = one_cycle(self.opt, lr_max, div, div_final, pct_start, moms)
+        self.fit(n_epoch, lr_max, wd, [schedule, *as_callbacks(cbs)], steps=steps, valid_every=valid_every)
 
     def fit_flat_cos(
         self,
-        n_epoch: int,
+        n_epoch: int | None = None,
         lr: PerGroup | None = None,
         div_final: float = 1e5,
         pct_start: float = 0.75,
         wd: PerGroup | None = None,
         cbs: Callbacks = (),
+        *,
+        steps: int | None = None,
+        valid_every: int | None = None,
     ) -> None:
         """The rate stays at `lr` for the first `pct_start` of the fit, and then falls to `lr / div_final`."""
         lr = self.lr if lr is None else lr
-        self.fit(n_epoch, lr, wd, [flat_cos(self.opt, lr, div_final, pct_start), *as_callbacks(cbs)])
+        schedule = flat_cos(self.opt, lr, div_final, pct_start)
+        self.fit(n_epoch, lr, wd, [schedule, *as_callbacks(cbs)], steps=steps, valid_every=valid_every)
 
     def fine_tune(
         self,
@@ -359,7 +410,7 @@ class Learner:
         **options: Any,
     ) -> None:
         """One cycle with the body frozen, then one for all at half the rate, the first group at `1 / lr_mult` of it."""
-        _check_epochs(epochs)
+        check_length(epochs)
         if isinstance(base_lr, slice):
             raise TypeError("fine_tune takes one base_lr, and spreads it by lr_mult. For a slice, use fit_one_cycle.")
         cbs, rates = as_callbacks(cbs), slice(base_lr / 2 / lr_mult, base_lr / 2)
@@ -584,11 +635,6 @@ class _Placement:
     @property
     def device(self) -> torch.device:
         return device_of(self.model)
-
-
-def _check_epochs(n: int) -> None:
-    if not isinstance(n, Integral) or n < 0:
-        raise ValueError(f"The number of epochs must be a whole number that is not negative, not {n!r}.")
 
 
 def _check_types(dls: Any, model: Any) -> None:

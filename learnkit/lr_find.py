@@ -19,6 +19,7 @@ from learnkit.display.plots import BLUE, ORANGE, RED
 from learnkit.engine import optim
 from learnkit.engine.events import Callback, Run
 from learnkit.engine.loop import Loop
+from learnkit.engine.optimizers import named_parts
 from learnkit.precision import NonFiniteError
 
 if TYPE_CHECKING:
@@ -102,6 +103,11 @@ def lr_find(
     funcs = [suggest_funcs] if callable(suggest_funcs) else list(suggest_funcs or ())
     finder, cause = LRFinder(start_lr, end_lr, num_it, stop_div), None
     run = loop.run
+    if run.own_step is not None and len(names := named_parts(run.opt)) > 1:
+        raise ValueError(
+            f"lr_find follows one loss, but this step has one for each of {', '.join(map(repr, names))}, and they "
+            "depend on each other. Choose the rates by hand: lr={name: rate}."
+        )
     with trial(loop):
         optim.set_hypers(run.opt, start_lr, wd)
         run.n_epochs, run.cbs = 2 * num_it, [*run.cbs, finder]
@@ -152,7 +158,7 @@ class LRFinder(Callback):
         if len(self.lrs) == self.num_it or (self.stop_div and self._recent[-1] > best + 3 * max(abs(first), abs(best))):
             raise CancelFitException
         for group in run.opt.param_groups:
-            group["lr"] = lr
+            optim.set_rate(group, lr)
 
     def after_train(self, run: Run) -> None:
         raise CancelEpochException

@@ -83,7 +83,7 @@ class Benchmark(dict[str, Measured]):
 
 def benchmark(
     new_loop: Callable[[], Loop],
-    lr: optim.PerGroup,
+    lr: optim.PerGroup | None,
     wd: optim.PerGroup | None,
     steps: int,
     precisions: Precision | Iterable[Precision],

@@ -49,10 +49,12 @@ def fit_state_of(run: Run, epoch: int, start_of_epoch: State | None) -> State | 
     first = run.world.rank == 0
     state = state_of(run.model, run.opt, ()) if first else {"model": {}}
     parts = callback_states(run.cbs) | _state_outside_state_dict(run, state["model"])
+    loader = run.train_dl.source.resumable
     own = {
         "parts": _with_devices({} if first else _small(parts)),
         "chance": rng_state_of(run),
         "opening": start_of_epoch,
+        "loader": None if loader is None else storable(loader.state_dict(), "The training loader's state_dict()"),
     }
     processes = run.world.gather(map_tensors(Tensor.cpu, own))
     if not first:
@@ -95,6 +97,15 @@ def load_fit_state(run: Run, state: State, edits: dict[str, State]) -> None:
     set_rng_state(run, own["chance"])
 
 
+def load_loader_state(run: Run, state: State) -> bool:
+    """Whether the training loader has taken up its place by a `load_state_dict` of its own."""
+    loader, saved = run.train_dl.source.resumable, state["moment"]["processes"][run.world.rank].get("loader")
+    if loader is None or saved is None:
+        return False
+    loader.load_state_dict(copy.deepcopy(saved))
+    return True
+
+
 def edits_since(state: State, then: State, now: State) -> dict[str, State]:
     """The settings that differ between two signatures, and that the saved fit did not change as it went."""
     saved = state["callbacks"] | state["moment"]["parts"]
@@ -126,7 +137,7 @@ def _state_outside_state_dict(run: Run, weights: State) -> State:
 
 def _stateful_attributes(run: Run) -> dict[str, Any]:
     """The loss, and the schedulers and other models of callbacks that do not say themselves what their state is."""
-    found: dict[str, Any] = {"the loss function": run.loss_func}
+    found: dict[str, Any] = {"the loss function": run.loss_func, "the step": run.own_step}
     for name, cb in by_name(run.cbs).items():
         if type(cb).state_dict is Callback.state_dict:
             found |= {f"{name}.{key}": value for key, value in vars(cb).items() if key[0] != "_"}

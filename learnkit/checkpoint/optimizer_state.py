@@ -11,6 +11,7 @@ from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import plain_name
 from learnkit.checkpoint.file_format import CheckpointError, State
 from learnkit.engine.optim import align_state
+from learnkit.engine.optimizers import Optimizers
 from learnkit.precision.by_hand import params_of
 from learnkit.precision.record import Form
 from learnkit.precision.switch import in_form
@@ -41,6 +42,8 @@ _STATE_OF_OPTIONS = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg", "momen
 
 def kind_of(opt: Optimizer) -> str:
     """Optimizers of one kind keep the same state."""
+    if isinstance(opt, Optimizers):
+        return " and ".join(f"{kind_of(part)} as {key!r}" for key, part in opt.parts.items())
     name = "Adam" if type(opt) is torch.optim.AdamW else type(opt).__name__
     options = [key for key in ("amsgrad", "centered") if opt.defaults.get(key)]
     if isinstance(opt, torch.optim.RMSprop) and opt.defaults["momentum"]:
@@ -63,6 +66,8 @@ def hypers_of(opt: Optimizer) -> list[dict[str, Any]]:
 
 
 def optimizer_state(opt: Optimizer, model: nn.Module) -> State:
+    if isinstance(opt, Optimizers):
+        return {"kind": kind_of(opt), "parts": [optimizer_state(part, model) for part in opt.parts.values()]}
     names = names_in(opt, model)
     state = {names.get(key, key): value for key, value in opt.state.items() if key in names or isinstance(key, str)}
     return {
@@ -77,6 +82,10 @@ def optimizer_state(opt: Optimizer, model: nn.Module) -> State:
 
 def load_optimizer_state(opt: Optimizer, model: nn.Module, saved: State | None, hypers: bool) -> None:
     """None clears the state. Without `hypers`, what the optimizer's constructor takes stays as the user set it."""
+    if isinstance(opt, Optimizers):
+        for i, part in enumerate(opt.parts.values()):
+            load_optimizer_state(part, model, saved and saved["parts"][i], hypers)
+        return
     names, own = names_in(opt, model), opt.state_dict()
     own["state"] = {}
     if saved is not None:

@@ -4,11 +4,13 @@ A probe uses none of the real weights, so it is the same for a script that does 
 two answers, is left out and is not compared. The labels and the made-up values are part of the file format.
 """
 
+import copy
 import sys
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +30,7 @@ from learnkit.data.losses import loss_family
 from learnkit.engine.events import Run
 from learnkit.engine.loss_call import compute_loss, own_loss
 from learnkit.engine.model_call import ModelCall
+from learnkit.engine.rehearsal import Rehearsal
 from learnkit.precision.audit.trace import Job, trace
 from learnkit.precision.record import Form, lock_of
 from learnkit.precision.switch import exact_dtype, in_form
@@ -36,6 +39,7 @@ from learnkit.state.modules import in_mode
 from learnkit.state.snapshot import Snapshot, dry_run
 
 MODEL, TRAINING, LOSS, WIDE_LOSS = "the model", "the model in training", "the loss function", "the loss of large scores"
+STEP = "the step function"
 AUGMENTATION, TRANSFORMS = "the augmentation", "the transform of {} batches"
 
 ROWS = 4
@@ -149,6 +153,8 @@ class _Probes:
         tolerance = MODEL_TOLERANCE if run.device.type == "cpu" else GPU_TOLERANCE
         with lock_of(model).writing(), in_form(model, Form.REFERENCE), made_up_weights([model, *others]):
             given = _described((xb, yb))
+            if run.own_step is not None:
+                self.add(STEP, partial(self.step, xb, yb), given, tolerance, local=True)
             self.add(MODEL, partial(self.forward, xb, yb, False), given, tolerance)
             # The batch statistics of so few rows magnify rounding.
             self.add(TRAINING, partial(self.forward, xb, yb, True), given, tolerance, local=True)
@@ -180,6 +186,15 @@ class _Probes:
         with in_mode(model, training):
             trace(Job(model, watched), (xb, yb))
         return values
+
+    def step(self, xb: tuple[Any, ...], yb: tuple[Any, ...]) -> Values:
+        """Its losses for the first batch of a fit."""
+        run = copy.copy(self.run)
+        run.dl, run.training, run.epoch, run.step, run.seen, run.iter = run.train_dl, True, 0, 0, 0, 0
+        rehearsal = Rehearsal(run, ModelCall(run.model, run.loss_func is own_loss))
+        with in_mode(run.model, training=True), self.seeded():
+            trace(replace(rehearsal.job(), loss=None), (xb, yb))
+        return {f"loss {i + 1}": _summary(loss) for i, (_, loss) in enumerate(rehearsal.losses)}
 
     def add_loss(self, yb: tuple[Any, ...], others: list[nn.Module]) -> None:
         run, loss_func = self.run, self.run.loss_func

@@ -17,6 +17,7 @@ from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.save_load import by_name
 from learnkit.engine.events import Run
 from learnkit.state import rng
+from learnkit.state.hooks import reachable
 from learnkit.state.modules import is_stock, own_attributes
 
 DEPTH, WIDTH = 10, 100  # How far the search for generators goes. A longer container holds data, not transforms.
@@ -65,6 +66,8 @@ def fresh_workers(run: Run) -> Iterator[None]:
 def _holders(run: Run) -> dict[str, Any]:
     """Generators, and samplers and streams, which may count their epochs; each named by its attribute path."""
     roots: dict[str, Any] = {"loss": run.loss_func}
+    if run.own_step is not None:
+        roots["step"] = [part for part in reachable([run.own_step]) if isinstance(part, rng.GENERATORS)]
     for role, dl in (("train", run.dls.train), ("valid", run.dls.valid)):
         roots[role] = dl and (dl.source, dl.tfms)
     for name, module in run.model.named_modules():

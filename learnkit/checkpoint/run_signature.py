@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import IterableDataset
 
 from learnkit._utils.torch_private import plain_name, uncompiled
@@ -29,6 +30,7 @@ from learnkit.checkpoint.save_load import by_name
 from learnkit.data import Loader
 from learnkit.data.digest import digest, digests_of
 from learnkit.engine.events import Callback, Run, hooks
+from learnkit.engine.optimizers import parts_of
 from learnkit.precision import precision_of
 from learnkit.state.modules import is_stock, own_attributes
 
@@ -48,13 +50,12 @@ def signature_of(run: Run) -> State:
     """All must be the same for a fit to resume, but for "settings", and for what "varies" as the fit goes."""
     train, valid, groups = run.dls.train, run.dls.valid, hypers_of(run.opt)
     own = [cb for cb in run.cbs if cb.in_run_signature]
-    schedules = {name: schedule for cb in own for name, schedule in getattr(cb, "schedules", {}).items()}
     rng_state = rng_state_of(run)
     try:
-        shapes = {name: [_numbers(f(i / 16)) for i in range(17)] for name, f in schedules.items()}
+        shapes = {name: _numbers(values) for cb in own for name, values in cb.sample_schedules(run).items()}
     finally:
         set_rng_state(run, rng_state)
-    hypers = {key: _once([_numbers(group.get(key)) for group in groups]) for key in run.opt.defaults}
+    hypers = {key: _once([_numbers(group.get(key)) for group in groups]) for key in _options_of(run.opt)}
     facts = {
         "the number of epochs": int(run.n_epochs),
         "the number of processes": run.world.size,
@@ -64,14 +65,29 @@ def signature_of(run: Run) -> State:
         "the number of validation items": valid and valid.n_items,
         "the augmentation": _augmentation(train),
         "the precision": precision_of(run.model),
-        "the optimizer": type(run.opt).__name__,
+        "the optimizer": " and ".join(type(part).__name__ for part in parts_of(run.opt)),
         **{_HYPERS[key]: hypers.pop(key, None) for key in ("lr", "weight_decay")},
         "the optimizer's": hypers,
         **{f"the schedule of {_HYPERS.get(name, name)}": shape for name, shape in shapes.items()},
     }
+    if run.n_steps is not None:
+        del facts["the number of epochs"]
+        facts |= {"the number of steps": int(run.n_steps), "valid_every": int(run.valid_every)}
+    if run.own_step is not None:
+        facts["a step function"] = True
+    if run.keep_eval:
+        facts["keep_eval"] = [name for name, module in run.model.named_modules() if module in run.keep_eval]
     parts = mutable_signature_of(run)
     fixed = {"facts": facts | parts["facts"], "meaning": meaning_of(run.dls), "varies": []}
     return parts | fixed | behaviour_of(run)
+
+
+def _options_of(opt: Optimizer) -> list[str]:
+    """A schedule-free optimizer has its state among its defaults."""
+    parts = parts_of(opt)
+    own = {key for part in parts if hasattr(part, "eval") for key in part.defaults}
+    own -= {key for part in parts for key in inspect.signature(type(part)).parameters}
+    return list(dict.fromkeys(key for part in parts for key in part.defaults if key not in own))
 
 
 def behaviour_of(run: Run, twice: bool = True) -> State:

@@ -1,11 +1,13 @@
 """Where a Loader's batches come from. The base class reads any re-iterable of batches."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from learnkit._utils.tree import count_rows, map_tensors, take_rows, tensors
 from learnkit.data.batches import first_rows, has_rows
@@ -47,6 +49,27 @@ class Source:
     def n_items(self) -> int | None:
         return sum(map(count_rows, self.iterable)) if isinstance(self.iterable, (list, tuple)) else None
 
+    @property
+    def is_stream(self) -> bool:
+        """Whether its batches can only be read in turn."""
+        return type(self) is Source and not isinstance(self.iterable, Sequence)
+
+    @property
+    def resumable(self) -> Any:
+        """The user's loader or stream, if it has a `state_dict` that says where `batches` has got to."""
+        return self.iterable if type(self) is Source and has_state(self.iterable) else None
+
+    @contextmanager
+    def position_kept(self) -> Iterator[None]:
+        """A look at a resumable stream does not move it on."""
+        stream = self.resumable
+        state = None if stream is None or isinstance(stream, DataLoader) else copy.deepcopy(stream.state_dict())
+        try:
+            yield
+        finally:
+            if state is not None:
+                stream.load_state_dict(state)
+
     def draw_seed(self) -> int:
         return draw_seed()
 
@@ -68,7 +91,8 @@ class Source:
         return []
 
     def first(self, n: int) -> Any:
-        return first_rows(repeatably(self._first_batch, generators=self.generators()), n)
+        with self.position_kept():
+            return first_rows(repeatably(self._first_batch, generators=self.generators()), n)
 
     def _first_batch(self) -> Any:
         batches = iter(self.iterable)
@@ -102,8 +126,8 @@ class Source:
         if not isinstance(self.iterable, Sequence):
             raise ValueError(
                 f"The training loader ({type(self.iterable).__name__}) cannot be sharded across {world} processes: "
-                "it is a stream, so they could not agree on its order or its length. Use a dataset with "
-                "__getitem__ and __len__, in DataLoaders.from_dsets or a torch DataLoader."
+                "it is a stream that gives each of them the same items. Have it yield each process's own, by "
+                "torch.distributed.get_rank(), or use a dataset with __getitem__ and __len__."
             )
         check_enough(len(self.iterable), world, "batches")
         return _RoundRobinShard(self, rank, world, len(self.iterable) // world * world)
@@ -127,6 +151,10 @@ class _RoundRobinShard(Source):
             batches = self.whole.batches()
             head = list(islice(batches, 1))
         return Source(islice(chain(head, batches), *self.share)).batches(skip)
+
+
+def has_state(loader: Any) -> bool:
+    return all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 def length(iterable: object) -> int | None:

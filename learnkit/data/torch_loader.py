@@ -20,7 +20,7 @@ from torch.utils.data import (
 )
 
 from learnkit._utils.torch_private import altered_loader
-from learnkit.data.sources import EMPTY, Source, check_enough, check_indices, length, rows_to_train_on
+from learnkit.data.sources import EMPTY, Source, check_enough, check_indices, has_state, length, rows_to_train_on
 from learnkit.state.rng import draw_seed, is_shared, mix, repeatably, seeded
 
 
@@ -51,6 +51,10 @@ class _TorchSource(Source):
         own = self.loader.batch_sampler is not None and self.loader.collate_fn is not default_collate
         return self.loader.collate_fn if own else None
 
+    @property
+    def resumable(self) -> Any:
+        return self.loader if type(self) in (_MapStyle, _IterableStyle) and has_state(self.loader) else None
+
     def batches(self, skip: int = 0, seed: int | None = None, pin: bool = False) -> Iterator[Any]:
         loader = self.iterable
         keeps_workers = self.loader.persistent_workers and threading.current_thread() is threading.main_thread()
@@ -70,6 +74,19 @@ class _TorchSource(Source):
 
 class _IterableStyle(_TorchSource):
     @property
+    def is_stream(self) -> bool:
+        return True
+
+    @property
+    def resumable(self) -> Any:
+        in_this_process = not self.loader.num_workers  # Workers move their own copies on.
+        return (
+            self.dataset
+            if in_this_process and has_state(self.dataset) and not has_state(self.loader)
+            else super().resumable
+        )
+
+    @property
     def n_items(self) -> int | None:
         return length(self.dataset) if self.batcher is not None else None
 
@@ -85,7 +102,8 @@ class _IterableStyle(_TorchSource):
 
     def first(self, n: int) -> Any:
         loader = altered_loader(self._in_order(self.bs and min(n, self.bs)), generator=torch.Generator())
-        return Source(loader).first(n)
+        with self.position_kept():
+            return Source(loader).first(n)
 
     def take(self, indices: Sequence[int]) -> Any:
         return Source.take(self.ordered(), indices)

@@ -30,8 +30,7 @@ class DataParallel(Strategy):
     def __init__(self, run: Run, group: Group) -> None:
         self.run, self.group = run, group
         self.events: LockstepEvents = LockstepEvents(run, group)
-        self.averaging = False  # DistributedDataParallel is at work on this backward pass.
-        self.averaged = False  # The gradients are the same on every rank.
+        self.averaged: set[str] = set()  # The optimizers whose gradients are the same on every rank.
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -72,41 +71,43 @@ class DataParallel(Strategy):
         run = self.run
         if not run.training:
             return super().batches()
-        return run.dl.exact(run.iter, self.group.first(run.dl.draw_seed(), "the start of an epoch"))
+        batches = run.dl.exact(run.iter, self.group.first(run.dl.draw_seed(), "the start of an epoch"))
+        return self._while_all_have_one(batches) if run.dl.source.is_stream else batches
 
-    def passes(self, forward_and_backward: Callable[[], None]) -> None:
-        run = self.run
-        if not run.training:
-            return forward_and_backward()
-        if self.has_buffers:
-            replicas.share_buffers(self.buffers, run.device, self.group)
-        weight, self.averaged = run.loss_weight, False
-        try:
-            forward_and_backward()
-            run.loss, self.averaged = self.whole_loss, self.averaging
-        except Exception:
-            if self.averaging:
-                self.averager.finish_failed_pass()
-            raise
-        finally:
-            run.loss_weight, self.averaging = weight, False
+    def _while_all_have_one(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The shards of a stream may differ in length."""
+        while all(self.group.gather((batch := next(batches, None)) is not None, "the next batch")):
+            yield batch
 
-    def before_backward(self, wanted: bool) -> bool:
-        """Agree on whether there is a step, on the loss, and on how the gradients are to be averaged."""
+    def before_passes(self) -> None:
+        if self.run.training and self.has_buffers:
+            replicas.share_buffers(self.buffers, self.run.device, self.group)
+
+    def backward(self, backward: Callable[[bool], None], wanted: bool, retain_graph: bool) -> None:
+        """First agree on whether there is a step, on the loss, and on how the gradients are to be averaged."""
         run, averager = self.run, self.averager
-        whole_step = wanted and run.will_step and all(p.grad is None for p in params_of(run.opt))
+        self.averaged.discard(run.opt_name)
+        whole_step = wanted and run.will_step and not run.own_step and all(p.grad is None for p in params_of(run.opt))
         offered = self.shares.offer()
         leaves = leaves_of(run.loss) if whole_step and not averager.sparse else None
         flags = [bool(run.will_step), not wanted, leaves is None, not (leaves and averager.wraps(leaves))]
-        rows = self.group.gather([*flags, *offered], "before_backward")
+        rows = self.group.gather([*flags, *offered], f"before_backward {run.opt_name}".rstrip())
         stepping, cancelling, in_part, stale, *totals = map(sum, zip(*rows, strict=True))
-        run.will_step, self.whole_loss = bool(stepping), self.shares.settle(totals)
+        run.will_step, whole_loss = bool(stepping), self.shares.settle(totals)
         if leaves is not None and not in_part and (not stale or averager.wrap(leaves)):
             averager.expect(run.loss)
-            self.averaging = True
-        return not cancelling
+            try:
+                backward(retain_graph)
+            except Exception:
+                averager.finish_failed_pass()
+                raise
+            self.averaged.add(run.opt_name)
+        elif not cancelling:
+            backward(retain_graph)
+        run.loss = whole_loss
 
-    def average_gradients(self) -> None:
-        if not self.averaged or self.events.gradients_edited:
+    def average_gradients(self, anew: bool = False) -> None:
+        if anew or self.run.opt_name not in self.averaged or self.events.gradients_edited:
             self.averager.average()
-        self.averaged, self.events.gradients_edited = True, False
+        self.averaged.add(self.run.opt_name)
+        self.events.gradients_edited = False

@@ -1,6 +1,7 @@
 """Keep the ranks' loops in step: what a callback raises on one rank is raised on all, at the same event."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 from learnkit._utils import cancel
 from learnkit._utils.cancel import Signal
@@ -54,27 +55,35 @@ class LockstepEvents:
             replicas.mend_drift(run, self.group)
         watched = params_of(run.opt) if event == "after_backward" and event in self.barriers else []
         marks = gradient_marks(watched)
-        self._passing_on(lambda: self.dispatcher.fire(event))
+        with self._passing_on():
+            self.dispatcher.fire(event)
         if event == "score_epoch":
             run.record.update(self.group.first(run.record, event))
         elif event in self.barriers:
             self._barrier(event, gradients_edited=bool(changed_gradients(watched, marks)))
 
     def within(self, event: str, body: Callable[[], None]) -> None:
-        if event in IN_A_BATCH and not self.run.training:
-            return self.dispatcher.within(event, body)
-
-        def entered() -> None:
-            self._barrier(f"into {event}")
+        with self.scopes(event):
             body()
 
-        self._passing_on(lambda: self.dispatcher.within(event, entered if event in self.barriers else body))
-        if event in self.barriers:
+    def has_scopes(self, event: str) -> bool:
+        return True
+
+    @contextmanager
+    def scopes(self, event: str) -> Iterator[None]:
+        in_step = self.run.training or event not in IN_A_BATCH
+        has_barriers = in_step and event in self.barriers
+        with self._passing_on() if in_step else nullcontext(), self.dispatcher.scopes(event):
+            if has_barriers:
+                self._barrier(f"into {event}")
+            yield
+        if has_barriers:
             self._barrier(event)
 
-    def _passing_on(self, work: Callable[[], None]) -> None:
+    @contextmanager
+    def _passing_on(self) -> Iterator[None]:
         try:
-            work()
+            yield
         except Signal as signal:
             for urgency, kind in enumerate(SIGNALS, 1):
                 if isinstance(signal, kind) and not was_passed_on(signal):

@@ -1,5 +1,6 @@
 """The world of a process that torchrun has started."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from torch.utils.data import Subset
 from learnkit._utils.collectives import Group, current_group
 from learnkit.checkpoint.run_signature import close, sample_of
 from learnkit.data import Loader
-from learnkit.data.digest import digests_of, same_digest
+from learnkit.data.digest import digest, digests_of, same_digest
 from learnkit.engine.world import World
 
 T = TypeVar("T")
@@ -35,9 +36,19 @@ class Processes(World):
 
     def shard(self, dl: Loader, training: bool) -> Loader:
         with self.group.busy_with("a fit" if training else "a pass without training"):
+            if dl.source.is_stream and self._shards_itself(dl):
+                return dl
             self._take_first_split(dl)
             self._check_alike(dl, "training" if training else "validation or test")
         return dl.shard(self.rank, self.size, training)
+
+    def _shards_itself(self, dl: Loader) -> bool:
+        """Whether the stream starts with other items in each process."""
+        head = None
+        with suppress(ValueError):  # This process's shard is empty.
+            head = digest([dl.source.first(sys.maxsize)])
+        first, *others = self.group.gather(head, "the data")
+        return not any(first == theirs or (first and theirs and same_digest(first, theirs)) for theirs in others)
 
     def _take_first_split(self, dl: Loader) -> None:
         """`random_split` and a loader's own generator follow a seed that may be different in each process."""

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 
 from learnkit._utils.cancel import Signal
@@ -16,6 +16,10 @@ class Events(Protocol):
 
     def within(self, event: str, body: Callable[[], None]) -> None:
         """Run `body` inside the callbacks' scopes for an `around_*` event."""
+
+    def has_scopes(self, event: str) -> bool: ...
+
+    def scopes(self, event: str) -> AbstractContextManager[None]: ...
 
 
 class Dispatcher:
@@ -39,6 +43,9 @@ class Dispatcher:
             return body()
         with self.scopes(event):
             body()
+
+    def has_scopes(self, event: str) -> bool:
+        return bool(self.hooks[event])
 
     @contextmanager
     def scopes(self, event: str) -> Iterator[None]:

@@ -1,12 +1,14 @@
 """Callbacks, the events they can act at, and the state they are handed."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from numbers import Real
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,23 @@ from learnkit.precision.settings import HalfSettings
 ReadBatches = Callable[[], Iterator[Any]]
 """Starts reading the batches of `run.dl`, from `run.iter` on."""
 
+_OWN_COLUMNS = ("epoch", "step", "loss", "train_loss", "valid_loss", "time")
+
+
+StepFunction = Callable[["Run"], Any]
+
+
+class Stepper(Protocol):
+    """What carries out a step function's calls on the run."""
+
+    def forward(self) -> Any: ...
+
+    def compute_loss(self, pred: Any) -> Tensor: ...
+
+    def update(self, loss: Tensor | None, name: str, retain_graph: bool) -> bool: ...
+
+    def backward(self, loss: Tensor, name: str | None, retain_graph: bool) -> bool: ...
+
 
 @dataclass(eq=False, repr=False)
 class Run:
@@ -32,10 +51,13 @@ class Run:
     device: torch.device
     loss_func: Callable[..., Tensor] | None = None  # None where only predictions are wanted.
     optimizer: Optimizer | None = None
+    opt_name: str = ""  # During `update(loss, name)`, that name. `opt` and `params` are then that optimizer's.
+    keep_eval: list[nn.Module] = field(default_factory=list)  # These stay in eval mode while the rest trains.
+    stepper: Stepper = field(init=False)
     path: Path = Path()
     world: World = field(default_factory=World)
     ignore_index: int | None = None
-    own_step: Callable[["Run"], Any] | None = None  # The Learner's `step`, in a call that has a loss.
+    own_step: StepFunction | None = None  # The Learner's `step`, in a call that has a loss.
     fitting: bool = False  # False in `validate`, `get_preds`, `predict` and `show_results`.
     trial: bool = False  # A fit that will be undone, such as `lr_find`. Nothing of it should be kept.
     resumed: bool = False  # The fit goes on from a checkpoint. Callbacks get their state after `before_fit`.
@@ -43,15 +65,18 @@ class Run:
 
     n_epochs: int = 0
     epoch: int = 0
+    n_steps: int | None = None  # The length of a fit by steps, each of whose epochs is `valid_every` steps long.
+    valid_every: int = 0
     n_train: int | None = None  # Training batches in an epoch, if known.
     seen: int = 0  # Training batches so far in this fit.
-    step: int = 0  # Optimizer steps so far in this fit.
+    step: int = 0  # Optimizer steps so far in this fit. Those of one batch count as one.
     names: list[str] = field(default_factory=list)  # The keys that `record` will have.
     record: dict[str, float] = field(default_factory=dict)  # The epoch's scores, from `after_epoch` on.
     stop: bool = False  # Set it to end the fit once this epoch is done.
 
     training: bool = False
     dl: Loader = field(init=False)
+    train_dl: Loader = field(init=False)  # This process's part of the training data, in a fit.
     n_iter: int | None = None
     iter: int = 0
 
@@ -65,6 +90,36 @@ class Run:
     loss_scale: float = 1.0
     skipped: bool = False  # The batch was left out because something in it was not finite.
     pending: bool = False  # There are gradients that no step has used yet.
+    hypers: dict[str, Any] | None = None  # The last parameter group as this batch's step used it, if there was one.
+    logged: list[tuple[str, Tensor | float]] = field(default_factory=list)  # For this batch, by `log`.
+
+    def forward(self) -> Any:
+        """The model's output for `xb`, which also becomes `pred`."""
+        return self.stepper.forward()
+
+    def compute_loss(self, pred: Any) -> Tensor:
+        """The Learner's loss function, on `pred` and `yb`."""
+        return self.stepper.compute_loss(pred)
+
+    def update(self, loss: Tensor | None = None, name: str = "", *, retain_graph: bool = False) -> bool:
+        """Backward and step, for the optimizer of this name or for all. Returns whether there was a step.
+
+        With no loss, it steps on the gradients from `backward`. In validation it only records the loss.
+        """
+        return self.stepper.update(loss, name, retain_graph)
+
+    def backward(self, loss: Tensor, name: str | None = None, *, retain_graph: bool = False) -> bool:
+        """Add the loss's true gradients, by way of the loss scale. In validation it returns False instead."""
+        return self.stepper.backward(loss, name, retain_graph)
+
+    def log(self, **values: Tensor | float) -> None:
+        """Give each value's mean a column in the table of epochs: `name` in training, `valid_name` in validation."""
+        for name, value in values.items():
+            if name in _OWN_COLUMNS:
+                raise ValueError(f"The table of epochs has its own {name!r}. Log this value under another name.")
+            if not isinstance(value, Real) and math.prod(getattr(value, "shape", (0,))) != 1:
+                raise TypeError(f"run.log takes one number for each name, such as a mean, but {name} is {value!r}.")
+            self.logged.append((name, value.detach().reshape(()) if isinstance(value, Tensor) else float(value)))
 
     @property
     def opt(self) -> Optimizer:
@@ -80,6 +135,8 @@ class Run:
     @property
     def progress(self) -> float:
         """The share of the fit that came before this batch."""
+        if self.n_steps is not None:
+            return min(self.step / max(self.n_steps, 1), 1.0)
         within = (self.iter / self.n_train if self.n_train else 0.0) if self.training else 1.0
         return min((self.epoch + within) / max(self.n_epochs, 1), 1.0)
 
@@ -135,7 +192,7 @@ class Callback:
         """Change `xb` and `yb`, set hyper-parameters, decide `will_step` and `loss_weight`."""
 
     def around_batch(self, run: Run) -> Any:
-        """Forward and backward. In half precision, these run again after a rescue."""
+        """Forward and backward, but no step. Again after a rescue, and after each update of a step of your own."""
 
     def around_forward(self, run: Run) -> Any: ...
 
@@ -180,6 +237,14 @@ class Callback:
     def wrap_batch_reader(self, run: Run, read: ReadBatches) -> Iterator[Any]:
         """The batches of a phase. Code between two of them runs outside every batch event of every callback."""
         return read()
+
+    def batches_per_step(self, bs: int) -> int:
+        """How many batches of this size the callback makes one optimizer step of."""
+        return 1
+
+    def sample_schedules(self, run: Run) -> dict[str, list[Any]]:
+        """For a callback that is `in_run_signature`: the values that it will set, at some points of the fit."""
+        return {}
 
     def filter_scheduled_lr(self, lr: float) -> float:
         """The rate to use where a schedule asks for `lr`."""

@@ -2,10 +2,10 @@
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -16,15 +16,19 @@ from learnkit._utils.cancel import (
     CancelFitException,
     CancelTrainException,
     CancelValidException,
+    Signal,
 )
 from learnkit._utils.signals import at_safe_points, safe_point
 from learnkit.data import Loader
+from learnkit.data.losses import loss_family
 from learnkit.engine.eval_view import eval_view, has_eval_view
 from learnkit.engine.events import INFERENCE_EVENTS, Callback, ReadBatches, Run, half_settings, hook_table, hooks
+from learnkit.engine.feed import Feed, divide_into_epochs
 from learnkit.engine.model_call import splitter
 from learnkit.engine.objective import Objective
 from learnkit.engine.optim import align_state
-from learnkit.engine.step import Step, StepFunction, default_step
+from learnkit.engine.optimizers import in_train_mode, parts_of
+from learnkit.engine.step import Step
 from learnkit.engine.strategy import Strategy
 from learnkit.precision.audit.trace import is_out_of_memory
 from learnkit.precision.policy import HalfPolicy, Policy
@@ -44,7 +48,6 @@ class Loop:
     modules: list[nn.Module]  # The model's. Walking it once matters to a single prediction.
     guests: Sequence[Callback] = ()  # Those of `run.cbs` that were passed for this call only.
     make_strategy: Callable[[Run], Strategy] = Strategy
-    step_function: StepFunction = default_step
 
     def fit(self) -> None:
         with lock_of(self.run.model).writing(), rng.sharing(False), self._freed_if_out_of_memory():
@@ -57,8 +60,10 @@ class Loop:
             raise ValueError("Every parameter is frozen, so there is nothing to train. Call unfreeze() first.")
         train = run.world.shard(run.dls.train, training=True)
         valid = run.dls.valid and run.world.shard(run.dls.valid, training=False)
-        run.n_train = train.n_batches
+        run.n_train, run.train_dl = train.n_batches, train
+        divide_into_epochs(run)
         with self._started():
+            self._feed = None if run.n_steps is None else Feed(run, self._read)
             try:
                 align_state(run.opt)
                 self._step.clear_gradients()
@@ -67,6 +72,8 @@ class Loop:
             finally:
                 self._step.clear_gradients()
                 run.model.eval()
+                if self._feed is not None:
+                    self._feed.batches.close()
 
     def infer(self, dl: Loader, read: ReadBatches | None = None) -> None:
         """One pass without training, over the batches of `dl` or of `read()`. The modules keep their modes.
@@ -75,17 +82,24 @@ class Loop:
         """
         run, lock = self.run, lock_of(self.run.model)
         with lock.reading(), self._freed_if_out_of_memory(), ExitStack() as stack:
-            in_train_mode = any(module.training for module in self.modules)
-            if in_train_mode and self._can_use_a_view():
+            is_training = any(module.training for module in self.modules)
+            if is_training and self._can_use_a_view():
                 stack.callback(self._use, self.modules)
                 self._use(stack.enter_context(eval_view(self.modules)))
-            elif in_train_mode or hooks(run.cbs, "around_inference"):
+            elif is_training or hooks(run.cbs, "around_inference"):
+                stack.enter_context(lock.writing())
+            if self._loss_has_a_mode():
                 stack.enter_context(lock.writing())
             stack.enter_context(at_safe_points())
             stack.enter_context(self._started(read))
             stack.enter_context(in_mode(run.model, False, self.modules))
             with suppress(CancelEpochException, CancelFitException):
                 self._within("around_run", lambda: self._phase(dl, training=False))
+
+    def _loss_has_a_mode(self) -> bool:
+        """torch's own losses compute the same in either mode."""
+        loss = self.run.loss_func
+        return isinstance(loss, nn.Module) and (loss_family(loss) is None or any(True for _ in loss.children()))
 
     def _use(self, modules: list[nn.Module]) -> None:
         self.modules, self.run.model, self.net = modules, modules[0], modules[0]
@@ -94,7 +108,7 @@ class Loop:
         """A callback that takes part in predictions may reach the model by a reference of its own."""
         table = hook_table(self.run.cbs)
         bystanders = all(cb.training_only for event in INFERENCE_EVENTS for cb, _ in table[event])
-        is_plain = self.net is self.run.model and half_settings(self.guests) is None
+        is_plain = self.net is self.run.model and self.run.own_step is None and half_settings(self.guests) is None
         return bystanders and is_plain and has_eval_view(self.modules)
 
     @contextmanager
@@ -116,13 +130,16 @@ class Loop:
             of_loss = list(run.loss_func.modules()) if isinstance(run.loss_func, nn.Module) else []
             gather = run.world.gather if run.world.size > 1 else None
             policy = HalfPolicy(settings, run.model, self.modules + of_loss, gather)
-        self._step = Step(run, self.step_function, self.objective.call, self.net, policy, strategy)
+        self._step = run.stepper = Step(run, self.objective.call, self.net, policy, strategy)
         self._fire, self._within, self._dtype = strategy.events.fire, strategy.events.within, exact_dtype(run.model)
         self._read = read or strategy.batches
         for cb in run.cbs:
             self._read = partial(cb.wrap_batch_reader, run, self._read)
-        with policy.running(run.opt if run.fitting else None), strategy.running():
-            yield
+        try:
+            with policy.running(parts_of(run.opt) if run.fitting else [], bool(run.own_step)), strategy.running():
+                yield
+        finally:
+            del run.stepper  # It refers to the run, and the cycle would keep the model alive.
 
     def _fit_and_leave(self, train: Loader, valid: Loader | None) -> None:
         self._within("around_run", lambda: self._fit(train, valid))
@@ -143,6 +160,8 @@ class Loop:
         try:
             self._fire("before_epoch")
             run.model.train()
+            for module in run.keep_eval:
+                module.eval()
             self._phase(train, training=True)
             if valid is not None:
                 run.model.eval()
@@ -160,39 +179,54 @@ class Loop:
     def _phase(self, dl: Loader, training: bool) -> None:
         run = self.run
         run.dl, run.training, run.n_iter = dl, training, run.n_train if training else dl.n_batches
+        by_steps = run.n_steps is not None  # The pass over the training data then goes on after a validation.
+        place, run.iter = run.iter, run.iter if training else 0
         try:
-            with torch.set_grad_enabled(training):
+            with torch.set_grad_enabled(training), self._modes(training):
                 if training:
                     self._within("around_phase", self._train)
                 else:
                     self._within("around_inference", lambda: self._within("around_phase", self._validate))
         finally:
-            run.iter = 0
+            run.iter = 0 if not by_steps else run.iter if training else place
+
+    def _modes(self, training: bool) -> AbstractContextManager[None]:
+        run = self.run
+        if training:
+            return in_train_mode(run.opt)
+        return in_mode(cast(nn.Module, run.loss_func), False) if self._loss_has_a_mode() else nullcontext()
 
     def _train(self) -> None:
-        run = self.run
+        run, seen = self.run, self.run.seen
         with suppress(CancelTrainException):
             self._fire("before_train")
-            self._batches()
-            run.n_train = run.iter
+            if self._feed is None:
+                self._batches(self._read())
+                run.n_train = run.iter
+            else:
+                self._batches(self._feed.until_validation())
         if run.pending:  # The epoch ended before an accumulated step was full.
             with suppress(CancelBatchException):
-                self._step.update()
-        self._step.policy.after_phase(True, run.iter)
+                self._step.step_pending(new_step=True)
+        self._step.policy.after_phase(True, run.seen - seen)
         self._fire("after_train")
 
     def _validate(self) -> None:
         with suppress(CancelValidException):
             self._fire("before_validate")
-            self._batches()
+            self._batches(self._read())
         self._step.policy.after_phase(False, self.run.iter)
         self._fire("after_validate")
 
-    def _batches(self) -> None:
+    def _batches(self, batches: Iterator[Any]) -> None:
         run, split = self.run, splitter(self.run.dl, self._dtype)
-        for batch in self._read():
+        for batch in batches:
             run.xb, run.yb = split(batch)
-            self._batch()
+            try:
+                self._batch()
+            except Signal:
+                run.iter += run.n_steps is not None  # The same pass goes on, after this batch.
+                raise
             run.iter += 1
             safe_point()
         if run.iter == 0 and run.world.size == 1:
@@ -201,15 +235,11 @@ class Loop:
 
     def _batch(self) -> None:
         run, fire = self.run, self._fire
-        run.will_step, run.loss_weight, run.skipped, run.has_loss, run.pred = run.training, 1.0, False, False, None
+        run.will_step, run.loss_weight, run.skipped, run.has_loss = run.training, 1.0, False, False
+        run.pred, run.hypers, run.logged = None, None, []
         try:
             fire("before_batch")
-            self._step.run_passes()
-            if run.training:
-                run.pending = True
-                fire("after_backward")
-                if run.will_step:
-                    self._step.update()
+            self._step.run_batch()
         except CancelBatchException:
             pass
         run.seen += run.training

@@ -1,22 +1,29 @@
 """Parameter groups, freezing, and building the optimizer."""
 
-from collections.abc import Callable, Iterable, Sequence
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from learnkit._utils.torch_private import recheck_when_compiled
+from learnkit._utils.torch_private import plain_name, recheck_when_compiled
 from learnkit._utils.tree import HALVES
+from learnkit.engine.optimizers import Optimizers, named_parts
 from learnkit.precision.by_hand import params_of
 from learnkit.precision.record import Form
 from learnkit.precision.switch import NORMS, in_form
 
 Splitter = Callable[[nn.Module], Iterable[Any]]
 OptFunc = Callable[..., Optimizer]
-PerGroup = float | slice | Sequence[float]
-"""One value, one for each group, `slice(lo, hi)` spread evenly in ratio, or `slice(hi)` with a tenth for the rest."""
+OptFuncs = OptFunc | Mapping[str, OptFunc]
+PerGroup = float | slice | Sequence[float] | Mapping[str, Any]
+"""One value, one for each group, `slice(lo, hi)` spread evenly in ratio, or `slice(hi)` with a tenth for the rest.
+
+For a dict of optimizers, also a dict of those."""
 
 
 def split(model: nn.Module, splitter: Splitter | None) -> list[list[nn.Parameter]]:
@@ -67,25 +74,54 @@ def default_optimizer(groups: list[dict[str, Any]], lr: float) -> Optimizer:
     return torch.optim.AdamW(parts, lr, fused=fusable or None)
 
 
-def build(
-    model: nn.Module, splitter: Splitter | None, opt_func: OptFunc, lr: float, old: Optimizer | None
-) -> Optimizer:
+def own_rate(opt_func: OptFuncs) -> PerGroup | None:
+    """The rate for when the Learner is given none: a partial's, None if the optimizer needs none, and else 1e-3."""
+    if isinstance(opt_func, Mapping):
+        return {name: own_rate(part) for name, part in opt_func.items()}
+    if isinstance(opt_func, partial):
+        return opt_func.keywords.get("lr", own_rate(opt_func.func))
+    rate = inspect.signature(opt_func).parameters.get("lr") if isinstance(opt_func, type) else None
+    return None if rate is not None and rate.default is None else 1e-3
+
+
+def build(model: nn.Module, splitter: Splitter | None, opt_func: OptFuncs, old: Optimizer | None) -> Optimizer:
     """An optimizer that takes over `old`'s state. It is given fp32 weights, since some make their state at once."""
     with in_form(model, Form.TRAINING):
-        groups = split(model, splitter)
-        parts = [{"params": params, "group": i, "n_groups": len(groups)} for i, params in enumerate(groups) if params]
-        if not parts:
-            raise ValueError("The model has no parameters to train.")
-        opt = opt_func(parts, lr=lr)
+        groups, state = split(model, splitter), {} if old is None else old.state
+        if not isinstance(opt_func, Mapping):
+            return _build_one(model, groups, opt_func, state)
+        modules, parts = {plain_name(name): module for name, module in model.named_modules()}, {}
+        for name, make in opt_func.items():
+            if name not in modules:
+                children = ", ".join(repr(child) for child, _ in model.named_children())
+                raise ValueError(f"opt_func names {name!r}, which is no submodule of the model. It has {children}.")
+            own = set(modules[name].parameters())
+            parts[name] = _build_one(modules[name], [[p for p in group if p in own] for group in groups], make, state)
+        return Optimizers(parts)
+
+
+def _build_one(
+    model: nn.Module, groups: list[list[nn.Parameter]], opt_func: OptFunc, state: Mapping[Tensor, Any]
+) -> Optimizer:
+    parts = [{"params": params, "group": i, "n_groups": len(groups)} for i, params in enumerate(groups) if params]
+    if not parts:
+        raise ValueError(f"The {type(model).__name__} has no parameters to train.")
+    opt = opt_func(parts, lr=own_rate(opt_func))
     if not isinstance(opt, Optimizer):
         raise TypeError(f"opt_func must be a torch.optim class or a partial of one, but it made {type(opt).__name__}.")
-    if old is not None:
-        opt.state.update({p: old.state[p] for params in groups for p in params if p in old.state})
+    opt.state.update({p: state[p] for params in groups for p in params if p in state})
     if isinstance(opt, (torch.optim.Adam, torch.optim.RMSprop)) and any(
         getattr(m, "sparse", 0) is True for m in model.modules()
     ):
         opt.register_step_pre_hook(_densify)
     return opt
+
+
+def lacks_layers(opt: Optimizer, model: nn.Module, opt_func: OptFuncs) -> bool:
+    """Whether `build` would now put more into the optimizer."""
+    names = opt_func if isinstance(opt_func, Mapping) else [""]
+    modules, held = {plain_name(name): module for name, module in model.named_modules()}, set(params_of(opt))
+    return any(name not in modules or not held.issuperset(modules[name].parameters()) for name in names)
 
 
 def _densify(opt: Optimizer, *call: Any) -> None:
@@ -96,11 +132,12 @@ def _densify(opt: Optimizer, *call: Any) -> None:
 
 def align_state(opt: Optimizer) -> None:
     """Have the state follow weights that were moved or laid out anew. Fused optimizers would ignore its strides."""
+    states = opt.state
     for group in opt.param_groups:
         for p in group["params"]:
-            state, dtype = opt.state.get(p, {}), torch.float32 if p.dtype in HALVES else p.dtype
+            state, dtype = states.get(p, {}), torch.float32 if p.dtype in HALVES else p.dtype
             for key, value in state.items():
-                if not isinstance(value, Tensor) or value.layout != torch.strided:
+                if type(value) is not Tensor or value.layout != torch.strided:
                     continue
                 if key == "step":
                     state[key] = value.to(p.device) if group.get("fused") or group.get("capturable") else value
@@ -110,8 +147,14 @@ def align_state(opt: Optimizer) -> None:
                         state[key] = torch.empty_like(p, dtype=own).copy_(value)
 
 
-def per_group(opt: Optimizer, value: PerGroup, name: str = "lr") -> list[float]:
+def per_group(opt: Optimizer, value: PerGroup | None, name: str = "lr") -> list[float]:
     """A value for each of `opt.param_groups`, of which the default optimizer has two for each of the splitter's."""
+    if isinstance(value, Mapping):
+        if value.keys() != (parts := named_parts(opt)).keys():
+            raise ValueError(f"{name} names {list(value)}, but the optimizers are {list(parts)}. Name each of them.")
+        return [each for key, part in parts.items() for each in per_group(part, value[key], name)]
+    if value is None or (isinstance(value, list) and None in value):
+        raise ValueError(f"{type(opt).__name__} sets its own rate, so there is none to schedule. Use fit.")
     n = opt.param_groups[0].get("n_groups", len(opt.param_groups))
     if isinstance(value, slice):
         lo, hi = value.start, value.stop
@@ -127,16 +170,58 @@ def per_group(opt: Optimizer, value: PerGroup, name: str = "lr") -> list[float]:
     return [float(values[min(group.get("group", i), n - 1)]) for i, group in enumerate(opt.param_groups)]
 
 
-def set_hypers(opt: Optimizer, lr: PerGroup, wd: PerGroup | None) -> None:
-    """`wd=None` is the optimizer's own decay."""
-    lrs = per_group(opt, lr)
+def rate_of(group: Mapping[str, Any]) -> float:
+    """NaN for an optimizer that sets its own."""
+    rate = group.get("lr")
+    return math.nan if rate is None else float(rate)
+
+
+def rates_of(opt: Optimizer) -> PerGroup:
+    """Those that it has now, as `set_hypers` takes them."""
+    if parts := named_parts(opt):
+        return {name: rates_of(part) for name, part in parts.items()}
+    return [None if group.get("lr") is None else rate_of(group) for group in opt.param_groups]  # type: ignore[misc]
+
+
+def set_rate(group: dict[str, Any], rate: float) -> None:
+    """Some optimizers need their rate in a tensor. A new one, since groups may share theirs."""
+    group["lr"] = torch.full_like(old, rate) if isinstance(old := group.get("lr"), Tensor) else rate
+
+
+def _set_rates(opt: Optimizer, lr: PerGroup | None) -> None:
+    if isinstance(lr, Mapping) and lr.keys() == (parts := named_parts(opt)).keys():
+        for name, part in parts.items():
+            _set_rates(part, lr[name])
+    elif lr is not None:
+        unset = (
+            [rate is None for rate in lr] if isinstance(lr, list) and None in lr else [False] * len(opt.param_groups)
+        )
+        rates = per_group(opt, [rate or 0.0 for rate in lr] if isinstance(lr, list) else lr)
+        for group, rate, is_unset in zip(opt.param_groups, rates, unset, strict=True):
+            if is_unset:
+                continue
+            if group.get("relative_step"):
+                raise ValueError("This optimizer sets its own rate. To give it one, pass it relative_step=False.")
+            set_rate(group, rate)
+            if "initial_lr" in group and "max_lr" not in group:  # The next scheduler would start from an earlier one's.
+                group["initial_lr"] = rate
+
+
+def set_hypers(opt: Optimizer, lr: PerGroup | None, wd: PerGroup | None) -> None:
+    """None is the optimizer's own rate or decay."""
     if wd is not None and "weight_decay" not in opt.defaults:
         raise ValueError(f"{type(opt).__name__} has no weight decay. Leave wd=None.")
-    decays = [None] * len(lrs) if wd is None else per_group(opt, wd, "wd")
-    for group, rate, decay in zip(opt.param_groups, lrs, decays, strict=True):
-        group["lr"] = rate
+    decays = [None] * len(opt.param_groups) if wd is None else per_group(opt, wd, "wd")
+    _set_rates(opt, lr)
+    for group, decay in zip(opt.param_groups, decays, strict=True):
         if decay is not None and group.get("decays", True):
             group.setdefault("own_weight_decay", group["weight_decay"])
             group["weight_decay"] = decay
         elif "own_weight_decay" in group:
             group["weight_decay"] = group.pop("own_weight_decay")
+
+
+def untrained(model: nn.Module, opt: Optimizer) -> list[str]:
+    """The names of the parameters that are neither frozen nor in `opt`."""
+    held = set(params_of(opt))
+    return [plain_name(name) for name, p in model.named_parameters() if p.requires_grad and p not in held]

@@ -24,12 +24,12 @@ class Strategy:
         """The batches of `run.dl`, from `run.iter` on."""
         return self.run.dl.exact(self.run.iter)
 
-    def passes(self, forward_and_backward: Callable[[], None]) -> None:
-        forward_and_backward()
+    def before_passes(self) -> None: ...
 
-    def before_backward(self, wanted: bool) -> bool:
-        """Whether there is to be a backward pass, given whether this rank's callbacks want one."""
-        return wanted
+    def backward(self, backward: Callable[[bool], None], wanted: bool, retain_graph: bool) -> None:
+        """Run the backward pass of `run.loss`, unless a callback has not `wanted` it."""
+        if wanted:
+            backward(retain_graph)
 
-    def average_gradients(self) -> None:
-        """Before the gradients are used."""
+    def average_gradients(self, anew: bool = False) -> None:
+        """Before the gradients of `run.opt` are used. `anew`: they have changed since the last call."""

@@ -11,6 +11,8 @@ from torch.nn.utils import get_total_norm
 
 from learnkit._utils.torch_private import HookTable, add_each, gradient_hook_tables, scale_and_check, version
 
+TINY = 1e-12  # Its square is still above zero in fp32.
+
 Marks = dict[Tensor, tuple[Tensor, int]]
 
 
@@ -114,11 +116,11 @@ class ScaledBackward:
         self.params, self.device = list(dict.fromkeys(params)), device
         self._aside = GradientsAside(())
 
-    def run(self, loss: Tensor, scale: float, retain_graph: bool | None = None) -> None:
+    def run(self, loss: Tensor, scale: float, retain_graph: bool = False, inputs: list[Tensor] | None = None) -> None:
         # The loss may reach more than the model's weights: a callback's own head, or an input that is being optimized.
         reached = (node.variable for node in graph_nodes(loss) if hasattr(node, "variable"))
         self._aside, self._scale = GradientsAside(dict.fromkeys((*self.params, *reached))), scale
-        (loss * scale).backward(retain_graph=retain_graph)  # type: ignore[no-untyped-call]
+        (loss * scale).backward(retain_graph=retain_graph or None, inputs=inputs)  # type: ignore[no-untyped-call]
 
     def found_inf(self) -> Tensor:
         """Unscale the new gradients. 1 if any gradient is not finite, those of a callback's own passes included."""
@@ -134,6 +136,13 @@ class ScaledBackward:
 
     def keep(self) -> None:
         self._aside.keep()
+
+    def keep_finite(self) -> None:
+        """For code that goes on to use gradients which will be thrown away. It may divide by their norm."""
+        for grad in self._aside.new():
+            values = grad.values() if grad.is_sparse else grad
+            (torch.view_as_real(values) if values.is_complex() else values).nan_to_num_(TINY, TINY, -TINY)
+        self.keep()
 
     def drop(self) -> None:
         self._aside.drop()

@@ -91,6 +91,7 @@ class MixedTraining:
             if overflow or bad:
                 self._settings.recover(bool(bad), Findings())
             self._settings.accept(self.model)
+            self._settings.skipped.bad_in_a_row = 0
             self.scaler.accept()
             self._pass.keep()
         finally:

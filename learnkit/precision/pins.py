@@ -44,7 +44,7 @@ def subtree(model: nn.Module, name: str) -> list[str]:
     return [found for found, module in model.named_modules() if module in inside]
 
 
-def select(model: nn.Module, selectors: Selector | Iterable[Selector]) -> list[str]:
+def select(model: nn.Module, selectors: Selector | Iterable[Selector], option: str = "keep_fp32") -> list[str]:
     """The names of the subtrees that are given by name, by a pattern such as "*.head", by class or by class name."""
     chosen: list[str] = []
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -54,7 +54,7 @@ def select(model: nn.Module, selectors: Selector | Iterable[Selector]) -> list[s
             wanted = selector if isinstance(selector, str) else getattr(selector, "__name__", type(selector).__name__)
             names = [*filter(None, modules), *sorted({type(module).__name__ for module in modules.values()})]
             near = get_close_matches(wanted, names, n=5, cutoff=0)
-            raise ValueError(f"keep_fp32 names {wanted!r}, which is not in the model. The nearest names are {near}.")
+            raise ValueError(f"{option} names {wanted!r}, which is not in the model. The nearest names are {near}.")
         chosen += (inner for name in matches for inner in subtree(model, name))
     return chosen
 

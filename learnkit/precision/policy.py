@@ -3,59 +3,85 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 from torch.optim import LBFGS, Optimizer
 
-from learnkit._utils.cancel import RetryBatchException
+from learnkit._utils.cancel import RetryBatchException, SkipBatchException
 from learnkit._utils.torch_private import backward, own_buffers
 from learnkit._utils.tree import HALVES
 from learnkit.precision.audit import inference, input_range
 from learnkit.precision.audit.auditor import Auditor, Gather, can_be_rescued, is_due, needs_audit
-from learnkit.precision.audit.search import Findings, announce, audit
+from learnkit.precision.audit.search import Depth, Findings, announce, audit, merged
 from learnkit.precision.audit.trace import Batch, Job
 from learnkit.precision.autocast import half_forward, half_scope
 from learnkit.precision.by_hand import params_of
-from learnkit.precision.gradients import ScaledBackward, changed_gradients, gradient_marks, unscale
+from learnkit.precision.gradients import Marks, ScaledBackward, changed_gradients, gradient_marks, unscale
 from learnkit.precision.pins import pins_of, set_pins, subtree
 from learnkit.precision.record import DTYPES, INPUT, Form, begin_training, checked_owners, record
-from learnkit.precision.scaler import NonFiniteError
+from learnkit.precision.scaler import START, NonFiniteError
 from learnkit.precision.settings import HalfSettings
 from learnkit.precision.skipped_batches import SkippedBatches
 from learnkit.precision.switch import in_form, precision_of, set_precision
 from learnkit.state.modules import device_of, is_stock, state_tensors
 from learnkit.state.snapshot import Snapshot
 
+Passes = Callable[[], list[Tensor]]
+"""Runs a batch's step function. One of the user's own gives its losses."""
+Jobs = Callable[[], Iterator[Job]]
+
 
 class Policy:
-    """One for each call of the Learner. This is fp32's."""
-
-    scale = 1.0
+    """One for each call of the Learner. This is fp32's. An `optimizer` is a name, and "" the only one's."""
 
     @contextmanager
-    def running(self, opt: Optimizer | None) -> Iterator[None]:
-        """Around the whole call. A fit gives its optimizer."""
+    def running(self, opts: list[Optimizer], own_step: bool) -> Iterator[None]:
+        """Around the whole call. A fit gives its optimizers."""
         yield
 
-    def attempt(
-        self, passes: Callable[[], Tensor | None], make_job: Callable[[], Job], batch: Batch, seen: int
-    ) -> None:
-        """Run one batch's `passes`, which return its loss. May raise to have the batch retried or skipped."""
+    def scale(self, optimizer: str) -> float:
+        return 1.0
+
+    def attempt(self, passes: Passes, jobs: Jobs, batch: Batch, seen: int) -> None:
+        """Run one batch's `passes`. May raise afterwards, to have the batch retried or skipped."""
         passes()
 
     def forward(self, forward: Callable[[Any], Any], xb: Any) -> Any:
         return forward(xb)
 
-    def backward(self, loss: Tensor) -> None:
-        backward(loss)
+    def backward(self, loss: Tensor, optimizer: str, inputs: list[Tensor] | None, retain_graph: bool) -> None:
+        if inputs is None and not retain_graph:
+            return backward(loss)
+        torch.autograd.backward(loss, retain_graph=retain_graph, inputs=inputs)
 
-    def before_step(self) -> None: ...
+    def check(self, loss: Tensor, optimizer: str, explicit: bool) -> bool:
+        """Whether the backward pass counts. If not, its gradients are dropped, or if it is `explicit` made finite."""
+        return True
+
+    def commit(self) -> None:
+        """The batch is about to have effects that cannot be undone, so it must not be retried."""
+
+    def before_step(self, optimizer: str) -> None: ...
 
     def after_phase(self, training: bool, batches: int) -> None: ...
+
+
+@dataclass
+class _Attempt:
+    """One try at a training batch."""
+
+    jobs: Jobs
+    batch: Batch
+    before: Snapshot
+    marks: Marks
+    committed: bool = False
+    recover: Callable[[], NoReturn] | None = None  # What is to follow, if a backward pass did not count.
 
 
 class HalfPolicy(Policy):
@@ -74,34 +100,39 @@ class HalfPolicy(Policy):
         self._input_range: list[Tensor] = []
         self._never_finite: set[tuple[nn.Module, str]] = set()  # Buffers and attributes such as masks.
         self._check_prediction: Callable[[Any], None] | None = None
+        self._attempt: _Attempt | None = None
 
-    @property
-    def scale(self) -> float:  # type: ignore[override]
-        return self.settings.scaler.scale
+    def scale(self, optimizer: str) -> float:
+        return self.settings.scaler_of(optimizer).scale
 
     @contextmanager
-    def running(self, opt: Optimizer | None) -> Iterator[None]:
-        model, settings, fitting = self.model, self.settings, opt is not None
+    def running(self, opts: list[Optimizer], own_step: bool) -> Iterator[None]:
+        model, settings, fitting = self.model, self.settings, bool(opts)
         with ExitStack() as stack:
             if (before := precision_of(model)) != settings.precision:
                 stack.enter_context(record(model).lock.writing())
                 stack.callback(set_precision, model, before)
                 settings.switch(model)
-            stack.enter_context(half_scope(model, self.device.type, DTYPES[settings.precision], backward=fitting))
-            if opt is not None:
-                stack.enter_context(self._fitting(opt))
+            stack.enter_context(
+                half_scope(model, self.device.type, DTYPES[settings.precision], backward=fitting or own_step)
+            )
+            if fitting:
+                stack.enter_context(self._fitting(opts))
+            elif own_step:  # It may compute with the weights outside any `forward`, as it does in a fit.
+                stack.enter_context(in_form(model, Form.TRAINING))
             # Outside training, torch's own layers change no buffer.
             self._stateful = [m for m in self.modules if not is_stock(m) or (fitting and own_buffers(m))]
             yield
 
     @contextmanager
-    def _fitting(self, opt: Optimizer) -> Iterator[None]:
+    def _fitting(self, opts: list[Optimizer]) -> Iterator[None]:
         model, settings, root, pins = self.model, self.settings, record(self.model), pins_of(self.model)
         settings.skipped, settings.covered = SkippedBatches(), []
-        settings.scaler.lowered, settings.scaler.correction = False, 1.0
-        self.backward_pass = ScaledBackward([*model.parameters(), *params_of(opt)], self.device)
+        for scaler in settings.scalers.values():
+            scaler.lowered, scaler.correction = False, 1.0
+        self.backward_pass = ScaledBackward(chain(model.parameters(), *map(params_of, opts)), self.device)
         self._never_finite = self._not_finite(self.modules)
-        if settings.audit and isinstance(opt, LBFGS):
+        if settings.audit and any(isinstance(opt, LBFGS) for opt in opts):
             reason = f"LBFGS compares losses and gradients more finely than {settings.precision} can"
             set_pins(model, dict.fromkeys([*subtree(model, ""), INPUT], reason) | pins)
             announce(model, {name: reason for name in pins_of(model) if name not in pins and name != INPUT})
@@ -121,41 +152,48 @@ class HalfPolicy(Policy):
                 root.channels_last, root.inferred = False, 0
                 checked_owners.discard(root.owner)
 
-    def attempt(
-        self, passes: Callable[[], Tensor | None], make_job: Callable[[], Job], batch: Batch, seen: int
-    ) -> None:
-        job = make_job()
-        (self._train if job.backward else self._infer)(passes, job, batch, seen)
+    def attempt(self, passes: Passes, jobs: Jobs, batch: Batch, seen: int) -> None:
+        self._job = next(jobs())
+        try:
+            self._train(passes, jobs, batch, seen) if self._job.backward else self._infer(passes, batch)
+        finally:
+            del self._job
 
-    def _infer(self, passes: Callable[[], Tensor | None], job: Job, batch: Batch, seen: int) -> None:
-        watch = inference.watched(job, batch, self._stateful) if self.settings.audit else nullcontext(None)
+    def _infer(self, passes: Passes, batch: Batch) -> None:
+        watch = inference.watched(self._job, batch, self._stateful) if self.settings.audit else nullcontext(None)
         try:
             with watch as self._check_prediction:
-                passes()
+                if (losses := passes()) and self._check_prediction is not None:
+                    self._check_prediction(losses)
         finally:
             self._check_prediction = None
 
-    def _train(self, passes: Callable[[], Tensor | None], job: Job, batch: Batch, seen: int) -> None:
-        self._before_training(job, batch, seen)
-        params = self.backward_pass.params
-        before, marks = Snapshot().add_forward_state(self._stateful), gradient_marks(params)
-
-        def roll_back() -> None:
-            """A callback's own backward passes are undone too, as they will run again or belong to a bad batch."""
-            self.backward_pass.drop()
-            before.restore()
-            for p in changed_gradients(params, marks):
-                p.grad = None
-
+    def _train(self, passes: Passes, jobs: Jobs, batch: Batch, seen: int) -> None:
+        self._before_training(jobs, batch, seen)
+        before, marks = Snapshot().add_forward_state(self._stateful), gradient_marks(self.backward_pass.params)
+        attempt = self._attempt = _Attempt(jobs, batch, before, marks)
         try:
-            loss = self._rescuing(passes, job, batch, roll_back)
-            if loss is not None:
-                self._check_training(loss, job, batch, before, roll_back)
+            self._rescuing(passes, attempt)
+            if attempt.recover is not None:
+                self._roll_back(attempt)
+                attempt.recover()
+            self.settings.skipped.bad_in_a_row = 0
         except RetryBatchException:  # Another rank may have asked for it.
-            roll_back()
-            raise
+            self._roll_back(attempt)
+            if not attempt.committed:
+                raise
+            self.settings.skipped.overflows += 1
+            raise SkipBatchException(overflowed=True) from None
         finally:
+            self._attempt = attempt.recover = None
             self.backward_pass.drop()
+
+    def _roll_back(self, attempt: _Attempt) -> None:
+        """A callback's own backward passes are undone too, as they will run again or belong to a bad batch."""
+        self.backward_pass.drop()
+        attempt.before.restore()
+        for p in () if attempt.committed else changed_gradients(self.backward_pass.params, attempt.marks):
+            p.grad = None
 
     def forward(self, forward: Callable[[Any], Any], xb: Any) -> Any:
         pred = half_forward(self.model, self.device.type, forward, xb)
@@ -163,11 +201,35 @@ class HalfPolicy(Policy):
             self._check_prediction(pred)
         return pred
 
-    def backward(self, loss: Tensor) -> None:
-        self.backward_pass.run(loss, self.scale)
+    def backward(self, loss: Tensor, optimizer: str, inputs: list[Tensor] | None, retain_graph: bool) -> None:
+        scaler = self.settings.scaler_of(optimizer)
+        if optimizer and not scaler.calibrated and self.settings.audit:  # The audited batches did not update it.
+            scaler.calibrate(START)
+        self.backward_pass.run(loss, scaler.scale, retain_graph, inputs)
 
-    def before_step(self) -> None:
-        self.settings.scaler.accept()
+    def check(self, loss: Tensor, optimizer: str, explicit: bool) -> bool:
+        attempt = self._attempt
+        if attempt is None:  # A callback's pass, outside the step function.
+            counts = not self.auditor.any_rank(bool(self.backward_pass.found_inf()))[0]
+            if not counts and self.auditor.any_rank(bool(loss.isfinite()))[0]:
+                self.settings.scaler_of(optimizer).back_off()
+        else:
+            recover = self._fault(loss, optimizer, attempt)
+            counts, attempt.recover = recover is None, attempt.recover or recover
+        if counts:
+            self.backward_pass.keep()
+        elif explicit:
+            self.backward_pass.keep_finite()
+        else:
+            self.backward_pass.drop()
+        return counts
+
+    def commit(self) -> None:
+        if self._attempt is not None:
+            self._attempt.committed = True
+
+    def before_step(self, optimizer: str) -> None:
+        self.settings.scaler_of(optimizer).accept()
 
     def after_phase(self, training: bool, batches: int) -> None:
         if not training:
@@ -175,32 +237,33 @@ class HalfPolicy(Policy):
         elif self.settings.skipped.bad_in_a_row >= max(batches, 2):
             self.settings.skipped.give_up()
 
-    def _before_training(self, job: Job, batch: Batch, seen: int) -> None:
-        scaler = self.settings.scaler
+    def _before_training(self, jobs: Jobs, batch: Batch, seen: int) -> None:
+        scalers = self.settings.scalers.values()
         if any(p.requires_grad for p in self._frozen_half):
             begin_training(record(self.model).owner)
             self._frozen_half = [p for p in self._frozen_half if p.dtype in HALVES]
         self._input_range = input_range.measure(batch[0], self.device) if self.settings.audit else []
-        is_retry = scaler.lowered or self._audited_at == seen
-        if self.settings.audit and not is_retry and (is_due(seen) or scaler.doubted or not scaler.calibrated):
-            found, self._audited_at = self.auditor.agree(audit(job, batch)), seen
+        is_retry = any(scaler.lowered for scaler in scalers) or self._audited_at == seen
+        lacks_scale = any(scaler.doubted for scaler in scalers) or not any(scaler.calibrated for scaler in scalers)
+        if self.settings.audit and not is_retry and (is_due(seen) or lacks_scale):
+            found, self._audited_at = self.auditor.agree(_audit_each(jobs(), batch, "glance")), seen
             self._cover([float(end) for end in self._input_range], found)
-            if found.scale is not None and self.settings.finds_scale:
-                scaler.calibrate(found.scale)
+            for optimizer, scale in found.scales.items() if self.settings.finds_scale else ():
+                self.settings.scaler_of(optimizer).calibrate(scale)
 
     def _cover(self, ends: list[float], found: Findings) -> None:
         if not found.broken:
             ranges = input_range.as_ranges(ends)
             self.settings.covered = input_range.extended(self.settings.covered, ranges, found.near_overflow)
 
-    def _rescuing(self, passes: Callable[[], Any], job: Job, batch: Batch, roll_back: Callable[[], None]) -> Any:
+    def _rescuing(self, passes: Passes, attempt: _Attempt) -> None:
         """Retry a batch that raises, if pins mend that."""
         try:
-            return passes()
+            passes()
         except Exception as error:
-            if self.settings.audit and can_be_rescued(error):
-                roll_back()
-                if audit(job, batch, "whole").pinned:
+            if self.settings.audit and can_be_rescued(error) and not attempt.committed:
+                self._roll_back(attempt)
+                if _audit_each(attempt.jobs(), attempt.batch, "whole").pinned:
                     raise RetryBatchException from None
             raise
 
@@ -211,39 +274,49 @@ class HalfPolicy(Policy):
     def _not_finite(self, modules: list[nn.Module]) -> set[tuple[nn.Module, str]]:
         return {place for place, t in self._state(modules).items() if not t.isfinite().all()}
 
-    def _check_training(
-        self, loss: Tensor, job: Job, batch: Batch, before: Snapshot, roll_back: Callable[[], None]
-    ) -> None:
-        """One read from the device tells whether the batch counts."""
-        auditor, found_inf, scaler = self.auditor, self.backward_pass.found_inf(), self.settings.scaler
+    def _fault(self, loss: Tensor, optimizer: str, attempt: _Attempt) -> Callable[[], NoReturn] | None:
+        """One read from the device tells whether the backward pass counts. If not, this gives what is to follow."""
+        auditor, found_inf, scaler = self.auditor, self.backward_pass.found_inf(), self.settings.scaler_of(optimizer)
         state = list(self._state(self._stateful).values())
         largest_state = get_total_norm(state, math.inf).to(self.device) if state else found_inf
         read = torch.stack([found_inf, loss.detach().to(self.device), largest_state, *self._input_range]).tolist()
         ends, bad_state = read[3:], not math.isfinite(read[2])
-        is_new = self.settings.audit and needs_audit(job, input_range.as_ranges(ends), self.settings.covered)
+        is_new = self.settings.audit and needs_audit(self._job, input_range.as_ranges(ends), self.settings.covered)
         overflow, bad_loss, doubtful = auditor.any_rank(read[0], not math.isfinite(read[1]), is_new or bad_state)
-        if not (overflow or bad_loss):
-            if doubtful:
-                self._confirm(job, batch, before, ends, bad_state)
-            if scaler.on_trial is not None and scaler.end_trial(auditor.largest(self.backward_pass.peak())):
-                raise RetryBatchException
-            self.settings.accept(self.model)
-            return self.backward_pass.keep()
-        roll_back()
-        for p in self.backward_pass.params:  # A callback's pass before this batch may be what overflowed.
-            if p.grad is not None and unscale([p.grad], 1.0, torch.zeros_like(found_inf)):
-                p.grad = None
-        looks = self.settings.audit and (bad_loss or doubtful or not scaler.probing)
-        found = audit(job, batch, "whole" if bad_loss or bad_state else "halves") if looks else Findings()
-        self.settings.recover(bad_loss, auditor.agree(found))
+        if overflow or bad_loss:
+            looks = self.settings.audit and (bad_loss or doubtful or not scaler.probing)
+            depth: Depth = "whole" if bad_loss or bad_state else "halves"
+            return partial(self._recover, attempt, optimizer, bad_loss, depth if looks else None)
+        if doubtful and not self._confirmed(attempt, ends, bad_state):
+            return _retry
+        if scaler.on_trial is not None and scaler.end_trial(auditor.largest(self.backward_pass.peak())):
+            return _retry
+        self.settings.accept(self.model, optimizer)
+        return None
 
-    def _confirm(self, job: Job, batch: Batch, before: Snapshot, ends: list[float], bad_state: bool) -> None:
+    def _recover(self, attempt: _Attempt, optimizer: str, bad_loss: bool, depth: Depth | None) -> NoReturn:
+        for p in self.backward_pass.params:  # A callback's pass before this batch may be what overflowed.
+            if p.grad is not None and unscale([p.grad], 1.0, torch.zeros((), device=self.device)):
+                p.grad = None
+        found = Findings() if depth is None else _audit_each(attempt.jobs(), attempt.batch, depth)
+        self.settings.recover(bad_loss, self.auditor.agree(found), optimizer)
+
+    def _confirmed(self, attempt: _Attempt, ends: list[float], bad_state: bool) -> bool:
         """Audit the forward pass of a batch with new sizes of input, or one that left a buffer infinite or NaN."""
         not_finite = self._not_finite(self._stateful) if bad_state else set()
+        jobs = (job if job.by_hand else replace(job, backward=False) for job in attempt.jobs())
         with Snapshot().add_forward_state(self._stateful):
-            before.restore()
-            found = self.auditor.agree(audit(replace(job, backward=False), batch, "whole" if bad_state else "glance"))
-        if found.pinned:
-            raise RetryBatchException
-        self._never_finite |= not_finite
-        self._cover(ends, found)
+            attempt.before.restore()
+            found = self.auditor.agree(_audit_each(jobs, attempt.batch, "whole" if bad_state else "glance"))
+        if not found.pinned:
+            self._never_finite |= not_finite
+            self._cover(ends, found)
+        return not found.pinned
+
+
+def _audit_each(jobs: Iterator[Job], batch: Batch, depth: Depth) -> Findings:
+    return merged([audit(job, batch, depth) for job in jobs])
+
+
+def _retry() -> NoReturn:
+    raise RetryBatchException

@@ -1,4 +1,4 @@
-"""Undo what the user's hooks collect during a pass that is to leave no trace.
+"""Undo what the user's hooks and step function collect during a pass that is to leave no trace.
 
 The hooks must run all the same: one may change an output, or keep it for a later layer as a U-Net's do.
 """
@@ -13,8 +13,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from learnkit._utils.torch_private import module_hooks
-
 REACH = 4  # How many references away from a hook its notes are looked for.
 LARGEST = 2**20  # Larger arrays are not copied. A hook fills those by an index, and the index is put back.
 
@@ -24,28 +22,35 @@ Undo = Callable[[], object]
 
 
 @contextmanager
-def hooks_undone(modules: Iterable[nn.Module], keep: Callable[[Any], Undo | None]) -> Iterator[None]:
-    """Afterwards, the variables that the modules' hooks name, and the objects in those, are as they were.
+def notes_undone(code: Iterable[Any], keep: Callable[[Any], Undo | None]) -> Iterator[None]:
+    """Afterwards, the variables that these callables name, and the objects in those, are as they were.
 
     keep: given a container or a tensor, returns what puts its contents back.
     """
-    queue, seen = [(hook, 0) for hook in module_hooks(modules)], set()
     with ExitStack() as stack:
-        for value, steps in queue:
-            if id(value) in seen or steps > REACH or isinstance(value, (nn.Module, ModuleType, type)):
-                continue
-            seen.add(id(value))
+        for value in reachable(code):
             if isinstance(value, FunctionType):
                 _bind_again_later(value, stack)
-                queue += [(named, steps + 1) for named in named_values(value)]
             elif isinstance(value, np.ndarray):
                 if value.size <= LARGEST and value.flags.writeable:
                     stack.callback(np.copyto, value, value.copy())
-            elif not (isinstance(value, Tensor) and value.numel() > LARGEST):
-                if undo := keep(value):
-                    stack.callback(undo)
-                queue += [(part, steps + step) for part, step in _parts(value, steps)]
+            elif not (isinstance(value, Tensor) and value.numel() > LARGEST) and (undo := keep(value)):
+                stack.callback(undo)
         yield
+
+
+def reachable(code: Iterable[Any]) -> Iterator[Any]:
+    """What these callables name, and what is in that. Modules are not looked into."""
+    queue, seen = [(part, 0) for part in code], set()
+    for value, steps in queue:
+        if id(value) in seen or steps > REACH or isinstance(value, (ModuleType, type)):
+            continue
+        seen.add(id(value))
+        yield value
+        if isinstance(value, FunctionType):
+            queue += [(named, steps + 1) for named in named_values(value)]
+        elif not isinstance(value, (nn.Module, np.ndarray)):
+            queue += [(part, steps + step) for part, step in _parts(value, steps)]
 
 
 def _parts(value: Any, steps: int) -> list[tuple[Any, int]]:

@@ -12,9 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learnkit._utils.torch_private import all_modules, copy_each, has_compiled_part, own_buffers, own_parameters
+from learnkit._utils.torch_private import (
+    all_modules,
+    copy_each,
+    has_compiled_part,
+    module_hooks,
+    own_buffers,
+    own_parameters,
+)
 from learnkit.state import rng
-from learnkit.state.hooks import hooks_undone
+from learnkit.state.hooks import notes_undone
 from learnkit.state.modules import MODULE_FIELDS, device_of, is_stock, own_attributes
 
 SMALL_PARAMETER = 2**16  # A dry run copies those up to this size, for layers that set them from their first batch.
@@ -166,8 +173,8 @@ def _refill(container: Any, content: list[Any]) -> None:
 
 
 @contextmanager
-def dry_run(model: nn.Module, *others: nn.Module) -> Iterator[Snapshot]:
-    """Passes in this block leave no trace in the modules, their hooks or the RNGs, and compile nothing.
+def dry_run(model: nn.Module, *others: nn.Module, code: Iterable[Any] = ()) -> Iterator[Snapshot]:
+    """Passes in this block leave no trace in the modules, their hooks, `code` or the RNGs, and compile nothing.
 
     RNGs that other threads share are left to `rng.repeatably`.
     """
@@ -180,7 +187,7 @@ def dry_run(model: nn.Module, *others: nn.Module) -> Iterator[Snapshot]:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if not rng.is_shared():
             stack.enter_context(rng.forked(device_of(model)))
-        stack.enter_context(hooks_undone(modules, _own_contents))
+        stack.enter_context(notes_undone([*module_hooks(modules), *code], _own_contents))
         yield stack.enter_context(snapshot)
 
 

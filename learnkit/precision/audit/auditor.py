@@ -10,7 +10,7 @@ from learnkit._utils.cancel import Signal
 from learnkit._utils.collectives import ProcessError
 from learnkit.precision.audit import thresholds
 from learnkit.precision.audit.input_range import Ranges, lies_within
-from learnkit.precision.audit.search import Findings, announce, largest_whole_number
+from learnkit.precision.audit.search import Findings, announce, largest_whole_number, merged
 from learnkit.precision.audit.trace import Job, is_out_of_memory
 from learnkit.precision.pins import pins_of, set_pins
 from learnkit.precision.record import INPUT, record
@@ -67,9 +67,4 @@ class Auditor:
             set_pins(self.model, joined)
             announce(self.model, {name: reason for name, reason in joined.items() if name not in before})
         root.inferred, self._agreed_at = max(inferred), root.pin_changes
-        return Findings(
-            dict(ChainMap(*(theirs.pinned for theirs in found))),
-            min((theirs.scale for theirs in found if theirs.scale is not None), default=None),
-            next((theirs.broken for theirs in found if theirs.broken), None),
-            any(theirs.near_overflow for theirs in found),
-        )
+        return merged(found)

@@ -1,7 +1,8 @@
 """Find the parts of a model that half precision breaks, and pin the smallest set that mends them."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -30,9 +31,20 @@ have failed, that and then all rows at once, with a margin for overflow that ano
 @dataclass
 class Findings:
     pinned: dict[str, str] = field(default_factory=dict)  # The new pins, with their reasons.
-    scale: float | None = None  # A loss scale that suits these gradients.
+    scales: dict[str, float] = field(default_factory=dict)  # For each optimizer, a loss scale that suits it.
     broken: Cause | None = None  # What is not finite in fp32 either.
     near_overflow: bool = False  # Somewhat larger inputs might overflow.
+
+
+def merged(found: Sequence[Findings]) -> Findings:
+    """Of several passes, or of several ranks."""
+    scales = sorted((pair for each in found for pair in each.scales.items()), reverse=True)  # The lowest counts.
+    return Findings(
+        dict(ChainMap(*(each.pinned for each in found))),
+        dict(scales),
+        next((each.broken for each in found if each.broken), None),
+        any(each.near_overflow for each in found),
+    )
 
 
 def audit(job: Job, batch: Batch, depth: Depth = "glance") -> Findings:
@@ -149,7 +161,8 @@ class _Audit:
         while mend and fault is not None and self._mend(fault, fault_now):
             fault = fault_now()
         if (mend or fault is None) and (peak := _peak_gradient(exact, pins_of(self.model))):
-            self.findings.scale = min(scale_for(peak), self.findings.scale or math.inf)
+            scales, name = self.findings.scales, self.job.optimizer()
+            scales[name] = min(scale_for(peak), scales.get(name, math.inf))
         return fault
 
     def _exact(self, batch: Batch) -> Trace:

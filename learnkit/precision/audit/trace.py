@@ -41,6 +41,8 @@ class Job:
     backward: bool = False
     others: tuple[nn.Module, ...] = ()  # More that a pass may change, such as the loss.
     by_hand: bool = False  # The user's own call: its inputs are not rounded, and it is in their grad mode.
+    code: tuple[Any, ...] = ()  # Callables of the user's that may collect things as they run.
+    optimizer: Callable[[], str] = str  # The name of the one that the loss is for, once the job has run.
 
 
 class Spot(NamedTuple):
@@ -80,14 +82,14 @@ def traceless(job: Job) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(root.lock.writing())
         stack.enter_context(torch.autocast(device_type, enabled=False))  # The user may have turned it on.
-        snapshot = stack.enter_context(dry_run(model, *job.others))
+        snapshot = stack.enter_context(dry_run(model, *job.others, code=job.code))
         if job.backward:
             stack.callback(GradientsAside(params).drop)
         for module in model.modules():
             if isinstance(module, nn.SyncBatchNorm) and module.training:  # It then normalizes by this rank's rows.
                 module.training, module.running_mean, module.running_var = False, None, None
         stack.enter_context(half_scope(model, device_type, root.dtype, backward=True))
-        stack.enter_context(CopyOnWrite(snapshot, model))
+        stack.enter_context(CopyOnWrite(snapshot, model, *job.others))
         stack.enter_context(widened_on_use(p for module in in_fp32 for p in weights_of(module)))
         yield
 
@@ -104,7 +106,9 @@ def _trace(job: Job, batch: Batch, scale: float, choices: Choices | None) -> Tra
 
     def forward(inputs: Any) -> Any:
         notes.enter("", model, inputs, {})
-        notes.leave("", model, inputs, output := job.forward(inputs, yb))
+        output = job.forward(inputs, yb)
+        output = notes.last_output if output is None else output  # A step function need not say what it predicts.
+        notes.leave("", model, inputs, output)
         return output
 
     with traceless(job), torch.set_grad_enabled(job.backward or (job.by_hand and torch.is_grad_enabled())):
@@ -153,6 +157,7 @@ class _Notes(ExitStack):
         self.latest: tuple[Tensor, int, Tensor] | None = None
         self.finished: dict[str, None] = {}
         self.last_leaf = self.last_layer = ""
+        self.last_output: Any = None
         self.half, self.layers, self.thread = half_weights(model), LastLayers(), get_ident()
 
     def __enter__(self) -> "_Notes":
@@ -178,7 +183,7 @@ class _Notes(ExitStack):
             pass
         self.note("output", name, output, name)
         self.note("state", name, state_tensors(module), name)
-        self.finished[name] = None
+        self.finished[name], self.last_output = None, output
         if weights_of(module) and name == self.last_leaf:
             self.last_layer = name
             self.layers.mark(output, name)

@@ -75,9 +75,9 @@ def _unpack(saved: Any) -> Tensor:
 class CopyOnWrite(TorchFunctionMode):
     """Adds to `snapshot` each weight that an op is about to edit, and each generator that one is about to draw from."""
 
-    def __init__(self, snapshot: Snapshot, model: nn.Module) -> None:
+    def __init__(self, snapshot: Snapshot, *models: nn.Module) -> None:
         self.snapshot = snapshot
-        self.weights = {_address(p): p for p in model.parameters()}
+        self.weights = {_address(p): p for model in models for p in model.parameters()}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}

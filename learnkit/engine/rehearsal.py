@@ -1,0 +1,98 @@
+"""A batch's passes as the audit runs them: with no callback, no compiler and no optimizer step."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from learnkit._utils.cancel import Signal
+from learnkit.engine.events import Run
+from learnkit.engine.loss_call import compute_loss
+from learnkit.engine.model_call import ModelCall
+from learnkit.engine.world import World
+from learnkit.precision.audit.trace import Job
+from learnkit.state.hooks import reachable
+
+MOST_BACKWARD_PASSES = 8  # Of one step. Each is audited by running the step up to it, and later ones tend to repeat.
+
+
+def audit_jobs(run: Run, call: ModelCall) -> Iterator[Job]:
+    """One for each backward pass of the step. Each must have been run before the next is asked for."""
+    model, loss_func = run.model, run.loss_func
+    if run.own_step is None:
+        loss = None if loss_func is None else lambda pred, yb: compute_loss(loss_func, pred, yb)
+        others = (loss_func,) if isinstance(loss_func, nn.Module) else ()
+        yield Job(model, lambda xb, yb: call(model, xb, yb), loss, run.training, others)
+        return
+    for stop in range(MOST_BACKWARD_PASSES) if run.training else [None]:
+        rehearsal = Rehearsal(run, call, stop)
+        yield rehearsal.job()
+        if not rehearsal.reached:
+            return
+
+
+class _Reached(Signal):
+    pass
+
+
+@dataclass(eq=False)
+class Rehearsal:
+    """Stands in for `Step`. As in validation, the step function's calls only hand over its losses.
+
+    stop: the number of the loss at which to leave the function, and which is the job's. None takes their sum.
+    """
+
+    run: Run
+    call: ModelCall
+    stop: int | None = None
+    reached: bool = False
+    losses: list[tuple[str, Tensor]] = field(default_factory=list)
+
+    def job(self) -> Job:
+        step = self.run.own_step
+        code = (step, self.run.loss_func)
+        others = tuple(part for part in reachable(code) if isinstance(part, nn.Module) and part is not self.run.model)
+        backward = self.stop is not None
+        return Job(self.run.model, self, self._loss, backward, others, True, code, self._optimizer)
+
+    def __call__(self, xb: tuple[Any, ...], yb: tuple[Any, ...]) -> Any:
+        self.copy = run = copy.copy(self.run)
+        run.xb, run.yb, run.pred, run.logged, run.world, run.stepper, self.losses = xb, yb, None, [], World(), self, []
+        assert run.own_step is not None
+        try:
+            with suppress(_Reached), torch.enable_grad():  # A loss may hold a gradient.
+                run.own_step(run)
+            return run.pred
+        finally:
+            del self.copy
+
+    def _loss(self, pred: Any, yb: tuple[Any, ...]) -> Tensor:
+        losses, self.losses = self.losses[self.stop :], []
+        self.name = losses[0][0] if losses else ""
+        return sum((loss.reshape(()) for _, loss in losses), torch.zeros((), device=self.run.device))
+
+    def _optimizer(self) -> str:
+        return getattr(self, "name", "")
+
+    def forward(self) -> Any:
+        self.copy.pred = self.call(self.run.model, self.copy.xb, self.copy.yb)
+        return self.copy.pred
+
+    def compute_loss(self, pred: Any) -> Tensor:
+        assert self.run.loss_func is not None
+        return compute_loss(self.run.loss_func, pred, self.copy.yb)
+
+    def update(self, loss: Tensor | None, name: str, retain_graph: bool) -> bool:
+        if loss is not None:
+            self.losses.append((name, loss))
+            if len(self.losses) - 1 == self.stop:
+                self.reached = True
+                raise _Reached
+        return False
+
+    def backward(self, loss: Tensor, name: str | None, retain_graph: bool) -> bool:
+        return self.update(loss, name or "", retain_graph)
