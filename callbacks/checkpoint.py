@@ -12,6 +12,7 @@ from torch import nn
 
 from learnkit._utils.cancel import CancelFitException
 from learnkit._utils.notices import say
+from learnkit._utils.tree import tensors
 from learnkit.checkpoint import stand_in
 from learnkit.checkpoint.atomic import check_writable
 from learnkit.checkpoint.differences import BEHAVIOUR, changed
@@ -29,7 +30,13 @@ from learnkit.checkpoint.preemption import Preemption
 from learnkit.checkpoint.rng_state import fresh_workers, rng_state_of, set_rng_state
 from learnkit.checkpoint.run_lock import run_lock
 from learnkit.checkpoint.run_signature import behaviour_of, loss_tensors_of, mutable_signature_of, signature_of
-from learnkit.checkpoint.save_load import all_or_nothing, apply_state, load_callback_states, on_all_ranks
+from learnkit.checkpoint.save_load import (
+    all_or_nothing,
+    apply_state,
+    callback_states,
+    load_callback_states,
+    on_all_ranks,
+)
 from learnkit.engine.events import Callback, ReadBatches, Run
 
 # A script may make a new Checkpoint for each fit, so its place among the fits is kept with the model too.
@@ -157,6 +164,8 @@ def _skip(run: Run, history: History, signature: State, saved: State) -> None:
             with all_or_nothing(path, run.model, run.opt, run.cbs):
                 load_fit_state(run, end_state, edits_since(end_state, saved["fits"][index], signature))
                 load_loader_state(run, end_state)
+            for cb in run.cbs:
+                cb.fit_skipped(run)
             say(f"{line} The learner is as that fit left it. To train anew, pass resume=False.")
         else:
             holds = "the weights it had before"
@@ -164,8 +173,9 @@ def _skip(run: Run, history: History, signature: State, saved: State) -> None:
                 apply_state(saved, run.model, None)
                 load_callback_states(saved["callbacks"], run.cbs)
                 holds = "the weights of a later fit"
+            load_callback_states(saved["fits"][index].get("outcome", {}), run.cbs)
             stand_in.mark(run.model)
-            say(f"{line} {history.end_of(index).name} is missing, so the learner has {holds}.")
+            say(f"{line} {history.end_of(index).name} is missing, so the learner has {holds}. keep=None keeps all.")
     history.pass_fit(saved["fits"][index], ends_last=end_state is saved, restored=end_state is not None)
 
 
@@ -252,6 +262,8 @@ class _Fit:
         with on_all_ranks(self.run.world):
             now = mutable_signature_of(self.run) | behaviour_of(self.run, twice=False)
         self.note_changes(now, (*BEHAVIOUR, "facts"))
+        states = callback_states(self.run.cbs)  # Such as the recorder's, for when the fit's end is no longer kept.
+        self.signature["outcome"] = {name: state for name, state in states.items() if state and not tensors(state)}
         self.write(fit_state_of(self.run, self.run.epoch, None), finished=finished, aside=not finished)
         self.history.pass_fit(self.signature, ends_last=finished)
         self.ended = True

@@ -25,11 +25,9 @@ class GradientClip(Callback):
     def before_fit(self, run: Run) -> None:
         refuse_closure(run.opt, "clipped")
 
-    def after_step(self, run: Run) -> None:
-        if run.step == 1:  # Some optimizers show only now that they need a closure.
-            refuse_closure(run.opt, "clipped")
-
     def before_step(self, run: Run) -> None:
+        if run.step == 1:  # Some optimizers show only at their first step that they need a closure.
+            refuse_closure(run.opt, "clipped")
         params = run.params
         clip_grads_with_norm_(params, self.max_norm, gradient_norm(params, self.norm_type))
 

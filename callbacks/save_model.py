@@ -11,7 +11,7 @@ from learnkit._utils.notices import say
 from learnkit._utils.tree import map_tensors
 from learnkit.callbacks.tracker import TrackerCallback
 from learnkit.checkpoint import file_format, save_load
-from learnkit.checkpoint.atomic import check_writable
+from learnkit.checkpoint.atomic import bring_back, check_writable
 from learnkit.engine.dispatch import as_predicted
 from learnkit.engine.events import Run
 from learnkit.precision.record import lock_of
@@ -74,7 +74,7 @@ class SaveModelCallback(TrackerCallback):
     def judge(self, run: Run, improved: bool) -> None:
         if self.every_epoch:
             if run.epoch % self.every_epoch == 0:
-                self._save(run, self._file.with_stem(f"{self._file.stem}_{run.epoch}"))
+                self._save(run, self._file_of_epoch(run.epoch))
         elif improved and not self.at_end:
             self.best_epoch = run.epoch
             self._save(run, self._file, keep=True)
@@ -82,6 +82,8 @@ class SaveModelCallback(TrackerCallback):
     def after_fit(self, run: Run) -> None:
         if run.trial:
             return
+        if self.every_epoch and run.resumed:
+            self.fit_skipped(run)
         if self.at_end:
             self._save(run, self._file)
         elif self._weights:
@@ -89,10 +91,25 @@ class SaveModelCallback(TrackerCallback):
                 run.model.load_state_dict(self._weights)
             with save_load.on_all_ranks(run.world):  # Another fit may have taken the name since the best epoch.
                 here = self.best_epoch is not None or run.second_stage
-                if run.world.rank == 0 and here and file_format.peek(self._file).get("writer") != self._writer:
+                if run.world.rank == 0 and here and not self._bring_back(self._file):
                     save_load.save_state(self._file, run.model, dls=run.dls, writer=self._writer)
             when = "an earlier fit" if self.best_epoch is None else f"epoch {self.best_epoch}"
             say(f"Kept the weights of {when}, with {self.monitor} {self.best:.6g}. They are in {self._file}.")
+
+    def fit_skipped(self, run: Run) -> None:
+        """A later fit has taken the names of this one's files, and the script may be about to load one."""
+        self._file = save_load.file_for(self.fname, run.path)
+        files = [self._file_of_epoch(i) for i in range(run.epoch)] if self.every_epoch else [self._file]
+        with save_load.on_all_ranks(run.world):
+            for file in files if run.world.rank == 0 else ():
+                if not self._bring_back(file) and self._weights:  # The model has them.
+                    save_load.save_state(file, run.model, dls=run.dls, writer=self._writer)
+
+    def _bring_back(self, file: Path) -> bool:
+        return bring_back(file, lambda other: file_format.peek(other).get("writer") == self._writer)
+
+    def _file_of_epoch(self, epoch: int) -> Path:
+        return self._file.with_stem(f"{self._file.stem}_{epoch}")
 
     def _keep(self, run: Run) -> None:
         self._weights = map_tensors(lambda t: t.to("cpu", copy=True), run.model.state_dict())
@@ -103,6 +120,8 @@ class SaveModelCallback(TrackerCallback):
                 self._keep(run)
             with save_load.on_all_ranks(run.world):
                 if run.world.rank == 0:
+                    if run.resumed:  # So that this fit's earlier file is replaced, and not kept beside the new one.
+                        self._bring_back(file)
                     opt = run.opt if self.with_opt else None
                     save_load.save_state(file, run.model, opt, dls=run.dls, writer=self._writer)
         self.last_saved_path = file
@@ -117,5 +136,5 @@ class SaveModelCallback(TrackerCallback):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._writer = state.get("writer", self._writer)
-        if state["monitor"] == self.monitor:
+        if self.is_own(state):
             self.best_epoch, self._weights = state["best_epoch"], dict(state["weights"])

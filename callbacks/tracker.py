@@ -83,11 +83,15 @@ class TrackerCallback(Callback):
         raise ValueError(f"{type(self).__name__} monitors {self.monitor!r}, but the scores are {scores}.{hint}")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"monitor": self.monitor, "best": self.best, "wait": self.wait}
+        return {"monitor": self.monitor, "best_of": self.monitor, "best": self.best, "wait": self.wait}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["monitor"] == self.monitor:
+        if self.is_own(state):
             self.best, self.wait = state["best"], state["wait"]
+
+    def is_own(self, state: Mapping[str, Any]) -> bool:
+        """Whether the state is about this score. A resume replaces "monitor", like any setting that was edited."""
+        return bool(state.get("best_of", state["monitor"]) == self.monitor)
 
 
 def checked_patience(patience: int) -> int:

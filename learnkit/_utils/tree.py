@@ -77,11 +77,11 @@ def count_rows(tree: Any) -> int:
 
 def take_rows(tree: Any, rows: slice | list[int]) -> Any:
     """Slice a batch. Tensors of another length than the batch's, such as a graph's edges, stay whole."""
-    n = count_rows(tree)
+    n, index = count_rows(tree), rows if isinstance(rows, slice) else torch.tensor(rows, device="cpu")
 
     def take(t: Tensor) -> Tensor:
         if t.layout == torch.strided:
-            return t[rows]
-        return t.to_sparse().index_select(0, torch.arange(n, device=t.device)[rows]).to_sparse(layout=t.layout)
+            return t[index]
+        return t.to_sparse().index_select(0, torch.arange(n, device=t.device)[index]).to_sparse(layout=t.layout)
 
     return map_tensors(lambda t: take(t) if t.ndim and t.shape[0] == n else t, tree)

@@ -3,6 +3,7 @@
 import filecmp
 import glob
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -52,6 +53,21 @@ def _set_aside(file: Path) -> Path:
                 aside.touch(exist_ok=False)
                 os.replace(file, aside)
             return aside
+
+
+def bring_back(file: Path, is_wanted: Callable[[Path], bool]) -> bool:
+    """Give `file`'s name back to a file that was kept under a number. Returns whether it now names a wanted file."""
+    if file.exists() and is_wanted(file):
+        return True
+    numbered = re.compile(rf"{re.escape(file.stem)}\.\d+{re.escape(file.suffix)}")
+    kept = (other for other in file.parent.glob(f"{glob.escape(file.stem)}.*") if numbered.fullmatch(other.name))
+    if (wanted := next(filter(is_wanted, kept), None)) is None:
+        return False
+    aside = _set_aside(file) if file.exists() else None  # At no moment is either without a name.
+    os.replace(wanted, file)
+    if aside is not None:
+        os.replace(aside, wanted)
+    return True
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:

@@ -61,7 +61,8 @@ def _fact(label: str, then: State, now: State) -> list[str]:
         return []
     if isinstance(old, dict) and isinstance(new, dict):
         return _options(label if label.endswith("'s") else f"{label}:", old, new)
-    return [f"{label} differs" if len(f"{old}{new}") > 120 else f"{label} was {old} and is now {new}"]
+    hint = " (if lr_find chose it, seed that or write the number)" if label == "the learning rate" else ""
+    return [f"{label} differs" if len(f"{old}{new}") > 120 else f"{label} was {old} and is now {new}{hint}"]
 
 
 def _options(owner: str, old: State, new: State) -> list[str]:

@@ -204,7 +204,7 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
 def _packed(signatures: list[State]) -> list[State]:
     """Each without the parts that are as in the one before, so that the fits of a loop add next to nothing."""
     return [
-        {part: value for part, value in signature.items() if before.get(part) != value}
+        {part: value for part, value in signature.items() if part == "outcome" or before.get(part) != value}
         for before, signature in zip([{}, *signatures], signatures, strict=False)
     ]
 

@@ -39,10 +39,11 @@ from learnkit.state.modules import in_mode
 from learnkit.state.snapshot import Snapshot, dry_run
 
 MODEL, TRAINING, LOSS, WIDE_LOSS = "the model", "the model in training", "the loss function", "the loss of large scores"
-STEP = "the step function"
+STEP, ITEMS = "the step function", "the {} dataset"
 AUGMENTATION, TRANSFORMS = "the augmentation", "the transform of {} batches"
 
 ROWS = 4
+DRAWS = 32  # Misses what happens half of the time never, and what happens a tenth of the time in 3% of scripts.
 # Of a tensor's root mean square. A GPU may round the inputs of fp32 convolutions to 11 bits.
 TOLERANCE, MODEL_TOLERANCE, GPU_TOLERANCE = 1e-4, 1e-3, 5e-2
 _NOISE_FLOOR = 1e-6
@@ -122,22 +123,33 @@ class _Probes:
     def rng_state(self) -> Any:
         return map_tensors(_crc, [rng.global_state(self.run.device), *map(rng.generator_state, self.generators)])
 
+    def repeated(self, compute: Callable[[int], Any]) -> Values:
+        """Code that draws random numbers may act only now and then."""
+        before, values = self.rng_state(), _summaries(compute(0))
+        for i in range(1, DRAWS if before != self.rng_state() else 0):
+            values |= {f"{key} in draw {i + 1}": value for key, value in _summaries(compute(i)).items()}
+        return values
+
     def add_transforms(self, role: str, dl: Loader) -> None:
-        if not (dl.tfms or (role == "training" and dl.source.augments)):
-            return
         with self.seeded():
             raw = dl.source.first(ROWS)
         given = [_crc(t) for t in tensors(raw)]
 
         def transformed() -> Values:
             with self.seeded(*dl.tfms):
-                return _summaries(dl.prepare(map_tensors(Tensor.clone, raw), for_loss=False))
+                return self.repeated(lambda i: dl.prepare(map_tensors(Tensor.clone, raw), for_loss=False))
+
+        def items() -> Values:
+            with self.seeded():
+                return self.repeated(lambda i: dl.dataset[i % len(dl.dataset)])
 
         def augmented() -> Values:
             reader = dl.source.workers.reader  # type: ignore[attr-defined]
             with self.seeded(reader.augment):
                 return _summaries(reader[list(range(min(2 * ROWS, dl.n_items or 0))), 0, True])
 
+        if dl.n_items and dl.dataset is not None and not dl.source.is_stream and not dl.source.augments:
+            self.add(ITEMS.format(role), items, dl.n_items, MODEL_TOLERANCE, local=True)
         if dl.tfms:
             self.add(TRANSFORMS.format(role), transformed, given, MODEL_TOLERANCE)
         if role == "training" and dl.source.augments:

@@ -4,7 +4,8 @@ import random
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.save_load import by_name
 from learnkit.engine.events import Run
 from learnkit.state import rng
-from learnkit.state.hooks import reachable
+from learnkit.state.hooks import named_values
 from learnkit.state.modules import is_stock, own_attributes
 
 DEPTH, WIDTH = 10, 100  # How far the search for generators goes. A longer container holds data, not transforms.
@@ -65,14 +66,12 @@ def fresh_workers(run: Run) -> Iterator[None]:
 
 def _holders(run: Run) -> dict[str, Any]:
     """Generators, and samplers and streams, which may count their epochs; each named by its attribute path."""
-    roots: dict[str, Any] = {"loss": run.loss_func}
-    if run.own_step is not None:
-        roots["step"] = [part for part in reachable([run.own_step]) if isinstance(part, rng.GENERATORS)]
+    roots: dict[str, Any] = {"loss": run.loss_func, "step": run.own_step}
     for role, dl in (("train", run.dls.train), ("valid", run.dls.valid)):
         roots[role] = dl and (dl.source, dl.tfms)
     for name, module in run.model.named_modules():
         if not is_stock(module):
-            roots[f"model.{plain_name(name)}"] = own_attributes(module)
+            roots[f"model.{plain_name(name)}"] = own_attributes(module) | _named_generators(module)
     queue = deque((name, root, 0) for name, root in (roots | by_name(run.cbs)).items())
     found, seen = {}, {id(run.model), id(run.optimizer), id(run.dls)}
     while queue:
@@ -82,11 +81,25 @@ def _holders(run: Run) -> dict[str, Any]:
         seen.add(id(part))
         if isinstance(part, (*rng.GENERATORS, Sampler, IterableDataset)):
             found[name] = part
+        if isinstance(part, partial):
+            queue.append((f"{name}.func", (part.func, part.args, part.keywords), depth + 1))
+        queue.extend((f"{name}.{key}", generator, depth) for key, generator in _named_generators(part).items())
         inside = part if isinstance(part, (list, tuple, dict)) else getattr(part, "__dict__", ())
         if depth < DEPTH and isinstance(inside, (list, tuple, dict)) and len(inside) <= WIDTH:
             items = inside.items() if isinstance(inside, dict) else enumerate(inside)
             queue.extend((f"{name}.{key}", item, depth + 1) for key, item in items if type(key) in (str, int))
     return found
+
+
+def _named_generators(part: Any) -> dict[str, Any]:
+    """Those in the globals and closures of a function, or of an object's methods."""
+    part = getattr(part, "__func__", part) if isinstance(part, MethodType) else part
+    members = [part] if isinstance(part, FunctionType) else list(vars(type(part)).values())
+    functions = [member for member in members if isinstance(member, FunctionType)]
+    named = [value for function in functions for value in named_values(function)]
+    named += [value for helper in named if isinstance(helper, FunctionType) for value in named_values(helper)]
+    generators = [value for value in named if isinstance(value, rng.GENERATORS)]
+    return {f"<generator {i}>": generator for i, generator in enumerate(generators)}
 
 
 def _state(part: Any) -> Any:

@@ -179,6 +179,7 @@ def is_setting(value: Any) -> bool:
 def _layer(module: nn.Module) -> State:
     stock = is_stock(module)
     options = {key: value for key, value in _settings(own_attributes(module)).items() if stock and key[0] != "_"}
+    options.pop("inplace", None)  # It changes no result.
     return {"class": type(module).__name__, **options}
 
 

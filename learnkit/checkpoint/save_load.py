@@ -94,6 +94,7 @@ def load_state(
         if take_normalization:
             take_normalization()
     stand_in.clear(model)
+    stand_in.unused.discard(model)
 
 
 def _take_normalization(dls: DataLoaders, normalize: Normalize | None, path: Name) -> None:

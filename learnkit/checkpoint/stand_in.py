@@ -14,7 +14,7 @@ from learnkit._utils.notices import say
 
 _models: WeakSet[nn.Module] = WeakSet()
 unused: WeakSet[nn.Module] = WeakSet()
-"""Models that no learner has predicted with since their last checkpointed fit."""
+"""Models that no learner has predicted with, or loaded a file into, since their last checkpointed fit."""
 
 
 def mark(model: nn.Module) -> None:

@@ -250,6 +250,9 @@ class Callback:
         """The rate to use where a schedule asks for `lr`."""
         return lr
 
+    def fit_skipped(self, run: Run) -> None:
+        """In place of a fit's events, if a checkpoint has it as finished. The callback has its state from the end."""
+
     def leave_learner(self, run: Run) -> None:
         """At the end of a fit to which the callback was passed for that call only."""
 

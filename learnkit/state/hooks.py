@@ -3,9 +3,11 @@
 The hooks must run all the same: one may change an output, or keep it for a later layer as a U-Net's do.
 """
 
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -21,8 +23,24 @@ _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 Undo = Callable[[], object]
 
 
+@dataclass
+class _Attributes:
+    """Those of an object that its code names. Other threads may be writing to the rest."""
+
+    table: dict[str, Any]
+    values: dict[str, Any]
+    unset: set[str]
+
+    def restore(self) -> None:
+        self.table.update(self.values)
+        for name in self.unset:
+            self.table.pop(name, None)
+
+
 @contextmanager
-def notes_undone(code: Iterable[Any], keep: Callable[[Any], Undo | None]) -> Iterator[None]:
+def notes_undone(
+    code: Iterable[Any], keep: Callable[[Any], Undo | None], unless: Callable[[], bool] = bool
+) -> Iterator[None]:
     """Afterwards, the variables that these callables name, and the objects in those, are as they were.
 
     keep: given a container or a tensor, returns what puts its contents back.
@@ -31,43 +49,57 @@ def notes_undone(code: Iterable[Any], keep: Callable[[Any], Undo | None]) -> Ite
         for value in reachable(code):
             if isinstance(value, FunctionType):
                 _bind_again_later(value, stack)
+            elif isinstance(value, _Attributes):
+                stack.callback(value.restore)
             elif isinstance(value, np.ndarray):
                 if value.size <= LARGEST and value.flags.writeable:
                     stack.callback(np.copyto, value, value.copy())
             elif not (isinstance(value, Tensor) and value.numel() > LARGEST) and (undo := keep(value)):
                 stack.callback(undo)
-        yield
+        try:
+            yield
+        finally:
+            if unless():
+                stack.pop_all()
 
 
 def reachable(code: Iterable[Any]) -> Iterator[Any]:
     """What these callables name, and what is in that. Modules are not looked into."""
-    queue, seen = [(part, 0) for part in code], set()
+    queue, seen, names = [(part, 0) for part in code], set(), {"__call__"}
     for value, steps in queue:
         if id(value) in seen or steps > REACH or isinstance(value, (ModuleType, type)):
             continue
         seen.add(id(value))
         yield value
+        if isinstance(value, MethodType):  # It may name more of an object that has been looked into already.
+            seen.discard(id(value.__self__))
         if isinstance(value, FunctionType):
+            names |= _names(value.__code__)
             queue += [(named, steps + 1) for named in named_values(value)]
         elif not isinstance(value, (nn.Module, np.ndarray)):
-            queue += [(part, steps + step) for part, step in _parts(value, steps)]
+            queue += [(part, steps + step) for part, step in _parts(value, steps, names)]
 
 
-def _parts(value: Any, steps: int) -> list[tuple[Any, int]]:
+def _parts(value: Any, steps: int, names: set[str]) -> list[tuple[Any, int]]:
     """What `value` refers to, each with the number of steps that this counts as."""
     if isinstance(value, MethodType):
         return [(value.__func__, 0), (value.__self__, 1)]
     if isinstance(value, partial):
         return [(value.func, 0), *((part, 1) for part in (*value.args, *value.keywords.values()))]
-    if isinstance(value, dict):
-        return [(part, 1) for part in list(value.values())]
+    if isinstance(value, (dict, _Attributes)):
+        return [(part, 1) for part in list((value if isinstance(value, dict) else value.values).values())]
     if isinstance(value, (list, tuple)):  # Tensors in a list are what was collected so far.
         return [(part, 1) for part in value[:100] if not isinstance(part, (Tensor, np.ndarray)) or len(value) == 1]
     # Only an object that the hook itself names. One with a lock, such as a queue, is shared with other threads.
-    attributes = getattr(value, "__dict__", None)
-    if steps > 1 or type(attributes) is not dict or any(isinstance(part, _LOCKS) for part in attributes.values()):
+    table = getattr(value, "__dict__", None)
+    if steps > 1 or type(table) is not dict or any(isinstance(part, _LOCKS) for part in list(table.values())):
         return []
-    return [(attributes, 1), (vars(type(value)).get("__call__"), 0)]
+    used = list(names)
+    for name in used:  # The methods that are called name more.
+        if isinstance(method := inspect.getattr_static(type(value), name, None), FunctionType):
+            used += _names(method.__code__).difference(used)
+    named = _Attributes(table, {name: table[name] for name in used if name in table}, set(used) - table.keys())
+    return [(named, 1), (vars(type(value)).get("__call__"), 0)]
 
 
 def named_values(function: FunctionType) -> list[Any]:

@@ -17,6 +17,7 @@ class ModelLock:
         self._readers: set[int] = set()
         self._waiting: set[int] = set()  # To write. New readers wait behind them.
         self._writer: int | None = None
+        self.has_met_threads = False  # Two threads have wanted the model at the same time.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ModelLock, ()
@@ -32,6 +33,7 @@ class ModelLock:
             return
         try:
             with self._changed:
+                self.has_met_threads |= bool(self._readers or self._writer)
                 self._changed.wait_for(lambda: self._writer is None and not self._waiting)
                 self._readers.add(get_ident())
             yield

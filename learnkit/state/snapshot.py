@@ -173,10 +173,13 @@ def _refill(container: Any, content: list[Any]) -> None:
 
 
 @contextmanager
-def dry_run(model: nn.Module, *others: nn.Module, code: Iterable[Any] = ()) -> Iterator[Snapshot]:
+def dry_run(
+    model: nn.Module, *others: nn.Module, code: Iterable[Any] = (), threads: Callable[[], bool] = bool
+) -> Iterator[Snapshot]:
     """Passes in this block leave no trace in the modules, their hooks, `code` or the RNGs, and compile nothing.
 
-    RNGs that other threads share are left to `rng.repeatably`.
+    RNGs that other threads share are left to `rng.repeatably`. If there are other `threads`, they may have
+    written to what the hooks write to, so that stays.
     """
     snapshot, modules = Snapshot(), [module for part in (model, *others) for module in all_modules(part)]
     for part in (model, *others):
@@ -187,7 +190,7 @@ def dry_run(model: nn.Module, *others: nn.Module, code: Iterable[Any] = ()) -> I
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if not rng.is_shared():
             stack.enter_context(rng.forked(device_of(model)))
-        stack.enter_context(notes_undone([*module_hooks(modules), *code], _own_contents))
+        stack.enter_context(notes_undone([*module_hooks(modules), *code], _own_contents, unless=threads))
         yield stack.enter_context(snapshot)
 
 

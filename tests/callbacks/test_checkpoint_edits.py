@@ -371,3 +371,57 @@ def test_progressive_resizing_resumes(n, same_learner):
         script(learn := build(), Break(n, ctrl_c))
     script(learn if same_learner else build(), counter := Break(1000))
     assert 1000 - counter._left == 40 - n
+
+
+class SometimesNoisy(Dataset):
+    def __init__(self, size, p):
+        self.noisy = lambda x: x + size * torch.randn_like(x) if torch.rand(()) < p else x
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, i):
+        return self.noisy(X[i]), Y[i]
+
+
+@pytest.mark.parametrize("in_dataset", [False, True])
+@pytest.mark.parametrize("edit", [(10.0, 0.3), (0.1, 0.7)])
+def test_an_edit_of_augmentation_that_acts_only_now_and_then_is_refused(in_dataset, edit):
+    def fit(size, p):
+        items = SometimesNoisy(size, p)
+        dls = DataLoaders.from_dsets(items) if in_dataset else arrays(tfm=lambda b: (items.noisy(b[0]), b[1]))
+        new(lambda: dls).fit(1, cbs=Checkpoint("run.pth"))
+
+    fit(0.1, 0.3)
+    fit(0.1, 0.3)
+    with pytest.raises(CheckpointError, match="training"):
+        fit(*edit)
+
+
+GENERATOR = np.random.default_rng(0)
+
+
+def add_noise(x):
+    return x + torch.from_numpy(GENERATOR.normal(size=x.shape)).float()
+
+
+class Noisy(TensorDataset):
+    def __getitem__(self, i):
+        return add_noise(X[i]), Y[i]
+
+
+@pytest.mark.parametrize("in_dataset", [False, True])
+def test_a_global_generator_of_the_scripts_own_is_restored(in_dataset):
+    def data():
+        global GENERATOR
+        GENERATOR = np.random.default_rng(0)
+        return DataLoaders.from_dsets(Noisy(X), bs=8) if in_dataset else arrays(tfm=lambda b: (add_noise(b[0]), b[1]))
+
+    def fit(path, *cbs):
+        torch.manual_seed(0)
+        (learn := new(data, loss=nn.CrossEntropyLoss)).fit(3, cbs=[Checkpoint(path, every=4), *cbs])
+        return exact_state(learn)
+
+    with pytest.raises(Crash):
+        fit("broken.pth", Break(17))
+    assert_same_bits(fit("broken.pth"), fit("whole.pth"))

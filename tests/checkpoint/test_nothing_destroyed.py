@@ -1,5 +1,6 @@
 """No default destroys a file that an earlier fit, another run or another program wrote."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -55,7 +56,7 @@ def test_a_resumed_fit_keeps_what_another_wrote_meanwhile():
     (other := new_learner(seed=5)).fit(3, cbs=cbs())
     log = Path("history.csv").read_text()
     (resumed := new_learner()).fit(2, cbs=[*cbs(), Checkpoint("run.pth")])
-    assert_same_bits(exact_state(new_learner().load("model.2")), exact_state(other))
+    assert_same_bits(exact_state(new_learner().load("model.1")), exact_state(other))
     assert_same_bits(exact_state(new_learner().load("model")), exact_state(resumed))
     assert Path("history.2.csv").read_text() == log
 
@@ -228,3 +229,35 @@ def test_the_same_export_again_leaves_no_copies():
     for _ in range(4):
         learn.export()
     assert files() == ["export.safetensors"]
+
+
+@pytest.mark.parametrize("options", [{}, {"at_end": True}, {"every_epoch": True}])
+@pytest.mark.parametrize("broken_at", [None, 55])
+def test_after_a_skipped_fit_its_own_best_model_is_loaded(options, broken_at):
+    def script(folder, cbs=()):
+        states = []
+        for fold in range(3):
+            learn = new_learner(seed=fold, path=folder)
+            learn.fit(2, cbs=[SaveModelCallback(**options), Checkpoint(f"fold{fold}.pth"), *cbs])
+            states.append(exact_state(learn.load("model_0" if "every_epoch" in options else "model")))
+        return states
+
+    with pytest.raises(Crash) if broken_at else contextlib.nullcontext():
+        script("again", [Break(broken_at)])
+    assert_same_bits([script("again"), script("again")], [script("once")] * 2)
+    assert files("again/models") == files("once/models")
+
+
+def test_a_skipped_fit_has_its_table_even_if_its_end_is_gone():
+    def script():
+        learn = new_learner(cbs=Checkpoint("run.pth", keep=1))
+        return [learn.fit(1) or learn.recorder.history[-1]["valid_loss"] for _ in range(5)]
+
+    assert script() == script() and not Path("run.fit1.pth").exists()
+
+
+def test_a_resumed_tracker_forgets_the_best_of_another_score():
+    with pytest.raises(Crash):
+        new_learner().fit(3, cbs=[SaveModelCallback("accuracy"), Checkpoint("run.pth"), Break(14)])
+    (learn := new_learner()).fit(3, cbs=[saver := SaveModelCallback("train_loss"), Checkpoint("run.pth")])
+    assert saver.best == min(row["train_loss"] for row in learn.recorder.history[1:])

@@ -4,6 +4,7 @@ import copy
 import random
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -283,3 +284,26 @@ def test_a_prediction_waits_for_a_fit_in_another_thread_and_does_not_disturb_it(
         answers = [each.result(TIMEOUT)[2] for each in waiting]
     assert_same_bits(exact_state(learn), exact_state(undisturbed))
     assert_same_bits(answers, [undisturbed.predict(X[0])[2]] * 5)
+
+
+@pytest.mark.parametrize("shares_the_list", [False, True])
+def test_an_audit_takes_back_nothing_that_another_thread_wrote(shares_the_list):
+    class Service:
+        def __init__(self):
+            self.learn, self.seen, self.answers = loaded("fp16"), [], []
+            self.answers = self.seen if shares_the_list else self.answers
+            next(self.learn.model.children()).register_forward_hook(self.note)
+
+        def note(self, module, args, output):
+            self.seen.append(None)
+            time.sleep(1e-4)
+
+        def handle(self, i):
+            self.learn.predict(X[i % len(X)] * 1.05**i)
+            time.sleep(1e-3)
+            self.answers.append(i)
+
+    service = Service()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(service.handle, range(120)))
+    assert sorted(i for i in service.answers if i is not None) == list(range(120))

@@ -37,6 +37,7 @@ def test_a_loaded_learner_predicts_as_the_live_one(case, precision, within):
 @pytest.mark.parametrize("case", [case for case in CASES if case != "float64"])
 def test_a_half_learner_exports_in_its_own_precision(case, device):
     learn, x = trained(*CASES[case], precision="fp16", device=device)
+    probs(learn, x)  # A layer may need a pin only once its weights are half.
     halves = {name for name, p in learn.model.named_parameters() if p.dtype == torch.float16}
     file = learn.export()
     assert {name for name, t in load_file(file).items() if t.dtype == torch.float16} == halves

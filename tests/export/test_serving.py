@@ -1,5 +1,6 @@
 """The settings in which servers and notebooks export and load."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -47,11 +48,10 @@ def test_the_file_can_be_overwritten_under_a_loaded_learner():
 @pytest.mark.parametrize("call", range(4))
 def test_ctrl_c_in_an_export_leaves_the_learner_as_it_was(call, tmp_path):
     learn, x = trained(*CASES["overflowing"])
-    before, calls = probs(learn, x), []
+    before, calls = probs(learn, x), itertools.count(1)  # The audit would take back what a list collects.
 
     def interrupt(module, args):
-        calls.append(module)
-        if len(calls) > call:
+        if next(calls) > call:
             raise KeyboardInterrupt
 
     with learn.model.head.register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):

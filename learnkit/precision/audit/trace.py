@@ -82,7 +82,8 @@ def traceless(job: Job) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(root.lock.writing())
         stack.enter_context(torch.autocast(device_type, enabled=False))  # The user may have turned it on.
-        snapshot = stack.enter_context(dry_run(model, *job.others, code=job.code))
+        threads = partial(getattr, root.lock, "has_met_threads") if rng.is_shared() else bool
+        snapshot = stack.enter_context(dry_run(model, *job.others, code=job.code, threads=threads))
         if job.backward:
             stack.callback(GradientsAside(params).drop)
         for module in model.modules():
