@@ -163,7 +163,7 @@ def _skip(run: Run, history: History, signature: State, saved: State) -> None:
         if (end_state := history.end_state(saved)) is not None:
             with all_or_nothing(path, run.model, run.opt, run.cbs):
                 load_fit_state(run, end_state, edits_since(end_state, saved["fits"][index], signature))
-                load_loader_state(run, end_state)
+                load_loader_state(run, end_state, between_passes=True)
             for cb in run.cbs:
                 cb.fit_skipped(run)
             say(f"{line} The learner is as that fit left it. To train anew, pass resume=False.")
@@ -216,7 +216,7 @@ class _Fit:
             # The epoch is started again, for what that does to the data. `batches` undoes what it does to the state.
             load_epoch_start(run, opening["start"], self.edits)
         elif done or not self.start_of_pass:
-            load_loader_state(run, saved)
+            load_loader_state(run, saved, between_passes=True)
             self.saved = None
         if done:
             raise CancelFitException

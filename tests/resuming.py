@@ -77,7 +77,12 @@ def outcome(learn):
             {k: v for k, v in learn.opt.state.get(p, {}).items() if v is not None} for p in learn.model.parameters()
         ],
         "trained": [p.requires_grad for p in learn.model.parameters()],
-        "curves": [list(curve) for curve in (recorder.losses, recorder.lrs, recorder.loss_scales, recorder.skipped)],
+        "curves": [
+            list(recorder.losses),
+            np.nan_to_num(recorder.lrs, nan=-1),
+            list(recorder.loss_scales),
+            list(recorder.skipped),
+        ],
         "history": [{k: v for k, v in row.items() if k != "time"} for row in recorder.history],
         "draws": [torch.rand(1).item(), np.random.rand(), random.random()],
         "preds": learn.get_preds()[0],

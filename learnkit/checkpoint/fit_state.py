@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import plain_name
@@ -97,12 +98,16 @@ def load_fit_state(run: Run, state: State, edits: dict[str, State]) -> None:
     set_rng_state(run, own["chance"])
 
 
-def load_loader_state(run: Run, state: State) -> bool:
+def load_loader_state(run: Run, state: State, between_passes: bool = False) -> bool:
     """Whether the training loader has taken up its place by a `load_state_dict` of its own."""
     loader, saved = run.train_dl.source.resumable, state["moment"]["processes"][run.world.rank].get("loader")
     if loader is None or saved is None:
         return False
     loader.load_state_dict(copy.deepcopy(saved))
+    if between_passes and isinstance(loader, DataLoader):  # torchdata's would go on with the last pass at the next.
+        rng_state = rng_state_of(run)
+        iter(loader)
+        set_rng_state(run, rng_state)
     return True
 
 

@@ -62,8 +62,8 @@ class Source:
     @contextmanager
     def position_kept(self) -> Iterator[None]:
         """A look at a resumable stream does not move it on."""
-        stream = self.resumable
-        state = None if stream is None or isinstance(stream, DataLoader) else copy.deepcopy(stream.state_dict())
+        stream: Any = self.dataset if isinstance(self.iterable, DataLoader) else self.iterable
+        state = copy.deepcopy(stream.state_dict()) if self.is_stream and has_state(stream) else None
         try:
             yield
         finally:

@@ -66,11 +66,11 @@ class Loop:
             self._feed = None if run.n_steps is None else Feed(run, self._read)
             try:
                 align_state(run.opt)
-                self._step.clear_gradients()
+                self._step.stepping.clear_gradients()
                 with suppress(CancelFitException):
                     self._within("around_fit", lambda: self._fit_and_leave(train, valid))
             finally:
-                self._step.clear_gradients()
+                self._step.stepping.clear_gradients()
                 run.model.eval()
                 if self._feed is not None:
                     self._feed.batches.close()
@@ -167,7 +167,7 @@ class Loop:
                 run.model.eval()
                 self._phase(valid, training=False)
         except CancelEpochException:
-            self._step.clear_gradients()
+            self._step.stepping.clear_gradients()
         run.record = {}
         self._fire("score_epoch")
         try:
@@ -207,7 +207,7 @@ class Loop:
                 self._batches(self._feed.until_validation())
         if run.pending:  # The epoch ended before an accumulated step was full.
             with suppress(CancelBatchException):
-                self._step.step_pending(new_step=True)
+                self._step.finish_accumulation()
         self._step.policy.after_phase(True, run.seen - seen)
         self._fire("after_train")
 

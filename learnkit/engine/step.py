@@ -7,11 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from learnkit._utils.cancel import (
     CancelBackwardException,
-    CancelStepException,
     RetryBatchException,
     Signal,
     SkipBatchException,
@@ -20,14 +18,12 @@ from learnkit._utils.notices import add_context
 from learnkit.engine.events import Run
 from learnkit.engine.loss_call import loss_and_parts
 from learnkit.engine.model_call import ModelCall
-from learnkit.engine.optimizers import asks_for_closure, named_parts, needs_closure, parts_of
 from learnkit.engine.rehearsal import audit_jobs
+from learnkit.engine.stepping import Stepping
 from learnkit.engine.strategy import Strategy
 from learnkit.precision.audit.trace import Job
-from learnkit.precision.by_hand import params_of
-from learnkit.precision.gradients import changed_gradients, gradient_marks
 from learnkit.precision.policy import Policy
-from learnkit.state.checksum import checksum
+from learnkit.state import rng
 
 
 def default_step(run: Run) -> None:
@@ -52,15 +48,11 @@ class Step:
         self.events, self.fire = strategy.events, strategy.events.fire
         self.own = run.own_step is not None
         self.function = run.own_step or default_step
-        self.optimizers: dict[str, Optimizer] = {"": run.opt, **named_parts(run.opt)} if run.fitting else {}
-        self.parts = {name: parts_of(opt) for name, opt in self.optimizers.items()}
-        self.with_closure = {part for part in self.parts.get("", ()) if needs_closure(part)}
-        self.pending: dict[str, None] = {}  # The optimizers that have gradients which no step has used.
+        self.stepping = Stepping(run, policy, strategy)
         self.has_updated = self.validates_with_grad = False  # In this call of the Learner.
 
         self.scope: ExitStack | None = None  # Of `around_batch`, while it is open.
         self.in_function = False  # And not in one of the events that its calls fire.
-        self.failed = self.stepped = False
         self.updates = 0  # Calls of `update` for this batch.
         self.losses: dict[str, list[Tensor]] = {}
         self.first_losses: dict[str, Tensor] = {}  # Of `backward` calls that no `update` has followed yet.
@@ -76,19 +68,25 @@ class Step:
             except RetryBatchException:
                 run.has_loss, run.pred = False, None
                 del run.logged[logged:]
-        if self.pending and run.will_step:  # Some optimizer had gradients from earlier batches only.
-            self.step_pending()
+        if run.pending and run.will_step:  # Some optimizer has gradients from earlier batches only.
+            self.stepping.step_pending(self._recompute)
+
+    def finish_accumulation(self) -> None:
+        """A step for the gradients that an epoch's last batches have left."""
+        self.stepping.failed = self.stepping.counted = False
+        self.stepping.step_pending(self._recompute)
 
     def _attempt(self) -> None:
-        run, self.failed, self.stepped, self.updates = self.run, False, False, 0
+        run, stepping, self.updates = self.run, self.stepping, 0
+        stepping.failed = stepping.counted = False
         try:
             self._in_scope(self.policy.attempt, self._call_function, self._jobs, (run.xb, run.yb), run.seen)
         except SkipBatchException as skip:
             run.skipped, run.has_loss = True, skip.overflowed
-            if not self.pending:  # A callback's own backward pass, in `before_batch`.
-                self.clear_gradients()
+            if not run.pending:  # A callback's own backward pass, in `before_batch`.
+                stepping.clear_gradients()
             while self.first_losses:
-                self.clear_gradients(self.first_losses.popitem()[0])
+                stepping.clear_gradients(self.first_losses.popitem()[0])
             raise
 
     def _in_scope(self, work: Callable[..., None], *args: Any) -> None:
@@ -121,13 +119,17 @@ class Step:
 
     def _call_own_function(self) -> list[Tensor]:
         run, self.losses, self.first_losses = self.run, {}, {}
+        may_lack_grad = not (run.training or self.validates_with_grad)
+        rng_state = rng.global_state(run.device) if may_lack_grad and not run.iter else None
         try:
-            with torch.set_grad_enabled(run.training or self.validates_with_grad):
+            with torch.set_grad_enabled(not may_lack_grad):
                 self.function(run)
         except RuntimeError as error:
-            if run.training or self.validates_with_grad or "does not require grad" not in str(error):
+            if not may_lack_grad or "does not require grad" not in str(error):
                 raise
             self.validates_with_grad = True  # The loss holds a gradient, as a gradient penalty does.
+            if rng_state is not None:  # A resumed fit gets here in another epoch.
+                rng.set_global_state(rng_state, run.device)
             raise RetryBatchException from None
         if run.training and not self.has_updated:
             raise ValueError(
@@ -168,7 +170,7 @@ class Step:
         run, self.in_function, self.has_updated = self.run, False, True
         try:
             if name:
-                self._choose(name)
+                self.stepping.choose(name)
             if self.closure_skips is not None:
                 return self._update_in_closure(loss, retain_graph)
             self.updates += 1
@@ -176,21 +178,21 @@ class Step:
                 run.loss = self._first_loss(name)
             else:
                 self._take(loss)
-                if run.training and not self.failed:
+                if run.training and not self.stepping.failed:
                     self._backward(retain_graph, explicit=False)
             if self.own:
                 self.losses.setdefault(name, []).append(run.loss.detach())
-            return run.training and not self.failed and self._apply()
+            return run.training and not self.stepping.failed and self._apply()
         finally:
             self.in_function = True
             if name:
-                self._choose("")
+                self.stepping.choose("")
 
     def backward(self, loss: Tensor, name: str | None, retain_graph: bool) -> bool:
         run, in_function, outer = self.run, self.in_function, self.run.opt_name
         try:
             self.in_function = False
-            self._choose(name := outer if name is None else name)
+            self.stepping.choose(name := outer if name is None else name)
             if self.closure_skips:
                 return False
             if in_function:
@@ -200,24 +202,15 @@ class Step:
                     self._backward(retain_graph, explicit=True)
                 else:
                     self._scaled_backward(loss, retain_graph)
-                    self.failed |= not self.policy.check(loss, name, explicit=True)
+                    self.stepping.failed |= not self.policy.check(loss, name, explicit=True)
                 self.strategy.average_gradients(anew=True)
             self.first_losses.setdefault(name, (run.loss if in_function else loss).detach())
             return run.training
         finally:
             self.in_function = in_function
-            self._choose(outer)
+            self.stepping.choose(outer)
 
     # Their parts.
-
-    def _choose(self, name: str) -> None:
-        """Callbacks see the optimizer that is being updated as `run.opt`."""
-        run = self.run
-        if self.optimizers and name not in self.optimizers:
-            known = ", ".join(map(repr, filter(None, self.optimizers)))
-            advice = f"The optimizers are {known}." if known else "There is one optimizer, so leave the name out."
-            raise ValueError(f"The step names the optimizer {name!r}, which the Learner does not have. {advice}")
-        run.opt_name, run.optimizer = name, self.optimizers.get(name)
 
     def _take(self, loss: Tensor) -> None:
         if self.own:
@@ -244,7 +237,7 @@ class Step:
             self.strategy.backward(self._weighted_backward, wanted, retain_graph)
         finally:
             run.loss_weight = weight
-        self.failed |= not self.policy.check(run.loss, run.opt_name, explicit)
+        self.stepping.failed |= not self.policy.check(run.loss, run.opt_name, explicit)
 
     def _weighted_backward(self, retain_graph: bool) -> None:
         loss, weight = self.run.loss, self.run.loss_weight
@@ -264,94 +257,26 @@ class Step:
         self.policy.commit()
         if self.scope is not None:
             self.scope.close()
-        self.pending[run.opt_name], run.pending = None, True
+        self.stepping.pending[run.opt_name], run.pending = None, True
         self.fire("after_backward")
-        stepped = run.will_step and self._step()
-        if not self.failed:
+        stepped = run.will_step and self.stepping.step(self._recompute)
+        if not self.stepping.failed:
             self.first_losses.pop(run.opt_name, None)
         if self.own and self.scope is not None:
             self.scope.enter_context(self.events.scopes("around_batch"))
         return stepped
 
-    def step_pending(self, new_step: bool = False) -> None:
-        if new_step:
-            self.failed = self.stepped = False
-        for name in list(self.pending):
-            try:
-                self._choose(name)
-                self._step()
-            finally:
-                self._choose("")
-
-    def _step(self) -> bool:
-        """The step of `run.opt`, on the gradients of all batches since its last."""
-        run, fire, stepped = self.run, self.fire, False
-        self.strategy.average_gradients()
+    def _recompute(self) -> None:
+        """For a closure: the step function again, up to this update."""
+        run, name, logged = self.run, self.run.opt_name, len(self.run.logged)
         try:
-            fire("prepare_grads")
-            fire("before_step")
-            if not self.failed:
-                self.policy.before_step(run.opt_name)
-                for part in self.parts[run.opt_name]:
-                    run.hypers = part.param_groups[-1].copy()
-                    self._step_part(part)
-                run.step += not self.stepped
-                self.stepped = stepped = True
-                fire("after_step")
-        except CancelStepException:
-            pass
-        self.clear_gradients(run.opt_name)
-        return stepped
-
-    def _step_part(self, opt: Optimizer) -> None:
-        if opt not in self.with_closure:
-            try:
-                opt.step()
-                return
-            except Exception as error:
-                if not asks_for_closure(opt, error):
-                    raise
-            self.with_closure.add(opt)
-        loss = self.run.loss
-        opt.step(self._closure(opt))
-        self.run.loss = loss
-
-    def clear_gradients(self, name: str = "") -> None:
-        """As `zero_grad`, whose profiler label alone would be a tenth of a small model's step."""
-        for group in self.optimizers[name].param_groups:
-            for p in group["params"]:
-                p.grad = None
-        if name:
-            self.pending.pop(name, None)
-        else:
-            self.pending.clear()
-        self.run.pending = bool(self.pending)
-
-    def _closure(self, opt: Optimizer) -> Callable[[], Any]:
-        """Runs the step function again up to this update. A first call for the point at hand needs no further pass."""
-        run, params, name = self.run, params_of(opt), self.run.opt_name
-        marks, weights = gradient_marks(params), [checksum(p) for p in params]
-
-        def closure() -> Tensor:
-            nonlocal weights
-            same_gradients = gradient_marks(params).keys() == marks.keys() and not changed_gradients(params, marks)
-            if weights and same_gradients and weights == [checksum(p) for p in params]:
-                weights = []
-                return run.loss
-            weights, logged, self.closure_skips = [], len(run.logged), self.updates - 1
-            self.clear_gradients(name)
-            try:
-                self.in_function = True
-                with torch.enable_grad():
-                    self._choose("")
-                    self._in_scope(self._call_up_to_the_update)
-            finally:
-                self.in_function, self.closure_skips, run.logged[logged:] = False, None, []
-                self._choose(name)
-            self.strategy.average_gradients()
-            return run.loss
-
-        return closure
+            self.in_function, self.closure_skips = True, self.updates - 1
+            self.stepping.choose("")
+            with torch.enable_grad():
+                self._in_scope(self._call_up_to_the_update)
+        finally:
+            self.in_function, self.closure_skips, run.logged[logged:] = False, None, []
+            self.stepping.choose(name)
 
     def _call_up_to_the_update(self) -> None:
         with suppress(_ClosureDone):

@@ -106,7 +106,9 @@ class Snapshot:
             return self if nn.parameter.is_lazy(value) else self.add_parameter(value)
         if value is None or isinstance(value, (int, float, str, type)) or not self._is_new(value):
             return self
-        if isinstance(value, Tensor):
+        if hasattr(type(value), "__tensor_flatten__"):  # A tensor that wraps others, as quantized optimizer state does.
+            self.add_object([getattr(value, name) for name in value.__tensor_flatten__()[0]], values)
+        elif isinstance(value, Tensor):
             self.add_tensors([value], values)
         elif isinstance(value, rng.GENERATORS):
             self._generators.append((value, rng.generator_state(value)))

@@ -10,10 +10,11 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from learnkit import CancelEpochException, CheckpointError, DataLoaders
 from learnkit.callbacks import EMA, Checkpoint, CSVLogger, EarlyStoppingCallback, GradientAccumulation
 from learnkit.engine import feed
-from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, throw
+from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, switch, throw
 from tests.resuming import arrays, assert_resumes, ctrl_c, new_learner
 
 X, Y = blobs(80)
+pytestmark = pytest.mark.filterwarnings("ignore:.set_vital. is deprecated")
 VALID = batches(*blobs(24, seed=1))
 
 
@@ -61,8 +62,8 @@ DATA = {
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("length", [{"steps": 30}, {"steps": 30, "valid_every": 7}, {"n_epoch": 3, "valid_every": 4}])
 def test_steps_train_as_epochs_do_however_often_they_validate(length, precision):
-    (by_epochs := new_learner(precision)).fit(3)
-    (learn := new_learner(precision)).fit(**length)
+    (by_epochs := switch(new_learner(), precision)).fit(3)
+    (learn := switch(new_learner(), precision)).fit(**length)
     assert_same_bits(exact_state(learn), exact_state(by_epochs))
     every = length.get("valid_every", 10)
     assert [row["step"] for row in learn.recorder.history] == [*range(every, 30, every), 30]
@@ -170,3 +171,8 @@ def test_a_stream_that_cannot_start_again_is_named():
 
     with pytest.raises(ValueError, match="no batches after step 5"):
         new_learner(data=lambda: DataLoaders(Once())).fit(steps=9)
+
+
+def test_a_skipped_batch_is_no_step():
+    (learn := new_learner().to_fp16(loss_scale=2.0**20)).fit(steps=12)
+    assert len(learn.recorder.loss_scales) == 12 + len(learn.recorder.skipped) > 12

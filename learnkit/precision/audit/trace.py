@@ -122,6 +122,7 @@ def _trace(job: Job, batch: Batch, scale: float, choices: Choices | None) -> Tra
                     loss = job.loss(pred, yb)
                     notes.note("loss", "", loss, notes.last_leaf, always=True)
                     if job.backward and loss.requires_grad:
+                        found.flows.clear()  # Of gradients that are part of the loss, as in a gradient penalty.
                         # Unlike `loss.backward`, this keeps the modes on while checkpointed layers run again.
                         torch.autograd.backward(loss * scale)
                         notes.note_gradients()
