@@ -59,7 +59,7 @@ def predict_overhead(precision, name, size, rounds):
     model, batches = workload(name, size)
     x, y = batches[0]
     dls = DataLoaders.from_arrays(x, y, valid_pct=0, normalize=True, vocab=[str(i) for i in range(CLASSES)])
-    learn, item, inside = getattr(Learner(dls, model, device=CPU), f"to_{precision}")(), x[0].numpy(), []
+    learn, item, inside = getattr(Learner(dls, model.eval(), device=CPU), f"to_{precision}")(), x[0].numpy(), []
     model.register_forward_pre_hook(lambda *call: inside.append(-time.process_time()))
     model.register_forward_hook(lambda *call: inside.append(inside.pop() + time.process_time()))
     learn.predict(item)
