@@ -36,17 +36,14 @@ class CutMix(Mixing):
             return pasted
 
         targets = tensors(run.yb)
-        dense = all(map(fits, targets))
-        if not dense and any(y.ndim > len(size) for y in targets):
+        if any(y.ndim > len(size) and not fits(y) for y in targets):
             raise ValueError(
                 f"CutMix needs labels, or targets of the images' size {tuple(size)}, but they have shapes "
                 f"{[tuple(y.shape) for y in targets]}. Resize them to match."
             )
-        run.xb = map_tensors(lambda x: paste(x) if fits(x) else x, run.xb)
-        if dense:
-            run.yb = map_tensors(paste, run.yb)
-        else:
-            mix_targets(run, partners, 1 - math.prod(span.stop - span.start for span in box) / math.prod(size))
+        run.xb, run.yb = map_tensors(lambda t: paste(t) if fits(t) else t, (run.xb, run.yb))
+        if not all(map(fits, targets)):
+            mix_targets(run, partners, 1 - math.prod(span.stop - span.start for span in box) / math.prod(size), fits)
 
 
 def _span(length: int, share: float) -> slice:

@@ -10,7 +10,8 @@ from torch import Tensor
 from learnkit._utils.tree import count_rows, map_tensors, tensors
 from learnkit.data.losses import loss_family
 from learnkit.engine.events import Callback, Run
-from learnkit.engine.loss_call import compute_loss, own_loss
+from learnkit.engine.loss_call import loss_and_parts
+from learnkit.engine.own_loss import OwnLoss
 
 
 class Mixing(Callback):
@@ -27,15 +28,22 @@ class Mixing(Callback):
         """Keep about `share` of each row, and take the rest from its partner."""
         raise NotImplementedError
 
-    def around_phase(self, run: Run) -> Iterator[None]:
-        if not run.training:
-            yield
-            return
-        if run.loss_func is own_loss:
+    def before_fit(self, run: Run) -> None:
+        if run.own_step is not None:
+            raise ValueError(
+                f"{type(self).__name__} mixes targets through the Learner's loss, which a custom step need not use. "
+                "Mix the batch in your step instead."
+            )
+        if isinstance(run.loss_func, OwnLoss):
             raise ValueError(
                 f"{type(self).__name__} cannot mix a loss that the model works out itself. "
                 "Pass loss_func=nn.CrossEntropyLoss(), or another, to the Learner."
             )
+
+    def around_phase(self, run: Run) -> Iterator[None]:
+        if not run.training:
+            yield
+            return
         self._loss_func = run.loss_func
         try:
             yield
@@ -60,21 +68,28 @@ class Mixing(Callback):
         return {}
 
 
-def mix_targets(run: Run, partners: Tensor, share: float) -> None:
-    """Numbers are blended. For any other target, the partners' are added to `yb` and the two losses are blended."""
+def mix_targets(run: Run, partners: Tensor, share: float, is_mixed: Callable[[Tensor], bool] | None = None) -> None:
+    """Numbers are blended. For any other target, the partners' are added to `yb` and the two losses are blended.
+
+    is_mixed: tells the targets that need no mixing any more.
+    """
     assert run.loss_func is not None
     if loss_family(run.loss_func) == "regression":
         run.yb = map_tensors(lambda y: share * y + (1 - share) * y[partners], run.yb)
     elif run.yb:
-        run.yb += map_tensors(lambda y: y[partners], run.yb)
+        run.yb += map_tensors(lambda y: y if is_mixed and is_mixed(y) else y[partners], run.yb)
         run.loss_func = MixedLoss(run.loss_func, share)
 
 
 @dataclass
 class MixedLoss:
-    loss_func: Callable[..., Tensor]
+    loss_func: Callable[..., Any]
     share: float
 
-    def __call__(self, pred: Any, *yb: Any) -> Tensor:
-        own, other = (compute_loss(self.loss_func, pred, half) for half in (yb[: len(yb) // 2], yb[len(yb) // 2 :]))
-        return self.share * own + (1 - self.share) * other
+    def __call__(self, pred: Any, *yb: Any) -> Any:
+        halves = yb[: len(yb) // 2], yb[len(yb) // 2 :]
+        own, other = (
+            {"loss": total, **parts} for total, parts in (loss_and_parts(self.loss_func, pred, y) for y in halves)
+        )
+        mixed = {name: self.share * own[name] + (1 - self.share) * other[name] for name in own if name in other}
+        return mixed if len(mixed) > 1 else mixed["loss"]

@@ -12,7 +12,7 @@ from learnkit._utils.cancel import (
 from learnkit._utils.collectives import ProcessError
 from learnkit.analysis.interpretation import ClassificationInterpretation, Interpretation, SegmentationInterpretation
 from learnkit.checkpoint.file_format import CheckpointError
-from learnkit.data import Category, DataLoaders, Mask, MultiCategory, Normalize, Number, Picture, to_half
+from learnkit.data import Category, DataLoaders, HeadsLoss, Mask, MultiCategory, Normalize, Number, Picture, to_half
 from learnkit.engine.events import Callback, Run
 from learnkit.export import ExportError
 from learnkit.learner import Learner, load_learner
@@ -28,6 +28,7 @@ from learnkit.metrics import (
     error_rate,
     mae,
     mse,
+    on_head,
     rmse,
     top_k_accuracy,
 )
@@ -52,6 +53,7 @@ __all__ = [
     "DiceMulti",
     "ExportError",
     "F1Score",
+    "HeadsLoss",
     "Interpretation",
     "Learner",
     "Mask",
@@ -72,6 +74,7 @@ __all__ = [
     "load_learner",
     "mae",
     "mse",
+    "on_head",
     "rmse",
     "to_half",
     "top_k_accuracy",

@@ -10,15 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learnkit._utils.tree import count_rows, map_tensors, take_rows
-from learnkit.data import Category, Loader, MultiCategory, split_batch
+from learnkit._utils.outputs import head_index, head_outputs, head_targets, without_loss
+from learnkit._utils.tree import count_rows, take_rows
+from learnkit.data import Category, DataLoaders, Heads, Loader, MultiCategory
+from learnkit.data.batches import count_items, has_rows, is_list_of_images
+from learnkit.data.heads import kinds_in
+from learnkit.data.losses import ignored_by
 from learnkit.display.captions import number, true_classes
 from learnkit.display.confusion import confusion_figure
-from learnkit.display.results import check_count, results_figure
+from learnkit.display.results import check_count
 from learnkit.engine import inference
 from learnkit.engine.events import Callbacks, Run
 from learnkit.engine.loop import Loop
-from learnkit.engine.loss_call import compute_loss, counted_targets, own_loss
+from learnkit.engine.loss_call import compute_loss, counted_targets
+from learnkit.engine.own_loss import OwnLoss
 from learnkit.metrics import confusion, main_output, main_target
 
 if TYPE_CHECKING:
@@ -31,6 +36,9 @@ MOST_CLASSES = 5000
 
 class Learner(Protocol):
     """What an interpretation needs of one."""
+
+    @property
+    def dls(self) -> DataLoaders: ...
 
     def loader(self, dl: Iterable[Any] | None = None) -> Loader: ...
 
@@ -48,7 +56,7 @@ class Interpretation:
 
     def __init__(self, learn: Learner, dl: Iterable[Any] | None = None) -> None:
         self.learn, self.dl = learn, learn.loader(dl).ordered()
-        if not self.dl.labelled:
+        if not self.dl.labelled and not (learn.dls.has_data and not learn.dls.train.labelled):
             raise ValueError("Interpretation needs targets. Make the loader with test_dl(items, with_labels=True).")
         loop = learn.new_loop()
         run, self.target = loop.run, loop.objective.known_target
@@ -59,9 +67,9 @@ class Interpretation:
         def read() -> Iterator[Any]:
             for batch in run.dl.exact():
                 losses.append([])
-                if run.loss_func is own_loss:  # The model gives only a batch's mean, so it gets one item at a time.
+                if isinstance(run.loss_func, OwnLoss):  # The model gives only a mean, so it gets one item at a time.
                     run.n_iter = None
-                    yield from (take_rows(batch, slice(i, i + 1)) for i in range(count_rows(batch)))
+                    yield from _items(batch)
                 else:
                     yield batch
 
@@ -76,8 +84,8 @@ class Interpretation:
         self._counts = torch.as_tensor(sum(counts for _, counts in parts))
 
     @classmethod
-    def from_learner(cls: type[Self], learn: Learner, dl: Iterable[Any] | None = None) -> Self:
-        return cls(learn, dl)
+    def from_learner(cls: type[Self], learn: Learner, dl: Iterable[Any] | None = None, **options: Any) -> Self:
+        return cls(learn, dl, **options)
 
     def _prepare(self, loop: Loop) -> None: ...
 
@@ -101,29 +109,45 @@ class Interpretation:
         batch = self.dl.take(idxs)
         titles = [f"item {int(i)}, loss {number(float(self.losses[i]))}" for i in idxs]
         loop = self.learn.new_loop(loss=False, single=True)
-        xb, y = split_batch(map_tensors(Tensor.clone, batch))  # The model may write to its input.
-        probs = inference.probabilities(loop, batch, True, self.target)
-        return results_figure(loop.run.dls, self.target, xb, y, probs, titles)
+        return inference.batch_figure(loop, self.dl, batch, len(idxs), titles)
 
 
 class ClassificationInterpretation(Interpretation):
-    """Also counts how each class is predicted: for one label an item, several labels, or a label for each token."""
+    """Also counts how each class is predicted: for one label an item, several labels, or a label for each token.
+
+    head: with several targets, the position or name of the one to count. None is the first that has classes.
+    """
 
     normalized = False
     """Whether `plot_confusion_matrix` shows shares rather than counts."""
 
+    def __init__(self, learn: Learner, dl: Iterable[Any] | None = None, head: int | str | None = None) -> None:
+        self.head = head
+        super().__init__(learn, dl)
+
     def _prepare(self, loop: Loop) -> None:
-        self.target = loop.objective.target
+        self.target, self._loss_func, self._ignored = loop.objective.target, loop.run.loss_func, loop.run.ignore_index
+        self._names = self.target.names_with(self._loss_func) if isinstance(self.target, Heads) else ["0"]
+        self._index = head_index(self._usual_head() if self.head is None else self.head, self._names)
+        if isinstance(heads := self.target, Heads):
+            self.target, self._loss_func = heads[self._index], heads.losses_in(self._loss_func)[self._index]
+            self._ignored = self.target.ignore_index if self._loss_func is None else ignored_by(self._loss_func)
         if not isinstance(self.target, (Category, MultiCategory)):
             raise ValueError(
                 f"{type(self).__name__} needs classes, but the targets are of the kind {type(self.target).__name__}. "
                 "Use Interpretation for the largest losses."
             )
-        self._ignored = loop.run.ignore_index
+
+    def _usual_head(self) -> int:
+        """The first mask for a segmentation, and else the first head with classes."""
+        wanted = ("mask",) if isinstance(self, SegmentationInterpretation) else ("category", "multi_category", "mask")
+        return next((i for i, kind in enumerate(kinds_in(self.target)) if kind.kind in wanted), 0)
 
     def _count(self, run: Run) -> Tensor:
-        target, y = self.target, main_target(run.yb[0])
-        probs = target.activate(main_output(run.pred), run.loss_func)
+        target, pred, y = self.target, without_loss(run.pred), run.yb[0]
+        if self._names[1:]:
+            pred, y = head_outputs(pred, self._names)[self._index], head_targets(run.yb)[self._index]
+        probs, y = target.activate(main_output(pred), self._loss_func), main_target(y)
         probs = probs if probs.ndim else probs[None]
         if isinstance(target, MultiCategory):
             cells = 2 * (y.reshape(len(y), -1) > 0.5) + (probs.reshape(len(y), -1) > target.threshold)
@@ -212,10 +236,17 @@ class SegmentationInterpretation(ClassificationInterpretation):
     normalized = True
 
 
+def _items(batch: Any) -> Iterator[Any]:
+    """Batches of one item each."""
+    if isinstance(batch, (tuple, list)) and is_list_of_images(batch[0]) and not has_rows(batch):
+        return (tuple(part[i : i + 1] for part in batch) for i in range(len(batch[0])))
+    return (take_rows(batch, slice(i, i + 1)) for i in range(count_rows(batch)))
+
+
 def _item_losses(run: Run) -> Tensor:
     """Calling the loss on one row at a time suits any loss, with a `reduction` option or without."""
     assert run.loss_func is not None
-    n = count_rows((run.yb, run.xb))
+    n = count_items(run.xb, run.yb)
     losses = []
     for row in (slice(i, i + 1) for i in range(n)):
         yb = take_rows(run.yb, row)

@@ -15,17 +15,20 @@ from torch.overrides import TorchFunctionMode
 
 from learnkit._utils.notices import without_math
 from learnkit._utils.torch_private import current_saved_tensor_hooks
-from learnkit._utils.tree import HALVES, count_rows, map_tensors, tensors
+from learnkit._utils.tree import HALVES, map_tensors, tensors
+from learnkit.data.batches import count_items
+from learnkit.engine.carried_state import explaining_state
 from learnkit.engine.events import half_settings
 from learnkit.engine.loop import Loop
+from learnkit.engine.model_call import has_forward
 from learnkit.precision import masters, pins_of, precision_of
 from learnkit.precision.audit.search import audit
 from learnkit.precision.audit.trace import Batch, Job, traceless
 from learnkit.precision.audit.weight_access import is_weight_copy
-from learnkit.precision.autocast import half_forward
+from learnkit.precision.autocast import half_forward, widen
 from learnkit.precision.record import INPUT, NAMES, Form
 from learnkit.precision.switch import in_form
-from learnkit.state.modules import device_of, in_mode
+from learnkit.state.modules import device_of, in_mode, is_stock, own_attributes
 
 COLUMNS = ("layer", "type", "output", "parameters", "trains", "weights", "computed in", "kept in fp32 because")
 _NUMBERS = ("parameters", "now", "fp32")
@@ -77,12 +80,18 @@ def summarize(loop: Loop, batch: Batch, opt: Optimizer | None) -> Summary:
     """Run `batch` once in the model's precision and once in fp32, leaving no trace but any pins that it needs."""
     model, settings = loop.run.model, half_settings(loop.run.cbs)
     job, precision = Job(model, partial(loop.objective.call, model)), precision_of(model)
-    with in_form(model, Form.TRAINING), in_mode(model, training=True):
-        if settings is not None and settings.audit:
+    if not (runs := has_forward(model)):
+        job = Job(model, lambda xb, yb: None)
+    with (
+        in_form(model, Form.TRAINING),
+        in_mode(model, training=True),
+        explaining_state(model),
+    ):
+        if runs and settings is not None and settings.audit:
             audit(job, batch)
         now = _Watch(job, batch)
         with in_form(model, Form.REFERENCE):
-            exact = now if precision == "fp32" else _Watch(job, batch)
+            exact = now if precision == "fp32" else _Watch(job, batch, widen_state=True)
     pins, counted = pins_of(model), set[Tensor]()
     layers = []
     for name, module in model.named_modules():
@@ -107,20 +116,27 @@ def summarize(loop: Loop, batch: Batch, opt: Optimizer | None) -> Summary:
         "fp32 masters": (_bytes(mastered, widened=True), 0),
         "gradients": (gradients, gradients),
         "optimizer state": (state, state),
-        f"activations, {count_rows(batch)} rows": (now.saved_bytes, exact.saved_bytes),
+        f"activations, {_rows(batch)} rows": (now.saved_bytes, exact.saved_bytes),
     }
     trained = sum(p.numel() for p in params if p.requires_grad)
     title = f"{type(model).__name__} in {precision} on {device_of(model)}: {total:,} parameters, {trained:,} trained"
     notes = [f"The input stays fp32, because {pins[INPUT]}."] if INPUT in pins and precision != "fp32" else []
+    if not runs:
+        notes.append("The model has no forward, so outputs and activations are left out.")
     if gradients and not state:
         notes.append("The optimizer has no state until its first step.")
     return Summary(title + (f", {half:.1%} half" if half else ""), layers, memory, notes)
 
 
+def _rows(batch: Batch) -> int:
+    xb, yb = batch
+    return count_items(xb) if tensors(xb) else count_items(xb, yb)
+
+
 class _Watch(TorchFunctionMode):
     """One training pass: each module's output shape, the dtypes that its own ops gave, and what backward needs."""
 
-    def __init__(self, job: Job, batch: Batch) -> None:
+    def __init__(self, job: Job, batch: Batch, widen_state: bool = False) -> None:
         self.outputs: dict[str, str] = {}
         self.computed: dict[str, set[torch.dtype]] = defaultdict(set)
         self._stack: list[str] = []
@@ -136,6 +152,8 @@ class _Watch(TorchFunctionMode):
             stack.enter_context(traceless(job))
             stack.enter_context(torch.enable_grad())
             for name, module in model.named_modules():
+                if widen_state and not is_stock(module):  # What a half pass left for the next one is half.
+                    vars(module).update(widen(own_attributes(module)))
                 if not isinstance(module, torch.jit.ScriptModule):
                     stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                     stack.enter_context(module.register_forward_hook(partial(self._leave, name)))

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from learnkit._utils.tree import map_tensors, tensors
-from learnkit.data import Loader, Mask, Picture, split_batch
-from learnkit.data.batches import join_batch
+from learnkit.data import Loader, Mask, Picture, Target
+from learnkit.data.batches import as_one, join_batch
+from learnkit.data.heads import kinds_in
 from learnkit.engine.events import Callbacks, as_callbacks
 from learnkit.engine.inference import get_preds
 from learnkit.engine.loop import Loop
 from learnkit.engine.objective import Objective
-from learnkit.metrics import main_output
 
 Flips = Literal["horizontal", "vertical", "both"]
 _AXES: dict[str, list[tuple[int, ...]]] = {"horizontal": [(-1,)], "vertical": [(-2,)], "both": [(-1,), (-2,), (-2, -1)]}
@@ -31,7 +31,7 @@ def tta(
     use_max: bool = False,
     flips: Flips | None = None,
     cbs: Callbacks = (),
-) -> tuple[Tensor, Any]:
+) -> tuple[Any, Any]:
     """Predictions and targets as `get_preds` gives them, from a plain pass and `n` with the training augmentation.
 
     The plain pass has the weight `beta`; `use_max` takes the largest value of all passes instead. With `flips`, the
@@ -47,35 +47,53 @@ def tta(
             "These loaders have no training augmentation that tta can apply. For images, pass flips='horizontal'; "
             "otherwise add the augmentation with dls.train.add_tfm(f)."
         )
-    dense = isinstance(target, (Mask, Picture))
-    flips = flips or ("horizontal" if dense else None)
-    activate = objective.activation()
+    flips = flips or ("horizontal" if any(map(_is_dense, kinds_in(target))) else None)
+    activation = objective.activation()
 
-    def predict(loader: Loader, undo: tuple[int, ...] = ()) -> tuple[Tensor, Any]:
-        preds, y = get_preds(new_loop(cbs), loader, lambda p: _mirror(activate(main_output(p)), undo))
-        if not isinstance(preds, Tensor):
+    def predict(loader: Loader, undo: tuple[int, ...] = ()) -> tuple[Any, Any]:
+        def lined_up(pred: Any) -> tuple[Tensor, ...]:
+            kind, probs = activation.by_head(pred)
+            heads = zip(kinds_in(kind), probs if isinstance(probs, tuple) else [probs], strict=True)
+            return tuple(_lined_up(kind, probs, undo) for kind, probs in heads)
+
+        preds, y = get_preds(new_loop(cbs), loader, lined_up)
+        if not all(isinstance(head, Tensor) for head in preds):
             raise ValueError("tta needs predictions of one shape for every item. Resize or pad the items to one size.")
-        if preds.ndim > 2 and not dense:
-            raise ValueError(
-                f"The predictions have shape {tuple(preds.shape)}: tta cannot line up their positions across "
-                "augmented inputs. If they are masks or pictures, pass target=Mask() or Picture() to the DataLoaders."
-            )
         return preds, y
 
     plain, y = predict(loader)
-    passes: Iterator[Tensor]
+    passes: Iterator[tuple[Tensor, ...]]
     if flips is None:
         passes = (_same_targets(*predict(loader.augmented()), y) for _ in range(n))
     else:
         n, beta = len(_AXES[flips]), 1 / (len(_AXES[flips]) + 1)
-        passes = (predict(_mirrored(loader, axes), axes if dense else ())[0] for axes in _AXES[flips])
-    total = plain if use_max else plain.mul_(beta)
-    for preds in passes:
-        total = torch.maximum(total, preds) if use_max else total.add_(preds, alpha=(1 - beta) / n)
-    return total, y
+        passes = (predict(_mirrored(loader, axes), axes)[0] for axes in _AXES[flips])
+    totals = plain if use_max else [head.mul_(beta) for head in plain]
+    for heads in passes:
+        for total, preds in zip(totals, heads, strict=True):
+            torch.maximum(total, preds, out=total) if use_max else total.add_(preds, alpha=(1 - beta) / n)
+    return as_one(totals), y
 
 
-def _same_targets(preds: Tensor, found: Any, y: Any) -> Tensor:
+def _is_dense(kind: Target) -> bool:
+    return isinstance(kind, (Mask, Picture))
+
+
+def _lined_up(kind: Target, probs: Any, undo: tuple[int, ...]) -> Tensor:
+    """One head's predictions, in the positions of the plain pass."""
+    if not isinstance(probs, Tensor):
+        raise ValueError("tta averages tensors, and cannot pair up the objects that a detector finds in two passes.")
+    if probs.ndim > 2 and not _is_dense(kind):
+        raise ValueError(
+            f"The predictions have shape {tuple(probs.shape)}: tta cannot line up their positions across "
+            "augmented inputs. If they are masks or pictures, pass target=Mask() or Picture() to the DataLoaders."
+        )
+    if undo and probs.ndim < 3 and _is_dense(kind):
+        raise ValueError("tta cannot mirror a flat output back. Have the model give it the picture's shape.")
+    return _mirror(probs, undo)
+
+
+def _same_targets(preds: tuple[Tensor, ...], found: Any, y: Any) -> tuple[Tensor, ...]:
     if not all(map(torch.equal, tensors(found), tensors(y))):
         raise ValueError("The training augmentation changes the targets, so its predictions cannot be averaged.")
     return preds
@@ -83,7 +101,7 @@ def _same_targets(preds: Tensor, found: Any, y: Any) -> Tensor:
 
 def _mirrored(loader: Loader, axes: tuple[int, ...]) -> Loader:
     def flip(batch: Any) -> Any:
-        inputs, y = split_batch(batch, loader.labelled)
+        inputs, y = loader.split(batch)
         flipped = map_tensors(lambda x: _mirror(x, axes), inputs)
         if flipped is inputs:
             raise ValueError("flips= is for images, but no input has a height and a width.")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from learnkit.checkpoint.file_format import CheckpointError, State
-from learnkit.data import DataLoaders, Normalize
+from learnkit.data import DataLoaders, Heads, Normalize
 from learnkit.data.normalize import same_statistics
 from learnkit.data.targets import brief
 
@@ -18,12 +18,25 @@ ROUNDED_VALUES = 64  # A checkpoint of version 1 has this many means and stds at
 
 def meaning_of(dls: DataLoaders) -> State:
     """As JSON. A file of an earlier version lacks some of the keys."""
-    normalize = dls.normalize
-    return {
-        "vocab": None if dls.vocab is None else [str(name) for name in dls.vocab],
+    normalize, target = dls.normalize, dls.target
+    meaning = {
+        "vocab": _as_text(dls.vocab),
         "columns": dls.input_columns(),
         "normalize": normalize and Normalize.to_json(normalize) | {"class": type(normalize).__name__},
     }
+    if not isinstance(target, Heads):
+        return meaning
+    heads = zip(target.names, target.kinds, strict=True)
+    return meaning | {"heads": [{"name": name, "vocab": _as_text(kind.vocab)} for name, kind in heads]}
+
+
+def _as_text(vocab: Sequence[Any] | None) -> list[str] | None:
+    return None if vocab is None else [str(name) for name in vocab]
+
+
+def vocabularies(meaning: Mapping[str, Any]) -> list[list[str]]:
+    """That of each head, empty where there is none."""
+    return [head["vocab"] or [] for head in meaning.get("heads") or [{"vocab": meaning.get("vocab")}]]
 
 
 def conflicts(then: Mapping[str, Any], now: Mapping[str, Any], renaming: bool = False) -> list[str]:
@@ -32,12 +45,19 @@ def conflicts(then: Mapping[str, Any], now: Mapping[str, Any], renaming: bool = 
     renaming: a class may have a new name, if that was no other class's.
     """
     found = []
-    old, new = then.get("vocab") or [], now["vocab"] or []
-    if (i := _first_moved(old, new) if renaming else _first_other(old, new)) is not None:
+    old, new = ([head["name"] for head in meaning.get("heads") or ()] for meaning in (then, now))
+    if (i := _first_moved(old, new)) is not None:
         found.append(
-            f"it was trained on other classes: number {i} was {old[i]!r} and is {new[i]!r} here. Number them as the "
-            f"file does, with vocab={brief(old)}"
+            f"it was trained on other targets: number {i} was {old[i]!r} and is {new[i]!r} here. Put them in the "
+            f"order {brief(old)}"
         )
+    for head, (old, new) in enumerate(zip(vocabularies(then), vocabularies(now), strict=False)):
+        if (i := _first_moved(old, new) if renaming else _first_other(old, new)) is not None:
+            where = f" for target {now['heads'][head]['name']}" if "heads" in now else ""
+            found.append(
+                f"it was trained on other classes{where}: number {i} was {old[i]!r} and is {new[i]!r} here. Number "
+                f"them as the file does, with vocab={brief(old)}{' in its kind' if where else ''}"
+            )
     for old, new in zip(then.get("columns") or (), now["columns"], strict=False):
         if (i := _first_moved(old or [], new or [])) is not None:
             found.append(

@@ -27,16 +27,20 @@ To build loaders for a new kind of file, such as images:
 
 from learnkit.data.arrays import split_rows
 from learnkit.data.batches import split_batch, to_half
+from learnkit.data.heads import Heads, target_from_json
 from learnkit.data.items import ArrayItem
 from learnkit.data.loader import Loader
 from learnkit.data.loaders import DataLoaders
+from learnkit.data.losses import HeadsLoss
 from learnkit.data.normalize import Normalize
-from learnkit.data.targets import Category, Mask, MultiCategory, Number, Picture, Target, target_from_json
+from learnkit.data.targets import Category, Mask, MultiCategory, Number, Picture, Target
 
 __all__ = [
     "ArrayItem",
     "Category",
     "DataLoaders",
+    "Heads",
+    "HeadsLoss",
     "Loader",
     "Mask",
     "MultiCategory",

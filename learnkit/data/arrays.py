@@ -2,7 +2,7 @@
 
 import secrets
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from learnkit._utils.collectives import current_group
+from learnkit._utils.notices import add_context
+from learnkit.data.heads import Heads
 from learnkit.data.targets import Category, MultiCategory, Target, brief, check_labels
 
 
@@ -84,6 +86,42 @@ def check_finite(x: Tensor, what: str, names: list[str] | None = None) -> None:
     raise ValueError(
         f"{what} holds NaN or infinite values{where}, first in row {first}. Fill them in or drop those rows."
     )
+
+
+def target_arrays(y: Any, x: Any, target: Target | None) -> tuple[Any, ...]:
+    """The arrays in `y`. A tuple holds several, unless it has one label for each row of `x`."""
+    if not isinstance(y, tuple) or not all(_is_column(part) for part in y):
+        return () if y is None else (y,)
+    return y if isinstance(target, Heads) or len(y) != len(x) else (y,)
+
+
+def _is_column(part: Any) -> bool:
+    return isinstance(part, (list, tuple)) or getattr(part, "ndim", 0) > 0
+
+
+def as_targets(
+    ys: Sequence[Any], vocab: list[Any] | None, target: Target | None
+) -> tuple[dict[str, Tensor], Target | None]:
+    """`as_labels` for any number of targets. The tensors are named as errors call them."""
+    if isinstance(target, Heads):
+        target.check_count(len(ys))
+    if len(ys) < 2:
+        labels, target = as_labels(ys[0], vocab, target) if ys else (None, target)
+        return {} if labels is None else {"y": labels}, target
+    if target is not None and not isinstance(target, Heads):
+        raise ValueError(
+            f"There are {len(ys)} targets, so target= needs a list, such as [{target.__class__.__name__}(), None]."
+        )
+    heads = target or Heads([Target(vocab), *[None] * (len(ys) - 1)])
+    columns, kinds = {}, []
+    for i, (y, kind) in enumerate(zip(ys, heads.kinds, strict=True)):
+        try:
+            columns[f"y[{i}]"], found = as_labels(y, kind.vocab, None if type(kind) is Target else kind)
+        except (TypeError, ValueError) as error:
+            add_context(error, f"This is y[{i}].")
+            raise
+        kinds.append(found or kind)
+    return columns, heads.with_kinds(kinds)
 
 
 def as_labels(y: Any, vocab: list[Any] | None, target: Target | None) -> tuple[Tensor, Target | None]:

@@ -1,4 +1,4 @@
-"""What a batch is: `(x1, ..., xn, y)`, or a Mapping with its target under one of the usual keys."""
+"""What a batch is: its inputs and then its targets, or a Mapping with its target under one of the usual keys."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learnkit._utils.tree import map_tensors, take_rows, tensors
+from learnkit._utils.tree import count_rows, map_tensors, take_rows, tensors
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 
@@ -15,25 +15,43 @@ def target_key(batch: Mapping[str, Any]) -> str | None:
     return next((key for key in TARGET_KEYS if key in batch), None)
 
 
-def split_batch(batch: Any, labelled: bool = True) -> tuple[Any, Any]:
-    """A batch's inputs, as a tuple or a Mapping, and its target or None."""
+def split_batch(batch: Any, labelled: bool = True, n_inp: int | None = None) -> tuple[Any, Any]:
+    """A batch's inputs, as a tuple or a Mapping; and None, its target, or a tuple of its targets.
+
+    Without `n_inp`, the last part of a `labelled` batch is its target.
+    """
     if isinstance(batch, Mapping):
         key = target_key(batch)
         return (batch, None) if key is None else ({k: v for k, v in batch.items() if k != key}, batch[key])
-    return (tuple(batch[:-1]), batch[-1]) if labelled else (tuple(batch), None)
+    if n_inp is None:
+        return (tuple(batch[:-1]), batch[-1]) if labelled else (tuple(batch), None)
+    return tuple(batch[:n_inp]), as_one(batch[n_inp:])
 
 
-def inputs_and_targets(batch: Any, labelled: bool) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+def as_one(yb: Any) -> Any:
+    """None, the one target, or a tuple of them."""
+    return tuple(yb) if len(yb) > 1 else yb[0] if yb else None
+
+
+def inputs_and_targets(batch: Any, labelled: bool, n_inp: int | None = None) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """A batch as the loop's `xb` and `yb`."""
-    inputs, y = split_batch(batch, labelled)
-    return (inputs,) if isinstance(inputs, Mapping) else inputs, () if y is None else (y,)
+    if n_inp is None:
+        inputs, y = split_batch(batch, labelled)
+        return (inputs,) if isinstance(inputs, Mapping) else inputs, () if y is None else (y,)
+    if isinstance(batch, Mapping):
+        raise ValueError(f"n_inp= is for batches that are tuples. A dict's target is under one of {TARGET_KEYS}.")
+    if len(batch) < n_inp:
+        raise ValueError(f"n_inp={n_inp}, but a batch has only {len(batch)} part{'s' * (len(batch) > 1)}.")
+    return tuple(batch[:n_inp]), tuple(batch[n_inp:])
 
 
 def join_batch(batch: Any, inputs: Any, y: Any) -> Any:
-    """Undo `split_batch(batch)`, with new inputs and a new target."""
+    """Undo `split_batch(batch)`, with new inputs and new targets."""
     if y is None:
         return inputs
-    return {**batch, **inputs, target_key(batch): y} if isinstance(batch, Mapping) else (*inputs, y)
+    if isinstance(batch, Mapping):
+        return {**batch, **inputs, target_key(batch): y}
+    return (*inputs, *y) if len(batch) > len(inputs) + 1 else (*inputs, y)
 
 
 def as_batch(batch: Any) -> Any:
@@ -41,8 +59,31 @@ def as_batch(batch: Any) -> Any:
     return batch if isinstance(batch, (tuple, list, Mapping)) else (batch,)
 
 
+def is_list_of_images(part: Any) -> bool:
+    """As a detector takes them, since they differ in size."""
+    return isinstance(part, (list, tuple)) and bool(part) and all(getattr(x, "ndim", 0) == 3 for x in part)
+
+
+def count_items(xb: tuple[Any, ...], yb: tuple[Any, ...] = ()) -> int:
+    return len(xb[0]) if xb and is_list_of_images(xb[0]) and not _has_one_length(xb[0], yb) else count_rows((yb, xb))
+
+
+def _has_one_length(parts: Any, yb: tuple[Any, ...]) -> bool:
+    """Several sequences can look like a list of images, but have the rows of their target."""
+    return bool(yb) and isinstance(yb[0], Tensor) and {t.shape[:1] for t in parts} == {yb[0].shape[:1]}
+
+
+def _is_opaque(part: Any) -> bool:
+    """Graphs and the like hold tensors that only they can reach."""
+    return not isinstance(part, Tensor) and callable(getattr(part, "to", None))
+
+
 def has_rows(batch: Any) -> bool:
-    """Whether items lie along axis 0, which they do not in time-first, packed or graph batches."""
+    """Whether items lie along axis 0, which they do not in time-first, packed, graph or detection batches."""
+    if isinstance(batch, (tuple, list)) and batch:
+        listed = is_list_of_images(batch[0]) and not isinstance(batch[-1], Tensor)
+        if listed or any(_is_opaque(part) and not tensors(part) for part in batch):
+            return False
     y = split_batch(batch)[1] if isinstance(batch, (tuple, list, Mapping)) and len(batch) else None
     first, target = (next((len(t) for t in tensors(part) if t.ndim), None) for part in (batch, y))
     return target in (None, first)
@@ -78,9 +119,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
             tensor = tensor.float()
         return tensor.to(device)
 
-    def move_own(part: Any) -> Any:
-        # Graphs and the like hold tensors that only they can reach.
-        return part.to(device) if not isinstance(part, Tensor) and callable(getattr(part, "to", None)) else part
-
     batch = map_tensors(move, batch)
-    return batch if isinstance(batch, Mapping) else tuple(map(move_own, batch))
+    return (
+        batch if isinstance(batch, Mapping) else tuple(part.to(device) if _is_opaque(part) else part for part in batch)
+    )

@@ -5,7 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from learnkit.data.losses import ClassLoss, ignored_by, loss_family
+from learnkit._utils.notices import add_context
+from learnkit._utils.outputs import head_targets
+from learnkit.data.batches import count_items
+from learnkit.data.heads import Heads
+from learnkit.data.losses import ClassLoss, HeadsLoss, ignored_by, loss_family
 from learnkit.data.targets import Category, Mask, MultiCategory, Number, Picture, Target
 
 _ADVICE = (
@@ -39,6 +43,31 @@ def infer_target(y: Any, more: Callable[[], Tensor], loss_func: Any, vocab: list
     if not y.is_floating_point() and (single or spatial):
         return Mask(vocab, ignored) if spatial else Category(vocab, ignored)
     return _by_values(more(), single, vocab, ignored)
+
+
+def infer_heads(heads: Heads, ys: Any, more: Callable[[], Any], loss_func: Any) -> Heads:
+    """Fill in the kinds that `heads` leaves open. `ys` and `more()` have a batch of targets for each head."""
+    heads.check_count(len(ys) if isinstance(ys, (tuple, list)) else int(ys is not None))
+    kinds, losses = list(heads.kinds), heads.losses_in(loss_func)
+    for i, kind in enumerate(heads.kinds):
+        try:
+            if type(kind) is Target:
+                kinds[i] = infer_target(ys[i], lambda: more()[i], losses[i], kind.vocab)  # noqa: B023
+        except ValueError as error:
+            if loss_func is None:  # Otherwise the kind is not needed, and that head's predictions stay as they are.
+                add_context(error, f"This is target {heads.names[i]}. target= takes a list, with a kind for each.")
+                raise
+    return heads.with_kinds(kinds)
+
+
+def heads_in(xb: Any, yb: tuple[Any, ...], loss_func: Any, vocab: list[Any] | None) -> Heads | None:
+    """Heads of unknown kinds, if this batch has several targets."""
+    ys = head_targets(yb)
+    nested = ys is not yb
+    if len(ys) < 2 or (nested and not all(isinstance(y, Tensor) and y.shape[:1] == (count_items(xb),) for y in ys)):
+        return None
+    implied = nested and loss_func is not None and not isinstance(loss_func, HeadsLoss)
+    return Heads([Target(vocab), *[None] * (len(ys) - 1)], implied)
 
 
 def _by_values(y: Tensor, single: bool, vocab: list[Any] | None, ignored: int) -> Target:

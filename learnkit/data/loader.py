@@ -10,12 +10,13 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from learnkit._utils.tree import HALVES, map_tensors, tensors
 from learnkit.data import torch_loader
-from learnkit.data.batches import as_batch, join_batch, split_batch, target_key, to_device, to_half
+from learnkit.data.batches import as_batch, inputs_and_targets, join_batch, split_batch, target_key, to_device, to_half
+from learnkit.data.heads import Heads
 from learnkit.data.indexed import Indexed, Reader
 from learnkit.data.losses import ignored_by
 from learnkit.data.setting import Setting, Transform
 from learnkit.data.sources import Source
-from learnkit.data.targets import Category, Picture, check_labels
+from learnkit.data.targets import Category, Picture, Target, check_labels
 from learnkit.data.workers import NumWorkers, Workers
 from learnkit.state.rng import CPU, repeatably
 
@@ -89,9 +90,25 @@ class Loader:
     @property
     def labelled(self) -> bool:
         """Whether the batches hold a target."""
+        if self.setting.n_inp is not None:  # A transform may add one.
+            return len(self.first(1)) > self.setting.n_inp
         return self._has_target(as_batch(self.source.first(1))) if self._labelled is None else self._labelled
 
+    def split(self, batch: Any) -> tuple[Any, Any]:
+        """The inputs of one of its batches, as a tuple or a Mapping; and None, its target, or a tuple of them."""
+        return split_batch(batch, self._ends_with_target, self.setting.n_inp)
+
+    def inputs_and_targets(self, batch: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """One of its batches as the loop's `xb` and `yb`."""
+        return inputs_and_targets(batch, self._ends_with_target, self.setting.n_inp)
+
+    @property
+    def _ends_with_target(self) -> bool:
+        return self.setting.n_inp is None and self.labelled
+
     def _has_target(self, batch: Any) -> bool:
+        if self.setting.n_inp is not None:
+            return len(batch) > self.setting.n_inp
         if self._labelled is None:
             if isinstance(batch, Mapping):
                 self._labelled = target_key(batch) is not None
@@ -140,33 +157,42 @@ class Loader:
         if device is not None and not move_last and not (device.type == "cpu" and _on_host(batch)):
             batch = to_device(batch, device)
         if setting.pixels:
-            inputs, y = split_batch(batch, labelled)
-            y = map_tensors(_scale_pixels if isinstance(setting.target, Picture) else _to_int64, y)
+            inputs, y = self.split(batch)
+            y = _each_target(_from_pixels, setting.target, y)
             batch = join_batch(batch, map_tensors(_scale_pixels, inputs), y)
         for f in tfms:
             if (batch := f(batch)) is None:
                 raise TypeError(f"The transform {getattr(f, '__name__', f)} returned None. It must return the batch.")
             batch = as_batch(batch)
         if normalize is not None:
-            inputs, y = split_batch(batch, labelled)
+            inputs, y = split_batch(batch, labelled, setting.n_inp)
             batch = join_batch(batch, normalize.encode_inputs(inputs), y)
         return to_device(batch, device) if move_last else batch
 
     def _with_checked_labels(self, batch: Any, check: bool) -> Any:
         setting = self.setting
-        if setting.vocab is None:
+        if setting.vocab is None and not isinstance(setting.target, Heads):
             return batch
-        inputs, y = split_batch(batch)
+
+        def checked(target: Target | None, y: Any) -> Any:
+            vocab = target.vocab if target and heads else setting.vocab
+            if vocab is not None and isinstance(y, (list, tuple)) and y and isinstance(y[0], str):
+                encode = (target or Category(vocab)).encode
+                return torch.stack([torch.as_tensor(encode(label)) for label in y])
+            # On an accelerator a bad label is a device-side assert, which makes the device unusable.
+            if check and vocab is not None and isinstance(target, Category) and isinstance(y, Tensor) and y.is_cpu:
+                ignored = target.ignore_index
+                ignored = ignored_by(getattr(setting.owner, "loss_func", None)) if ignored == -100 else ignored
+                check_labels(y, len(vocab), ignored)
+            return y
+
+        inputs, y = self.split(batch)
         target = setting.target or setting.inferred
-        if isinstance(y, (list, tuple)) and y and isinstance(y[0], str):
-            encode = (target or Category(setting.vocab)).encode
-            return join_batch(batch, inputs, torch.stack([torch.as_tensor(encode(label)) for label in y]))
-        # On an accelerator a bad label is a device-side assert, which makes the device unusable.
-        if check and isinstance(target, Category) and isinstance(y, Tensor) and y.is_cpu:
-            ignored = target.ignore_index
-            ignored = ignored_by(getattr(setting.owner, "loss_func", None)) if ignored == -100 else ignored
-            check_labels(y, len(setting.vocab), ignored)
-        return batch
+        if target is None and len(batch) > len(inputs) + 1:
+            target = Heads([Target(setting.vocab), *[None] * (len(y) - 1)])
+        heads = isinstance(target, Heads)
+        labels = _each_target(checked, target, y)
+        return batch if labels is y else join_batch(batch, inputs, labels)
 
     def check_labels(self, y: Any, n_classes: int, ignore_index: int | None = -100) -> None:
         """Raise an error that names the label and the fix, if `y` holds a label with no class."""
@@ -174,7 +200,8 @@ class Loader:
             try:
                 check_labels(y, n_classes, ignore_index)
             except ValueError:
-                check_labels(self.dataset.tensors[-1], n_classes, ignore_index, "item {} of the loader's dataset")
+                labels = self.inputs_and_targets(self.dataset.tensors)[1][0]
+                check_labels(labels, n_classes, ignore_index, "item {} of the loader's dataset")
         check_labels(y, n_classes, ignore_index)
 
     def first(self, n: int) -> Any:
@@ -231,6 +258,10 @@ class Loader:
         """The generators that a torch DataLoader or its sampler holds."""
         return self.source.generators()
 
+    def holding(self, batch: Any) -> "Loader":
+        """A loader of just this exact batch, which it splits as this one does."""
+        return Loader([batch], labelled=self._ends_with_target).within(Setting(n_inp=self.setting.n_inp))
+
     def _with_source(self, source: Source) -> "Loader":
         loader = copy.copy(self)
         loader.source, loader.tfms = source, list(self.tfms)
@@ -273,6 +304,19 @@ def _on_host(batch: Any) -> bool:
         if type(part) is not Tensor or not part.is_cpu:
             return False
     return True
+
+
+def _each_target(f: Callable[[Target | None, Any], Any], target: Target | None, y: Any) -> Any:
+    """`f(kind, y)` for the one target, or for that of each head. If nothing changes, the result is `y` itself."""
+    if not isinstance(target, Heads) or y is None:
+        return f(target, y)
+    target.check_count(len(y) if isinstance(y, (tuple, list)) else 1)
+    parts = tuple(map(f, target.kinds, y))
+    return y if all(new is old for new, old in zip(parts, y, strict=True)) else parts
+
+
+def _from_pixels(target: Target | None, y: Any) -> Any:
+    return map_tensors(_scale_pixels if isinstance(target, Picture) else _to_int64, y)
 
 
 def _scale_pixels(x: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,9 +12,18 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from learnkit.data.arrays import as_labels, as_tensor, check_finite, check_lengths, column_names, split_rows
-from learnkit.data.batches import as_batch, first_rows, split_batch
-from learnkit.data.infer import infer_target
+from learnkit.data.arrays import (
+    as_targets,
+    as_tensor,
+    check_finite,
+    check_lengths,
+    column_names,
+    split_rows,
+    target_arrays,
+)
+from learnkit.data.batches import as_batch, as_one, split_batch
+from learnkit.data.heads import Heads, Kinds, as_target, kinds_in
+from learnkit.data.infer import heads_in, infer_heads, infer_target
 from learnkit.data.items import ArrayItem, Input, add_batch_axis, prepare_item
 from learnkit.data.loader import Loader
 from learnkit.data.new_items import batch_is_stacked_items, items_loader, unknown_preprocess
@@ -47,9 +57,11 @@ class DataLoaders:
     """A training loader and, optionally, a validation loader: torch DataLoaders or any re-iterables of batches.
 
     `preprocess` makes a raw item into what the training data yields, for `predict` and `test_dl`.
+    `n_inp` is how many of a batch's parts are inputs; the rest are targets. By default only the last is a target.
+    `target` is the kind of target, or a list or dict with the kind of each.
     """
 
-    normalize, vocab, target, preprocess = _Shared(), _Shared(), _Shared(), _Shared()
+    normalize, vocab, preprocess, n_inp = _Shared(), _Shared(), _Shared(), _Shared()
     splits: tuple[Tensor, Tensor] | None = None
     """From `from_arrays`: the row of `x` that each training item and each validation item is."""
     normalization_is_bound = False
@@ -62,13 +74,15 @@ class DataLoaders:
         *,
         normalize: Normalize | None = None,
         vocab: Iterable[Any] | None = None,
-        target: Target | None = None,
+        target: Kinds | None = None,
+        n_inp: int | None = None,
         preprocess: Callable[[Any], Any] | None = None,
         device: torch.device | str | None = None,
     ) -> None:
         if normalize is not None and not isinstance(normalize, Normalize):
             raise TypeError("normalize must be Normalize(mean, std). Only from_arrays can work them out for you.")
         names, target = _vocab_and_target(vocab, target)
+        _check_n_inp(n_inp)
         place = None if device is None else torch.device(device)
         self._setting = Setting(None, place, normalize=normalize, vocab=names, target=target, preprocess=preprocess)
         self._sample: dict[str, Any] = {}
@@ -77,6 +91,17 @@ class DataLoaders:
         if train is not _NO_DATA:
             self.train = train
         self.valid = valid
+        self.n_inp = n_inp or self._inputs_before_heads()
+
+    def _inputs_before_heads(self) -> int | None:
+        """A kind for each target tells how many inputs `(x, y1, y2)` has."""
+        if not (isinstance(self.target, Heads) and self.has_data):
+            return None
+        batch = as_batch(self.train.source.first(1))
+        if isinstance(batch, Mapping) or len(batch) <= len(self.target.kinds):
+            return None
+        nested = isinstance(batch[-1], (tuple, list)) and not isinstance(batch[-1][0], str)
+        return None if nested else len(batch) - len(self.target.kinds)
 
     @classmethod
     def from_dsets(
@@ -100,29 +125,36 @@ class DataLoaders:
     def from_arrays(
         cls: type[Self],
         x: Any,
-        y: Any,
+        y: Any = None,
         valid_pct: float = 0.2,
         bs: int = 64,
         *,
         normalize: bool | Normalize | None = False,
         seed: int | None = 0,
         vocab: Iterable[Any] | None = None,
-        target: Target | None = None,
+        target: Kinds | None = None,
+        n_inp: int | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Loaders over tensors, arrays or DataFrames, split at random by `seed`. `x` may be a tuple of several.
+        """Loaders over tensors, arrays or DataFrames, split at random by `seed`.
 
+        `x` and `y` may each be a tuple of several, and `y` may be left out. `n_inp` moves the line between them.
         `normalize=True` takes its statistics from the training rows. Other arguments go to `from_dsets`.
         """
-        given = {f"x[{i}]": part for i, part in enumerate(x)} if isinstance(x, tuple) else {"x": x}
-        xs = {name: as_tensor(part, name) for name, part in given.items()}
         names, target = _vocab_and_target(vocab, target)
-        labels, target = as_labels(y, names, target)
-        check_lengths({**xs, "y": labels})
+        parts = x if isinstance(x, tuple) else (x,)
+        ys = target_arrays(y, as_tensor(parts[0], "x") if isinstance(y, tuple) else None, target)
+        if n_inp is not None:
+            _check_n_inp(n_inp, most=len(parts) + len(ys))
+            parts, ys = (*parts, *ys)[:n_inp], (*parts, *ys)[n_inp:]
+        given = {f"x[{i}]": part for i, part in enumerate(parts)} if isinstance(x, tuple) or parts[1:] else {"x": x}
+        xs = {name: as_tensor(part, name) for name, part in given.items()}
+        labels, target = as_targets(ys, names, target)
+        check_lengths(columns := xs | labels)
         for name, part in xs.items():
             check_finite(part, name, column_names(given[name]))
-        splits = split_rows(len(labels), valid_pct, seed)
-        train, valid = (TensorDataset(*(t[rows] for t in (*xs.values(), labels))) for rows in splits)
+        splits = split_rows(len(next(iter(xs.values()))), valid_pct, seed)
+        train, valid = (TensorDataset(*(t[rows] for t in columns.values())) for rows in splits)
         if normalize is True:
             # Integers beside floats are ids for an embedding.
             chosen = [i for i, part in enumerate(xs.values()) if part.is_floating_point()] or [0]
@@ -130,6 +162,7 @@ class DataLoaders:
             first.others, normalize = tuple(others), first
         inputs = [Input.like(part, column_names(given[name]), fixed=True) for name, part in xs.items()]
         kwargs.setdefault("preprocess", ArrayItem(inputs))
+        kwargs["n_inp"] = n_inp if len(ys) == 1 else len(xs)
         dls = cls.from_dsets(
             train, valid if len(valid) else None, bs, normalize=normalize or None, vocab=names, target=target, **kwargs
         )
@@ -171,9 +204,23 @@ class DataLoaders:
         return self._train is not None
 
     @property
+    def target(self) -> Target | None:
+        """The kind of target that was given, or that labels of text imply."""
+        return self._setting.target
+
+    @target.setter
+    def target(self, target: Kinds | None) -> None:
+        self._setting.target = as_target(target)
+
+    @property
+    def settled_target(self) -> Target | None:
+        """`target`, unless a part of it is left to be inferred."""
+        return self.target if self.target is not None and self.target.is_known else None
+
+    @property
     def inferred_target(self) -> Target | None:
-        """`target`, or else what `target_for` last found."""
-        return self._setting.target or self._setting.inferred
+        """`settled_target`, or else what `target_for` last found."""
+        return self.settled_target or self._setting.inferred
 
     @property
     def device(self) -> torch.device | None:
@@ -205,8 +252,10 @@ class DataLoaders:
         own = loader.setting
         if own is self._setting:
             return loader
-        if own.vocab and self.vocab and own.vocab != self.vocab[: len(own.vocab)] and loader.labelled:
-            raise ValueError(other_numbers(self.vocab, own.vocab))
+        heads = zip(kinds_in(self.target), kinds_in(own.target), strict=False)
+        for known, new in ((self.vocab, own.vocab), *((ours.vocab, theirs.vocab) for ours, theirs in heads)):
+            if known and new and new != known[: len(new)] and loader.labelled:
+                raise ValueError(other_numbers(known, new))
         if own.train_tfms is not None or own.normalize is not None:
             # The model has learnt these statistics, whichever rows the loader took its own from.
             normalize = self.normalize if self.normalize or self.normalization_is_bound else own.normalize
@@ -223,7 +272,7 @@ class DataLoaders:
         """The inputs of one training item, as the data yields them."""
         if "inputs" not in self._sample:
             batch = as_batch(self.train.source.first(1))
-            self._sample["inputs"] = split_batch(batch, len(batch) > 1)[0]
+            self._sample["inputs"] = split_batch(batch, len(batch) > 1, self.n_inp)[0]
         return self._sample["inputs"]
 
     @property
@@ -253,27 +302,37 @@ class DataLoaders:
         """A loader that treats new items like the validation data, in order.
 
         `items` is an array, a tuple of arrays, a list of raw items, a dataset or a torch DataLoader. With
-        `with_labels`, the labels come last: `(x, y)` arrays, or `(item, label)` pairs.
+        `with_labels`, the labels come last: `(x, y)` arrays, or `(item, label)` pairs; several as a tuple.
         """
         if isinstance(items, (DataLoader, Loader)):
             return self.adopt(items).ordered()
         like, n_inputs = self._valid or self._train, self._count_inputs() if self._knows_inputs else None
-        return self.adopt(items_loader(items, with_labels, bs, like, self._setting, self.item_preprocess(), n_inputs))
+        setting = replace(
+            self._setting, target=self.target or (self._heads(None) if self.n_inp or with_labels else None)
+        )
+        return self.adopt(items_loader(items, with_labels, bs, like, setting, self.item_preprocess(), n_inputs))
+
+    def _heads(self, loss_func: Any) -> Heads | None:
+        """If there are several targets: their kinds, as far as those were given."""
+        if isinstance(self.target, Heads) or not self.has_data:
+            return self.target if isinstance(self.target, Heads) else None
+        return heads_in(*self.train.inputs_and_targets(self.train.first(2)), loss_func, self.vocab)
 
     def target_for(self, loss_func: Any = None) -> Target:
         """The kind of target: `target` if it was given, else what the labels and the loss say."""
-        if self.target is not None or not self.has_data:
+        if self.settled_target is not None or not self.has_data:
             return self.target or Target(self.vocab)
         train = self.train
 
-        def labels(n: int) -> Any:
-            return split_batch(train.first(n), train.labelled)[1]
-
-        def more() -> Tensor:
+        def more() -> Any:
             at_hand = type(train.dataset) is TensorDataset and not train.tfms
-            return train.dataset.tensors[-1] if at_hand else labels(1024)  # type: ignore[no-any-return]
+            return train.split(train.dataset.tensors if at_hand else train.first(1024))[1]
 
-        self._setting.inferred = infer_target(labels(1), more, loss_func, self.vocab)
+        y = as_one(train.inputs_and_targets(train.first(1))[1])
+        if ((isinstance(y, (tuple, list)) and y[1:]) or self.target) and (heads := self._heads(loss_func)):
+            self._setting.inferred = infer_heads(heads, y, more, loss_func)
+        else:
+            self._setting.inferred = infer_target(y, more, loss_func, self.vocab)
         return self._setting.inferred
 
     def one_batch(self) -> Any:
@@ -288,12 +347,12 @@ class DataLoaders:
         batch = next(self.train.exact(), None)
         if batch is None:
             raise ValueError(EMPTY)
-        xb, y = split_batch(first_rows(batch, max_n), self.train.labelled)
+        xb, y = self.train.split(batch)
         try:
             target = self.inferred_target or self.target_for(None)
         except ValueError:  # With no loss to go by, targets of an unclear kind are shown as they are.
-            target = Picture() if isinstance(y, Tensor) and y.ndim > 2 else Target()
-        return results_figure(self, target, xb, y, None)
+            target = self._heads(None) or (Picture() if isinstance(y, Tensor) and y.ndim > 2 else Target())
+        return results_figure(self, target, xb, y, None, max_n=max_n)
 
     def decode_inputs(self, xb: Any) -> Any:
         """A batch's inputs with the normalization undone."""
@@ -311,12 +370,16 @@ class DataLoaders:
 _NO_DATA: Any = object()
 
 
-def _vocab_and_target(vocab: Iterable[Any] | None, target: Target | None) -> tuple[list[Any] | None, Target | None]:
-    names = None if vocab is None else as_vocab(vocab)
+def _check_n_inp(n_inp: Any, most: float = math.inf) -> None:
+    if n_inp is not None and not (type(n_inp) is int and 1 <= n_inp <= most):
+        limit = "up" if most == math.inf else f"to the {most} that there are"
+        raise ValueError(f"n_inp is how many of a batch's parts are inputs, from 1 {limit}, not {n_inp!r}.")
+
+
+def _vocab_and_target(vocab: Iterable[Any] | None, kinds: Kinds | None) -> tuple[list[Any] | None, Target | None]:
+    names, target = None if vocab is None else as_vocab(vocab), as_target(kinds)
     if target is None:
         return names, None
-    if not isinstance(target, Target):
-        raise TypeError(f"target must be an object such as Category(), Mask() or Number(), not {target!r}.")
     if names is not None and target.vocab is None:
         target = copy.copy(target)
         target.vocab = names

@@ -1,5 +1,6 @@
 """The usual loss for each kind of target, and what can be told about a loss that the user brings."""
 
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from learnkit._utils.notices import add_context
+from learnkit._utils.outputs import head_outputs, head_targets
 from learnkit._utils.shapes import reshape_targets
 
 _ADVICE = (
@@ -92,3 +95,46 @@ class NumberLoss(nn.MSELoss):
     def forward(self, pred: Tensor, y: Tensor, reduction: str | None = None) -> Tensor:
         y = reshape_targets(y, pred, _ADVICE).to(pred.dtype)
         return F.mse_loss(pred, y, reduction=reduction or self.reduction)
+
+
+class HeadsLoss(nn.Module):
+    """The weighted sum of a loss for each head. Each is a named part, and implies its head's activation.
+
+    learn = Learner(dls, model, HeadsLoss([nn.CrossEntropyLoss(), nn.L1Loss()], weights=[1, 0.1]))
+    """
+
+    def __init__(self, losses: Sequence[Any] | Mapping[str, Any], weights: Sequence[float] | None = None) -> None:
+        super().__init__()
+        named = losses if isinstance(losses, Mapping) else dict(enumerate(losses))
+        self.names, self.losses = [str(name) for name in named], list(named.values())
+        self.weights = [1.0] * len(named) if weights is None else [float(weight) for weight in weights]
+        if not named or len(self.weights) != len(named) or not all(map(callable, self.losses)):
+            raise ValueError(f"HeadsLoss needs a loss and a weight for each head, not {losses} and {weights}.")
+        self.held = nn.ModuleList(loss for loss in self.losses if isinstance(loss, nn.Module))
+
+    def forward(self, pred: Any, *yb: Any) -> Tensor:
+        return self.parts(pred, yb, lambda loss_func, output, y: loss_func(output, *y))["loss"]
+
+    def parts(self, pred: Any, yb: Sequence[Any], call: Callable[..., Tensor]) -> dict[str, Tensor]:
+        """The total as `loss`, and each head's loss before its weight. `call(loss_func, output, (y,))` computes one."""
+        outputs, targets, parts = head_outputs(pred, self.names), head_targets(yb), {}
+        if not len(outputs) == len(targets) == len(self.losses):
+            raise ValueError(
+                f"The loss is for {len(self.losses)} heads, but the model returned {len(outputs)} and the batch has "
+                f"{len(targets)} targets. Return a tuple with an output for each target, or pass "
+                "loss_func=f(pred, *targets) to the Learner."
+            )
+        for name, loss_func, output, y in zip(self.names, self.losses, outputs, targets, strict=True):
+            try:
+                loss = call(loss_func, output, (y,))
+            except (IndexError, RuntimeError, TypeError, ValueError) as error:
+                add_context(error, f"This is the loss of head {name}. Outputs are paired with targets in order.")
+                raise
+            if loss_family(loss_func) in ("softmax", "exp") and not y.is_floating_point():
+                loss = loss.where((y != ignored_by(loss_func)).any(), 0.0)  # A batch may have no label for this head.
+            parts[f"loss_{name}"] = loss
+        weighted = [loss if w == 1 else w * loss for w, loss in zip(self.weights, parts.values(), strict=True)]
+        return {"loss": sum(weighted[1:], weighted[0]), **parts}
+
+    def extra_repr(self) -> str:
+        return f"weights={self.weights}"

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
-from learnkit.data.arrays import as_labels, as_tensor, check_lengths
+from learnkit.data.arrays import as_targets, as_tensor, check_lengths
 from learnkit.data.batches import as_batch, has_rows, split_batch
+from learnkit.data.heads import Heads, kinds_in
 from learnkit.data.indexed import Indexed
 from learnkit.data.items import ArrayItem, prepare_item
 from learnkit.data.loader import Loader
@@ -33,12 +34,14 @@ def items_loader(
     collate = getattr(preprocess, "collate", None)
     parts = items if isinstance(items, tuple) else (items,)
     if setting.preprocess is None and like and like.source.collate and _is_dataset(items):
-        dataset, collate = items, _Collate(like.source.collate, None if with_labels else n_inputs)
+        dataset, collate = items, _Collate(like.source.collate, None if with_labels else n_inputs, setting.n_inp)
     elif isinstance(preprocess, ArrayItem) and parts and hasattr(parts[0], "__array__"):
         dataset = _arrays(parts, preprocess, setting, with_labels)
+        if with_labels and isinstance(setting.target, Heads) and setting.n_inp is None:
+            collate = _Nest(len(setting.target.kinds))
     else:
         target = setting.target or (Category(setting.vocab) if setting.vocab else Target())
-        dataset = _Items(_indexable(items), preprocess, target if with_labels else None, n_inputs)
+        dataset = _Items(_indexable(items), preprocess, target, with_labels, n_inputs, setting.n_inp is not None)
     if not len(dataset):
         raise ValueError("test_dl was given no items.")
     workers = like.source.workers if like and isinstance(like.source, Indexed) else None
@@ -55,7 +58,7 @@ def items_loader(
 def batch_is_stacked_items(loader: Loader) -> bool:
     """Whether an item of the data needs only a batch axis to be the model's input."""
     batch = as_batch(loader.source.first(2))
-    inputs = () if isinstance(batch, Mapping) else split_batch(batch, len(batch) > 1)[0]
+    inputs = () if isinstance(batch, Mapping) else split_batch(batch, len(batch) > 1, loader.setting.n_inp)[0]
     return has_rows(batch) and all(isinstance(x, (Tensor, Mapping)) for x in inputs) and not _changes_values(loader)
 
 
@@ -92,11 +95,32 @@ def _indexable(items: Any) -> Any:
 def _arrays(parts: tuple[Any, ...], preprocess: ArrayItem, setting: Setting, with_labels: bool) -> TensorDataset:
     if with_labels and len(parts) < 2:
         raise ValueError("With with_labels=True, pass the labels too: test_dl((x, y), with_labels=True).")
-    columns = {f"x[{i}]": x for i, x in enumerate(preprocess.many(parts[:-1] if with_labels else parts))}
+    inputs, labels = _cut_labels(parts, setting.target) if with_labels else (parts, ())
+    columns = {f"x[{i}]": x for i, x in enumerate(preprocess.many(inputs))}
     if with_labels:
-        columns["y"] = as_labels(parts[-1], setting.vocab, setting.target)[0]
+        columns |= as_targets(labels, setting.vocab, setting.target)[0]
     check_lengths(columns)
     return TensorDataset(*columns.values())
+
+
+def _cut_labels(parts: Sequence[Any], target: Target | None) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The inputs and the labels. Those of several heads may come one by one, or in a tuple."""
+    n = len(target.kinds) if isinstance(target, Heads) else 1
+    if n > 1 and isinstance(parts[-1], (tuple, list)) and (len(parts) <= n or type(parts[-1]) is tuple):
+        return tuple(parts[:-1]), tuple(parts[-1])
+    n = min(n, len(parts) - 1)
+    return tuple(parts[:-n]), tuple(parts[-n:])
+
+
+@dataclass
+class _Nest:
+    """Collates to `(x, (y1, y2))`, for data whose batches are so."""
+
+    n_targets: int
+
+    def __call__(self, items: list[Any]) -> Any:
+        batch = default_collate(items)
+        return (*batch[: -self.n_targets], tuple(batch[-self.n_targets :]))
 
 
 @dataclass
@@ -105,40 +129,50 @@ class _Collate:
 
     collate: Callable[[list[Any]], Any]
     n_inputs: int | None
+    n_inp: int | None
 
     def __call__(self, items: list[Any]) -> Any:
         batch = as_batch(self.collate(items))
-        return batch if self.n_inputs is None else split_batch(batch, len(batch) > self.n_inputs)[0]
+        return batch if self.n_inputs is None else split_batch(batch, len(batch) > self.n_inputs, self.n_inp)[0]
 
 
 @dataclass
 class _Items:
-    """A dataset of raw items, preprocessed as they are read. With a `target`, each item ends with its label."""
+    """A dataset of raw items, preprocessed as they are read. `with_labels`, each item ends with its labels."""
 
     items: Any
     preprocess: Callable[[Any], Any]
-    target: Target | None
+    target: Target
+    with_labels: bool
     n_inputs: int | None
+    flat: bool  # Several labels are parts of the batch, rather than one tuple.
 
     def __len__(self) -> int:
         return len(self.items)
 
     def __getitem__(self, index: int) -> Any:
-        item, label = self.items[index], None
+        item, label, several = self.items[index], None, isinstance(self.target, Heads)
         if isinstance(item, Mapping):
             label = split_batch(item)[1]
-        elif isinstance(item, (tuple, list)) and len(item) > 1 and (self.target or self._ends_with_label(item)):
-            item, label = item[0] if len(item) == 2 else tuple(item[:-1]), item[-1]
-        if self.target is not None and label is None:
+        elif isinstance(item, (tuple, list)) and len(item) > 1 and (self.with_labels or self._ends_with_label(item)):
+            parts, labels = _cut_labels(item, self.target)
+            item, label = parts[0] if len(parts) == 1 else parts, labels if several else labels[0]
+        if self.with_labels and label is None:
             raise ValueError(f"Item {index} has no label. With with_labels=True, pass (item, label) pairs.")
         inputs = prepare_item(self.preprocess, item)
-        if self.target is None:
+        if not self.with_labels:
             return inputs
+
+        def collatable(label: Any) -> Any:
+            return label if isinstance(label, (int, float)) else as_tensor(label, f"The label of item {index}")
+
         label = self.target.encode(label)
-        label = label if isinstance(label, (int, float)) else as_tensor(label, f"The label of item {index}")
-        return {**inputs, "labels": label} if isinstance(inputs, Mapping) else (*inputs, label)
+        label = tuple(map(collatable, label)) if several else collatable(label)
+        if isinstance(inputs, Mapping):
+            return {**inputs, "labels": label}
+        return (*inputs, *label) if several and self.flat else (*inputs, label)
 
     def _ends_with_label(self, item: Sequence[Any]) -> bool:
         """A labelled dataset may serve as a test set."""
-        longer = self.n_inputs is not None and len(item) == self.n_inputs + 1
+        longer = self.n_inputs is not None and len(item) - self.n_inputs in (1, len(kinds_in(self.target)))
         return longer and isinstance(item, tuple) and not all(isinstance(x, (int, float)) for x in item)

@@ -24,6 +24,7 @@ class Setting:
     target: Target | None = None
     inferred: Target | None = None
     preprocess: Callable[[Any], Any] | None = None
+    n_inp: int | None = None
     train_tfms: list[Transform] | None = None
 
     @property

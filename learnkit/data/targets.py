@@ -18,6 +18,8 @@ class Target:
     """Where a batch of predictions has its classes."""
     family = "regression"
     """The family of the usual loss, which stands in for a loss that we do not know."""
+    is_known = True
+    """False if a part of it is left to be inferred."""
 
     def __init__(self, vocab: Iterable[Any] | None = None, ignore_index: int = -100) -> None:
         self.vocab = None if vocab is None else as_vocab(vocab)
@@ -50,7 +52,7 @@ class Target:
 
     def encode(self, label: Any) -> Any:
         """One item's label as the loss takes it."""
-        return label
+        return self._index_of(label) if isinstance(label, str) and self.vocab else label
 
     def name(self, index: int) -> str:
         return str(self.vocab[index]) if self.vocab is not None and 0 <= index < len(self.vocab) else str(index)
@@ -173,7 +175,7 @@ class Picture(Target):
 _KINDS = {cls.kind: cls for cls in (Target, Category, Mask, MultiCategory, Number, Picture)}
 
 
-def target_from_json(data: Mapping[str, Any]) -> Target:
+def kind_from_json(data: Mapping[str, Any]) -> Target:
     settings = dict(data)
     kind = settings.pop("kind", None)
     if kind not in _KINDS:

@@ -14,6 +14,10 @@ class Caption:
     target: str | None
     prediction: str | None
     wrong: bool = False
+    head: str = ""  # Its name, if there are several.
+
+    def label(self, side: str) -> str:
+        return f"{side} {self.head}".strip()
 
     @property
     def mark(self) -> str:

@@ -1,5 +1,6 @@
 """What drawing needs to know of targets and loaders. `learnkit.data` imports this package, never the reverse."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol, TypeGuard
 
 from torch import Tensor
@@ -24,6 +25,13 @@ class MultiLabelTarget(TargetLike, Protocol):
     threshold: float
 
 
+class HeadsTarget(TargetLike, Protocol):
+    names: list[str]
+
+    @property
+    def kinds(self) -> Sequence[TargetLike]: ...
+
+
 class InputDecoder(Protocol):
     """A `learnkit.data.DataLoaders`."""
 
@@ -34,6 +42,10 @@ class InputDecoder(Protocol):
 
 def has_classes(target: TargetLike) -> TypeGuard[ClassTarget]:
     return target.kind in ("category", "mask")
+
+
+def has_heads(target: TargetLike) -> TypeGuard[HeadsTarget]:
+    return target.kind == "heads"
 
 
 def is_multi_label(target: TargetLike) -> TypeGuard[MultiLabelTarget]:

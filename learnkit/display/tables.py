@@ -22,21 +22,30 @@ _CHARACTER, _ROW = 0.078, 0.27  # inches
 def table_figure(
     inputs: dict[str, Tensor],
     names: dict[str, list[str]],
-    captions: list[Caption],
+    n: int,
+    heads: list[list[Caption]],
     titles: Sequence[str] | None,
     scatter: tuple[Tensor, Tensor] | None,
 ) -> Figure:
-    """`names` are the column names of some inputs; `scatter` is a number's targets and predictions."""
+    """`names` are the column names of some inputs; `heads` has the captions of each head's `n` items.
+
+    `scatter` is a number's targets and predictions.
+    """
     columns = [("", list(titles))] if titles else []
-    columns += _input_columns(inputs, names, len(captions))
+    columns += _input_columns(inputs, names, n)
     n_inputs = len(columns)
-    if captions[0].target is not None:
-        columns.append(("target", [c.target or "" for c in captions]))
-    if captions[0].prediction is not None:
-        columns.append(("prediction", [c.mark + (c.prediction or "") for c in captions]))
-    cells = [[clip(head, 20), *(clip(text, 48) for text in column)] for head, column in columns]
+    mistakes = set()
+    for captions in heads:
+        if captions[0].target is not None:
+            columns.append((captions[0].label("target"), [c.target or "" for c in captions]))
+        if captions[0].prediction is not None:
+            mistakes |= {(len(columns), row) for row, c in enumerate(captions, 1) if c.wrong}
+            columns.append((captions[0].label("prediction"), [c.mark + (c.prediction or "") for c in captions]))
+    if not columns:
+        raise ValueError("These batches hold no tensor with a row for each item, so there is nothing to draw.")
+    cells = [[clip(head, 24), *(clip(text, 48) for text in column)] for head, column in columns]
     widths = [_CHARACTER * max(map(len, column)) + 0.25 for column in cells]
-    width, n = sum(widths), len(captions)
+    width = sum(widths)
     height = max(_ROW * (n + 1) + 0.2, 2.8 if scatter else 0)
 
     fig = new_figure(figsize=(width + (3.2 if scatter else 0.2), height))
@@ -46,8 +55,7 @@ def table_figure(
     ax.set_axis_off()
     for i, column in enumerate(cells):
         for row, text in enumerate(column):
-            wrong = row and i == len(cells) - 1 and captions[row - 1].wrong
-            colour = WRONG if wrong else "black" if i >= n_inputs or not row else "0.3"
+            colour = WRONG if (i, row) in mistakes else "black" if i >= n_inputs or not row else "0.3"
             weight = "normal" if row else "bold"
             ax.text(
                 sum(widths[: i + 1]) - 0.05, row, text, ha="right", va="center", color=colour, weight=weight, **TEXT

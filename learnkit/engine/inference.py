@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from learnkit._utils.tree import count_rows, map_tensors
-from learnkit.data import Loader, Target, split_batch
-from learnkit.display.results import results_figure
+from learnkit._utils.tree import map_tensors
+from learnkit.data import Heads, Loader, Target
+from learnkit.data.batches import as_one, count_items
+from learnkit.display.results import check_count, results_figure
+from learnkit.engine.carried_state import explaining_state, may_carry_state
 from learnkit.engine.events import Callback, ReadBatches, Run
 from learnkit.engine.loop import Loop
-from learnkit.metrics import main_output
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,8 +37,14 @@ class EachBatch(Callback):
 
 def each_batch(loop: Loop, dl: Loader, f: Callable[[Run], None], read: ReadBatches | None = None) -> None:
     """Predict this rank's part of `dl`, in item order, and call `f(run)` with each batch."""
+    _infer(loop, loop.run.world.shard(dl.ordered(), training=False), f, read)
+
+
+def _infer(loop: Loop, dl: Loader, f: Callable[[Run], None], read: ReadBatches | None) -> None:
+    if loop.run.loss_func is None:
+        loop.objective = loop.objective.for_predictions()
     loop.run.cbs.append(EachBatch(f))
-    loop.infer(loop.run.world.shard(dl.ordered(), training=False), read)
+    loop.infer(dl, read)
 
 
 def get_preds(loop: Loop, dl: Loader, activate: Callable[[Any], Any]) -> tuple[Any, Any]:
@@ -44,9 +52,9 @@ def get_preds(loop: Loop, dl: Loader, activate: Callable[[Any], Any]) -> tuple[A
 
     def keep(run: Run) -> None:
         # A copy, since a model or a loader may use the same tensor again for the next batch.
-        found = activate(run.pred), run.yb[0] if run.yb else None
+        found = activate(run.pred), as_one(run.yb)
         pred, y = map_tensors(lambda t: t.detach().to("cpu", copy=True), found)
-        own.append((run.iter, _items(run.xb), pred, y))
+        own.append((run.iter, count_items(run.xb, run.yb), pred, y))
 
     each_batch(loop, dl, keep)
     batches = sorted((batch for rank in loop.run.world.gather(own) for batch in rank), key=lambda batch: batch[0])
@@ -54,12 +62,6 @@ def get_preds(loop: Loop, dl: Loader, activate: Callable[[Any], Any]) -> tuple[A
         raise ValueError("A callback cancelled every batch, so there are no predictions.")
     _, sizes, preds, targets = map(list, zip(*batches, strict=True))
     return concatenate(preds, sizes), concatenate(targets, sizes)
-
-
-def _items(xb: tuple[Any, ...]) -> int:
-    """A detector's batch is a list of images."""
-    images = xb[0] if xb and isinstance(xb[0], (list, tuple)) else ()
-    return len(images) if images and all(getattr(x, "ndim", 0) == 3 for x in images) else count_rows(xb)
 
 
 def concatenate(batches: list[Any], sizes: list[int]) -> Any:
@@ -93,28 +95,44 @@ def _holds_items(batches: list[Any], sizes: list[int]) -> bool:
     return list(map(len, batches)) == sizes and not outputs and (isinstance(batches[0], list) or strings)
 
 
-def probabilities(loop: Loop, batch: Any, labelled: bool, target: Target) -> Tensor:
-    """The activated scores for one exact batch, on the CPU."""
-    found: list[Tensor] = []
-    loop.run.cbs.append(EachBatch(lambda run: found.append(main_output(run.pred))))
-    loop.infer(Loader([batch], labelled=labelled), read=lambda: iter([batch]))
+def probabilities(loop: Loop, batch: Any, dl: Loader) -> tuple[Target, Any]:
+    """The activated scores for one exact batch of `dl`, on the CPU, and their kind. Several heads give a tuple."""
+    found: list[Any] = []
+    activation = loop.objective.activation()
+    _infer(loop, dl.holding(batch), lambda run: found.append(run.pred), read=lambda: iter([batch]))
     if not found:
         raise ValueError("A callback cancelled the batch, so there is no prediction.")
-    return _with_rows(target.activate(found[0], loop.objective.known_loss)).cpu()
+    target, probs = activation.by_head(found[0])
+    return target, map_tensors(lambda t: _with_rows(t).cpu(), probs)
 
 
 def _with_rows(t: Tensor) -> Tensor:
     return t if t.ndim else t[None]
 
 
-def predict(loop: Loop, item: Any) -> tuple[Any, Any, Tensor]:
-    target = loop.objective.target
-    probs = probabilities(loop, loop.run.dls.item_batch(item), False, target)
-    probs = probs[0] if len(probs) == 1 else probs  # A model that calls squeeze() drops the batch axis itself.
+def predict(loop: Loop, item: Any) -> tuple[Any, Any, Any]:
+    loop.objective.target  # noqa: B018 (raises if it is not known how to decode)
+    batch = loop.run.dls.item_batch(item)
+    target, probs = probabilities(loop, batch, Loader([batch], labelled=False))
+    probs = tuple(map(_of_the_item, probs)) if isinstance(target, Heads) else _of_the_item(probs)
     return *target.decode(probs), probs
 
 
+def _of_the_item(probs: Any) -> Any:
+    return probs[0] if len(probs) == 1 else probs  # A model that calls squeeze() drops the batch axis itself.
+
+
 def show_results(loop: Loop, dl: Loader, max_n: int) -> Figure:
-    target, batch = loop.objective.target, dl.showcase(max_n)
-    xb, y = split_batch(map_tensors(Tensor.clone, batch), dl.labelled)  # The model may write to its input.
-    return results_figure(loop.run.dls, target, xb, y, probabilities(loop, batch, dl.labelled, target))
+    check_count(max_n)
+    loop.objective.target  # noqa: B018 (raises if it is not known how to draw)
+    # A ready-made batch may be one graph, whose rows cannot be cut apart.
+    whole = dl.dataset is None or dl.bs is None or may_carry_state(loop.run.model)
+    return batch_figure(loop, dl, dl.first(sys.maxsize) if whole else dl.showcase(max_n), max_n)
+
+
+def batch_figure(loop: Loop, dl: Loader, batch: Any, max_n: int, titles: list[str] | None = None) -> Figure:
+    """Predict a batch of `dl`, and draw its first items."""
+    xb, y = dl.split(map_tensors(Tensor.clone, batch))  # The model may write to its input.
+    with explaining_state(loop.run.model):
+        target, probs = probabilities(loop, batch, dl)
+    return results_figure(loop.run.dls, target, xb, y, probs, titles, max_n)

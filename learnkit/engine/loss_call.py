@@ -4,29 +4,23 @@ import copy
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from learnkit._utils.shapes import BroadcastGuard, differ_in_unit_axes, reshape_targets
-from learnkit._utils.tree import count_rows
-from learnkit.data.losses import ignored_by, loss_family, option_of
+from learnkit.data.batches import count_items
+from learnkit.data.losses import HeadsLoss, ignored_by, loss_family, option_of
+from learnkit.engine.own_loss import OwnLoss, total_and_parts
+from learnkit.engine.own_loss import own_loss as own_loss
 from learnkit.metrics import main_output
-
-
-def own_loss(pred: Any, *yb: Any) -> Tensor:
-    """The loss that the model worked out itself."""
-    loss = pred.get("loss") if isinstance(pred, Mapping) else getattr(pred, "loss", None)
-    for found in (loss, *(pred if isinstance(pred, (tuple, list)) else (pred,))):
-        if isinstance(found, Tensor) and found.ndim == 0:
-            return found
-    raise ValueError("The model was handed the batch's targets but returned no `loss`. Pass loss_func= to the Learner.")
 
 
 def takes_scores(loss_func: Any) -> bool:
     """Whether the loss is about the scores in a model's output, rather than the output as it is."""
-    return loss_func is own_loss or loss_family(loss_func) is not None
+    return getattr(loss_func, "scores_only", False) or loss_family(loss_func) is not None
 
 
 def ignoring(loss_func: Callable[..., Tensor], index: int) -> Callable[..., Tensor]:
@@ -41,21 +35,29 @@ def ignoring(loss_func: Callable[..., Tensor], index: int) -> Callable[..., Tens
     return loss_func
 
 
-def loss_and_parts(
-    loss_func: Callable[..., Tensor], pred: Any, yb: tuple[Any, ...]
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss, and its named parts, each of which gets a column in the table of epochs."""
-    return compute_loss(loss_func, pred, yb), {}
-
-
-def compute_loss(loss_func: Callable[..., Tensor], pred: Any, yb: tuple[Any, ...]) -> Tensor:
+def loss_and_parts(loss_func: Callable[..., Any], pred: Any, yb: tuple[Any, ...]) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss, and its named parts, detached. In a dict of losses, `loss` is the total; without one, their sum is."""
     loss = loss_func(pred, *yb) if len(yb) == 1 and _ready(pred, yb[0]) else _call_matched(loss_func, pred, yb)
     if isinstance(loss, Tensor) and loss.ndim == 0:
-        return loss
+        return loss, {}
+    if not (isinstance(loss, Mapping) and loss):
+        return _one_number(loss, "returned"), {}
+    device = next((part.device for part in loss.values() if isinstance(part, Tensor)), None)
+    parts = {name: torch.full((), float(v), device=device) if isinstance(v, Real) else v for name, v in loss.items()}
+    return total_and_parts({str(name): _one_number(part, f"its {name!r} is") for name, part in parts.items()})
+
+
+def compute_loss(loss_func: Callable[..., Any], pred: Any, yb: tuple[Any, ...]) -> Tensor:
+    return loss_and_parts(loss_func, pred, yb)[0]
+
+
+def _one_number(loss: Any, what: str) -> Tensor:
     if isinstance(loss, Tensor) and loss.numel() == 1:
-        return loss.reshape(())
+        return loss.reshape(()) if loss.ndim else loss
     found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-    raise TypeError(f"loss_func must return a tensor of one number, such as a mean, but returned {found}.")
+    raise TypeError(
+        f"loss_func must return a tensor of one number, such as a mean, or a dict of those, but {what} {found}."
+    )
 
 
 def _ready(pred: Any, y: Any) -> bool:
@@ -66,11 +68,20 @@ def _ready(pred: Any, y: Any) -> bool:
     return indices or (y.dtype is pred.dtype and y.shape == pred.shape)
 
 
-def _call_matched(loss_func: Callable[..., Tensor], pred: Any, yb: tuple[Any, ...]) -> Tensor:
+def _call_matched(loss_func: Callable[..., Any], pred: Any, yb: tuple[Any, ...]) -> Any:
+    if isinstance(loss_func, OwnLoss):
+        return loss_func.parts(pred, yb)
+    if type(loss_func) is HeadsLoss:
+        return loss_func.parts(pred, yb, compute_loss)
     family = loss_family(loss_func)
     if len(yb) != 1 or not isinstance(y := yb[0], Tensor):
         if family is not None and not yb:
             raise ValueError("The loss needs targets, but these batches have none. A batch is (x, y).")
+        if family is not None and len(yb) > 1:
+            raise ValueError(
+                f"torch's losses take one target, but these batches have {len(yb)}. Pass "
+                "loss_func=HeadsLoss([...]) with a loss for each, or a function f(pred, *targets)."
+            )
         return loss_func(pred, *yb)
     if family is None:
         with BroadcastGuard(pred, y, pair_in=_is_elementwise) if differ_in_unit_axes(pred, y) else nullcontext():
@@ -97,12 +108,12 @@ _ELEMENTWISE = {
 
 def counted_targets(loss_func: Any, xb: tuple[Any, ...], yb: tuple[Any, ...]) -> Tensor | int:
     """What the batch's mean loss is a mean over: its rows, or for class losses the weight of the counted targets."""
-    y = yb[0] if yb else None
-    ignores = (
-        loss_func is own_loss or loss_family(loss_func) in ("softmax", "exp") or hasattr(loss_func, "ignore_index")
-    )
+    y, own = yb[0] if len(yb) == 1 else None, isinstance(loss_func, OwnLoss)
+    ignores = own or loss_family(loss_func) in ("softmax", "exp") or hasattr(loss_func, "ignore_index")
     if not (ignores and isinstance(y, Tensor)) or y.is_floating_point():
-        return count_rows((yb, xb))
+        return count_items(xb, yb)
+    if own and loss_func.shifts:
+        y = y[..., 1:]
     counted = y != ignored_by(loss_func)
     weight = option_of(loss_func, "weight")
     if isinstance(weight, Tensor):

@@ -1,5 +1,7 @@
 """The loss and the kind of target: as the user gave them, or else worked out from the model and the data."""
 
+import copy
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -8,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from learnkit._utils.notices import say
+from learnkit._utils.outputs import head_targets
 from learnkit._utils.tree import cast_floats
-from learnkit.data import DataLoaders, Target
-from learnkit.data.batches import inputs_and_targets
-from learnkit.engine.loss_call import ignoring, own_loss, takes_scores
-from learnkit.engine.model_call import ModelCall
-from learnkit.metrics import main_output
+from learnkit.data import DataLoaders, Heads, HeadsLoss, Target
+from learnkit.engine.activation import Activation
+from learnkit.engine.loss_call import ignoring
+from learnkit.engine.model_call import ModelCall, has_forward
+from learnkit.engine.observed import returns_loss, shifts_labels
+from learnkit.engine.own_loss import OwnLoss, own_loss
 from learnkit.precision.switch import exact_dtype
 
 LossFunc = Callable[..., Tensor]
@@ -24,6 +29,7 @@ class Objective:
 
     def __init__(self, model: nn.Module, dls: DataLoaders, given_loss: LossFunc | None) -> None:
         self.model, self.dls, self.given_loss = model, dls, given_loss
+        self._mentioned: set[str] = set()
 
     @cached_property
     def loss_func(self) -> LossFunc:
@@ -35,12 +41,12 @@ class Objective:
     @property
     def target(self) -> Target:
         """Raises, and says what to pass, if neither the data nor the loss tells."""
-        return self.dls.target or self._inferred_target
+        return self.dls.settled_target or self._inferred_target
 
     @property
     def known_target(self) -> Target:
         """`target`, or one that leaves predictions as they are."""
-        return self.dls.target or self._inferred_or_plain_target
+        return self.dls.settled_target or self._inferred_or_plain_target
 
     @property
     def known_loss(self) -> LossFunc | None:
@@ -51,26 +57,45 @@ class Objective:
 
     @cached_property
     def call(self) -> ModelCall:
-        return ModelCall(self.model, self.known_loss is own_loss)
+        return ModelCall(self.model, isinstance(self.known_loss, OwnLoss))
+
+    def for_predictions(self) -> "Objective":
+        """The same, but a model is not asked for its own loss, which it may give in place of its predictions."""
+        if not self.call.own_loss:
+            return self
+        objective = copy.copy(self)
+        objective.call = ModelCall(self.model, own_loss=True, predicting=True)
+        return objective
 
     def for_scoring(self, device: torch.device) -> tuple[LossFunc, int | None]:
         """The loss, on `device` and leaving out the data's ignored class; and the class that metrics leave out."""
-        loss_func, ignored = self.loss_func, self.known_target.ignore_index
+        loss_func, ignored, given = self.loss_func, self.known_target.ignore_index, self.dls.target
         if isinstance(loss_func, nn.Module):
             loss_func.to(device)
-        if self.dls.target is not None:
-            loss_func = ignoring(loss_func, self.dls.target.ignore_index)
+        if loss_func == own_loss and self._shifts_labels:
+            loss_func = OwnLoss(shifts=True)
+        elif (
+            isinstance(given, Heads) and isinstance(loss_func, HeadsLoss) and len(given.kinds) == len(loss_func.losses)
+        ):
+            loss_func = copy.copy(loss_func)
+            loss_func.losses = [ignoring(f, kind.ignore_index) for f, kind in zip(loss_func.losses, given, strict=True)]
+        elif given is not None:
+            loss_func = ignoring(loss_func, given.ignore_index)
         return loss_func, getattr(loss_func, "ignore_index", None) if ignored == -100 else ignored
 
-    def activation(self) -> Callable[[Any], Any]:
-        """From the model's output to predictions. A loss of the user's own gets it whole, and so does the user."""
-        target, loss_func = self.known_target, self.known_loss
-        return lambda pred: target.activate(main_output(pred) if takes_scores(loss_func) else pred, loss_func)
+    def activation(self) -> Activation:
+        """From the model's output to predictions."""
+        return Activation(self.known_target, self.known_loss, self._say_once)
 
     def sample(self, rows: int) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The inputs and targets of the first training items."""
         train = self.dls.train
-        return inputs_and_targets(cast_floats(train.first(rows), exact_dtype(self.model)), train.labelled)
+        return train.inputs_and_targets(cast_floats(train.first(rows), exact_dtype(self.model)))
+
+    def _say_once(self, line: str) -> None:
+        if line not in self._mentioned:
+            self._mentioned.add(line)
+            say(line)
 
     @cached_property
     def _inferred_target(self) -> Target:
@@ -80,12 +105,22 @@ class Objective:
     def _inferred_or_plain_target(self) -> Target:
         with suppress(ValueError):
             return self._inferred_target
-        return Target()
+        return self.dls.target or Target()
 
     @cached_property
     def _has_own_loss(self) -> bool:
-        if not self.dls.has_data:
+        if not (self.dls.has_data and has_forward(self.model)):
             return False
-        xb, yb = self.sample(1)
-        by_name = len(xb) == 1 and isinstance(xb[0], Mapping)
-        return by_name and (not yb or ModelCall(self.model).target_argument is not None)
+        (xb, yb), call = self.sample(1), ModelCall(self.model, own_loss=True)
+        if not yb:
+            return True
+        if len(xb) == 1 and isinstance(xb[0], Mapping):
+            return call.target_argument is not None
+        has_usual_loss = any(isinstance(y, Tensor) for y in head_targets(yb))
+        return call.takes_targets(len(xb)) and (
+            not has_usual_loss or returns_loss(self.model, self.sample(sys.maxsize))
+        )
+
+    @cached_property
+    def _shifts_labels(self) -> bool:
+        return self.dls.has_data and shifts_labels(self.model, self.sample(2))

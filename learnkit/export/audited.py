@@ -11,7 +11,6 @@ from torch import nn
 
 from learnkit._utils.tree import cast_floats
 from learnkit.data import DataLoaders
-from learnkit.data.batches import inputs_and_targets
 from learnkit.engine.dispatch import as_predicted
 from learnkit.engine.loop import Loop
 from learnkit.engine.model_call import ModelCall
@@ -53,7 +52,8 @@ def audited(loop: Loop, precision: Precision, dl: Iterable[Any] | None) -> Itera
     with lock_of(model).writing(), as_predicted(loop.run):
         if precision != "fp32" and {p.dtype for p in model.parameters()} == {torch.float64}:
             model = copy.deepcopy(model).float()  # The switch would round the original.
-        batch, call = cast_floats(batch, exact_dtype(model)), ModelCall(model, loop.objective.call.own_loss)
+        batch = cast_floats(batch, exact_dtype(model))
+        call = ModelCall(model, loop.objective.call.own_loss, predicting=True)
         # In place, since many models cannot be copied, and a GPU may have no room for a second one.
         with Snapshot().add_model(model, largest=0), precision_held(model, held=False), in_mode(model, training=False):
             set_precision(model, precision)
@@ -70,4 +70,4 @@ def _batch(dls: DataLoaders, dl: Iterable[Any] | None) -> Batch | None:
     if dl is None and not dls.has_data and dls.valid is None:
         return None
     loader = dls.valid or dls.train if dl is None else dls.adopt(dl)
-    return inputs_and_targets(loader.first(loader.bs or _ROWS), loader.labelled)
+    return loader.inputs_and_targets(loader.first(loader.bs or _ROWS))

@@ -5,15 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from learnkit._utils.outputs import head_outputs
 from learnkit._utils.tree import cast_floats
-from learnkit.data import Category, MultiCategory, Normalize, Target
+from learnkit.data import Category, Heads, MultiCategory, Normalize, Target
 from learnkit.engine.loss_call import takes_scores
 from learnkit.engine.model_call import ModelCall
 from learnkit.export.contents import fp32_pass
 from learnkit.export.fingerprint import made_up
-from learnkit.export.stored_loss import GoneLoss
+from learnkit.export.stored_loss import GoneActivatingLoss
 from learnkit.metrics import main_output
 from learnkit.precision.switch import exact_dtype
 from learnkit.state.modules import device_of
@@ -52,18 +53,28 @@ def _float_or_int(dtype: str) -> torch.dtype:
 
 def vocabulary_misfit(model: nn.Module, target: Target | None, loss: Any, about: Mapping[str, Any]) -> str | None:
     """How the outputs of an fp32 model in eval mode differ in number from the class names, if they do."""
-    scores = loss.scores_only if isinstance(loss, GoneLoss) else loss is None or takes_scores(loss)
+    heads = zip(target, target.losses_in(loss), strict=True) if isinstance(target, Heads) else [(target, loss)]
     # Under a loss of the user's own, the output may be an embedding.
-    if not (scores and about["inputs"] and isinstance(target, (Category, MultiCategory)) and target.vocab):
+    scored = {
+        i: (kind, f)
+        for i, (kind, f) in enumerate(heads)
+        if isinstance(kind, (Category, MultiCategory)) and kind.vocab and (loss is None or takes_scores(f or loss))
+    }
+    if not (scored and about["inputs"]):
         return None
     try:
         with fp32_pass(model), torch.no_grad():
             xb = made_up(about["inputs"], device_of(model), about["small_fingerprint"])
-            pred = main_output(ModelCall(model)(model, cast_floats(xb, exact_dtype(model)), ()))
-        axis = loss.axis if isinstance(loss, GoneLoss) else target.class_axis(loss)
-        outputs, names = pred.shape[axis] if pred.ndim > 1 else 1, len(target.vocab)
+            pred = ModelCall(model)(model, cast_floats(xb, exact_dtype(model)), ())
+        outputs = head_outputs(pred, target.names_with(loss)) if isinstance(target, Heads) else [main_output(pred)]
+        return next(filter(None, (_misfit(outputs[i], kind, f) for i, (kind, f) in scored.items())), None)
     except Exception:  # The model may refuse an input that is made up.
         return None
+
+
+def _misfit(pred: Tensor, target: Target, loss: Any) -> str | None:
+    axis = loss.axis if isinstance(loss, GoneActivatingLoss) else target.class_axis(loss)
+    outputs, names = pred.shape[axis] if pred.ndim > 1 else 1, len(target.vocab or ())
     one_logit = isinstance(target, Category) and names == 2 and (outputs == 1 or pred.ndim == 3)
     if outputs == names or one_logit or outputs == target.ignore_index == names - 1:
         return None

@@ -12,7 +12,7 @@ from torch import nn
 
 from learnkit._utils.notices import say
 from learnkit._utils.torch_private import plain_name, uncompiled
-from learnkit.checkpoint.meaning import conflicts, meaning_of
+from learnkit.checkpoint.meaning import conflicts, meaning_of, vocabularies
 from learnkit.data import DataLoaders, Normalize
 from learnkit.data.normalize import same_statistics
 from learnkit.export import ExportError, applications, consistency, container, stored_weights
@@ -33,6 +33,7 @@ _FIELDS: dict[str, type | tuple[type, ...]] = {
         "small_fingerprint": bool,
         "meaning": dict,
         "callbacks": list,
+        "n_inp": (int, _NONE),
     },
 }
 
@@ -108,8 +109,9 @@ def _check_meaning(path: Path, meaning: Mapping[str, Any], dls: DataLoaders) -> 
     with _reading(path):
         faults, then = conflicts(meaning, meaning_of(dls), renaming=True), meaning.get("normalize")
         trained_with = None if then is None else Normalize.from_json(then)
-        if meaning["vocab"] and dls.vocab and len(dls.vocab) != len(meaning["vocab"]):
-            faults.append(f"the vocabulary has {len(dls.vocab)} names, but it was trained on {len(meaning['vocab'])}")
+        for old, new in zip(vocabularies(meaning), vocabularies(meaning_of(dls)), strict=False):
+            if old and new and len(new) != len(old):
+                faults.append(f"the vocabulary has {len(new)} names, but it was trained on {len(old)}")
     if faults:
         raise ExportError(f"Cannot load {path}: {faults[0]}. If that is meant, pass check=False.")
     if "normalize" in meaning and not same_statistics(trained_with, dls.normalize):
@@ -124,6 +126,8 @@ def _checked(description: dict[str, Any]) -> dict[str, Any]:
     plain = all(type(text) is str for text in texts) and all(type(number) is float for number in numbers)
     if description["precision"] not in DTYPES or not plain:
         raise ValueError("Its precision, pins or fingerprint are of an unknown kind.")
+    if description["n_inp"] is not None and description["n_inp"] < 1:
+        raise ValueError("Its n_inp is less than 1.")
     return description
 
 

@@ -6,7 +6,7 @@ from typing import Any
 def migrated(description: dict[str, Any], version: int) -> dict[str, Any]:
     if version == 1:
         description = description | {"meaning": _meaning_in_version_1(description), "callbacks": []}
-    return description
+    return {"n_inp": None} | description
 
 
 def _meaning_in_version_1(description: dict[str, Any]) -> dict[str, Any]:

@@ -29,7 +29,9 @@ def export(
 ) -> Path:
     run, objective = loop.run, loop.objective
     path, target = destination(run, "export.safetensors" if file is None else file), objective.known_target
-    description = data_to_json(run.dls, target) | {"loss": loss_to_json(objective.known_loss, target)}
+    # Without data, a loaded learner could not find out how a model's own loss counts its labels.
+    loss = objective.for_scoring(run.device)[0] if objective.call.own_loss else objective.known_loss
+    description = data_to_json(run.dls, target) | {"loss": loss_to_json(loss, target)}
     with audited(loop, precision or precision_of(run.model), dl) as subject:
         stored, about_model = _model(subject, input_shapes(run, subject))
         misfit = consistency.vocabulary_misfit(subject.model, target, objective.known_loss, about_model)
@@ -94,8 +96,10 @@ def _change_since_built(state: dict[str, Any], about: dict[str, Any]) -> str | N
 
 def _not_stored(run: Run, description: dict[str, Any]) -> list[str]:
     lost = [(f"the {PARTS[key]} {name}", key) for key, name in description["not_stored"].items()]
-    if (loss := description["loss"] or {}).get("activation", "") is None:
-        lost.append((f"the activation of the loss {loss['name']}", "loss_func"))
+    losses = (whole := description["loss"] or {}).get("heads", [whole])
+    lost += [
+        (f"the activation of the loss {f['name']}", "loss_func") for f in losses if f.get("activation", "") is None
+    ]
     dls = run.dls
     if dls.preprocess is None and dls.has_data:
         transform = getattr((dls.valid or dls.train).dataset, "transform", None)

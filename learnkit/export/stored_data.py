@@ -13,6 +13,7 @@ from learnkit.data import (
     ArrayItem,
     Category,
     DataLoaders,
+    Heads,
     Loader,
     Mask,
     MultiCategory,
@@ -29,7 +30,7 @@ from learnkit.export.applications import application, can_rebuild
 
 PARTS = {"preprocess": "preprocessing", "tfms": "batch transform", "normalize": "normalization", "target": "target"}
 """The arguments of `load_learner` that may have to be passed again, with what a message calls them."""
-_STORED_CLASSES = (ArrayItem, Normalize, Target, Category, Mask, MultiCategory, Number, Picture)
+_STORED_CLASSES = (ArrayItem, Normalize, Target, Category, Mask, MultiCategory, Number, Picture, Heads)
 
 
 @dataclass
@@ -96,12 +97,13 @@ def data_to_json(dls: DataLoaders, target: Target) -> dict[str, Any]:
     if isinstance(dls, LoadedData):
         gone = [part.argument for part in (preprocess, *tfms) if isinstance(part, Gone)]
         not_stored |= {key: dls.not_stored[key] for key in gone}
-    return {**found, "not_stored": not_stored, "meaning": meaning_of(dls)}
+    return {**found, "not_stored": not_stored, "meaning": meaning_of(dls), "n_inp": dls.n_inp}
 
 
 def _as_json(part: Any) -> Any:
     """None for a user's own class, and for what JSON would change, such as a vocabulary of tuples."""
-    if not all(type(each) in _STORED_CLASSES or can_rebuild(each) for each in (part, *getattr(part, "others", ()))):
+    held = part.kinds if isinstance(part, Heads) else getattr(part, "others", ())
+    if not all(type(each) in _STORED_CLASSES or can_rebuild(each) for each in (part, *held)):
         return None
     data = part.to_json()
     try:
@@ -137,6 +139,7 @@ def loaded_data(description: Mapping[str, Any], parts: Mapping[str, Any]) -> Loa
         if isinstance(parts[key], Gone):
             parts[key](None)
     dls = LoadedData.for_inference(**{key: parts[key] for key in ("preprocess", "normalize", "target")})
+    dls.n_inp = description["n_inp"]
     dls.tfms = [parts["tfms"]] if callable(parts["tfms"]) else list(parts["tfms"])
     dls.not_stored, dls.audited, dls.inputs = description["not_stored"], description["precision"], description["inputs"]
     return dls

@@ -10,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from learnkit.data import Target
-from learnkit.data.losses import ClassLoss, MultiLabelLoss, NumberLoss, loss_family
-from learnkit.engine.loss_call import own_loss, takes_scores
+from learnkit.data import Heads, Target
+from learnkit.data.heads import kinds_in
+from learnkit.data.losses import ClassLoss, HeadsLoss, MultiLabelLoss, NumberLoss, loss_family
+from learnkit.engine.loss_call import takes_scores
+from learnkit.engine.own_loss import OwnLoss, own_loss
 from learnkit.export.stored_data import Gone, name_of
 from learnkit.metrics import main_output
 
@@ -26,7 +28,7 @@ _CLASSES: dict[str, type[nn.Module]] = {
 _FUNCTIONS: dict[str, Any] = {
     f.__name__: f
     for f in (
-        *(own_loss, F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits, F.binary_cross_entropy),
+        *(F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits, F.binary_cross_entropy),
         *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
     )
 }
@@ -36,15 +38,25 @@ _ACTIVATIONS = {"none": "regression", "softmax": "softmax", "sigmoid": "sigmoid"
 
 @dataclass
 class GoneLoss:
-    """Stands in for a loss that could not be stored. It can activate predictions, but not score them."""
+    """Stands in for a loss that could not be stored. It cannot score, and leaves the activations to the heads."""
 
     name: str
+
+    def __call__(self, *args: Any) -> Tensor:
+        raise ValueError(f"The loss {self.name} is not in the export. Pass it as load_learner(file, loss_func=...).")
+
+
+@dataclass
+class GoneActivatingLoss(GoneLoss):
+    """One that still knows the activation that it implied."""
+
     kind: str | None
     axis: int
     scores_only: bool
 
-    def __call__(self, *args: Any) -> Tensor:
-        raise ValueError(f"The loss {self.name} is not in the export. Pass it as load_learner(file, loss_func=...).")
+    @property
+    def activates_first_head(self) -> bool:
+        return self.kind is not None
 
     def activation(self, pred: Any) -> Any:
         if self.kind is None:
@@ -58,13 +70,22 @@ def loss_to_json(loss: Any, target: Target) -> dict[str, Any] | None:
     if loss is None:
         return None
     name = name_of(loss)
+    if isinstance(loss, OwnLoss):
+        return {"name": name, "options": {"shifts": True} if loss.shifts else None}
+    if type(loss) is HeadsLoss and len(loss.losses) == len(kinds_in(target)):
+        heads = dict(zip(loss.names, map(loss_to_json, loss.losses, kinds_in(target)), strict=True))
+        return {"name": name, "heads": list(heads.values()), "names": list(heads), "weights": loss.weights}
     if _FUNCTIONS.get(name) is loss:
         return {"name": name, "options": None}
     if _CLASSES.get(name) is type(loss) and not loss.state_dict() and not hasattr(loss, "activation"):
         options = {key: value for key, value in vars(loss).items() if key in _OPTIONS}
         if all(type(value) in (str, int, float) for value in options.values()):
             return {"name": name, "options": options}
-    gone = loss if isinstance(loss, GoneLoss) else GoneLoss(name, *activation_of(loss, target), takes_scores(loss))
+    if isinstance(target, Heads) and not callable(getattr(loss, "activation", None)) and not loss_family(loss):
+        return {"name": loss.name if isinstance(loss, GoneLoss) else name}
+    gone = loss
+    if not isinstance(gone, GoneActivatingLoss):
+        gone = GoneActivatingLoss(name, *activation_of(loss, target), takes_scores(loss))
     return {"name": gone.name, "activation": gone.kind, "axis": gone.axis, "scores_only": gone.scores_only}
 
 
@@ -76,7 +97,7 @@ def activation_of(loss: Any, target: Target) -> tuple[str | None, int]:
     scores = torch.randn(3, 4, 5, 6, generator=torch.Generator().manual_seed(0))
     trials = [scores[:, :, 0, 0], scores[:, :, 0, 0] * 20, scores[:, :, 0, 0] * 1e6, scores]
     for kind, axis in product(_ACTIVATIONS, (-1, 1)):
-        known = GoneLoss("", kind, axis, False).activation
+        known = GoneActivatingLoss("", kind, axis, False).activation
         with suppress(Exception):  # It may want an output of another form.
             if all(torch.allclose(loss.activation(t.clone()), known(t), atol=1e-6) for t in trials):
                 return kind, axis
@@ -86,10 +107,16 @@ def activation_of(loss: Any, target: Target) -> tuple[str | None, int]:
 def loss_from_json(data: Mapping[str, Any] | None) -> Any:
     if data is None:
         return None
+    if "heads" in data:
+        return HeadsLoss(dict(zip(data["names"], map(loss_from_json, data["heads"]), strict=True)), data["weights"])
+    if data["name"] == own_loss.__name__ and "options" in data:
+        return OwnLoss(shifts=True) if data["options"] else own_loss
+    if data.keys() == {"name"}:
+        return GoneLoss(str(data["name"]))
     if "options" not in data:
         if data["activation"] not in (None, *_ACTIVATIONS):
             raise ValueError(f"Unknown activation {data['activation']!r}.")
-        return GoneLoss(str(data["name"]), data["activation"], int(data["axis"]), bool(data["scores_only"]))
+        return GoneActivatingLoss(str(data["name"]), data["activation"], int(data["axis"]), bool(data["scores_only"]))
     if data["options"] is None:
         return _FUNCTIONS[data["name"]]
     loss = _CLASSES[data["name"]]()

@@ -17,6 +17,7 @@ from learnkit.metrics.builtin import (
     rmse,
     top_k_accuracy,
 )
+from learnkit.metrics.heads import on_head
 from learnkit.metrics.scorer import Scorer
 from learnkit.metrics.tally import main_output, main_target
 
@@ -37,6 +38,7 @@ __all__ = [
     "main_output",
     "main_target",
     "mse",
+    "on_head",
     "rmse",
     "top_k_accuracy",
 ]

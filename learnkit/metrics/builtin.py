@@ -55,6 +55,7 @@ class AccuracyMulti(Accuracy):
     """For items with several labels: the share of yes-or-no answers that are right."""
 
     name = "accuracy_multi"
+    kinds = ("multi_category",)
 
     def _layouts(self, pred: Tensor, y: Tensor) -> list[tuple[str, Tensor, Tensor]]:
         return super()._layouts(*self._paired(pred, y))
@@ -132,6 +133,7 @@ class Dice(F1Score):
     """The overlap of the predicted and the true foreground; with more than two classes, `DiceMulti`."""
 
     name = "dice"
+    kinds = ("mask",)
     _zero_over_zero = 1.0  # No foreground, and none predicted.
 
 
@@ -148,6 +150,7 @@ class MeanIoU(_PerClass):
     """The mean intersection over union of the classes that occur or are predicted."""
 
     name = "mean_iou"
+    kinds = ("mask",)
     average: Average = "macro"
     _zero_over_zero = 1.0
 
@@ -165,6 +168,7 @@ class MeanSquaredError(Metric):
     """The mean squared difference between predictions and targets."""
 
     name = "mse"
+    kinds = ("number", "picture")
     _power: ClassVar[int] = 2
 
     def _tally(self, pred: Tensor, y: Tensor) -> Tally:

@@ -1,9 +1,10 @@
 """Make plain metric functions exact, by calling them once on all of a pass's predictions and targets."""
 
 import dataclasses
+import inspect
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
@@ -17,7 +18,7 @@ from learnkit._utils.tree import count_rows, map_tensors, tensors
 LIMIT_MB = 256
 
 Batch = tuple[Any, Any]
-Function = Callable[[Any, Any], Any]
+Function = Callable[..., Any]
 Score = float | dict[Any, Any]
 
 # Each validation pass has a scorer of its own, and Python forgets a shown warning whenever its filters change.
@@ -25,10 +26,13 @@ _warned: WeakSet[Function] = WeakSet()
 
 
 class KeptBatches:
-    """Keeps batches on the CPU. Those that cannot be joined, or do not fit, are scored in chunks and averaged."""
+    """Keeps batches on the CPU. Those that cannot be joined, or do not fit, are scored in chunks and averaged.
 
-    def __init__(self, functions: dict[str, Function]) -> None:
-        self.functions = functions
+    spread: the targets are a tuple with one for each head, and a function that can gets them as a loss does.
+    """
+
+    def __init__(self, functions: dict[str, Function], spread: bool = False) -> None:
+        self.functions, self.spread = functions, spread
         self.batches: list[Batch] = []
         self.layout: Any = None
         self.size = 0
@@ -55,7 +59,7 @@ class KeptBatches:
         return self.batches, self.chunks
 
     def scores(self, states: list[Any]) -> Mapping[str, Score]:
-        merged = KeptBatches(self.functions)
+        merged = KeptBatches(self.functions, self.spread)
         for batches, chunks in states:
             merged.chunks += chunks
             for batch in batches:
@@ -74,7 +78,7 @@ class KeptBatches:
 
     def _score(self, batches: list[Batch], why: str) -> None:
         rows = sum(count_rows((y, pred)) for pred, y in batches)
-        scores = {name: as_numbers(name, _call(f, batches)) for name, f in self.functions.items()}
+        scores = {name: as_numbers(name, _call(f, batches, self.spread)) for name, f in self.functions.items()}
         self.chunks.append((rows, scores, why))
 
     def _warn(self, why: str) -> None:
@@ -101,6 +105,19 @@ def as_numbers(name: str, value: Any) -> Score:
         ) from error
 
 
+class Columns(dict[str, float]):
+    """Scores whose keys are whole column names already."""
+
+
+def as_columns(name: str, score: Score, vocab: Sequence[Any]) -> dict[str, float]:
+    if isinstance(score, Columns):
+        return score
+    if not isinstance(score, dict):
+        return {name: score}
+    keys = vocab if list(score) == list(range(len(vocab))) else list(score)
+    return {f"{name}_{key}": value for key, value in zip(keys, score.values(), strict=True)}
+
+
 def _mean(chunks: list[tuple[int, Score]]) -> Score:
     """Of scores, each with its number of rows."""
     if isinstance(chunks[0][1], dict):
@@ -110,15 +127,24 @@ def _mean(chunks: list[tuple[int, Score]]) -> Score:
     return sum(rows * score for rows, score in chunks if not isinstance(score, dict)) / sum(rows for rows, _ in chunks)
 
 
-def _call(f: Function, batches: list[Batch]) -> Any:
+def _call(f: Function, batches: list[Batch], spread: bool) -> Any:
     """Call `f` on a copy of its own, since it may write to it. Predictions (N, 1) never broadcast against (N,)."""
     pred, y = _join(batches)
     if not differ_in_unit_axes(pred, y):
-        return f(pred, y)
+        one_by_one = isinstance(y, (tuple, list)) and (spread or not y) and _takes(f, pred, *y)
+        return f(pred, *y) if one_by_one else f(pred, y)
     with suppress(WouldBroadcast), BroadcastGuard(pred, y):
         return f(pred, y)
     shape = min(pred.shape, y.shape, key=len)
     return f(*(t.reshape(shape) for t in _join(batches)))
+
+
+def _takes(f: Function, *args: Any) -> bool:
+    try:
+        inspect.signature(f).bind(*args)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 class _NotRows(Exception):

@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from learnkit._utils.outputs import head_index, without_loss
 from learnkit._utils.shapes import differ_in_unit_axes
 from learnkit._utils.tree import map_tensors
-from learnkit.metrics.kept_batches import KeptBatches, Score, as_numbers
+from learnkit.metrics.heads import Head, OnHead, PerHead
+from learnkit.metrics.kept_batches import KeptBatches, Score, as_columns, as_numbers
 from learnkit.metrics.tally import Metric, Tally, main_output
 
 RESERVED = ("epoch", "train_loss", "valid_loss", "time")
@@ -26,32 +28,37 @@ class Scorer:
 
     `metrics` is a metric, a sequence of them or a dict from names to them. `ignore_index`, `axis` and `sigmoid` are
     what is known of the data and the loss; they stand in for the options that a built-in class metric leaves unset.
+    With several targets, `heads` has that for each, and a built-in metric scores those whose kind it suits.
     """
 
     def __init__(
-        self, metrics: Any, ignore_index: int | None = None, *, axis: int | None = None, sigmoid: bool | None = None
+        self,
+        metrics: Any,
+        ignore_index: int | None = None,
+        *,
+        axis: int | None = None,
+        sigmoid: bool | None = None,
+        heads: Sequence[Head] = (),
     ) -> None:
         named = _named([(name, _resolved(metric)) for name, metric in _listed(metrics)])
         self.names = list(named)
-        self._parts: list[_Tallied | _TorchMetric | KeptBatches] = []
+        self._parts: list[_Tallied | _TorchMetric | KeptBatches | PerHead] = []
         functions = {}
-        known: dict[str, Any] = {"ignore_index": ignore_index, "axis": axis, "sigmoid": sigmoid}
         for name, metric in named.items():
-            if isinstance(metric, Metric):
-                unset = {option: value for option, value in known.items() if getattr(metric, option, 0) is None}
-                self._parts.append(_Tallied(name, dataclasses.replace(metric, **unset)))
-            elif all(hasattr(metric, method) for method in ("update", "compute", "reset", "metric_state")):
-                self._parts.append(_TorchMetric(name, metric))
+            if isinstance(metric, OnHead) or (heads and isinstance(metric, Metric)):
+                self._parts.append(_per_head(name, metric, heads))
+            elif part := _running(name, metric, {"ignore_index": ignore_index, "axis": axis, "sigmoid": sigmoid}):
+                self._parts.append(part)
             else:
                 functions[name] = metric
         if functions:
-            self._parts.append(KeptBatches(functions))
+            self._parts.append(KeptBatches(functions, spread=bool(heads)))
 
     @torch.no_grad()
     def update(self, pred: Any, y: Any) -> None:
         """Count one batch."""
         for part in self._parts:
-            part.update(pred, y)
+            part.update(without_loss(pred), y)
 
     @torch.no_grad()
     def result(self, gather: Callable[[Any], list[Any]] | None = None, vocab: Sequence[Any] = ()) -> dict[str, float]:
@@ -64,14 +71,29 @@ class Scorer:
         scores: dict[str, Score] = {}
         for part, states in zip(self._parts, zip(*ranks, strict=True), strict=True):
             scores |= part.scores([state for state in states if state is not None])
-        return {column: value for name in self.names for column, value in _columns(name, scores[name], vocab).items()}
+        return {column: value for name in self.names for column, value in as_columns(name, scores[name], vocab).items()}
 
 
-def _columns(name: str, score: Score, vocab: Sequence[Any]) -> dict[str, float]:
-    if not isinstance(score, dict):
-        return {name: score}
-    keys = vocab if list(score) == list(range(len(vocab))) else list(score)
-    return {f"{name}_{key}": value for key, value in zip(keys, score.values(), strict=True)}
+def _running(name: str, metric: Any, known: dict[str, Any]) -> "_Tallied | _TorchMetric | None":
+    """The part for a metric that keeps running sums; None for a plain function."""
+    if isinstance(metric, Metric):
+        unset = {option: value for option, value in known.items() if getattr(metric, option, 0) is None}
+        return _Tallied(name, dataclasses.replace(metric, **unset))
+    is_torchmetric = all(hasattr(metric, method) for method in ("update", "compute", "reset", "metric_state"))
+    return _TorchMetric(name, metric) if is_torchmetric else None
+
+
+def _per_head(name: str, metric: OnHead | Metric, heads: Sequence[Head]) -> PerHead:
+    if isinstance(metric, Metric):
+        chosen = [i for i, head in enumerate(heads) if head.kind in metric.kinds] or [0]
+        return PerHead(name, {i: _running(name, metric, heads[i].options) for i in chosen}, heads)
+    # Where nothing is known of the heads, they have only positions.
+    heads = heads or [Head(str(i)) for i in range(metric.head + 1 if isinstance(metric.head, int) else 0)]
+    if not heads:
+        return PerHead(name, {}, heads)
+    i = head_index(metric.head, [head.name for head in heads])
+    part = _running(name, metric.metric, heads[i].options) or KeptBatches({name: metric.metric})
+    return PerHead(name, {i: part}, heads)
 
 
 class _Tallied:
@@ -144,6 +166,8 @@ def _listed(metrics: Any) -> Iterator[tuple[str | None, Any]]:
 
 def _resolved(metric: Any) -> Any:
     """Classes become instances, and a partial of a built-in becomes that built-in with other options."""
+    if isinstance(metric, OnHead):
+        return OnHead(_resolved(metric.metric), metric.head)
     target, options = (metric.func, metric.keywords) if isinstance(metric, partial) else (metric, {})
     if isinstance(target, type):
         metric = metric()
@@ -169,6 +193,8 @@ def _named(metrics: list[tuple[str | None, Any]]) -> dict[str, Any]:
 
 
 def _name(metric: Any) -> str:
+    if isinstance(metric, OnHead):
+        return f"{_name(metric.metric)}_{metric.head}"
     name: str | None = getattr(metric, "__name__", None)
     if name is not None:
         return "metric" if name == "<lambda>" else name

@@ -33,6 +33,8 @@ def main_output(pred: Any) -> Tensor:
 def main_target(y: Any) -> Tensor:
     """The `labels` entry of a target, or else its first tensor."""
     found = tensors(y.get("labels", y) if isinstance(y, Mapping) else y)
+    if isinstance(y, tuple) and not y:
+        raise TypeError("These batches have no target to score against. A metric for them is a function f(pred).")
     if not found:
         raise TypeError(f"The targets, a {type(y).__name__}, hold no tensor to score against.")
     return found[0]
@@ -43,6 +45,7 @@ class Metric(ABC):
     """A metric whose value follows from sums over the items. Its fields are its options."""
 
     name: ClassVar[str]
+    kinds: ClassVar[tuple[str, ...]] = ()  # Among several heads, it scores those with these kinds of target.
 
     def __call__(self, pred: Any, y: Any, **options: Any) -> Tensor:
         metric = dataclasses.replace(self, **options)
@@ -54,8 +57,14 @@ class Metric(ABC):
 
     def tally(self, pred: Any, y: Any) -> Tally:
         """The sums for one batch."""
+        scores, targets = main_output(pred).detach(), main_target(y).detach()
+        if not scores.ndim and targets.numel() > 1:
+            raise ValueError(
+                f"{self.name} needs predictions, but the model returned only a loss. Have it return both, as "
+                '{"loss": loss, "logits": scores}.'
+            )
         # A model that ends in `squeeze()` returns a scalar for a batch of one.
-        scores, targets = (t.detach() if t.ndim else t.detach()[None] for t in (main_output(pred), main_target(y)))
+        scores, targets = (t if t.ndim else t[None] for t in (scores, targets))
         return self._tally(scores, targets.to(scores.device))
 
     def add(self, a: Tally, b: Tally) -> Tally:
@@ -81,6 +90,8 @@ class Metric(ABC):
 @dataclass(frozen=True, kw_only=True)
 class ClassMetric(Metric):
     """A metric of predicted classes. `thresh` and `sigmoid` apply to models with one output for two classes."""
+
+    kinds: ClassVar[tuple[str, ...]] = ("category", "mask")
 
     ignore_index: int | None = None
     axis: int | None = None

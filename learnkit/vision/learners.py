@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learnkit.data import Category, DataLoaders, Mask, MultiCategory, Normalize, Number, Picture, Target, split_batch
+from learnkit.data import Category, DataLoaders, Mask, MultiCategory, Normalize, Number, Picture, Target
 from learnkit.learner import Learner
 from learnkit.metrics import accuracy, accuracy_multi, rmse
 from learnkit.vision.encoders import Weights
@@ -76,9 +76,11 @@ def encoder_groups(model: nn.Module) -> list[list[nn.Parameter]]:
 def _sample(dls: DataLoaders, options: dict[str, Any]) -> tuple[Tensor, Tensor, Target]:
     if not isinstance(dls, DataLoaders):
         raise TypeError(f"The first argument is a DataLoaders, not a {type(dls).__name__}.")
-    inputs, y = split_batch(dls.train.first(1))
+    inputs, y = dls.train.split(dls.train.first(1))
     if not (isinstance(inputs, tuple) and len(inputs) == 1 and getattr(inputs[0], "ndim", 0) == 4):
         raise ValueError("A vision model needs batches (x, y), with x of shape (items, channels, height, width).")
+    if not isinstance(y, Tensor):
+        raise ValueError("A ready-made vision model has one head, for one target. Give Learner a model of your own.")
     return inputs[0], y, dls.target_for(options.get("loss_func"))
 
 

@@ -156,6 +156,7 @@ class SegmentationDataLoaders(DataLoaders):
         """A loader over new images, or `with_labels`, over `(image file, mask file)` pairs."""
         if not with_labels or not isinstance(items, list):
             return super().test_dl(items, with_labels, bs)
+        assert isinstance(self.target, Mask)
         data = MaskedImages(_existing(items), self.preprocess, self.target)
         options = {"collate_fn": self.preprocess.collate, "num_workers": "auto", "labelled": True}
         return self.adopt(Loader.from_dataset(data, bs or self.train.bs or 8, **options))

@@ -1,0 +1,79 @@
+"""From a model's output to predictions: which parts of it count, and the activation of each."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, is_dataclass
+from typing import Any
+
+from torch import Tensor
+
+from learnkit._utils.outputs import entries, head_outputs, without_loss
+from learnkit.data import Category, Heads, HeadsLoss, Target
+from learnkit.engine.loss_call import takes_scores
+from learnkit.engine.own_loss import OwnLoss, losses_in
+from learnkit.metrics import main_output
+
+
+@dataclass
+class Activation:
+    target: Target
+    loss_func: Any
+    mention: Callable[[str], None]
+
+    def __call__(self, pred: Any) -> Any:
+        """What `get_preds` gives. A loss of the user's own gets the output whole, and so does the user."""
+        target, pred = self.target, without_loss(pred)
+        if isinstance(target, Heads) and not target.implied:
+            return target.activate(pred, self.loss_func)
+        target = Target() if isinstance(target, Heads) else target
+        return target.activate(self._scores(pred) if self._scores_only(pred) else pred, self.loss_func)
+
+    def by_head(self, pred: Any) -> tuple[Target, Any]:
+        """One activated tensor with its kind, or a tuple of them with their `Heads`."""
+        target, loss_func, pred = self.target, self.loss_func, without_loss(pred)
+        if isinstance(pred, list) and pred and isinstance(pred[0], Mapping):  # A detector's, with a dict an image.
+            return Target(), pred
+        if not isinstance(target, Heads):
+            outputs = [self._scores(pred)] if self._scores_only(pred) else self._heads(pred)
+            if len(outputs) == 1:
+                return target, target.activate(outputs[0], loss_func)
+            target = Heads([target])
+            if getattr(loss_func, "activates_first_head", False):
+                loss_func = HeadsLoss([loss_func])
+            pred = pred if callable(getattr(loss_func, "activation", None)) else tuple(outputs)
+        probs = target.activate(pred, loss_func)
+        if isinstance(probs, Tensor):
+            return Target() if target.implied else target[0], self(main_output(pred)) if target.implied else probs
+        probs = tuple(head_outputs(probs, target.names) if isinstance(probs, Mapping) else probs)
+        return target.for_outputs(len(probs)), probs
+
+    def _scores_only(self, pred: Any) -> bool:
+        """A model with no target that returns no loss is only being run, and all of its output is wanted."""
+        if isinstance(self.loss_func, OwnLoss) and type(self.target) is Target:
+            return bool(losses_in(pred)) or _is_hugging_face_style(pred)
+        return takes_scores(self.loss_func)
+
+    def _scores(self, pred: Any) -> Tensor:
+        if isinstance(pred, Tensor):
+            return pred
+        if (n := len(self._heads(pred))) > 1:
+            self.mention(
+                f"The model returns {n} outputs, and predictions are made of the first. For all of them, use "
+                "get_preds(act=lambda out: out), or give the data a target for each."
+            )
+        return main_output(pred)
+
+    def _heads(self, pred: Any) -> list[Tensor]:
+        """The scores, and any further outputs with a row for each item that are not there just to help train those."""
+        first, named = main_output(pred), entries(pred)
+        if pred is first or "logits" in named or _is_hugging_face_style(pred):
+            return [first]
+        outputs = head_outputs({key: t for key, t in named.items() if not str(key).startswith("aux")})
+        others = [t for t in outputs[1:] if len(t) == (len(first) if first.ndim else 1)]
+        if isinstance(self.target, Category):  # More scores for the same classes are an auxiliary head.
+            others = [t for t in others if t.ndim != first.ndim or t.shape[1:2] != first.shape[1:2]]
+        return [first, *others]
+
+
+def _is_hugging_face_style(pred: Any) -> bool:
+    """Those outputs hold caches and hidden states beside the scores."""
+    return isinstance(pred, Mapping) and is_dataclass(pred)

@@ -1,0 +1,33 @@
+"""Tell the metrics what the data and the loss say about how to read a model's output."""
+
+from typing import Any
+
+from learnkit.data import Heads, Target
+from learnkit.data.losses import ignored_by, loss_family
+from learnkit.engine.events import Run
+from learnkit.metrics import Scorer
+from learnkit.metrics.heads import Head
+
+
+def scorer_for(metrics: Any, run: Run) -> Scorer:
+    return Scorer(metrics, run.ignore_index, **_options(run.loss_func), heads=_heads(run))
+
+
+def _options(loss_func: Any) -> dict[str, Any]:
+    family = loss_family(loss_func)
+    return {
+        "axis": getattr(loss_func, "axis", 1) if family in ("softmax", "exp") else None,
+        "sigmoid": family == "sigmoid" if family in ("sigmoid", "probability") else None,
+    }
+
+
+def _heads(run: Run) -> list[Head]:
+    target = run.dls.inferred_target
+    if not isinstance(target, Heads) or target.implied:
+        return []
+    return list(map(_head, target.names_with(run.loss_func), target, target.losses_in(run.loss_func)))
+
+
+def _head(name: str, kind: Target, loss_func: Any) -> Head:
+    ignored = ignored_by(loss_func) if kind.ignore_index == -100 else kind.ignore_index
+    return Head(name, kind.kind, kind.vocab or (), {"ignore_index": ignored, **_options(loss_func)})
