@@ -46,6 +46,26 @@ def scenes(n=16):
     return x, masks, labels
 
 
+def language_model(kind):
+    import transformers as hf
+
+    bert = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    calm = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    if kind == "causal":
+        return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=20, **bert))
+    if kind == "masked":
+        return hf.BertForMaskedLM(hf.BertConfig(vocab_size=20, **bert, **calm))
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    return hf.T5ForConditionalGeneration(
+        hf.T5Config(vocab_size=20, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+    )
+
+
+def padded(rows):
+    labels = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
+    return {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long(), "labels": labels}
+
+
 def close(found, truth, precision="fp32"):
     tolerance = 1e-5 if precision == "fp32" else 5e-3
     torch.testing.assert_close(found, truth, atol=tolerance, rtol=tolerance, check_device=False)

@@ -32,19 +32,24 @@ class Activation:
         target, loss_func, pred = self.target, self.loss_func, without_loss(pred)
         if isinstance(pred, list) and pred and isinstance(pred[0], Mapping):  # A detector's, with a dict an image.
             return Target(), pred
+        activates_whole = callable(getattr(loss_func, "activation", None))
         if not isinstance(target, Heads):
-            outputs = [self._scores(pred)] if self._scores_only(pred) else self._heads(pred)
-            if len(outputs) == 1:
-                return target, target.activate(outputs[0], loss_func)
+            outputs = _heads(pred)
+            if self._scores_only(pred) or all(self._is_auxiliary(other, outputs[0]) for other in outputs[1:]):
+                return target, target.activate(self._scores(pred), loss_func)
             target = Heads([target])
             if getattr(loss_func, "activates_first_head", False):
-                loss_func = HeadsLoss([loss_func])
-            pred = pred if callable(getattr(loss_func, "activation", None)) else tuple(outputs)
+                loss_func, activates_whole = HeadsLoss([loss_func]), False
+            pred = pred if activates_whole else tuple(outputs)
         probs = target.activate(pred, loss_func)
         if isinstance(probs, Tensor):
-            return Target() if target.implied else target[0], self(main_output(pred)) if target.implied else probs
+            return (Target(), probs if activates_whole else main_output(pred)) if target.implied else (target[0], probs)
         probs = tuple(head_outputs(probs, target.names) if isinstance(probs, Mapping) else probs)
         return target.for_outputs(len(probs)), probs
+
+    def _is_auxiliary(self, other: Tensor, first: Tensor) -> bool:
+        """More scores for the same classes, as in deep supervision."""
+        return isinstance(self.target, Category) and other.ndim == first.ndim and other.shape[1:2] == first.shape[1:2]
 
     def _scores_only(self, pred: Any) -> bool:
         """A model with no target that returns no loss is only being run, and all of its output is wanted."""
@@ -53,25 +58,22 @@ class Activation:
         return takes_scores(self.loss_func)
 
     def _scores(self, pred: Any) -> Tensor:
-        if isinstance(pred, Tensor):
-            return pred
-        if (n := len(self._heads(pred))) > 1:
+        outputs = _heads(pred)
+        if len(outputs) > 1 and outputs[0].ndim:
             self.mention(
-                f"The model returns {n} outputs, and predictions are made of the first. For all of them, use "
-                "get_preds(act=lambda out: out), or give the data a target for each."
+                f"The model returns {len(outputs)} outputs, and predictions are made of the first. For all of them, "
+                "use get_preds(act=lambda out: out), or give the data a target for each."
             )
-        return main_output(pred)
+        return outputs[0]
 
-    def _heads(self, pred: Any) -> list[Tensor]:
-        """The scores, and any further outputs with a row for each item that are not there just to help train those."""
-        first, named = main_output(pred), entries(pred)
-        if pred is first or "logits" in named or _is_hugging_face_style(pred):
-            return [first]
-        outputs = head_outputs({key: t for key, t in named.items() if not str(key).startswith("aux")})
-        others = [t for t in outputs[1:] if len(t) == (len(first) if first.ndim else 1)]
-        if isinstance(self.target, Category):  # More scores for the same classes are an auxiliary head.
-            others = [t for t in others if t.ndim != first.ndim or t.shape[1:2] != first.shape[1:2]]
-        return [first, *others]
+
+def _heads(pred: Any) -> list[Tensor]:
+    """The scores, and any further outputs with a row for each item, unless their names say that they are no heads."""
+    first, named = main_output(pred), entries(pred)
+    if pred is first or "logits" in named or _is_hugging_face_style(pred):
+        return [first]
+    others = [t for key, t in named.items() if isinstance(t, Tensor) and not str(key).startswith(("aux", "loss"))]
+    return [first, *(t for t in others if t is not first and t.is_floating_point() and t.shape[:1] == first.shape[:1])]
 
 
 def _is_hugging_face_style(pred: Any) -> bool:

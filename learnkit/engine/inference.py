@@ -54,7 +54,10 @@ def get_preds(loop: Loop, dl: Loader, activate: Callable[[Any], Any]) -> tuple[A
         # A copy, since a model or a loader may use the same tensor again for the next batch.
         found = activate(run.pred), as_one(run.yb)
         pred, y = map_tensors(lambda t: t.detach().to("cpu", copy=True), found)
-        own.append((run.iter, count_items(run.xb, run.yb), pred, y))
+        n = count_items(run.xb, run.yb)
+        if n > 1 and isinstance(pred, Tensor) and not pred.ndim and loop.objective.call.own_loss:
+            raise ValueError('The model returns only its loss. To predict, return {"loss": loss, "logits": output}.')
+        own.append((run.iter, n, pred, y))
 
     each_batch(loop, dl, keep)
     batches = sorted((batch for rank in loop.run.world.gather(own) for batch in rank), key=lambda batch: batch[0])

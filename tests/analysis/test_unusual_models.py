@@ -33,7 +33,7 @@ def test_an_lstm_that_carries_its_state(precision):
     assert "prediction" in texts(learn.show_results(3))
     learn.model.state = tuple(t[:, :5] for t in state)
     for verb in learn.summary, learn.show_results:
-        with pytest.raises(RuntimeError, match="If `state` is state .* Reset it"):
+        with pytest.raises(RuntimeError, match=r"If `state` is state .* Reset it"):
             verb()
 
 

@@ -107,8 +107,8 @@ def test_without_n_inp_only_the_last_part_is_a_target():
         return F.cross_entropy(pred[0], ys[0]) + F.mse_loss(pred[1][:, 0], ys[1])
 
     nested = [(x, (y, z))]
-    learn = Learner(DataLoaders(nested, nested), TwoHeads(), both, cbs=note, metrics=[accuracy, both])
-    learn.fit(1)
+    learn = Learner(DataLoaders(nested, nested), TwoHeads(), both, metrics=[accuracy, both])
+    learn.fit(1, cbs=note)
     assert seen == [(2, 1), (1, 1), (1, 1)]
     raw = tuple(t.detach() for t in learn.model(x))
     close(learn.get_preds(), (raw, (y, z)))

@@ -24,7 +24,7 @@ from learnkit import (
     mae,
     on_head,
 )
-from learnkit.callbacks import CutMix, MixUp
+from learnkit.callbacks import Checkpoint, CutMix, MixUp
 from learnkit.engine.loss_call import loss_and_parts
 from tests.any_batch import (
     BOTH,
@@ -37,7 +37,7 @@ from tests.any_batch import (
     texts,
     two_targets,
 )
-from tests.helpers import at, switch
+from tests.helpers import assert_same_bits, at, exact_state, switch, throw
 
 X, Y, Z = two_targets()
 WORDS = [NAMES[i] for i in Y]
@@ -204,6 +204,24 @@ def test_the_class_names_of_every_head_are_checked():
         learner(["big", "small", "tiny"]).export()
 
 
+@BOTH
+def test_a_fit_with_two_heads_resumes_to_the_same_bits(precision):
+    def fit(path, *cbs, weights=(1, 2)):
+        torch.manual_seed(0)
+        loss_func = HeadsLoss([nn.CrossEntropyLoss(), F.l1_loss], weights)
+        learn = switch(
+            Learner(DataLoaders.from_arrays(X, (WORDS, Z), bs=8), TwoHeads(), loss_func, path=path), precision
+        )
+        learn.fit(3, 1e-2, cbs=[Checkpoint("run.pth"), MixUp(), *cbs])
+        return exact_state(learn)
+
+    with pytest.raises(ZeroDivisionError):
+        fit("broken", at(before_train=throw(ZeroDivisionError(), lambda run: run.epoch == 2)))
+    with pytest.raises(CheckpointError, match="loss"):
+        fit("broken", weights=(1, 3))
+    assert_same_bits(fit("broken"), fit("whole"))
+
+
 def test_onnx_has_an_output_for_each_head():
     import onnxruntime
 
@@ -276,7 +294,7 @@ def test_auxiliary_outputs_are_left_out(second, pack, loss_func, capsys):
     model = TwoHeads(3, second)
     expected, model.pack = model(X)[0][0].softmax(0).detach(), pack
     close(Learner(DataLoaders([(X, Y)]), model, loss_func).predict(X[0])[2], expected)
-    assert not capsys.readouterr().out
+    assert ("returns 2 outputs" in capsys.readouterr().out) == (pack is tuple)  # The others say so by their names.
 
 
 def mixed_step(learn, cb, precision):

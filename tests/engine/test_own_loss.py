@@ -10,7 +10,7 @@ from torch import nn
 from learnkit import DataLoaders, Interpretation, Learner, accuracy, load_learner
 from learnkit.callbacks import GradientAccumulation
 from learnkit.engine.loss_call import compute_loss, loss_and_parts
-from tests.any_batch import BOTH, assert_trains_as_by_hand, close
+from tests.any_batch import BOTH, assert_trains_as_by_hand, close, language_model, padded
 from tests.helpers import batches, blobs, switch
 
 X, Y = blobs(48)
@@ -87,6 +87,17 @@ def test_a_model_with_no_target_gives_the_loss(precision):
         close(each.get_preds(each.dls.test_dl(X))[0], plain(X)["made"].detach(), precision)
 
 
+def test_a_batchs_loss_is_not_passed_off_as_predictions():
+    class OnlyLoss(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).square().mean()
+
+    learn = Learner(DataLoaders.from_arrays(X), OnlyLoss(8, 2))
+    learn.fit(1)
+    with pytest.raises(ValueError, match="returns only its loss"):
+        learn.get_preds()
+
+
 @BOTH
 @pytest.mark.parametrize("total", [False, True])
 def test_a_loss_func_may_return_a_dict(total, precision):
@@ -138,6 +149,7 @@ def detection_batch(counts):
     return images, [{"boxes": each, "labels": torch.ones(len(each), dtype=torch.int64)} for each in boxes]
 
 
+@pytest.mark.filterwarnings("ignore:.*lacks the preprocessing")
 @BOTH
 def test_a_torchvision_detector_trains_validates_and_predicts(precision):
     data = [detection_batch([3, 1]), detection_batch([1, 2, 2])]
@@ -156,26 +168,6 @@ def test_a_torchvision_detector_trains_validates_and_predicts(precision):
     assert learn.summary().layers and learn.export().exists()
     with pytest.raises(ValueError, match="Use get_preds"):
         learn.show_results()
-
-
-def language_model(kind):
-    import transformers as hf
-
-    bert = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    calm = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    if kind == "causal":
-        return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=20, **bert))
-    if kind == "masked":
-        return hf.BertForMaskedLM(hf.BertConfig(vocab_size=20, **bert, **calm))
-    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
-    return hf.T5ForConditionalGeneration(
-        hf.T5Config(vocab_size=20, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
-    )
-
-
-def padded(rows):
-    labels = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
-    return {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long(), "labels": labels}
 
 
 @BOTH
