@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from learnkit._utils.outputs import head_targets
 from learnkit._utils.tree import count_rows, map_tensors, take_rows, tensors
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
@@ -70,7 +71,8 @@ def count_items(xb: tuple[Any, ...], yb: tuple[Any, ...] = ()) -> int:
 
 def _has_one_length(parts: Any, yb: tuple[Any, ...]) -> bool:
     """Several sequences can look like a list of images, but have the rows of their target."""
-    return bool(yb) and isinstance(yb[0], Tensor) and {t.shape[:1] for t in parts} == {yb[0].shape[:1]}
+    y = next(iter(head_targets(yb)), None)
+    return isinstance(y, Tensor) and {t.shape[:1] for t in parts} == {y.shape[:1]}
 
 
 def _is_opaque(part: Any) -> bool:

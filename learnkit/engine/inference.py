@@ -94,8 +94,8 @@ def _holds_items(batches: list[Any], sizes: list[int]) -> bool:
         return True
     entries = [(entry, n) for batch, n in zip(batches, sizes, strict=True) for entry in batch]
     outputs = all(isinstance(entry, Tensor) and entry.shape[:1] in ((n,), ()) for entry, n in entries)
-    strings = all(isinstance(entry, str) for entry, _ in entries)
-    return list(map(len, batches)) == sizes and not outputs and (isinstance(batches[0], list) or strings)
+    records = all(isinstance(entry, (str, Mapping)) for entry, _ in entries)
+    return list(map(len, batches)) == sizes and not outputs and (isinstance(batches[0], list) or records)
 
 
 def probabilities(loop: Loop, batch: Any, dl: Loader) -> tuple[Target, Any]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from learnkit._utils.shapes import BroadcastGuard, differ_in_unit_axes, reshape_targets
+from learnkit._utils.tree import count_rows
 from learnkit.data.batches import count_items
 from learnkit.data.losses import HeadsLoss, ignored_by, loss_family, option_of
 from learnkit.engine.own_loss import OwnLoss, total_and_parts
@@ -111,7 +112,7 @@ def counted_targets(loss_func: Any, xb: tuple[Any, ...], yb: tuple[Any, ...]) ->
     y, own = yb[0] if len(yb) == 1 else None, isinstance(loss_func, OwnLoss)
     ignores = own or loss_family(loss_func) in ("softmax", "exp") or hasattr(loss_func, "ignore_index")
     if not (ignores and isinstance(y, Tensor)) or y.is_floating_point():
-        return count_items(xb, yb)
+        return count_items(xb, yb) if yb else count_rows(xb)
     if own and loss_func.shifts:
         y = y[..., 1:]
     counted = y != ignored_by(loss_func)

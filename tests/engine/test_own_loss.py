@@ -153,6 +153,7 @@ def detection_batch(counts):
 @BOTH
 def test_a_torchvision_detector_trains_validates_and_predicts(precision):
     data = [detection_batch([3, 1]), detection_batch([1, 2, 2])]
+    as_tuples = [tuple(map(tuple, data[0]))] * 2  # As torchvision's own collate_fn makes them.
     metrics = {"images": lambda found, targets: len([each["boxes"] for each in found])}
     learn = Learner(DataLoaders(data, data), detector(), opt_func=torch.optim.SGD)
     plain = assert_trains_as_by_hand(learn, precision, data, lambda m, b: sum(m(*b).values()), lr=0.01)
@@ -162,6 +163,7 @@ def test_a_torchvision_detector_trains_validates_and_predicts(precision):
     assert not any(module.training for module in learn.model.modules())
     learn.metrics = metrics
     assert learn.validate(data[1:])["images"] == 3
+    assert list(map(len, learn.get_preds(as_tuples))) == [4, 4]
     found, targets = learn.get_preds()
     assert len(found) == len(targets) == len(Interpretation.from_learner(learn).losses) == 5
     close(found[0]["scores"][:3], plain.eval()(data[0][0])[0]["scores"][:3].detach(), precision)
