@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from learnkit._utils.torch_private import scale_each
-from learnkit._utils.tree import count_rows, tensors
+from learnkit._utils.tree import tensors
+from learnkit.data.batches import count_items
 from learnkit.data.losses import option_of
 from learnkit.engine.events import Callback, Run
 from learnkit.engine.loss_call import counted_targets
@@ -50,7 +51,7 @@ class GradientAccumulation(Callback):
     def before_batch(self, run: Run) -> None:
         if not run.training:
             return
-        rows, size = count_rows((run.yb, run.xb)), sum(y.numel() for y in tensors(run.yb[:1]))
+        rows, size = count_items(run.xb, run.yb), sum(y.numel() for y in tensors(run.yb[:1]))
         if run.world.size > 1:  # The processes step together and add up their gradients, whatever their batches are.
             rows, size = run.world.largest(torch.tensor([rows, size], device=run.device)).tolist()
         if not run.pending:

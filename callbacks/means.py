@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from learnkit._utils.tree import count_rows
+from learnkit.data.batches import count_items
 from learnkit.engine.events import Run
 
 READ_EVERY = 256  # Values. A read makes the host wait for the device.
@@ -19,7 +19,7 @@ class Means:
         self._unread: list[tuple[str, Tensor | float, int]] = []
 
     def add(self, run: Run) -> None:
-        rows = count_rows((run.yb, run.xb))
+        rows = count_items(run.xb, run.yb)
         self._unread += [(name, value, rows) for name, value in run.logged]
         if len(self._unread) >= READ_EVERY:
             self.sums()

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from learnkit._utils.tree import count_rows
 from learnkit.callbacks.means import Means
 from learnkit.callbacks.scores import Scores
+from learnkit.data.batches import count_items
 from learnkit.display import plots
 from learnkit.engine.events import Callback, Run
 from learnkit.engine.optim import rate_of
@@ -102,7 +102,7 @@ class Recorder(Callback):
             group, first = run.hypers or run.opt.param_groups[-1], (run.yb or run.xb)[0]
             self.lrs.append(rate if type(rate := group.get("lr")) is float else rate_of(group))
             self.moms.append(group["betas"][0] if "betas" in group else group.get("momentum", 0.0))
-            self._rows.append(first.shape[0] if type(first) is Tensor and first.ndim else count_rows(run.xb))
+            self._rows.append(first.shape[0] if type(first) is Tensor and first.ndim else count_items(run.xb, run.yb))
             self._unread.append(run.loss.detach())
             if len(self._unread) == 64:
                 self._pack()

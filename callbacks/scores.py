@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from learnkit.callbacks.means import Means
-from learnkit.data.losses import loss_family
 from learnkit.engine.events import Callback, Run
 from learnkit.engine.loss_call import counted_targets
+from learnkit.engine.scoring import scorer_for
 from learnkit.metrics import Scorer
 
 
@@ -23,10 +23,7 @@ class Scores(Callback):
         self.values: dict[str, float] = {}
 
     def before_validate(self, run: Run) -> None:
-        family = loss_family(run.loss_func)
-        axis = getattr(run.loss_func, "axis", 1) if family in ("softmax", "exp") else None
-        sigmoid = family == "sigmoid" if family in ("sigmoid", "probability") else None
-        self._scorer = Scorer(self.metrics, run.ignore_index, axis=axis, sigmoid=sigmoid)
+        self._scorer = scorer_for(self.metrics, run)
         self._total = self._count = 0.0
         self._losses: list[Tensor] = []
         self._counts: list[Tensor | int] = []

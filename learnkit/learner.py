@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from learnkit._utils.collectives import own_device
@@ -30,6 +30,7 @@ from learnkit.checkpoint import file_format, save_load, stand_in
 from learnkit.checkpoint.meaning import conflicts, meaning_of
 from learnkit.checkpoint.state_dicts import some
 from learnkit.data import DataLoaders, Loader, Normalize, Target
+from learnkit.data.heads import Kinds
 from learnkit.data.normalize import same_statistics
 from learnkit.data.setting import Transform
 from learnkit.data.targets import other_numbers
@@ -257,7 +258,9 @@ class Learner:
         guests = [cb for cb in given if not any(cb is other for other in own)]
         run = Run(model, self._dls, own + guests, device, path=self.path, world=World() if single else self.world)
         run.own_step = self.step if loss else None
-        if loss and (self.step is None or objective.known_loss is not None):
+        if run.own_step is not None and not objective.has_loss:
+            objective = objective.for_predictions()
+        elif loss:
             run.loss_func, run.ignore_index = objective.for_scoring(device)
         if fitting:
             run.fitting, run.second_stage, run.optimizer = True, self._second_stage, self.opt
@@ -494,12 +497,12 @@ class Learner:
         """Predictions and targets (or None), on the CPU and in item order. `act` replaces the loss's activation."""
         return inference.get_preds(self.new_loop(cbs, loss=False), self.loader(dl), act or self._objective.activation())
 
-    def tta(self, dl: Iterable[Any] | None = None, n: int = 4, **options: Any) -> tuple[Tensor, Any]:
+    def tta(self, dl: Iterable[Any] | None = None, n: int = 4, **options: Any) -> tuple[Any, Any]:
         """As `get_preds`, averaged over augmented copies of each item. The options are those of `analysis.tta`."""
         return tta(partial(self.new_loop, loss=False), self._objective, self.loader(dl), n, **options)
 
     @rng.sharing()
-    def predict(self, item: Any) -> tuple[Any, Any, Tensor]:
+    def predict(self, item: Any) -> tuple[Any, Any, Any]:
         """`(decoded, index, probs)` for one raw item."""
         return inference.predict(self.new_loop(loss=False, single=True), item)
 
@@ -592,7 +595,7 @@ def load_learner(
     preprocess: Callable[[Any], Any] | None = None,
     tfms: Transform | Iterable[Transform] | None = None,
     normalize: Normalize | None = None,
-    target: Target | None = None,
+    target: Kinds | None = None,
     loss_func: LossFunc | None = None,
     check: bool = True,
     **options: Any,

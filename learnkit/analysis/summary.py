@@ -25,10 +25,10 @@ from learnkit.precision import masters, pins_of, precision_of
 from learnkit.precision.audit.search import audit
 from learnkit.precision.audit.trace import Batch, Job, traceless
 from learnkit.precision.audit.weight_access import is_weight_copy
-from learnkit.precision.autocast import half_forward, widen
+from learnkit.precision.autocast import half_forward
 from learnkit.precision.record import INPUT, NAMES, Form
 from learnkit.precision.switch import in_form
-from learnkit.state.modules import device_of, in_mode, is_stock, own_attributes
+from learnkit.state.modules import device_of, in_mode
 
 COLUMNS = ("layer", "type", "output", "parameters", "trains", "weights", "computed in", "kept in fp32 because")
 _NUMBERS = ("parameters", "now", "fp32")
@@ -91,7 +91,7 @@ def summarize(loop: Loop, batch: Batch, opt: Optimizer | None) -> Summary:
             audit(job, batch)
         now = _Watch(job, batch)
         with in_form(model, Form.REFERENCE):
-            exact = now if precision == "fp32" else _Watch(job, batch, widen_state=True)
+            exact = now if precision == "fp32" else _Watch(job, batch)
     pins, counted = pins_of(model), set[Tensor]()
     layers = []
     for name, module in model.named_modules():
@@ -136,7 +136,7 @@ def _rows(batch: Batch) -> int:
 class _Watch(TorchFunctionMode):
     """One training pass: each module's output shape, the dtypes that its own ops gave, and what backward needs."""
 
-    def __init__(self, job: Job, batch: Batch, widen_state: bool = False) -> None:
+    def __init__(self, job: Job, batch: Batch) -> None:
         self.outputs: dict[str, str] = {}
         self.computed: dict[str, set[torch.dtype]] = defaultdict(set)
         self._stack: list[str] = []
@@ -152,8 +152,6 @@ class _Watch(TorchFunctionMode):
             stack.enter_context(traceless(job))
             stack.enter_context(torch.enable_grad())
             for name, module in model.named_modules():
-                if widen_state and not is_stock(module):  # What a half pass left for the next one is half.
-                    vars(module).update(widen(own_attributes(module)))
                 if not isinstance(module, torch.jit.ScriptModule):
                     stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                     stack.enter_context(module.register_forward_hook(partial(self._leave, name)))

@@ -24,12 +24,12 @@ from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.made_up_weights import made_up_weights
 from learnkit.checkpoint.rng_state import generators_of, rng_state_of, seed_all, set_rng_state
 from learnkit.data import Loader
-from learnkit.data.batches import inputs_and_targets
 from learnkit.data.digest import pattern
 from learnkit.data.losses import loss_family
 from learnkit.engine.events import Run
-from learnkit.engine.loss_call import compute_loss, own_loss
+from learnkit.engine.loss_call import compute_loss
 from learnkit.engine.model_call import ModelCall
+from learnkit.engine.own_loss import OwnLoss
 from learnkit.engine.rehearsal import Rehearsal
 from learnkit.precision.audit.trace import Job, trace
 from learnkit.precision.record import Form, lock_of
@@ -159,7 +159,7 @@ class _Probes:
         run, model, train = self.run, self.run.model, self.run.dls.train
         with self.seeded(*train.tfms):
             batch = cast_floats(train.first(ROWS), exact_dtype(model))
-        xb, yb = inputs_and_targets(map_tensors(_made_up_if_float, batch), train.labelled)
+        xb, yb = train.inputs_and_targets(map_tensors(_made_up_if_float, batch))
         held = [run.loss_func, *(value for cb in run.cbs for value in vars(cb).values())]
         others = [part for part in held if isinstance(part, nn.Module) and part is not model]
         tolerance = MODEL_TOLERANCE if run.device.type == "cpu" else GPU_TOLERANCE
@@ -170,7 +170,7 @@ class _Probes:
             self.add(MODEL, partial(self.forward, xb, yb, False), given, tolerance)
             # The batch statistics of so few rows magnify rounding.
             self.add(TRAINING, partial(self.forward, xb, yb, True), given, tolerance, local=True)
-            if self.pred is not None and run.loss_func is not own_loss:
+            if self.pred is not None and not isinstance(run.loss_func, OwnLoss):
                 self.add_loss(yb, others)
 
     def forward(self, xb: tuple[Any, ...], yb: tuple[Any, ...], training: bool) -> Values:
@@ -190,7 +190,7 @@ class _Probes:
                         after = partial(lambda place, _, args, out: note(place, out), f"the output of {layer}")
                         stack.enter_context(module.register_forward_pre_hook(before))
                         stack.enter_context(module.register_forward_hook(after))
-                pred = ModelCall(model, self.run.loss_func is own_loss)(model, xb, yb)
+                pred = ModelCall(model, isinstance(self.run.loss_func, OwnLoss))(model, xb, yb)
             values.update({f"its output{key}": value for key, value in _summaries(pred).items()})
             self.pred = map_tensors(lambda t: torch.zeros_like(t, device="meta" if _is_plain_float(t) else None), pred)
             return pred
@@ -203,7 +203,7 @@ class _Probes:
         """Its losses for the first batch of a fit."""
         run = copy.copy(self.run)
         run.dl, run.training, run.epoch, run.step, run.seen, run.iter = run.train_dl, True, 0, 0, 0, 0
-        rehearsal = Rehearsal(run, ModelCall(run.model, run.loss_func is own_loss))
+        rehearsal = Rehearsal(run, ModelCall(run.model, isinstance(run.loss_func, OwnLoss)))
         with in_mode(run.model, training=True), self.seeded():
             trace(replace(rehearsal.job(), loss=None), (xb, yb))
         return {f"loss {i + 1}": _summary(loss) for i, (_, loss) in enumerate(rehearsal.losses)}

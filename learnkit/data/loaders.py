@@ -30,7 +30,7 @@ from learnkit.data.new_items import batch_is_stacked_items, items_loader, unknow
 from learnkit.data.normalize import Normalize
 from learnkit.data.setting import Setting
 from learnkit.data.sources import EMPTY
-from learnkit.data.targets import Picture, Target, as_vocab, other_numbers
+from learnkit.data.targets import Picture, Target, as_vocab, brief, other_numbers
 from learnkit.data.workers import NumWorkers
 from learnkit.display.results import check_count, results_figure
 
@@ -256,6 +256,9 @@ class DataLoaders:
         for known, new in ((self.vocab, own.vocab), *((ours.vocab, theirs.vocab) for ours, theirs in heads)):
             if known and new and new != known[: len(new)] and loader.labelled:
                 raise ValueError(other_numbers(known, new))
+        for known, new in zip(self.input_columns(), _columns_of(own.preprocess), strict=False):
+            if known and new and any(a != b and (a in new or b in known) for a, b in zip(known, new, strict=False)):
+                raise ValueError(f"The model takes the columns {brief(known)}, but this data has {brief(new)}.")
         if own.train_tfms is not None or own.normalize is not None:
             # The model has learnt these statistics, whichever rows the loader took its own from.
             normalize = self.normalize if self.normalize or self.normalization_is_bound else own.normalize
@@ -360,14 +363,18 @@ class DataLoaders:
 
     def input_columns(self) -> list[list[str] | None]:
         """The column names of each input, where it came from a DataFrame."""
-        specs = self.preprocess.inputs if isinstance(self.preprocess, ArrayItem) else None
-        return [spec.columns for spec in specs] if isinstance(specs, Sequence) else []
+        return _columns_of(self.preprocess)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(train={self._train}, valid={self._valid})"
 
 
 _NO_DATA: Any = object()
+
+
+def _columns_of(preprocess: Any) -> list[list[str] | None]:
+    specs = preprocess.inputs if isinstance(preprocess, ArrayItem) else None
+    return [spec.columns for spec in specs] if isinstance(specs, Sequence) else []
 
 
 def _check_n_inp(n_inp: Any, most: float = math.inf) -> None:

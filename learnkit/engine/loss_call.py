@@ -15,7 +15,6 @@ from learnkit._utils.tree import count_rows
 from learnkit.data.batches import count_items
 from learnkit.data.losses import HeadsLoss, ignored_by, loss_family, option_of
 from learnkit.engine.own_loss import OwnLoss, total_and_parts
-from learnkit.engine.own_loss import own_loss as own_loss
 from learnkit.metrics import main_output
 
 

@@ -59,6 +59,12 @@ class Objective:
     def call(self) -> ModelCall:
         return ModelCall(self.model, isinstance(self.known_loss, OwnLoss))
 
+    @cached_property
+    def has_loss(self) -> bool:
+        """A step function needs none, and the model of data with no target is only presumed to return one."""
+        presumed = self.given_loss is None and self.call.own_loss
+        return returns_loss(self.model, self.sample(sys.maxsize)) if presumed else self.known_loss is not None
+
     def for_predictions(self) -> "Objective":
         """The same, but a model is not asked for its own loss, which it may give in place of its predictions."""
         if not self.call.own_loss:

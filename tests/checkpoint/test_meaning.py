@@ -190,3 +190,10 @@ def test_a_callback_that_is_left_behind_is_named(capsys):
     assert not capsys.readouterr().out
     load_learner(file, mlp())
     assert "predicted with the callback Sharpens" in capsys.readouterr().out
+
+
+def test_a_loader_with_its_columns_in_another_order_is_refused():
+    table = pd.DataFrame(torch.randn(40, 3).numpy(), columns=["a", "b", "c"])
+    ours, theirs = (DataLoaders.from_arrays(table[order], table["a"]) for order in (["a", "b", "c"], ["c", "b", "a"]))
+    with pytest.raises(ValueError, match="takes the columns"):
+        Learner(ours, nn.Linear(3, 1)).validate(theirs.valid)

@@ -393,3 +393,45 @@ def test_a_dropped_learner_is_freed_at_once():
         assert model() is None and not list(Path().iterdir())
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_step_on_data_with_no_target_gets_the_models_plain_output(precision):
+    def step(run):
+        run.update(F.mse_loss(run.forward(), *run.xb))
+
+    x, _ = blobs(200)
+    learn = switch(Learner(DataLoaders.from_arrays(x, bs=16), model := mlp(8, 8), step=step), precision)
+    learn.fit(2, 1e-2)
+    valid = x[learn.dls.splits[1]].to(learn.device)
+    assert learn.validate()["valid_loss"] == pytest.approx(F.mse_loss(model(valid), valid).item(), rel=1e-3)
+    assert learn.get_preds()[0].shape == valid.shape and learn.predict(x[0])[2].shape == (8,)
+    assert "Linear" in repr(learn.summary())
+
+
+def test_the_parts_of_a_loss_become_columns_that_a_tracker_can_monitor():
+    def loss(pred, y):
+        return {"fit": F.cross_entropy(pred, y), "size": 0.1 * pred.square().mean()}
+
+    (learn := learner(loss_func=loss)).fit(2, cbs=(stopper := EarlyStoppingCallback("valid_size", comp=float.__lt__)))
+    row = learn.recorder.history[-1]
+    assert row["train_loss"] == pytest.approx(row["fit"] + row["size"]) and stopper.best <= row["valid_size"]
+    assert row["valid_loss"] == pytest.approx(row["valid_fit"] + row["valid_size"])
+
+
+class Carrying(nn.Module):
+    """It overflows only once it has a state."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell, self.loud, self.out, self.state = nn.GRU(8, 8), Loud(), nn.Linear(8, 3), None
+
+    def forward(self, x):
+        had_state, (h, state) = self.state is not None, self.cell(x[None], self.state)
+        self.state = state.detach()
+        return self.out(self.loud(h[0]) if had_state else h[0])
+
+
+def test_the_audit_sees_a_model_that_carries_half_state():
+    (learn := Learner(DataLoaders(DATA), Carrying(), nn.CrossEntropyLoss()).to_fp16()).fit(1)
+    assert list(learn.pins) == ["loud"] and not learn.recorder.skipped

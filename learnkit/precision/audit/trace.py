@@ -19,12 +19,12 @@ from learnkit.precision.audit.regression import Output, as_columns
 from learnkit.precision.audit.replay import Choices, Replay
 from learnkit.precision.audit.thresholds import SAMPLE_SIZE
 from learnkit.precision.audit.weight_access import CopyOnWrite, widened_on_use
-from learnkit.precision.autocast import half_forward, half_scope
+from learnkit.precision.autocast import half_forward, half_scope, widen
 from learnkit.precision.gradients import GradientsAside
-from learnkit.precision.record import INPUT, Form, record, weights_of
+from learnkit.precision.record import INPUT, RECORD, Form, record, weights_of
 from learnkit.precision.switch import half_weights, stays_fp32
 from learnkit.state import rng
-from learnkit.state.modules import device_of, state_tensors
+from learnkit.state.modules import device_of, is_stock, own_attributes, state_tensors
 from learnkit.state.snapshot import dry_run
 
 Batch = tuple[tuple[Any, ...], tuple[Any, ...]]
@@ -87,6 +87,9 @@ def traceless(job: Job) -> Iterator[None]:
         if job.backward:
             stack.callback(GradientsAside(params).drop)
         for module in model.modules():
+            if root.form >= Form.REFERENCE and not is_stock(module):  # What a half pass left for the next is half.
+                carried = {key: value for key, value in own_attributes(module).items() if key != RECORD}
+                vars(module).update(map_tensors(lambda t: t if isinstance(t, nn.Parameter) else widen(t), carried))
             if isinstance(module, nn.SyncBatchNorm) and module.training:  # It then normalizes by this rank's rows.
                 module.training, module.running_mean, module.running_var = False, None, None
         stack.enter_context(half_scope(model, device_type, root.dtype, backward=True))
