@@ -10,11 +10,15 @@ from pathlib import Path
 
 import memory
 import overheads
+import thin
+import torch
 from memory import CPU
 from models import WORKLOADS, label
 from report import Targets, command_line, describe_machine, positive, ratio
-from trainers import Setup, installed
+from trainers import HALVES, Setup, installed
 from workers import Workers, race
+
+from learnkit.precision.cpu_kernels.overrides import has_cpu_arithmetic
 
 MODELS = ("resnet18", "unet", "alexnet", "wide_resnet", "resnet50", "transformer", "lstm")
 # What a batch has to add, at 32 bytes for a Python number in a list. A fit records five numbers, and holds the shuffled
@@ -34,6 +38,27 @@ def step(table, workers, args):
         timings = race(workers, [full, half], name, args.size, CPU, args.rounds)
         measure = f"{args.precision} step over fp32 step: {label(name, args.size)}"
         table.add(measure, timings[half].over(timings[full]), "at most", 1.6 if name == "lstm" else 1.2)
+
+
+def python(table, workers, args):
+    for name in args.models or ("thin_resnet50", "thin_bert", "mlp"):
+        for precision in HALVES:
+            over = partial(workers["own"].call, thin.over_autocast, precision, name, 8 * args.rounds)
+            measure = f"{precision} step over an autocast loop's, where only Python counts: {name}"
+            table.measure(measure, over, "at most", 1.2 if name == "mlp" else 1.05)
+    name = (args.models or ["thin_resnet50"])[0]
+    wait = partial(workers["own"].call, thin.after_the_read, "bf16", name, 8 * args.rounds)
+    table.measure(f"From a step's read to the next forward pass: {name}", wait, "at most", 0.97, " ms")
+
+
+def native(table, workers, args):
+    theirs, ours, full = (Setup(*kind, same=True) for kind in (("loop", "bf16"), ("learnkit", "bf16"), ("learnkit",)))
+    if not has_cpu_arithmetic(torch.bfloat16):
+        return table.add("bf16 step over an autocast loop's", "missing: bf16 arithmetic", "at most", 1)
+    for name in args.models or MODELS:
+        timings, size = race(workers, [theirs, ours, full], name, args.size, CPU, args.rounds), label(name, args.size)
+        table.add(f"bf16 step over an autocast loop's: {size}", timings[ours].over(timings[theirs]), "at most", 1)
+        table.add(f"bf16 step over fp32 step: {size}", timings[ours].over(timings[full]))
 
 
 def saved(table, workers, args):
@@ -140,7 +165,10 @@ def audit(table, workers, args):
         table.measure(f"An audit's peak memory over a step's: {label(name, args.size)}", rise, "at most", 1)
 
 
-PARTS = {part.__name__: part for part in (loop, step, saved, peak, reads, images, predict, imports, growth, audit)}
+PARTS = {
+    part.__name__: part
+    for part in (loop, step, python, native, saved, peak, reads, images, predict, imports, growth, audit)
+}
 
 
 def main():

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch
+from llama import Llama
 from torch import nn
 
 CLASSES, TOKENS = 10, 1000
@@ -57,9 +58,35 @@ def unet(size):
     return UNet("resnet34" if size == "gpu" else "resnet18", 3, CLASSES, (64, 64), pretrained=False)
 
 
+def thin_resnet50(size):
+    from torchvision.models.resnet import Bottleneck
+
+    def stage(depth):
+        shortcut = nn.Sequential(nn.Conv2d(4, 4, 1, bias=False), nn.BatchNorm2d(4))
+        return nn.Sequential(Bottleneck(4, 1, downsample=shortcut), *(Bottleneck(4, 1) for _ in range(depth - 1)))
+
+    stem = nn.Conv2d(3, 4, 3, 2, 1, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2)
+    return nn.Sequential(*stem, *map(stage, (3, 4, 6, 3)), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, CLASSES))
+
+
+class ThinBert(nn.Module):
+    def __init__(self, size):
+        from transformers import BertConfig, BertForSequenceClassification
+
+        super().__init__()
+        config = BertConfig(vocab_size=TOKENS, hidden_size=8, num_attention_heads=2, intermediate_size=8)
+        config.num_labels = CLASSES
+        self.bert = BertForSequenceClassification(config)
+
+    def forward(self, tokens):
+        return self.bert(tokens).logits
+
+
 class Workload(NamedTuple):
     build: Callable[[str], nn.Module]
     shapes: tuple[tuple[int, ...], ...]  # Of x, for each of SIZES.
+    tokens: bool = False
+    targets: Callable[..., tuple[int, ...]] = lambda rows, *rest: (rows,)  # The shape of y, from that of x.
 
 
 def images(*sizes):
@@ -76,11 +103,24 @@ WORKLOADS = {
     ),
     "resnet18": Workload(partial(from_torchvision, "resnet18"), images((4, 64), (8, 64), (16, 128), (128, 224))),
     "resnet50": Workload(partial(from_torchvision, "resnet50"), images((4, 64), (8, 64), (8, 128), (64, 224))),
-    "unet": Workload(unet, ((2, 3, 64, 64), (4, 3, 64, 64), (8, 3, 96, 128), (32, 3, 352, 480))),
+    "unet": Workload(
+        unet,
+        ((2, 3, 64, 64), (4, 3, 64, 64), (8, 3, 96, 128), (32, 3, 352, 480)),
+        targets=lambda rows, channels, *pixels: (rows, *pixels),
+    ),
     "transformer": Workload(
         lambda size: Transformer(*{"tiny": (64, 1), "gpu": (512, 6)}.get(size, (256, 2))),
         ((8, 16), (8, 64), (16, 128), (64, 512)),
+        tokens=True,
     ),
+    "lora_llama": Workload(
+        lambda size: Llama(*{"tiny": (64, 1, TOKENS), "gpu": (1024, 12, 32000)}.get(size, (256, 4, TOKENS))),
+        ((2, 16), (4, 64), (4, 128), (8, 512)),
+        tokens=True,
+        targets=lambda rows, length: (rows * length,),
+    ),
+    "thin_resnet50": Workload(thin_resnet50, images((2, 8)) * 4),
+    "thin_bert": Workload(ThinBert, ((2, 4),) * 4, tokens=True),
     "lstm": Workload(lambda size: LSTM(), ((4, 4, 128), (16, 32, 128), (32, 64, 128), (256, 128, 128))),
 }
 
@@ -98,7 +138,7 @@ def workload(name, size, device="cpu", n_batches=4):
     torch.manual_seed(0)
     model, dims, batches = WORKLOADS[name].build(size), shape(name, size), []
     for _ in range(n_batches):
-        x = torch.randint(TOKENS, dims) if name == "transformer" else torch.randn(dims)
-        y = torch.randint(CLASSES, (dims[0], *dims[2:]) if name == "unet" else dims[:1])
+        x = torch.randint(TOKENS, dims) if WORKLOADS[name].tokens else torch.randn(dims)
+        y = torch.randint(CLASSES, WORKLOADS[name].targets(*dims))
         batches.append((x.to(device), y.to(device)))
     return model, batches

@@ -37,17 +37,26 @@ def train(setup, model, batches, device):
 
 
 def loop(setup, model, batches, device):
-    opt, loss_func = setup.optimizer(model.to(device).parameters(), lr=LR), nn.CrossEntropyLoss()
     if setup.precision == "fp32":
-        return plain_steps(model, batches, opt)
+        return plain_steps(model, batches, setup.optimizer(model.to(device, torch.float32).parameters(), lr=LR))
+    autocast_steps(setup, model, device)(batches)
+
+
+def autocast_steps(setup, model, device):
+    """A function that trains `model` on the batches that it is given."""
+    opt, loss_func = setup.optimizer(model.to(device).parameters(), lr=LR), nn.CrossEntropyLoss()
     scaler = torch.amp.GradScaler(device.type, enabled=setup.precision == "fp16")
-    for x, y in batches:
-        with torch.autocast(device.type, HALVES[setup.precision]):
-            loss = loss_func(model(x), y)
-        scaler.scale(loss).backward()
-        scaler.step(opt)
-        scaler.update()
-        opt.zero_grad()
+
+    def steps(batches):
+        for x, y in batches:
+            with torch.autocast(device.type, HALVES[setup.precision]):
+                loss = loss_func(model(x), y)
+            scaler.scale(loss).backward()
+            scaler.step(opt)
+            scaler.update()
+            opt.zero_grad()
+
+    return steps
 
 
 def plain_steps(model, batches, opt):
@@ -63,8 +72,7 @@ def learner(setup, model, batches, device, **options):
 
     options = ({"opt_func": setup.optimizer} if setup.same else {}) | options
     learn = Learner(DataLoaders(batches), model, nn.CrossEntropyLoss(), lr=LR, device=device, **options)
-    if setup.precision != "fp32":
-        getattr(learn, f"to_{setup.precision}")()
+    getattr(learn, f"to_{setup.precision}")()
     return learn.compile() if setup.compiled else learn
 
 

@@ -215,8 +215,7 @@ def race(workers, setups, name, size, device, rounds, turn=0.25, patience=float(
         for setup in together:
             ask(setup)
     steps = max(round(turn / max(ask(running[0], 1), 1e-4)), 1) if running else 1
-    # Further warming up, where it is cheap. learnkit's first three steps also look for edits to the weights.
-    for setup in [setup for setup in running if steps >= 4 or setup.library == "learnkit"]:
+    for setup in list(running) if steps >= 4 else ():  # Further warming up, where it is cheap.
         ask(setup, max(steps // 4, 2))
     for _ in range(rounds):
         for setup in [setup for setup in running if steps * sum(timings[setup].turns) < patience]:

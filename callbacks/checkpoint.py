@@ -55,7 +55,7 @@ class Checkpoint(Callback):
         script went on to predict with, or that was its model's last, is always kept.
     """
 
-    in_lockstep = True
+    predictable = True
 
     def __init__(
         self, path: str | os.PathLike[str], every: int | None = 1000, resume: bool = True, keep: int | None = 4

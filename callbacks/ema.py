@@ -30,7 +30,7 @@ class EMA(Callback):
     warmup: use a lower decay early on, so that the average soon forgets the untrained weights.
     """
 
-    in_lockstep = in_run_signature = True
+    predictable = in_run_signature = True
 
     def __init__(self, decay: float = 0.999, warmup: bool = True) -> None:
         if not 0 <= decay < 1:

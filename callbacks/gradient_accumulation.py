@@ -28,7 +28,7 @@ class GradientAccumulation(Callback):
     Each batch has a say in proportion to the targets that its loss counted. An epoch's last step may have fewer.
     """
 
-    in_lockstep = training_only = in_run_signature = weighs_batches = True
+    predictable = training_only = in_run_signature = weighs_batches = True
 
     def __init__(self, n_acc: int = 32) -> None:
         if not n_acc >= 1:

@@ -13,7 +13,7 @@ from learnkit.engine.optimizers import refuse_closure
 class GradientClip(Callback):
     """Shrink the gradients so that their joint norm is at most `max_norm`."""
 
-    in_lockstep = in_run_signature = True
+    predictable = in_run_signature = True
 
     max_norm: float = 1.0
     norm_type: float = 2.0

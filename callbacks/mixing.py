@@ -17,7 +17,7 @@ from learnkit.engine.own_loss import OwnLoss
 class Mixing(Callback):
     """A batch has one ratio, so any loss will do. Its draws come from torch's global generator."""
 
-    in_lockstep = training_only = in_run_signature = True
+    predictable = training_only = in_run_signature = True
 
     def __init__(self, alpha: float, p: float) -> None:
         if not (0 < alpha < float("inf") and 0 <= p <= 1):

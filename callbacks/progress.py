@@ -24,7 +24,7 @@ class _Display:
 class ProgressCallback(Callback):
     """A pass that is over before the first redraw shows no bar at all."""
 
-    in_lockstep = training_only = True
+    predictable = training_only = True
 
     def __init__(self, losses: Callable[[], list[float]]) -> None:
         self._losses = losses

@@ -31,7 +31,7 @@ class Recorder(Callback):
     `loss_scales` has a value for every batch, and `skipped` lists the numbers of those that were skipped.
     """
 
-    in_lockstep = True
+    predictable = True
 
     def __init__(self, metrics: Any = ()) -> None:
         Scorer(metrics)  # Refuses what is not a metric now, rather than after the first epoch.

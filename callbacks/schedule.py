@@ -23,7 +23,7 @@ class ParamScheduler(Callback):
     A name is a key of the optimizer's groups, or "mom" (momentum, or Adam's first beta) or "wd".
     """
 
-    in_lockstep = training_only = in_run_signature = True
+    predictable = training_only = in_run_signature = True
 
     def __init__(self, schedules: Mapping[str, Schedule | Sequence[Schedule]]) -> None:
         self.schedules = {name: _as_one(name, schedule) for name, schedule in schedules.items()}

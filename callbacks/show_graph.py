@@ -17,7 +17,7 @@ REDRAW = 2.0  # Seconds. Drawing takes about a tenth of one.
 class ShowGraphCallback(Callback):
     """One plot of the training and validation losses, redrawn in place. Outside a notebook it does nothing."""
 
-    in_lockstep = True
+    predictable = True
 
     def __init__(self) -> None:
         self._losses: list[float] = []

@@ -23,7 +23,7 @@ class TensorBoardCallback(Callback):
     The step is the number of training batches that this callback has seen, over all its fits.
     """
 
-    in_lockstep = True
+    predictable = True
 
     def __init__(self, log_dir: str | Path | None = None) -> None:
         try:

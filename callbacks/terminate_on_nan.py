@@ -18,7 +18,7 @@ class TerminateOnNaNCallback(Callback):
     An overflow that a lower loss scale or a pin mends is no reason to stop.
     """
 
-    in_lockstep = training_only = in_run_signature = True
+    predictable = training_only = in_run_signature = True
 
     def before_train(self, run: Run) -> None:
         self._modules = all_modules(run.model)

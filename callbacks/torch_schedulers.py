@@ -25,7 +25,7 @@ SAMPLED_STEPS = 20_000  # A checkpoint compares this much of a schedule, which t
 class SteppedSchedulers(Callback):
     """Steps each after its optimizer, or `ReduceLROnPlateau` after each epoch, by the loss."""
 
-    in_lockstep = training_only = in_run_signature = True
+    predictable = training_only = in_run_signature = True
 
     def __init__(self, given: Scheduler | Mapping[str, Scheduler]) -> None:
         self._given = given
@@ -112,7 +112,7 @@ class KeepScheduledRates(Callback):
     It cannot tell sooner, since a callback may make a new scheduler in `before_fit`.
     """
 
-    in_lockstep = training_only = True
+    predictable = training_only = True
 
     def __init__(self, run: Run, rate_given: bool) -> None:
         self._schedulers, self._rate_given = schedulers_at_work(run), rate_given

@@ -134,7 +134,7 @@ def lr_find(
 class LRFinder(Callback):
     """One rate for each optimizer step, however many batches that takes. It overrules any schedule."""
 
-    in_lockstep = True
+    predictable = True
 
     def __init__(self, start_lr: float, end_lr: float, num_it: int, stop_div: bool) -> None:
         self.schedule, self.num_it, self.stop_div = SchedExp(start_lr, end_lr), num_it, stop_div

@@ -1,6 +1,7 @@
 """Every private torch API that learnkit uses. Each has a test that fails when torch changes it."""
 
 import copy
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from torch.utils.data import DataLoader
 Kernel = Callable[..., Any]
 """Called as `kernel(dispatch_keys, *args, **kwargs)`."""
 HookTable = dict[int, Callable[..., Any]]
+
+_optimizer_module = vars(sys.modules[torch.optim.Optimizer.__module__])
 
 
 def onednn_computes_in(dtype: torch.dtype) -> bool:
@@ -75,12 +78,15 @@ def current_saved_tensor_hooks() -> tuple[Callable[[torch.Tensor], Any], Callabl
     return torch._C._autograd._top_saved_tensors_default_hooks(False) or (torch.Tensor.detach, torch.Tensor.detach)
 
 
-def backward(loss: torch.Tensor) -> None:
-    """`loss.backward()` without the checks of its other arguments, which are 4% of a small model's step."""
-    if loss.dtype is not torch.float32 or torch.overrides.has_torch_function_unary(loss):
-        return loss.backward()  # type: ignore[no-untyped-call, no-any-return]
+def backward(
+    loss: torch.Tensor, scale: float = 1.0, retain_graph: bool = False, inputs: list[torch.Tensor] | None = None
+) -> None:
+    """Of `loss * scale`. The usual case skips torch's checks of the arguments, which are 4% of a small model's step."""
+    is_plain = loss.dtype is torch.float32 and not torch.overrides.has_torch_function_unary(loss)
+    if inputs is not None or not is_plain or loss.ndim:
+        return torch.autograd.backward(loss if scale == 1 else loss * scale, None, retain_graph, inputs=inputs)
     run = torch.autograd.graph._engine_run_backward
-    run((loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True)
+    run((loss,), (torch.full_like(loss, scale),), retain_graph, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:
@@ -295,6 +301,27 @@ def unsaved_buffers(module: torch.nn.Module) -> set[str]:
 def gradient_hook_tables(tensor: torch.Tensor) -> tuple[HookTable | None, HookTable | None]:
     """The live tables behind `register_hook` and `register_post_accumulate_grad_hook`, once those were called."""
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def with_gradient_hooks(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [t for t in tensors if t._backward_hooks or t._post_accumulate_grad_hooks]
+
+
+def step_hooks(opt: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    """The hooks that run before and after this optimizer's step, the global ones included."""
+    shared, own = _optimizer_module, vars(opt)
+    tables = shared["_global_optimizer_pre_hooks"], shared["_global_optimizer_post_hooks"]
+    tables += own["_optimizer_step_pre_hooks"], own["_optimizer_step_post_hooks"]  # type: ignore[assignment]
+    return [hook for table in tables for hook in table.values()]
+
+
+def step_unless(opt: torch.optim.Optimizer, alarm: torch.Tensor) -> None:
+    """A fused optimizer's step, which the device leaves out if `alarm` is 1. This is how `GradScaler` does it."""
+    try:
+        vars(opt)["found_inf"] = alarm
+        opt.step()
+    finally:
+        vars(opt).pop("found_inf", None)
 
 
 def is_reentrant_checkpoint(node: Any) -> bool:

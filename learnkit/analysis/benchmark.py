@@ -118,7 +118,7 @@ def benchmark(
 class _Stopwatch(Callback):
     """Times whole optimizer steps, and then watches the memory of further ones."""
 
-    in_lockstep = True
+    predictable = True
 
     def __init__(self, steps: int) -> None:
         self.steps, self.done = steps, 0

@@ -8,7 +8,7 @@ from learnkit._utils.cancel import Signal
 from learnkit._utils.collectives import Group, was_passed_on
 from learnkit.distributed import replicas
 from learnkit.engine.dispatch import Dispatcher
-from learnkit.engine.events import EVENTS, Run
+from learnkit.engine.events import EVENTS, IN_A_BATCH, Run, unpredictable_events
 from learnkit.precision.by_hand import params_of
 from learnkit.precision.gradients import changed_gradients, gradient_marks
 
@@ -22,7 +22,6 @@ SIGNALS = (
     cancel.CancelEpochException,
     cancel.CancelFitException,
 )
-IN_A_BATCH = frozenset(EVENTS[EVENTS.index("before_batch") : EVENTS.index("batch_done") + 1])
 
 
 class LockstepEvents:
@@ -37,13 +36,9 @@ class LockstepEvents:
         self.gradients_edited = False  # On some rank, by a callback's own backward pass.
 
     def add_batch_barriers(self) -> None:
-        """For the events of a training batch at which any rank has a callback that is not `in_lockstep`."""
-        own = {
-            event
-            for event in IN_A_BATCH - {"before_backward"}  # The strategy has a collective of its own there.
-            for cb, _ in self.dispatcher.hooks[event]
-            if not cb.in_lockstep or event in vars(cb)
-        }
+        """For the events of a training batch at which any rank has a callback that is not `predictable`."""
+        # The strategy has a collective of its own at `before_backward`.
+        own = unpredictable_events(self.dispatcher.hooks) - {"before_backward"}
         self.barriers.update(*self.group.gather(own))
 
     def fire(self, event: str) -> None:

@@ -154,8 +154,9 @@ class Callback:
 
     # What the loop must know of a callback. The first two are promises about the events, so a subclass that defines
     # an event of its own does not inherit them.
-    in_lockstep: ClassVar[bool] = False
-    """Within a training batch it cancels, or sets `run.stop`, on all ranks or on none. That saves them a barrier."""
+    predictable: ClassVar[bool] = False
+    """Within a training batch it makes no tensor of its own require gradients, and it cancels, or sets `run.stop`, on
+    all ranks or on none. That saves a search of the batch's graph, and a barrier."""
     training_only: ClassVar[bool] = False
     """It changes no batch and no prediction outside training, so an export does not lack it."""
     in_run_signature: ClassVar[bool] = False
@@ -269,12 +270,13 @@ class Callback:
             if inspect.isfunction(member):
                 _check_hook(cls.__name__, name, member)
         if vars(cls).keys() & EVENTS:
-            cls.in_lockstep = vars(cls).get("in_lockstep", False)
+            cls.predictable = vars(cls).get("predictable", False)
             cls.training_only = vars(cls).get("training_only", False)
 
 
 _METHODS = tuple(name for name, member in vars(Callback).items() if inspect.isfunction(member))
 EVENTS = _METHODS[: _METHODS.index("after_fit") + 1]
+IN_A_BATCH = frozenset(EVENTS[EVENTS.index("before_batch") : EVENTS.index("batch_done") + 1])
 INFERENCE_EVENTS = (
     *("around_run", "around_inference", "around_phase", "before_validate", "before_batch", "around_batch"),
     *("around_forward", "after_pred", "after_loss", "after_batch", "batch_done", "after_validate"),
@@ -306,6 +308,11 @@ def hook_table(cbs: list[Callback]) -> dict[str, list[Hook]]:
 
 def hooks(cbs: list[Callback], event: str) -> list[Hook]:
     return hook_table(cbs)[event]
+
+
+def unpredictable_events(table: dict[str, list[Hook]]) -> set[str]:
+    """The events of a batch at which a callback acts that is not `predictable`."""
+    return {event for event in IN_A_BATCH for cb, _ in table[event] if not cb.predictable or event in vars(cb)}
 
 
 def half_settings(cbs: Iterable[Callback]) -> HalfSettings | None:

@@ -22,7 +22,16 @@ from learnkit._utils.signals import at_safe_points, safe_point
 from learnkit.data import Loader
 from learnkit.data.losses import loss_family
 from learnkit.engine.eval_view import eval_view, has_eval_view
-from learnkit.engine.events import INFERENCE_EVENTS, Callback, ReadBatches, Run, half_settings, hook_table, hooks
+from learnkit.engine.events import (
+    INFERENCE_EVENTS,
+    Callback,
+    ReadBatches,
+    Run,
+    half_settings,
+    hook_table,
+    hooks,
+    unpredictable_events,
+)
 from learnkit.engine.feed import Feed, divide_into_epochs
 from learnkit.engine.model_call import splitter
 from learnkit.engine.objective import Objective
@@ -129,7 +138,8 @@ class Loop:
         if (settings := half_settings(run.cbs)) is not None:
             of_loss = list(run.loss_func.modules()) if isinstance(run.loss_func, nn.Module) else []
             gather = run.world.gather if run.world.size > 1 else None
-            policy = HalfPolicy(settings, run.model, self.modules + of_loss, gather)
+            predictable = run.fitting and run.own_step is None and not unpredictable_events(hook_table(run.cbs))
+            policy = HalfPolicy(settings, run.model, self.modules + of_loss, gather, predictable)
         self._step = run.stepper = Step(run, self.objective.call, self.net, policy, strategy)
         self._fire, self._within, self._dtype = strategy.events.fire, strategy.events.within, exact_dtype(run.model)
         self._read = read or strategy.batches

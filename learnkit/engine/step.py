@@ -237,7 +237,8 @@ class Step:
             self.strategy.backward(self._weighted_backward, wanted, retain_graph)
         finally:
             run.loss_weight = weight
-        self.stepping.failed |= not self.policy.check(run.loss, run.opt_name, explicit)
+        if explicit or not self.stepping.step_ahead():
+            self.stepping.failed |= not self.policy.check(run.loss, run.opt_name, explicit)
 
     def _weighted_backward(self, retain_graph: bool) -> None:
         loss, weight = self.run.loss, self.run.loss_weight

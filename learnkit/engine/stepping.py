@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 
 from learnkit._utils.cancel import CancelStepException
-from learnkit.engine.events import Run
+from learnkit._utils.torch_private import step_unless
+from learnkit.engine.events import Run, hook_table
 from learnkit.engine.optimizers import asks_for_closure, named_parts, needs_closure, parts_of
 from learnkit.engine.strategy import Strategy
-from learnkit.precision.by_hand import params_of
+from learnkit.precision.by_hand import has_step_hooks, params_of
 from learnkit.precision.gradients import changed_gradients, gradient_marks
 from learnkit.precision.policy import Policy
 from learnkit.state.checksum import checksum
@@ -30,6 +31,19 @@ class Stepping:
         self.pending: dict[str, None] = {}  # Those that have gradients which no step has used.
         self.failed = False  # A backward pass of this batch did not count, so no further step is taken.
         self.counted = False  # This batch has been counted in `run.step`.
+        self.is_ahead = False  # The device has taken this batch's step already.
+        self._goes_ahead = run.fitting and _can_go_ahead(run, self.parts[""])
+
+    def step_ahead(self) -> bool:
+        """Try to step right after the backward pass, before the host knows whether that counts."""
+        run = self.run
+        if self._goes_ahead and run.will_step and not run.pending and not any(map(has_step_hooks, self.parts[""])):
+            self.is_ahead = self.policy.step_ahead(run.loss, self._launch)
+        return self.is_ahead
+
+    def _launch(self, alarm: Tensor) -> None:
+        for part in self.parts[""]:
+            step_unless(part, alarm)
 
     def choose(self, name: str) -> None:
         """Callbacks see the optimizer that is being updated as `run.opt`."""
@@ -42,6 +56,7 @@ class Stepping:
     def step(self, recompute: Recompute) -> bool:
         """Of the chosen optimizer. Returns whether it was taken."""
         run, fire, stepped = self.run, self.fire, False
+        is_done, self.is_ahead = self.is_ahead, False
         self.strategy.average_gradients()
         try:
             fire("prepare_grads")
@@ -50,7 +65,8 @@ class Stepping:
                 self.policy.before_step(run.opt_name)
                 for part in self.parts[run.opt_name]:
                     run.hypers = part.param_groups[-1].copy()
-                    self._step_part(part, recompute)
+                    if not is_done:
+                        self._step_part(part, recompute)
                 run.step += not self.counted
                 self.counted = stepped = True
                 fire("after_step")
@@ -109,3 +125,16 @@ class Stepping:
             return self.run.loss
 
         return closure
+
+
+def _can_go_ahead(run: Run, parts: list[Optimizer]) -> bool:
+    """Nothing may come between the backward pass and the step, and the device must be able to leave the step out.
+
+    Fused SGD can too, but is left with uninitialized momentum if that is its first.
+    """
+    if run.own_step is not None or run.world.size > 1 or run.device.type not in ("cpu", "cuda"):
+        return False
+    table = hook_table(run.cbs)
+    if any(table[event] for event in ("around_batch", "after_backward", "prepare_grads", "before_step")):
+        return False
+    return all(type(part) in (Adam, AdamW) and all(group["fused"] for group in part.param_groups) for part in parts)

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from learnkit._utils.torch_private import hide_from_compiler
+from learnkit._utils.torch_private import hide_from_compiler, step_hooks
 from learnkit._utils.tree import HALVES
-from learnkit.precision.gradients import unscale
+from learnkit.precision.gradients import any_not_finite
 from learnkit.precision.record import OWNER, begin_training, checked_owners
 from learnkit.precision.scaler import NonFiniteError
 
@@ -26,6 +26,11 @@ def params_of(opt: Optimizer) -> list[Tensor]:
 def watch_optimizers() -> None:
     """From the first switch on. The hook leaves optimizers of other models alone."""
     register_optimizer_step_pre_hook(_before_step)
+
+
+def has_step_hooks(opt: Optimizer) -> bool:
+    """Other than the one of this module."""
+    return any(hook is not _before_step for hook in step_hooks(opt))
 
 
 def prepare(opt: Optimizer) -> None:
@@ -74,7 +79,7 @@ def _before_step(opt: Optimizer, *call: Any) -> None:
     _hold_masters(opt)
     grads = [p.grad for p in params_of(opt) if p.grad is not None]
     # torch's GradScaler sets `found_inf` on a fused optimizer, which then skips the step itself.
-    if grads and not hasattr(opt, "found_inf") and unscale(grads, 1.0, torch.zeros((), device=grads[0].device)):
+    if grads and not hasattr(opt, "found_inf") and any_not_finite(grads, grads[0].device):
         opt.zero_grad()
         raise NonFiniteError(
             "The half-precision gradients are not finite, so no step was taken. Train with learn.fit, or let "

@@ -3,15 +3,26 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from learnkit._utils.torch_private import HookTable, add_each, gradient_hook_tables, scale_and_check, version
+from learnkit._utils.torch_private import (
+    HookTable,
+    add_each,
+    backward,
+    gradient_hook_tables,
+    scale_and_check,
+    version,
+    with_gradient_hooks,
+)
 
 TINY = 1e-12  # Its square is still above zero in fp32.
+
+_kind = attrgetter("layout", "dtype", "device")
 
 Marks = dict[Tensor, tuple[Tensor, int]]
 
@@ -38,21 +49,29 @@ def changed_gradients(params: Iterable[Tensor], marks: Marks) -> list[Tensor]:
     return [p for p, (grad, count) in now if p not in marks or marks[p][0] is not grad or marks[p][1] != count]
 
 
-def unscale(grads: Iterable[Tensor], scale: float, found_inf: Tensor) -> Tensor:
-    """Divide the gradients by `scale`. Sets `found_inf` to 1 if any is not finite, and returns it."""
-    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+def unscale(grads: list[Tensor], inverse_scale: Tensor, found_inf: Tensor) -> Tensor:
+    """Multiply the gradients by `inverse_scale`. Sets `found_inf` to 1 if any is not finite, and returns it."""
+    if set(map(_kind, grads)) == {(torch.strided, torch.float32, found_inf.device)}:
+        scale_and_check(grads, inverse_scale, found_inf)
+        return found_inf
+    groups: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
     for grad in grads:
         if grad.is_sparse:
             grad.data = grad.coalesce()
             grad = grad.values()
         grad = torch.view_as_real(grad) if grad.is_complex() else grad
-        groups[grad.device, grad.dtype].append(grad.data)
-    for (device, _), group in groups.items():
+        groups[_kind(grad)].append(grad.data)
+    for (_, _, device), group in groups.items():
         found = found_inf.to(device)
-        scale_and_check(group, torch.full_like(found, 1 / scale), found)
+        scale_and_check(group, inverse_scale.to(device), found)
         if found is not found_inf:
             found_inf.copy_(found)
     return found_inf
+
+
+def any_not_finite(grads: Iterable[Tensor], device: torch.device) -> Tensor:
+    """1 or 0, on the device. Autograd sees no edit of the gradients."""
+    return unscale([grad.data for grad in grads], torch.ones((), device=device), torch.zeros((), device=device))
 
 
 class GradientsAside:
@@ -64,20 +83,26 @@ class GradientsAside:
 
     def __init__(self, leaves: Iterable[Tensor]) -> None:
         self.leaves = list(leaves)
-        self.earlier: dict[Tensor, Tensor] = {}
+        self.earlier = {p: p.grad for p in self.leaves if p.grad is not None}
         self._hooks: dict[Tensor, list[HookTable]] = {}
-        for p in self.leaves:
-            if p.grad is not None:
-                self.earlier[p], p.grad = p.grad, None
-            if any(tables := gradient_hook_tables(p)):
-                self._hooks[p] = [dict(table or {}) for table in tables]
-                for table in filter(None, tables):
-                    table.clear()
+        for p in self.earlier:
+            p.grad = None
+        for p in with_gradient_hooks(self.leaves):
+            self._hooks[p] = [dict(table or {}) for table in gradient_hook_tables(p)]
+            for table in filter(None, gradient_hook_tables(p)):
+                table.clear()
+
+    def is_empty(self) -> bool:
+        """If so, `keep` changes no gradient."""
+        return not (self.earlier or self._hooks)
 
     def new(self) -> list[Tensor]:
-        return [p.grad for p in self.leaves if p.grad is not None]
+        return [grad for p in self.leaves if (grad := p.grad) is not None]
 
     def keep(self) -> None:
+        if self.is_empty():
+            self.leaves = []
+            return
         hooked = [(p, p.grad, hooks[0], hooks[1]) for p, hooks in self._hooks.items() if p.grad is not None]
         for _, grad, before_sum, _ in hooked:
             for hook in before_sum.values():
@@ -114,20 +139,43 @@ class ScaledBackward:
 
     def __init__(self, params: Iterable[Tensor], device: torch.device) -> None:
         self.params, self.device = list(dict.fromkeys(params)), device
+        self.reaches_others = False  # A pass has reached more than `params`: a callback's own head, or an input.
         self._aside = GradientsAside(())
+        self._found_inf: Tensor | None = None
+        self._scale, self._inverse_scale = 1.0, torch.ones((), device=device)
 
-    def run(self, loss: Tensor, scale: float, retain_graph: bool = False, inputs: list[Tensor] | None = None) -> None:
-        # The loss may reach more than the model's weights: a callback's own head, or an input that is being optimized.
-        reached = (node.variable for node in graph_nodes(loss) if hasattr(node, "variable"))
-        self._aside, self._scale = GradientsAside(dict.fromkeys((*self.params, *reached))), scale
-        (loss * scale).backward(retain_graph=retain_graph or None, inputs=inputs)  # type: ignore[no-untyped-call]
+    def run(
+        self,
+        loss: Tensor,
+        scale: float,
+        retain_graph: bool = False,
+        inputs: list[Tensor] | None = None,
+        search: bool = True,
+    ) -> None:
+        """search: for other leaves in the graph, which takes a twentieth of a small model's step."""
+        leaves = self.params
+        if search or self.reaches_others:
+            reached = (node.variable for node in graph_nodes(loss) if hasattr(node, "variable"))
+            leaves = list(dict.fromkeys((*leaves, *reached)))
+            self.reaches_others |= len(leaves) > len(self.params)
+        self._aside, self._found_inf = GradientsAside(leaves), None
+        if scale != self._scale:
+            self._scale, self._inverse_scale = scale, torch.full_like(self._inverse_scale, 1 / scale)
+        backward(loss, scale, retain_graph, inputs)
+
+    @property
+    def is_final(self) -> bool:
+        """Whether the gradients after `found_inf` are already what `keep` will leave."""
+        return self._aside.is_empty()
 
     def found_inf(self) -> Tensor:
         """Unscale the new gradients. 1 if any gradient is not finite, those of a callback's own passes included."""
-        found = torch.zeros((), device=self.device)
-        if self._aside.leaves:
-            unscale(self._aside.earlier.values(), 1.0, unscale(self._aside.new(), self._scale, found))
-        return found
+        aside = self._aside
+        if self._found_inf is None or not aside.leaves:
+            earlier = aside.earlier.values()
+            found = any_not_finite(earlier, self.device) if earlier else torch.zeros((), device=self.device)
+            self._found_inf = unscale(aside.new(), self._inverse_scale, found)
+        return self._found_inf
 
     def peak(self) -> float:
         """The largest of the new gradients, after `found_inf`."""
@@ -145,4 +193,5 @@ class ScaledBackward:
         self.keep()
 
     def drop(self) -> None:
-        self._aside.drop()
+        if self._aside.leaves:
+            self._aside.drop()

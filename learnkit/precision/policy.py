@@ -1,6 +1,5 @@
 """What the loop does about precision. In fp32 that is nothing."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -8,28 +7,28 @@ from functools import partial
 from itertools import chain
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
-from torch.nn.utils import get_total_norm
 from torch.optim import LBFGS, Optimizer
 
 from learnkit._utils.cancel import RetryBatchException, SkipBatchException
 from learnkit._utils.torch_private import backward, own_buffers
 from learnkit._utils.tree import HALVES
 from learnkit.precision.audit import inference, input_range
-from learnkit.precision.audit.auditor import Auditor, Gather, can_be_rescued, is_due, needs_audit
+from learnkit.precision.audit.auditor import Auditor, Gather, can_be_rescued, input_limits, is_due, needs_audit
 from learnkit.precision.audit.search import Depth, Findings, announce, audit, merged
 from learnkit.precision.audit.trace import Batch, Job
 from learnkit.precision.autocast import half_forward, half_scope
 from learnkit.precision.by_hand import params_of
-from learnkit.precision.gradients import Marks, ScaledBackward, changed_gradients, gradient_marks, unscale
+from learnkit.precision.forward_state import ForwardState
+from learnkit.precision.gradients import Marks, ScaledBackward, any_not_finite, changed_gradients, gradient_marks
 from learnkit.precision.pins import pins_of, set_pins, subtree
+from learnkit.precision.readings import Readings
 from learnkit.precision.record import DTYPES, INPUT, Form, begin_training, checked_owners, record
 from learnkit.precision.scaler import START, NonFiniteError
 from learnkit.precision.settings import HalfSettings
 from learnkit.precision.skipped_batches import SkippedBatches
 from learnkit.precision.switch import in_form, precision_of, set_precision
-from learnkit.state.modules import device_of, is_stock, state_tensors
+from learnkit.state.modules import device_of, is_stock
 from learnkit.state.snapshot import Snapshot
 
 Passes = Callable[[], list[Tensor]]
@@ -56,9 +55,14 @@ class Policy:
         return forward(xb)
 
     def backward(self, loss: Tensor, optimizer: str, inputs: list[Tensor] | None, retain_graph: bool) -> None:
-        if inputs is None and not retain_graph:
-            return backward(loss)
-        torch.autograd.backward(loss, retain_graph=retain_graph, inputs=inputs)
+        backward(loss, 1.0, retain_graph, inputs)
+
+    def step_ahead(self, loss: Tensor, launch: Callable[[Tensor], None]) -> bool:
+        """Before `check`: have the device take the step if the pass plainly counts. If it did, there is no `check`.
+
+        The read from the device then comes after the optimizer has been launched, and not before.
+        """
+        return False
 
     def check(self, loss: Tensor, optimizer: str, explicit: bool) -> bool:
         """Whether the backward pass counts. If not, its gradients are dropped, or if it is `explicit` made finite."""
@@ -88,17 +92,25 @@ class HalfPolicy(Policy):
     """Masters in the modules, autocast, a scaled and checked backward pass, and the audit."""
 
     def __init__(
-        self, settings: HalfSettings, model: nn.Module, modules: list[nn.Module], gather: Gather | None
+        self,
+        settings: HalfSettings,
+        model: nn.Module,
+        modules: list[nn.Module],
+        gather: Gather | None,
+        predictable: bool,
     ) -> None:
-        """modules: all that a pass may change, so the loss's too."""
+        """modules: all that a pass may change, so the loss's too.
+
+        predictable: neither the step nor a callback will bring a leaf of its own into a batch's graph.
+        """
+        self.predictable, self._searches = predictable, True
         self.settings, self.model, self.modules, self.device = settings, model, modules, device_of(model)
         self.auditor = Auditor(model, gather)
         self.backward_pass = ScaledBackward((), self.device)
-        self._stateful: list[nn.Module] = []
+        self._state = ForwardState([])
         self._frozen_half: list[Tensor] = []
         self._audited_at = -1  # The training batch that last had a routine audit.
         self._input_range: list[Tensor] = []
-        self._never_finite: set[tuple[nn.Module, str]] = set()  # Buffers and attributes such as masks.
         self._check_prediction: Callable[[Any], None] | None = None
         self._attempt: _Attempt | None = None
 
@@ -121,7 +133,9 @@ class HalfPolicy(Policy):
             elif own_step:  # It may compute with the weights outside any `forward`, as it does in a fit.
                 stack.enter_context(in_form(model, Form.TRAINING))
             # Outside training, torch's own layers change no buffer.
-            self._stateful = [m for m in self.modules if not is_stock(m) or (fitting and own_buffers(m))]
+            self._state = ForwardState([m for m in self.modules if not is_stock(m) or (fitting and own_buffers(m))])
+            if fitting and settings.audit:
+                self._state.excuse(self._state.not_finite())
             yield
 
     @contextmanager
@@ -131,7 +145,6 @@ class HalfPolicy(Policy):
         for scaler in settings.scalers.values():
             scaler.lowered, scaler.correction = False, 1.0
         self.backward_pass = ScaledBackward(chain(model.parameters(), *map(params_of, opts)), self.device)
-        self._never_finite = self._not_finite(self.modules)
         if settings.audit and any(isinstance(opt, LBFGS) for opt in opts):
             reason = f"LBFGS compares losses and gradients more finely than {settings.precision} can"
             set_pins(model, dict.fromkeys([*subtree(model, ""), INPUT], reason) | pins)
@@ -160,7 +173,7 @@ class HalfPolicy(Policy):
             del self._job
 
     def _infer(self, passes: Passes, batch: Batch) -> None:
-        watch = inference.watched(self._job, batch, self._stateful) if self.settings.audit else nullcontext(None)
+        watch = inference.watched(self._job, batch, self._state.modules) if self.settings.audit else nullcontext(None)
         try:
             with watch as self._check_prediction:
                 if (losses := passes()) and self._check_prediction is not None:
@@ -170,8 +183,7 @@ class HalfPolicy(Policy):
 
     def _train(self, passes: Passes, jobs: Jobs, batch: Batch, seen: int) -> None:
         self._before_training(jobs, batch, seen)
-        before, marks = Snapshot().add_forward_state(self._stateful), gradient_marks(self.backward_pass.params)
-        attempt = self._attempt = _Attempt(jobs, batch, before, marks)
+        attempt = self._attempt = _Attempt(jobs, batch, self._state.note(), gradient_marks(self.backward_pass.params))
         try:
             self._rescuing(passes, attempt)
             if attempt.recover is not None:
@@ -205,7 +217,20 @@ class HalfPolicy(Policy):
         scaler = self.settings.scaler_of(optimizer)
         if optimizer and not scaler.calibrated and self.settings.audit:  # The audited batches did not update it.
             scaler.calibrate(START)
-        self.backward_pass.run(loss, scaler.scale, retain_graph, inputs)
+        self.backward_pass.run(loss, scaler.scale, retain_graph, inputs, self._searches)
+        self._searches = not self.predictable
+
+    def step_ahead(self, loss: Tensor, launch: Callable[[Tensor], None]) -> bool:
+        settings, attempt = self.settings, self._attempt
+        if attempt is None or settings.scaler.on_trial is not None or not self.backward_pass.is_final:
+            return False
+        alarm = self._readings(loss).alarm(input_limits(self._job, settings.covered, len(self._input_range) // 2))
+        launch(alarm)
+        if alarm.item():
+            return False
+        settings.accept(self.model)
+        self.backward_pass.keep()
+        return True
 
     def check(self, loss: Tensor, optimizer: str, explicit: bool) -> bool:
         attempt = self._attempt
@@ -232,6 +257,7 @@ class HalfPolicy(Policy):
         self.settings.scaler_of(optimizer).accept()
 
     def after_phase(self, training: bool, batches: int) -> None:
+        self._searches = True
         if not training:
             self.auditor.agree(Findings())  # Each rank has audited its own batches.
         elif self.settings.skipped.bad_in_a_row >= max(batches, 2):
@@ -247,13 +273,12 @@ class HalfPolicy(Policy):
         lacks_scale = any(scaler.doubted for scaler in scalers) or not any(scaler.calibrated for scaler in scalers)
         if self.settings.audit and not is_retry and (is_due(seen) or lacks_scale):
             found, self._audited_at = self.auditor.agree(_audit_each(jobs(), batch, "glance")), seen
-            self._cover([float(end) for end in self._input_range], found)
+            self._cover(input_range.as_ranges([float(end) for end in self._input_range]), found)
             for optimizer, scale in found.scales.items() if self.settings.finds_scale else ():
                 self.settings.scaler_of(optimizer).calibrate(scale)
 
-    def _cover(self, ends: list[float], found: Findings) -> None:
+    def _cover(self, ranges: input_range.Ranges, found: Findings) -> None:
         if not found.broken:
-            ranges = input_range.as_ranges(ends)
             self.settings.covered = input_range.extended(self.settings.covered, ranges, found.near_overflow)
 
     def _rescuing(self, passes: Passes, attempt: _Attempt) -> None:
@@ -267,27 +292,20 @@ class HalfPolicy(Policy):
                     raise RetryBatchException from None
             raise
 
-    def _state(self, modules: list[nn.Module]) -> dict[tuple[nn.Module, str], Tensor]:
-        found = {(m, key): t for m in modules if self.settings.audit for key, t in state_tensors(m).items()}
-        return {place: t.detach() for place, t in found.items() if place not in self._never_finite}
-
-    def _not_finite(self, modules: list[nn.Module]) -> set[tuple[nn.Module, str]]:
-        return {place for place, t in self._state(modules).items() if not t.isfinite().all()}
+    def _readings(self, loss: Tensor) -> Readings:
+        state = self._state.tensors() if self.settings.audit else []
+        return Readings(self.backward_pass.found_inf(), loss, state, self._input_range)
 
     def _fault(self, loss: Tensor, optimizer: str, attempt: _Attempt) -> Callable[[], NoReturn] | None:
         """One read from the device tells whether the backward pass counts. If not, this gives what is to follow."""
-        auditor, found_inf, scaler = self.auditor, self.backward_pass.found_inf(), self.settings.scaler_of(optimizer)
-        state = list(self._state(self._stateful).values())
-        largest_state = get_total_norm(state, math.inf).to(self.device) if state else found_inf
-        read = torch.stack([found_inf, loss.detach().to(self.device), largest_state, *self._input_range]).tolist()
-        ends, bad_state = read[3:], not math.isfinite(read[2])
-        is_new = self.settings.audit and needs_audit(self._job, input_range.as_ranges(ends), self.settings.covered)
-        overflow, bad_loss, doubtful = auditor.any_rank(read[0], not math.isfinite(read[1]), is_new or bad_state)
+        auditor, read, scaler = self.auditor, self._readings(loss).read(), self.settings.scaler_of(optimizer)
+        is_new = needs_audit(self._job, read.input_ranges, self.settings.covered)
+        overflow, bad_loss, doubtful = auditor.any_rank(read.overflow, read.bad_loss, is_new or read.bad_state)
         if overflow or bad_loss:
             looks = self.settings.audit and (bad_loss or doubtful or not scaler.probing)
-            depth: Depth = "whole" if bad_loss or bad_state else "halves"
+            depth: Depth = "whole" if bad_loss or read.bad_state else "halves"
             return partial(self._recover, attempt, optimizer, bad_loss, depth if looks else None)
-        if doubtful and not self._confirmed(attempt, ends, bad_state):
+        if doubtful and not self._confirmed(attempt, read.input_ranges, read.bad_state):
             return _retry
         if scaler.on_trial is not None and scaler.end_trial(auditor.largest(self.backward_pass.peak())):
             return _retry
@@ -296,21 +314,21 @@ class HalfPolicy(Policy):
 
     def _recover(self, attempt: _Attempt, optimizer: str, bad_loss: bool, depth: Depth | None) -> NoReturn:
         for p in self.backward_pass.params:  # A callback's pass before this batch may be what overflowed.
-            if p.grad is not None and unscale([p.grad], 1.0, torch.zeros((), device=self.device)):
+            if p.grad is not None and any_not_finite([p.grad], self.device):
                 p.grad = None
         found = Findings() if depth is None else _audit_each(attempt.jobs(), attempt.batch, depth)
         self.settings.recover(bad_loss, self.auditor.agree(found), optimizer)
 
-    def _confirmed(self, attempt: _Attempt, ends: list[float], bad_state: bool) -> bool:
+    def _confirmed(self, attempt: _Attempt, ranges: input_range.Ranges, bad_state: bool) -> bool:
         """Audit the forward pass of a batch with new sizes of input, or one that left a buffer infinite or NaN."""
-        not_finite = self._not_finite(self._stateful) if bad_state else set()
+        not_finite = self._state.not_finite() if bad_state else set()
         jobs = (job if job.by_hand else replace(job, backward=False) for job in attempt.jobs())
-        with Snapshot().add_forward_state(self._stateful):
+        with Snapshot().add_forward_state(self._state.modules):
             attempt.before.restore()
             found = self.auditor.agree(_audit_each(jobs, attempt.batch, "whole" if bad_state else "glance"))
         if not found.pinned:
-            self._never_finite |= not_finite
-            self._cover(ends, found)
+            self._state.excuse(not_finite)
+            self._cover(ranges, found)
         return not found.pinned
 
 

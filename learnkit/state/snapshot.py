@@ -2,11 +2,14 @@
 
 import dataclasses
 import math
+import operator
 import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -46,6 +49,7 @@ class Snapshot:
         self._generators: list[tuple[Any, Any]] = []
         self._storages: dict[Tensor, Tensor] = {}  # What each tensor's `.data` was.
         self._values: dict[Tensor, Tensor] = {}
+        self._copies: list[tuple[list[Tensor], list[Tensor]]] = []  # Targets and sources, each pair of one dtype.
 
     def __enter__(self) -> "Snapshot":
         return self
@@ -136,8 +140,30 @@ class Snapshot:
                 self._values[t] = torch.empty_like(data, device="cpu" if self._on_host else None)
                 groups[data.dtype].append(t)
         for group in groups.values():  # A GPU copies each group with one kernel.
-            copy_each([self._values[t] for t in group], [self._storages[t] for t in group])
+            self._copies.append(([self._values[t] for t in group], [self._storages[t] for t in group]))
+            copy_each(*self._copies[-1])
         return self
+
+    def holds_same_objects(self) -> bool:
+        """For a snapshot that is complete: whether nothing has changed since but the values in its tensors."""
+        views, sizes, objects, places = self._identity
+        return (
+            list(map(len, views)) == sizes
+            and all(map(operator.is_, chain.from_iterable(views), objects))
+            and _places(self._storages) == places
+        )
+
+    def copy_values(self) -> None:
+        """Bring a snapshot that `holds_same_objects` up to date."""
+        for targets, sources in self._copies:
+            copy_each(targets, sources)
+
+    @cached_property
+    def _identity(self) -> tuple[list[Any], list[int], list[Any], list[Any]]:
+        """A live view of each container, with the sizes and the objects that they had; and the tensors' places."""
+        views = [held.values() if isinstance(held, dict) else held for held, _ in self._containers]
+        were = [[item[1] for item in items] if isinstance(held, dict) else items for held, items in self._containers]
+        return views, list(map(len, were)), list(chain.from_iterable(were)), _places(self._storages.values())
 
     def restore(self) -> None:
         for container, content in self._containers:
@@ -157,6 +183,10 @@ class Snapshot:
         known = id(value) in self._seen
         self._seen[id(value)] = value
         return not known
+
+
+def _places(tensors: Collection[Tensor]) -> list[Any]:
+    return [*map(Tensor.data_ptr, tensors), *map(Tensor.size, tensors)]
 
 
 def _refill(container: Any, content: list[Any]) -> None:

@@ -1,5 +1,6 @@
 """When a batch is audited, and how several ranks agree on what they found."""
 
+import math
 from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from torch import nn
 from learnkit._utils.cancel import Signal
 from learnkit._utils.collectives import ProcessError
 from learnkit.precision.audit import thresholds
-from learnkit.precision.audit.input_range import Ranges, lies_within
+from learnkit.precision.audit.input_range import Ranges, lies_within, limits
 from learnkit.precision.audit.search import Findings, announce, largest_whole_number, merged
 from learnkit.precision.audit.trace import Job, is_out_of_memory
 from learnkit.precision.pins import pins_of, set_pins
@@ -23,12 +24,15 @@ def is_due(batches: int) -> bool:
     return batches in thresholds.EARLY_AUDITS or batches % thresholds.AUDIT_EVERY == 0
 
 
-def needs_audit(job: Job, ranges: Ranges, covered: Ranges) -> bool:
-    """Whether inputs in these ranges are unlike any that were audited, or too large to be rounded."""
+def input_limits(job: Job, covered: Ranges, count: int) -> Ranges:
+    """For `count` inputs, the ranges that were audited, without the sizes that are too large to be rounded."""
     root = record(job.model)
-    rounded = not job.by_hand and INPUT not in root.pins
-    too_large = rounded and any(high > largest_whole_number(root.dtype) for _, high in ranges)
-    return too_large or not lies_within(ranges, covered)
+    largest = math.inf if job.by_hand or INPUT in root.pins else largest_whole_number(root.dtype)
+    return [(least, min(most, largest)) for least, most in limits(covered, count)]
+
+
+def needs_audit(job: Job, ranges: Ranges, covered: Ranges) -> bool:
+    return not lies_within(ranges, input_limits(job, covered, len(ranges)))
 
 
 def can_be_rescued(error: Exception) -> bool:

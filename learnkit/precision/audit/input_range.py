@@ -18,7 +18,7 @@ def dense_floats(tree: Any) -> list[Tensor]:
 
 
 def _sizes(t: Tensor) -> Tensor:
-    values = t.detach().nan_to_num(0, 0, 0).abs_()
+    values = (t.detach() if t.requires_grad else t).nan_to_num(0, 0, 0).abs_()
     return values.amax(tuple(range(1, t.ndim))) if t.ndim > 1 else values
 
 
@@ -26,17 +26,20 @@ def measure(xb: Any, device: torch.device) -> list[Tensor]:
     """The ends of the inputs' `Ranges`, still on the device, for a read that takes other values too."""
     ends = []
     for sizes in (_sizes(t) for t in dense_floats(xb) if t.numel()):
-        ends += [sizes.where(sizes > 0, math.inf).amin().to(device), sizes.amax().to(device)]
-    return ends
+        ends += [torch.threshold(sizes, 0, math.inf).amin(), sizes.amax()]
+    return [end if end.device == device else end.to(device) for end in ends]
 
 
 def as_ranges(ends: list[float]) -> Ranges:
     return list(zip(ends[::2], ends[1::2], strict=True))
 
 
-def lies_within(found: Ranges, covered: Ranges) -> bool:
-    """Further inputs, as in a longer list of images, are held against the last range."""
-    limits = (covered[min(i, len(covered) - 1)] if covered else (math.inf, 0.0) for i in range(len(found)))
+def limits(covered: Ranges, count: int) -> Ranges:
+    """For `count` inputs. Further ones, as in a longer list of images, are held against the last range."""
+    return [covered[min(i, len(covered) - 1)] if covered else (math.inf, 0.0) for i in range(count)]
+
+
+def lies_within(found: Ranges, limits: Ranges) -> bool:
     return all(low >= least and high <= most for (low, high), (least, most) in zip(found, limits, strict=True))
 
 

@@ -1,0 +1,45 @@
+"""What forward passes write to a model: noted before each training batch, and searched for infinities after it."""
+
+from torch import Tensor, nn
+
+from learnkit.state.modules import state_tensors
+from learnkit.state.snapshot import Snapshot
+
+Place = tuple[nn.Module, str]
+
+
+class ForwardState:
+    """Most passes change values and replace no object. The modules are walked only after one that does."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self.modules = modules
+        self._never_finite: set[Place] = set()  # Such as masks.
+        self._snapshot: Snapshot | None = None
+        self._tensors: list[Tensor] = []
+
+    def note(self) -> Snapshot:
+        """It holds until the next call."""
+        if self._snapshot is not None and self._snapshot.holds_same_objects():
+            self._snapshot.copy_values()
+        else:
+            self._snapshot, self._tensors = Snapshot().add_forward_state(self.modules), list(self._places().values())
+        return self._snapshot
+
+    def tensors(self) -> list[Tensor]:
+        """The buffers and attributes that should be finite."""
+        if self._snapshot is not None and self._snapshot.holds_same_objects():
+            return self._tensors
+        return list(self._places().values())
+
+    def not_finite(self) -> set[Place]:
+        return {place for place, t in self._places().items() if not t.isfinite().all()}
+
+    def excuse(self, places: set[Place]) -> None:
+        """These are not finite in fp32 either."""
+        if places:
+            self._never_finite |= places
+            self._snapshot = None
+
+    def _places(self) -> dict[Place, Tensor]:
+        found = {(module, key): t for module in self.modules for key, t in state_tensors(module).items()}
+        return {place: t.detach() for place, t in found.items() if place not in self._never_finite}
