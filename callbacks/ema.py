@@ -74,6 +74,8 @@ class EMA(Callback):
     def after_step(self, run: Run) -> None:
         if run.trial:
             return
+        if any(p.requires_grad for p in self._frozen):
+            self._track(run)
         n = self.updates = self.updates + 1
         params, idle = self._params, set[str]()
         if run.opt_name:  # The layers of the other optimizers have not moved.
@@ -138,8 +140,10 @@ class EMA(Callback):
     def _track(self, run: Run) -> None:
         """Average what is being trained now. What has no average yet starts from its value."""
         install(run.model)  # A weight that arrived in half may have been unfrozen.
-        params = run.model.named_parameters()
-        self._params = {name: p for name, p in params if p.requires_grad and p.layout == torch.strided}
+        params = {name: p for name, p in run.model.named_parameters() if p.layout == torch.strided}
+        in_turns = self.average if run.own_step else ()  # A GAN's step may freeze each network while the other trains.
+        self._params = {name: p for name, p in params.items() if p.requires_grad or name in in_turns}
+        self._frozen = [p for name, p in params.items() if name not in self._params]
         saved = run.model.state_dict().keys()
         places = _buffer_places(run.model).items()
         self._buffers = {name: (table, key) for name, (table, key) in places if name in saved and key in _STATISTICS}

@@ -1,9 +1,11 @@
 """Schedulers from torch or transformers: those passed as `scheduler=`, and those that the user steps."""
 
 import copy
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
@@ -56,8 +58,6 @@ class SteppedSchedulers(Callback):
     def after_epoch(self, run: Run) -> None:
         for scheduler in self._schedulers:
             if isinstance(scheduler, ReduceLROnPlateau):
-                if scheduler.mode != "min":
-                    raise ValueError("scheduler= steps ReduceLROnPlateau by the loss. Give it mode='min'.")
                 scheduler.step(run.record.get("valid_loss", run.record["train_loss"]))
 
     def sample_schedules(self, run: Run) -> dict[str, list[Any]]:
@@ -95,15 +95,27 @@ class SteppedSchedulers(Callback):
         for opt, each in (
             [(parts[n], s) for n, s in given.items()] if isinstance(given, Mapping) else [(run.opt, given)]
         ):
-            makes = callable(each) and not isinstance(each, (type, LRScheduler))
-            made += [each(part, total_steps(run)) for part in parts_of(opt)] if makes else [each]  # type: ignore[operator]
+            made += [_call(each, part, run) for part in parts_of(opt)] if callable(each) else [each]
         for scheduler in made:
             if not _belongs_to(scheduler, run.opt):
                 raise TypeError(
                     f"scheduler= gave {scheduler!r}, which is no scheduler of learn.opt. Pass a function such as "
                     "lambda opt, steps: CosineAnnealingLR(opt, steps)."
                 )
+            if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != "min":
+                raise ValueError("scheduler= steps ReduceLROnPlateau by the loss. Give it mode='min'.")
         return made
+
+
+def _call(make: Callable[..., Any], opt: Optimizer, run: Run) -> Any:
+    """A function gets the number of steps by position, and a class or a partial by name, if it needs them."""
+    _, *rest = inspect.signature(make).parameters.values()
+    required = [p.name for p in rest if p.default is p.empty and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    if not isinstance(make, (partial, type)):
+        return make(opt, total_steps(run)) if rest else make(opt)
+    if not set(required) <= {"num_training_steps", "total_steps", "steps", "T_max"}:
+        raise TypeError(f"The scheduler lacks {required[0]}. Pass a function: lambda opt, steps: Scheduler(opt, ...).")
+    return make(opt, **dict.fromkeys(required, total_steps(run)))
 
 
 class KeepScheduledRates(Callback):

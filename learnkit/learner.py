@@ -47,6 +47,7 @@ from learnkit.engine.objective import LossFunc, Objective
 from learnkit.engine.optim import PerGroup
 from learnkit.engine.optimizers import Optimizers, as_optimizer, parts_of
 from learnkit.engine.outline import outline
+from learnkit.engine.own_step import check_step
 from learnkit.engine.world import World
 from learnkit.export.as_weights import export_as_state
 from learnkit.export.container import is_export
@@ -106,8 +107,8 @@ class Learner:
         _check_types(dls, model)
         self.opt_func, self.wd, self.splitter, self.path, self.train_bn = opt_func, wd, splitter, Path(path), train_bn
         self.lr = optim.own_rate(opt_func) if lr is None else lr
-        if step is not None and not callable(step):
-            raise TypeError(f"step must be a function of the run, not {step!r}. For a fit by steps, use fit(steps=).")
+        if step is not None:
+            check_step(step)
         self.step, self.keep_eval = step, keep_eval
         select(model, keep_eval, "keep_eval")  # Refuses a wrong name now.
         self.world = current_world()

@@ -1,6 +1,7 @@
 """Pair (N, 1) predictions with (N,) targets row by row, where torch would broadcast them to (N, N)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -49,10 +50,13 @@ class BroadcastGuard(TorchFunctionMode):
     Tensors that the function has reshaped, or that come from one side only, still broadcast, as ranking losses intend.
     """
 
-    def __init__(self, pred: Tensor, y: Tensor, pair_in: Callable[[Any], bool] | None = None) -> None:
+    def __init__(
+        self, pred: Tensor, y: Tensor, pair_in: Callable[[Any], bool] | None = None, others: Iterable[Tensor] = ()
+    ) -> None:
+        """others: further predictions and targets, of those two shapes."""
         self.shapes, self.pair_in = (pred.shape, y.shape), pair_in
         # For each tensor, the shape of the side that it was computed from.
-        self.origins = {pred: pred.shape, y: y.shape} if pair_in else {}
+        self.origins = {t: t.shape for t in (pred, y, *others)} if pair_in else {}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         sources = args[:1] if func is Tensor.__getitem__ else (args, kwargs)  # A mask only chooses rows.
@@ -75,6 +79,19 @@ class BroadcastGuard(TorchFunctionMode):
             return arguments
         like = next(t for t, origin in rows.items() if origin == self.shapes[0])
         return map_tensors(lambda t: t.reshape(like.shape) if t in rows else t, arguments)
+
+
+@contextmanager
+def rows_paired(pred: Any, yb: Any, pair_in: Callable[[Any], bool]) -> Iterator[None]:
+    """A `BroadcastGuard` for each shape of an output that differs from that of a target in unit axes alone."""
+    outputs, targets = tensors(pred), tensors(yb)
+    with ExitStack() as stack:
+        for p, y in {
+            (p.shape, y.shape): (p, y) for p in outputs for y in targets if differ_in_unit_axes(p, y)
+        }.values():
+            others = [t for t in outputs if t.shape == p.shape] + [t for t in targets if t.shape == y.shape]
+            stack.enter_context(BroadcastGuard(p, y, pair_in, others))
+        yield
 
 
 def _has_rows_of(t: Tensor, shape: Sequence[int]) -> bool:

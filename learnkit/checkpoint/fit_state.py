@@ -19,6 +19,7 @@ from learnkit.checkpoint.meaning import meaning_of
 from learnkit.checkpoint.rng_state import rng_state_of, set_rng_state
 from learnkit.checkpoint.run_signature import SCALARS, is_setting, modules_of
 from learnkit.checkpoint.save_load import apply_state, by_name, callback_states, load_callback_states, state_of
+from learnkit.checkpoint.step_variables import state_holder
 from learnkit.engine.events import Callback, Run, hooks
 from learnkit.precision.record import record
 from learnkit.state.modules import is_stock, own_attributes
@@ -142,7 +143,7 @@ def _state_outside_state_dict(run: Run, weights: State) -> State:
 
 def _stateful_attributes(run: Run) -> dict[str, Any]:
     """The loss, and the schedulers and other models of callbacks that do not say themselves what their state is."""
-    found: dict[str, Any] = {"the loss function": run.loss_func, "the step": run.own_step}
+    found: dict[str, Any] = {"the loss function": run.loss_func, "the step": state_holder(run.own_step)}
     for name, cb in by_name(run.cbs).items():
         if type(cb).state_dict is Callback.state_dict:
             found |= {f"{name}.{key}": value for key, value in vars(cb).items() if key[0] != "_"}

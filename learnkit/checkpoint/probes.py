@@ -43,6 +43,7 @@ STEP, ITEMS = "the step function", "the {} dataset"
 AUGMENTATION, TRANSFORMS = "the augmentation", "the transform of {} batches"
 
 ROWS = 4
+MOMENTS = ((0, 0), (1, 12), (120, 100_800))  # Epochs and steps, which most periods divide.
 DRAWS = 32  # Misses what happens half of the time never, and what happens a tenth of the time in 3% of scripts.
 # Of a tensor's root mean square. A GPU may round the inputs of fp32 convolutions to 11 bits.
 TOLERANCE, MODEL_TOLERANCE, GPU_TOLERANCE = 1e-4, 1e-3, 5e-2
@@ -200,13 +201,19 @@ class _Probes:
         return values
 
     def step(self, xb: tuple[Any, ...], yb: tuple[Any, ...]) -> Values:
-        """Its losses for the first batch of a fit."""
-        run = copy.copy(self.run)
-        run.dl, run.training, run.epoch, run.step, run.seen, run.iter = run.train_dl, True, 0, 0, 0, 0
-        rehearsal = Rehearsal(run, ModelCall(run.model, isinstance(run.loss_func, OwnLoss)))
-        with in_mode(run.model, training=True), self.seeded():
-            trace(replace(rehearsal.job(), loss=None), (xb, yb))
-        return {f"loss {i + 1}": _summary(loss) for i, (_, loss) in enumerate(rehearsal.losses)}
+        """Its losses at a few moments of a fit, since a term may be annealed."""
+        run, values = copy.copy(self.run), Values()
+        run.dl, run.training, run.iter = run.train_dl, True, 0
+        for run.epoch, run.step in MOMENTS:
+            run.seen = run.step
+            for training in (False, True):  # As in an audit.
+                rehearsal = Rehearsal(run, ModelCall(run.model, isinstance(run.loss_func, OwnLoss)), training)
+                with in_mode(run.model, training=True), self.seeded():
+                    trace(replace(rehearsal.job(), loss=None), (xb, yb))
+                if not rehearsal.gave_no_loss:
+                    break
+            values |= {f"loss {i + 1} at step {run.step}": _summary(t) for i, (_, t) in enumerate(rehearsal.losses)}
+        return values
 
     def add_loss(self, yb: tuple[Any, ...], others: list[nn.Module]) -> None:
         run, loss_func = self.run, self.run.loss_func

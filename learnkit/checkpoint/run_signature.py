@@ -27,6 +27,7 @@ from learnkit.checkpoint.optimizer_state import hypers_of
 from learnkit.checkpoint.probes import probes_of
 from learnkit.checkpoint.rng_state import rng_state_of, set_rng_state
 from learnkit.checkpoint.save_load import by_name
+from learnkit.checkpoint.step_variables import StepVariables, state_holder
 from learnkit.data import Loader
 from learnkit.data.digest import digest, digests_of
 from learnkit.engine.events import Callback, Run, hooks
@@ -155,6 +156,8 @@ def mutable_signature_of(run: Run) -> State:
             facts[f"the callback {name}"] = _options(cb)
     settings = {name: _settings(own_attributes(module)) for name, module in modules_of(run).items()}
     settings.setdefault("loss.", _arguments(loss))
+    if isinstance(variables := state_holder(run.own_step), StepVariables):
+        settings["the step"] = _settings(variables.state_dict())
     return {"facts": facts, "settings": settings | {name: _settings(vars(cb)) for name, cb in by_name(run.cbs).items()}}
 
 

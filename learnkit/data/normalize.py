@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from learnkit._utils.notices import say
 from learnkit._utils.tree import HALVES, map_tensors, tensors
 from learnkit.data.batches import to_half
 
@@ -21,6 +22,8 @@ class Normalize:
     `input` is the position or key of the input to change: by default the first floating-point one. `others` are
     the Normalize objects of further inputs.
     """
+
+    _mentioned = False
 
     def __init__(
         self,
@@ -112,13 +115,24 @@ class Normalize:
         if self.input is None:
             found = tensors(inputs)
             chosen = next((t for t in found if t.is_floating_point()), found[0] if found else None)
+            if f is self and len(found) > 1 and not (self.others or self._mentioned):
+                self._mention_twins(chosen, found)
             return map_tensors(lambda t: f(t) if t is chosen else t, inputs)
         keyed = not isinstance(inputs, (tuple, list))
         parts = dict(inputs if keyed else enumerate(inputs))
         if self.input not in parts:
             raise ValueError(f"Normalize is set for input {self.input!r}, but the batch's inputs are {list(parts)}.")
-        parts[self.input] = f(parts[self.input])
+        parts[self.input] = map_tensors(f, parts[self.input])
         return parts if keyed else tuple(parts.values())
+
+    def _mention_twins(self, chosen: Any, found: list[Tensor]) -> None:
+        """A second input of the same shape may be another view of the item, or a mask."""
+        self._mentioned = True
+        if any(t is not chosen and (t.shape, t.dtype) == (chosen.shape, chosen.dtype) for t in found):
+            say(
+                "Normalize changes only the first of two inputs of the same shape. Say which it is for: input=0, and "
+                "for a second one others=[Normalize(mean, std, input=1)]."
+            )
 
     def _stats_for(self, x: Tensor) -> tuple[Tensor, Tensor]:
         shape = self._shape_for(x.shape)

@@ -112,9 +112,9 @@ class Run:
         """Add the loss's true gradients, by way of the loss scale. In validation it returns False instead."""
         return self.stepper.backward(loss, name, retain_graph)
 
-    def log(self, **values: Tensor | float) -> None:
+    def log(self, values: Mapping[str, Tensor | float] | None = None, /, **named: Tensor | float) -> None:
         """Give each value's mean a column in the table of epochs: `name` in training, `valid_name` in validation."""
-        for name, value in values.items():
+        for name, value in {**(values or {}), **named}.items():
             if name in _OWN_COLUMNS:
                 raise ValueError(f"The table of epochs has its own {name!r}. Log this value under another name.")
             if not isinstance(value, Real) and math.prod(getattr(value, "shape", (0,))) != 1:

@@ -49,13 +49,14 @@ def _infer(loop: Loop, dl: Loader, f: Callable[[Run], None], read: ReadBatches |
 
 def get_preds(loop: Loop, dl: Loader, activate: Callable[[Any], Any]) -> tuple[Any, Any]:
     own: list[tuple[int, int, Any, Any]] = []
+    has_own_loss = loop.objective.call.own_loss  # `keep` must not refer to the loop, which will hold it.
 
     def keep(run: Run) -> None:
         # A copy, since a model or a loader may use the same tensor again for the next batch.
         found = activate(run.pred), as_one(run.yb)
         pred, y = map_tensors(lambda t: t.detach().to("cpu", copy=True), found)
         n = count_items(run.xb, run.yb)
-        if n > 1 and isinstance(pred, Tensor) and not pred.ndim and loop.objective.call.own_loss:
+        if n > 1 and isinstance(pred, Tensor) and not pred.ndim and has_own_loss:
             raise ValueError('The model returns only its loss. To predict, return {"loss": loss, "logits": output}.')
         own.append((run.iter, n, pred, y))
 

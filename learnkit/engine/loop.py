@@ -215,9 +215,8 @@ class Loop:
                 run.n_train = run.iter
             else:
                 self._batches(self._feed.until_validation())
-        if run.pending:  # The epoch ended before an accumulated step was full.
-            with suppress(CancelBatchException):
-                self._step.finish_accumulation()
+        with suppress(CancelBatchException):
+            self._step.finish_epoch()
         self._step.policy.after_phase(True, run.seen - seen)
         self._fire("after_train")
 

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learnkit._utils.shapes import BroadcastGuard, differ_in_unit_axes, reshape_targets
+from learnkit._utils.shapes import reshape_targets, rows_paired
 from learnkit._utils.tree import count_rows
 from learnkit.data.batches import count_items
 from learnkit.data.losses import HeadsLoss, ignored_by, loss_family, option_of
@@ -73,19 +72,18 @@ def _call_matched(loss_func: Callable[..., Any], pred: Any, yb: tuple[Any, ...])
         return loss_func.parts(pred, yb)
     if type(loss_func) is HeadsLoss:
         return loss_func.parts(pred, yb, compute_loss)
-    family = loss_family(loss_func)
+    if (family := loss_family(loss_func)) is None:
+        with rows_paired(pred, yb, pair_in=_is_elementwise):
+            return loss_func(pred, *yb)
     if len(yb) != 1 or not isinstance(y := yb[0], Tensor):
-        if family is not None and not yb:
+        if not yb:
             raise ValueError("The loss needs targets, but these batches have none. A batch is (x, y).")
-        if family is not None and len(yb) > 1:
+        if len(yb) > 1:
             raise ValueError(
                 f"torch's losses take one target, but these batches have {len(yb)}. Pass "
                 "loss_func=HeadsLoss([...]) with a loss for each, or a function f(pred, *targets)."
             )
         return loss_func(pred, *yb)
-    if family is None:
-        with BroadcastGuard(pred, y, pair_in=_is_elementwise) if differ_in_unit_axes(pred, y) else nullcontext():
-            return loss_func(pred, y)
     pred = main_output(pred)
     if family in ("softmax", "exp"):
         if y.is_floating_point() and y.shape != pred.shape:

@@ -90,28 +90,36 @@ def build(model: nn.Module, splitter: Splitter | None, opt_func: OptFuncs, old: 
         groups, state = split(model, splitter), {} if old is None else old.state
         if not isinstance(opt_func, Mapping):
             return _build_one(model, groups, opt_func, state)
-        modules, parts = {plain_name(name): module for name, module in model.named_modules()}, {}
+        named, parts = _named_parts(model), {}
         for name, make in opt_func.items():
-            if name not in modules:
-                children = ", ".join(repr(child) for child, _ in model.named_children())
+            if name not in named:
+                children = ", ".join(repr(child) for child in named if child and "." not in child)
                 raise ValueError(f"opt_func names {name!r}, which is no submodule of the model. It has {children}.")
-            own = set(modules[name].parameters())
-            parts[name] = _build_one(modules[name], [[p for p in group if p in own] for group in groups], make, state)
+            own = set(_parameters(named[name]))
+            parts[name] = _build_one(named[name], [[p for p in group if p in own] for group in groups], make, state)
         return Optimizers(parts)
 
 
+def _named_parts(model: nn.Module) -> dict[str, Any]:
+    """What `opt_func` can name: modules, and single parameters such as a temperature."""
+    return {plain_name(name): part for name, part in (*model.named_modules(), *model.named_parameters())}
+
+
 def _build_one(
-    model: nn.Module, groups: list[list[nn.Parameter]], opt_func: OptFunc, state: Mapping[Tensor, Any]
+    model: nn.Module | Tensor, groups: list[list[nn.Parameter]], opt_func: OptFunc, state: Mapping[Tensor, Any]
 ) -> Optimizer:
     parts = [{"params": params, "group": i, "n_groups": len(groups)} for i, params in enumerate(groups) if params]
     if not parts:
         raise ValueError(f"The {type(model).__name__} has no parameters to train.")
+    if isinstance(opt_func, Optimizer):
+        raise TypeError("opt_func takes torch.optim classes or partials. Optimizers that are made go in learn.opt.")
     opt = opt_func(parts, lr=own_rate(opt_func))
     if not isinstance(opt, Optimizer):
         raise TypeError(f"opt_func must be a torch.optim class or a partial of one, but it made {type(opt).__name__}.")
     opt.state.update({p: state[p] for params in groups for p in params if p in state})
+    modules = model.modules() if isinstance(model, nn.Module) else ()
     if isinstance(opt, (torch.optim.Adam, torch.optim.RMSprop)) and any(
-        getattr(m, "sparse", 0) is True for m in model.modules()
+        getattr(m, "sparse", 0) is True for m in modules
     ):
         opt.register_step_pre_hook(_densify)
     return opt
@@ -120,8 +128,8 @@ def _build_one(
 def lacks_layers(opt: Optimizer, model: nn.Module, opt_func: OptFuncs) -> bool:
     """Whether `build` would now put more into the optimizer."""
     names = opt_func if isinstance(opt_func, Mapping) else [""]
-    modules, held = {plain_name(name): module for name, module in model.named_modules()}, set(params_of(opt))
-    return any(name not in modules or not held.issuperset(modules[name].parameters()) for name in names)
+    named, held = _named_parts(model), set(params_of(opt))
+    return any(name not in named or not held.issuperset(_parameters(named[name])) for name in names)
 
 
 def _densify(opt: Optimizer, *call: Any) -> None:

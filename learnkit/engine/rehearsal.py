@@ -20,18 +20,27 @@ from learnkit.state.hooks import reachable
 MOST_BACKWARD_PASSES = 8  # Of one step. Each is audited by running the step up to it, and later ones tend to repeat.
 
 
-def audit_jobs(run: Run, call: ModelCall) -> Iterator[Job]:
-    """One for each backward pass of the step. Each must have been run before the next is asked for."""
+def audit_jobs(run: Run, call: ModelCall, routine: bool) -> Iterator[Job]:
+    """One for each backward pass of the step. Each must have been run before the next is asked for.
+
+    routine: nothing has gone wrong. A step of the user's own is then told that it is not training, so that it leaves
+    out what cannot be undone, such as drawing from another loader; unless it gives no loss that way.
+    """
     model, loss_func = run.model, run.loss_func
     if run.own_step is None:
         loss = None if loss_func is None else lambda pred, yb: compute_loss(loss_func, pred, yb)
         others = (loss_func,) if isinstance(loss_func, nn.Module) else ()
         yield Job(model, lambda xb, yb: call(model, xb, yb), loss, run.training, others)
         return
-    for stop in range(MOST_BACKWARD_PASSES) if run.training else [None]:
-        rehearsal = Rehearsal(run, call, stop)
-        yield rehearsal.job()
-        if not rehearsal.reached:
+    if not run.training:
+        yield Rehearsal(run, call, training=False).job()
+        return
+    for training in (False, True) if routine else (True,):
+        for stop in range(MOST_BACKWARD_PASSES):
+            yield (rehearsal := Rehearsal(run, call, training, stop)).job()
+            if not rehearsal.reached:
+                break
+        if not rehearsal.gave_no_loss:
             return
 
 
@@ -43,29 +52,37 @@ class _Reached(Signal):
 class Rehearsal:
     """Stands in for `Step`. As in validation, the step function's calls only hand over its losses.
 
+    training: what the function finds in `run.training`. The modules keep their modes.
     stop: the number of the loss at which to leave the function, and which is the job's. None takes their sum.
     """
 
     run: Run
     call: ModelCall
+    training: bool
     stop: int | None = None
     reached: bool = False
+    gave_no_loss: bool = False
     losses: list[tuple[str, Tensor]] = field(default_factory=list)
 
     def job(self) -> Job:
         step = self.run.own_step
-        code = (step, self.run.loss_func)
-        others = tuple(part for part in reachable(code) if isinstance(part, nn.Module) and part is not self.run.model)
+        groups = self.run.opt.param_groups if self.run.fitting else []  # A scheduler writes its rates there.
+        code = (step, self.run.loss_func, *groups)
+        others = tuple(
+            part for part in reachable(code[:2]) if isinstance(part, nn.Module) and part is not self.run.model
+        )
         backward = self.stop is not None
         return Job(self.run.model, self, self._loss, backward, others, True, code, self._optimizer)
 
     def __call__(self, xb: tuple[Any, ...], yb: tuple[Any, ...]) -> Any:
         self.copy = run = copy.copy(self.run)
         run.xb, run.yb, run.pred, run.logged, run.world, run.stepper, self.losses = xb, yb, None, [], World(), self, []
+        run.training = self.training
         assert run.own_step is not None
         try:
             with suppress(_Reached), torch.enable_grad():  # A loss may hold a gradient.
                 run.own_step(run)
+            self.gave_no_loss = not self.losses
             return run.pred
         finally:
             del self.copy

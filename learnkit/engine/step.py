@@ -18,10 +18,12 @@ from learnkit._utils.notices import add_context
 from learnkit.engine.events import Run
 from learnkit.engine.loss_call import loss_and_parts
 from learnkit.engine.model_call import ModelCall
+from learnkit.engine.own_step import Accumulated, Mistakes
 from learnkit.engine.rehearsal import audit_jobs
 from learnkit.engine.stepping import Stepping
 from learnkit.engine.strategy import Strategy
 from learnkit.precision.audit.trace import Job
+from learnkit.precision.by_hand import params_of
 from learnkit.precision.policy import Policy
 from learnkit.state import rng
 
@@ -48,7 +50,7 @@ class Step:
         self.events, self.fire = strategy.events, strategy.events.fire
         self.own = run.own_step is not None
         self.function = run.own_step or default_step
-        self.stepping = Stepping(run, policy, strategy)
+        self.stepping, self.mistakes = Stepping(run, policy, strategy), Mistakes(run)
         self.has_updated = self.validates_with_grad = False  # In this call of the Learner.
 
         self.scope: ExitStack | None = None  # Of `around_batch`, while it is open.
@@ -56,6 +58,7 @@ class Step:
         self.updates = 0  # Calls of `update` for this batch.
         self.losses: dict[str, list[Tensor]] = {}
         self.first_losses: dict[str, Tensor] = {}  # Of `backward` calls that no `update` has followed yet.
+        self.computed_loss: Tensor | None = None  # In validation, the latest from `compute_loss`.
         self.closure_skips: int | None = None  # In a closure, the updates that come before the closure's own.
 
     def run_batch(self) -> None:
@@ -71,8 +74,10 @@ class Step:
         if run.pending and run.will_step:  # Some optimizer has gradients from earlier batches only.
             self.stepping.step_pending(self._recompute)
 
-    def finish_accumulation(self) -> None:
-        """A step for the gradients that an epoch's last batches have left."""
+    def finish_epoch(self) -> None:
+        """With a step for the gradients that its last batches have left."""
+        if self.own and self.run.epoch == 0:
+            self.mistakes.check_first_epoch()
         self.stepping.failed = self.stepping.counted = False
         self.stepping.step_pending(self._recompute)
 
@@ -101,8 +106,8 @@ class Step:
         finally:
             self.scope = outer
 
-    def _jobs(self) -> Iterator[Job]:
-        return audit_jobs(self.run, self.call)
+    def _jobs(self, routine: bool) -> Iterator[Job]:
+        return audit_jobs(self.run, self.call, routine)
 
     def _call_function(self) -> list[Tensor]:
         """Returns the losses of a step of the user's own."""
@@ -118,12 +123,14 @@ class Step:
             self.in_function = False
 
     def _call_own_function(self) -> list[Tensor]:
-        run, self.losses, self.first_losses = self.run, {}, {}
+        run, self.losses, self.first_losses, self.computed_loss = self.run, {}, {}, None
         may_lack_grad = not (run.training or self.validates_with_grad)
         rng_state = rng.global_state(run.device) if may_lack_grad and not run.iter else None
+        self.accumulated, self.first_step, returned = Accumulated(run), run.step, False
         try:
             with torch.set_grad_enabled(not may_lack_grad):
                 self.function(run)
+            returned = True
         except RuntimeError as error:
             if not may_lack_grad or "does not require grad" not in str(error):
                 raise
@@ -131,6 +138,12 @@ class Step:
             if rng_state is not None:  # A resumed fit gets here in another epoch.
                 rng.set_global_state(rng_state, run.device)
             raise RetryBatchException from None
+        finally:
+            run.step = self.first_step + self.stepping.counted
+            self.accumulated.put_back(keep_new=returned and not self.stepping.failed)
+        if not (run.training or self.losses):  # The update may stand behind `if run.training`.
+            loss = next(iter(self.first_losses.values()), self.computed_loss)
+            self.mistakes.no_validation_loss() if loss is None else self.losses.update({"": [loss.detach()]})
         if run.training and not self.has_updated:
             raise ValueError(
                 "The step did not call run.update, so nothing would be trained. Hand it the loss: run.update(loss). "
@@ -162,6 +175,8 @@ class Step:
             raise
         if parts:
             run.log(**parts)
+        if self.own and not run.training:
+            self.computed_loss = loss
         return loss
 
     def update(self, loss: Tensor | None, name: str, retain_graph: bool) -> bool:
@@ -174,6 +189,9 @@ class Step:
             if self.closure_skips is not None:
                 return self._update_in_closure(loss, retain_graph)
             self.updates += 1
+            if self.own:  # The function sees one `run.step` for the whole batch, and callbacks see it move.
+                run.step = self.first_step + self.stepping.counted
+                self.mistakes.note_update()
             if loss is None:
                 run.loss = self._first_loss(name)
             else:
@@ -185,6 +203,8 @@ class Step:
             return run.training and not self.stepping.failed and self._apply()
         finally:
             self.in_function = True
+            if self.own and self.closure_skips is None:
+                run.step = self.first_step
             if name:
                 self.stepping.choose("")
 
@@ -218,6 +238,8 @@ class Step:
                 found = f"has shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"is a {type(loss).__name__}"
                 raise TypeError(f"A loss must be a tensor of one number, such as a mean, but this one {found}.")
             loss = loss.reshape(())
+            if self.run.training:
+                self.mistakes.check_loss(loss)
         self.run.loss, self.run.has_loss = loss, True
         self.fire("after_loss")
 
@@ -256,6 +278,10 @@ class Step:
         """The batch's gradients are in. Step, unless they are being accumulated."""
         run = self.run
         self.policy.commit()
+        if self.own and self.accumulated.held:
+            self.accumulated.add_to(params_of(run.opt))
+            if run.will_step:
+                self.strategy.average_gradients(anew=True)
         if self.scope is not None:
             self.scope.close()
         self.stepping.pending[run.opt_name], run.pending = None, True
@@ -301,6 +327,10 @@ class Step:
                 run.pred = self.policy.forward(lambda xb: self.call(self.net, xb, run.yb), run.xb)
         except NotImplementedError as error:
             add_context(error, "A model needs a forward to predict, even if its training step calls only its parts.")
+            raise
+        except TypeError as error:
+            if len(run.xb) > 1 and "positional argument" in str(error):
+                add_context(error, f"The batch has {len(run.xb)} inputs. If some are targets, give the data n_inp=.")
             raise
         except RuntimeError as error:
             if re.search(r"(dtype|Input type|scalar type).*(Long|Byte|Int|Char|Bool|long|char|\bint)", str(error)):

@@ -33,7 +33,8 @@ from learnkit.state.snapshot import Snapshot
 
 Passes = Callable[[], list[Tensor]]
 """Runs a batch's step function. One of the user's own gives its losses."""
-Jobs = Callable[[], Iterator[Job]]
+Jobs = Callable[[bool], Iterator[Job]]
+"""What an audit runs, given whether that is a routine one."""
 
 
 class Policy:
@@ -166,7 +167,7 @@ class HalfPolicy(Policy):
                 checked_owners.discard(root.owner)
 
     def attempt(self, passes: Passes, jobs: Jobs, batch: Batch, seen: int) -> None:
-        self._job = next(jobs())
+        self._job = next(jobs(True))
         try:
             self._train(passes, jobs, batch, seen) if self._job.backward else self._infer(passes, batch)
         finally:
@@ -272,7 +273,7 @@ class HalfPolicy(Policy):
         is_retry = any(scaler.lowered for scaler in scalers) or self._audited_at == seen
         lacks_scale = any(scaler.doubted for scaler in scalers) or not any(scaler.calibrated for scaler in scalers)
         if self.settings.audit and not is_retry and (is_due(seen) or lacks_scale):
-            found, self._audited_at = self.auditor.agree(_audit_each(jobs(), batch, "glance")), seen
+            found, self._audited_at = self.auditor.agree(_audit_each(jobs(True), batch, "glance")), seen
             self._cover(input_range.as_ranges([float(end) for end in self._input_range]), found)
             for optimizer, scale in found.scales.items() if self.settings.finds_scale else ():
                 self.settings.scaler_of(optimizer).calibrate(scale)
@@ -288,7 +289,7 @@ class HalfPolicy(Policy):
         except Exception as error:
             if self.settings.audit and can_be_rescued(error) and not attempt.committed:
                 self._roll_back(attempt)
-                if _audit_each(attempt.jobs(), attempt.batch, "whole").pinned:
+                if _audit_each(attempt.jobs(False), attempt.batch, "whole").pinned:
                     raise RetryBatchException from None
             raise
 
@@ -316,13 +317,13 @@ class HalfPolicy(Policy):
         for p in self.backward_pass.params:  # A callback's pass before this batch may be what overflowed.
             if p.grad is not None and any_not_finite([p.grad], self.device):
                 p.grad = None
-        found = Findings() if depth is None else _audit_each(attempt.jobs(), attempt.batch, depth)
+        found = Findings() if depth is None else _audit_each(attempt.jobs(False), attempt.batch, depth)
         self.settings.recover(bad_loss, self.auditor.agree(found), optimizer)
 
     def _confirmed(self, attempt: _Attempt, ranges: input_range.Ranges, bad_state: bool) -> bool:
         """Audit the forward pass of a batch with new sizes of input, or one that left a buffer infinite or NaN."""
         not_finite = self._state.not_finite() if bad_state else set()
-        jobs = (job if job.by_hand else replace(job, backward=False) for job in attempt.jobs())
+        jobs = (job if job.by_hand else replace(job, backward=False) for job in attempt.jobs(not bad_state))
         with Snapshot().add_forward_state(self._state.modules):
             attempt.before.restore()
             found = self.auditor.agree(_audit_each(jobs, attempt.batch, "whole" if bad_state else "glance"))

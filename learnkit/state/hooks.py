@@ -105,22 +105,25 @@ def _parts(value: Any, steps: int, names: set[str]) -> list[tuple[Any, int]]:
 def named_values(function: FunctionType) -> list[Any]:
     """The values of a function's defaults, its closure and the globals that it names."""
     values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    return [*values, *(value for _, value in _cells(function)), *_globals(function).values()]
+    return [*values, *(value for _, value in cells_of(function).values()), *globals_of(function).values()]
 
 
 def _bind_again_later(function: FunctionType, stack: ExitStack) -> None:
-    stack.callback(function.__globals__.update, _globals(function))
-    for cell, value in _cells(function):
+    stack.callback(function.__globals__.update, globals_of(function))
+    for cell, value in cells_of(function).values():
         stack.callback(setattr, cell, "cell_contents", value)
 
 
-def _cells(function: FunctionType) -> Iterator[tuple[CellType, Any]]:
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # It is not bound yet.
-            yield cell, cell.cell_contents
+def cells_of(function: FunctionType) -> dict[str, tuple[CellType, Any]]:
+    """The variables of its closure that are bound, each with its value."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):
+            found[name] = cell, cell.cell_contents
+    return found
 
 
-def _globals(function: FunctionType) -> dict[str, Any]:
+def globals_of(function: FunctionType) -> dict[str, Any]:
     return {name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__}
 
 

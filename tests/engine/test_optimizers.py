@@ -279,7 +279,9 @@ def test_an_edited_scheduler_is_refused():
 
 def test_mistakes_with_schedulers_are_named():
     learn = new()
-    for wrong in (sched.StepLR, sched.StepLR(new().opt, 1), lambda opt, steps: None):
+    with pytest.raises(TypeError, match="lacks step_size"):
+        learn.fit(1, scheduler=sched.StepLR)
+    for wrong in (sched.StepLR(new().opt, 1), lambda opt, steps: None):
         with pytest.raises(TypeError, match=r"no scheduler of learn\.opt"):
             learn.fit(1, scheduler=wrong)
     with pytest.raises(ValueError, match="Use plain fit"):
