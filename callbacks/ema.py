@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learnkit._utils.torch_private import lerp_each, own_buffers
+from learnkit._utils.torch_private import all_modules, lerp_each, own_buffers
 from learnkit._utils.tree import HALVES
 from learnkit.engine.events import Callback, Run
 from learnkit.precision import masters
+from learnkit.precision.device_rules import keep_flat
 from learnkit.precision.switch import install
 from learnkit.state.checksum import checksum
 from learnkit.state.snapshot import Snapshot
@@ -109,6 +110,8 @@ class EMA(Callback):
                 table, key = buffers[name]
                 snapshot.add_object(table, values=False)
                 table[key] = values[name]
+            for module in all_modules(model):
+                keep_flat(module)
             yield
         finally:
             self._swapped = False

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from learnkit._utils.tree import count_rows, map_tensors, tensors
+from learnkit.data.batches import to_device
 from learnkit.data.losses import loss_family
 from learnkit.engine.events import Callback, Run
 from learnkit.engine.loss_call import loss_and_parts
@@ -58,7 +59,7 @@ class Mixing(Callback):
             raise ValueError(f"{type(self).__name__} needs targets that are tensors with a row for each item.")
         alpha = torch.tensor(self.alpha, dtype=torch.float64, device="cpu")
         share = float(torch.distributions.Beta(alpha, alpha).sample())
-        self.mix(run, torch.randperm(rows, device="cpu").to(run.device, non_blocking=True), share)
+        self.mix(run, to_device((torch.randperm(rows, device="cpu"),), run.device)[0], share)
 
     def after_batch(self, run: Run) -> None:
         if run.training:

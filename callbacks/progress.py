@@ -129,6 +129,10 @@ class _Terminal(_Log):
         super().hide_bar()
 
 
+def _cells(tag: str, texts: list[str]) -> str:
+    return "<tr>" + "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts) + "</tr>"
+
+
 class _Notebook(_Log):
     """One output holds the table with the bar below it, so that a finished fit leaves only its table."""
 
@@ -140,17 +144,23 @@ class _Notebook(_Log):
         self.rows: list[dict[str, str]] = []
 
     def row(self, names: list[str], values: list[str]) -> None:
-        from fastprogress.core import text2html_table
-
         self.rows.append(dict(zip(names, values, strict=True)))
-        rows = [[row.get(name, "") for name in names] for row in self.rows]  # A later epoch may log more.
-        self.table = text2html_table([[html.escape(cell) for cell in row] for row in (names, *rows)])
+        rows = [_cells("td", [row.get(name, "") for name in names]) for row in self.rows]  # A later epoch may log more.
+        head, body = _cells("th", names), "".join(rows)
+        self.table = f'<table border="1" class="dataframe"><thead>{head}</thead><tbody>{body}</tbody></table>'
         self._draw()
 
     def new_bar(self, total: int | str) -> Any:
-        from fastprogress.fastprogress import NBProgressBar
+        """The markup is ours, since fastprogress gives text in 1.0 and objects in 1.1."""
+        from fastprogress.fastprogress import ProgressBar
 
-        return NBProgressBar((), total, display=False)
+        class Bar(ProgressBar):  # type: ignore[misc]
+            def on_update(self, done: int, text: str) -> None:
+                place = "" if self.total is None else f'value="{done}" max="{self.total}" '
+                style = "width: 300px; height: 20px; vertical-align: middle"
+                self.progress = f'<div><progress {place}style="{style}"></progress> {html.escape(text)}</div>'
+
+        return Bar((), total, display=False)
 
     def bar(self, label: str, done: int, total: int | None, comment: str, started: float) -> None:
         super().bar(label, done, total, " · ".join(filter(None, (label, comment))), started)

@@ -1,5 +1,10 @@
 """A fastai-style Learner for PyTorch whose `to_fp16()` simply works."""
 
+import os
+
+if not os.path.isdir(os.path.join(__path__[0], "callbacks")):  # In a clone on Windows, the link is a text file.
+    __path__.append(os.path.dirname(__path__[0]))
+
 from learnkit._utils.cancel import (
     CancelBackwardException,
     CancelBatchException,

@@ -34,15 +34,17 @@ from learnkit.data.heads import Kinds
 from learnkit.data.normalize import same_statistics
 from learnkit.data.setting import Transform
 from learnkit.data.targets import other_numbers
+from learnkit.display.text import listing, name_of
 from learnkit.distributed.batchnorm import synchronize
 from learnkit.distributed.data_parallel import strategy_for
 from learnkit.distributed.processes import current_world
 from learnkit.engine import inference, optim
+from learnkit.engine.compiling import compiled
 from learnkit.engine.dispatch import as_predicted
 from learnkit.engine.events import Callback, Callbacks, Run, StepFunction, as_callbacks, half_settings, hooks
 from learnkit.engine.feed import check_length
 from learnkit.engine.loop import Loop
-from learnkit.engine.model_call import ModelCall, compiled
+from learnkit.engine.model_call import ModelCall
 from learnkit.engine.objective import LossFunc, Objective
 from learnkit.engine.optim import PerGroup
 from learnkit.engine.optimizers import Optimizers, as_optimizer, parts_of
@@ -55,8 +57,10 @@ from learnkit.export.load import read_export
 from learnkit.export.onnx.writer import export_onnx
 from learnkit.export.save import export
 from learnkit.lr_find import Suggest, Sweep, lr_find, valley
+from learnkit.metrics import Scorer
 from learnkit.precision import Precision, by_hand, exact_weights, pins_of, precision_of, set_precision
-from learnkit.precision.pins import Selector, module_at, select
+from learnkit.precision.hardware import plan
+from learnkit.precision.pins import Selector, describe, module_at, select
 from learnkit.precision.record import DTYPES, lock_of
 from learnkit.precision.switch import sync, sync_if_changed
 from learnkit.state import rng
@@ -118,12 +122,35 @@ class Learner:
         self._built_with: tuple[Any, Any] | None = None  # None for an optimizer that the user made.
         self._second_stage = False
         self._mentioned_loss: nn.Module | None = None
+        self._mentioned_plan = ""
         plain = uncompiled(model).to(device or _default_device(model, dls, self.world))
         self._placement = _Placement(plain, loss_func)
         self._dls = dls.view(self._placement)
         self.model = model
         self.add_cbs(cbs)
         self._materialize()
+
+    def __repr__(self) -> str:
+        sizes = [(p.numel(), p.requires_grad) for p in self.model.parameters() if not nn.parameter.is_lazy(p)]
+        total, trained, loss = (
+            sum(n for n, _ in sizes),
+            sum(n for n, trains in sizes if trains),
+            self._placement.loss_func,
+        )
+        opts = parts_of(self._opt) if self._opt else getattr(self.opt_func, "values", lambda: [self.opt_func])()
+        rows = {
+            "model": f"{name_of(self.model)}, {total:,} parameters" + f" ({trained:,} trained)" * (trained < total),
+            "kept in fp32": ", ".join(describe(self.model, name) for name in list(self.pins)[:5])
+            + ", …" * (len(self.pins) > 5),
+            "training data": self._dls.has_data and self._dls.train.size(),
+            "validation data": self._dls.valid and self._dls.valid.size(),
+            "step": self.step and name_of(self.step),
+            "loss": loss is not None and name_of(loss),
+            "optimizer": ", ".join("AdamW" if opt is optim.default_optimizer else name_of(opt) for opt in opts),
+            "metrics": ", ".join(Scorer(self.metrics).names),
+            "callbacks": ", ".join(map(name_of, self.cbs)),
+        }
+        return listing(f"{type(self).__name__} in {self.precision} on {self.device}", rows)
 
     # The parts.
 
@@ -299,6 +326,13 @@ class Learner:
                 raise ValueError(f"{text[:-1]} with requires_grad_(False).")
             say(text)
 
+    def _mention_plan(self, run: Run) -> None:
+        settings = half_settings(run.cbs)
+        line = plan(run.device, "fp32" if settings is None else settings.precision, run.world.size)
+        if line != self._mentioned_plan and any(isinstance(cb, ProgressCallback) for cb in run.cbs):
+            self._mentioned_plan = line
+            say(line)
+
     def _mention_untrained(self, loss_func: Any, opt: Optimizer) -> None:
         """A loss's parameters may be meant to train, as in ArcFace, or not, as in a perceptual loss."""
         if isinstance(loss_func, nn.Module) and loss_func is not self._mentioned_loss:
@@ -364,6 +398,7 @@ class Learner:
         optim.set_hypers(run.opt, self.lr if lr is None else lr, self.wd if wd is None else wd)
         run.n_epochs, run.n_steps, run.valid_every = n_epoch or 0, steps, valid_every or 0
         stand_in.clear(self.model)
+        self._mention_plan(run)
         loop.fit()
 
     def fit_one_cycle(

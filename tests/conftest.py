@@ -1,5 +1,7 @@
 import os
 import random
+import re
+import sys
 import tarfile
 from pathlib import Path
 
@@ -11,9 +13,16 @@ import torch
 matplotlib.use("Agg")
 
 
+HAS_CUDA = torch.cuda.is_available()
+if HAS_CUDA:
+    torch.zeros(1, device="cuda")  # CUDA reads CUDA_VISIBLE_DEVICES as it starts.
+
+
 def pytest_collection_modifyitems(config, items):
     skips = {
-        "cuda": None if torch.cuda.is_available() else "no CUDA GPU",
+        "cuda": None if HAS_CUDA else "no CUDA GPU",
+        "pretrained": "-m cuda needs no network" if config.option.markexpr == "cuda" else None,
+        "real_gpu": "the GPU is simulated" if "stand_in_gpu" in sys.modules else None,
         "real_data": None if os.environ.get("LEARNKIT_DATA") else "LEARNKIT_DATA is not set",
         "browser": None if "browser" in config.option.markexpr else "runs only with -m browser",
     }
@@ -21,6 +30,28 @@ def pytest_collection_modifyitems(config, items):
         for marker, reason in skips.items():
             if reason and item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A machine with a GPU may lack the packages for notebooks and the like. `-m cuda` leaves their files out."""
+    report = yield
+    missing = report.failed and re.search(r"No module named '(?!learnkit|tests)\w+", str(report.longrepr))
+    if missing and collector.config.option.markexpr == "cuda":
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"{missing[0]}'")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Only a test that is marked `cuda` finds a GPU. The others, and the scripts that they start, run on the CPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("cuda"):
+            patch.setattr(torch.backends.mps, "is_available", lambda: False)
+            if HAS_CUDA:
+                patch.setattr(torch.cuda, "is_available", lambda: False)
+                patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        return (yield)
 
 
 @pytest.fixture(autouse=True)

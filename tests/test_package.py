@@ -71,3 +71,13 @@ def test_an_installed_copy_is_complete_and_trains_in_fp16(requirement, source, t
     (tmp_path / "callbacks.py").write_text("OWNER = 'the user'")
     (tmp_path / "train.py").write_text(USER_SCRIPT)
     assert '".[vision]"' in run(sys.executable, "train.py", site, env={**os.environ, "PYTHONPATH": str(site)})
+
+
+def test_a_clone_in_which_the_link_is_a_text_file_imports(source):
+    (source / "learnkit/callbacks").unlink()
+    (source / "learnkit/callbacks").write_text("../callbacks")
+    no_installed_copy = "import sys; sys.meta_path = [f for f in sys.meta_path if 'editable' not in str(f).lower()]"
+    found = run(
+        sys.executable, "-c", f"{no_installed_copy}; import learnkit.callbacks as c; print(c.__file__)", cwd=source
+    )
+    assert Path(found.strip()) == source / "callbacks/__init__.py"

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import pickle
 import sys
+import time
 import traceback
 import uuid
 from collections import Counter
@@ -207,8 +208,33 @@ def _join() -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     with_nccl = device.type == "cuda" and dist.is_nccl_available()
-    dist.init_process_group("cpu:gloo,cuda:nccl" if with_nccl else "gloo", timeout=_timeout())
+    store, rank, size = next(dist.rendezvous("env://", timeout=_timeout()))  # type: ignore[attr-defined]
+    store.set_timeout(_timeout())
+    store = dist.PrefixStore(_name_of_this_start(store, rank, size), store)  # type: ignore[attr-defined]
+    backend = "cpu:gloo,cuda:nccl" if with_nccl else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_timeout())
     atexit.register(_leave, os.getpid())
+
+
+def _name_of_this_start(store: Any, rank: int, size: int) -> str:
+    """A job that torchrun starts again has the same store, with the addresses of processes that are gone.
+
+    Each process asks the first for a new name, under a key that it has just made up.
+    """
+    own, deadline = uuid.uuid4().hex, time.monotonic() + _timeout().total_seconds()
+    if rank:
+        store.set(f"learnkit/asks/{rank}", own)
+        name: str = store.get(f"learnkit/answer/{own}").decode()
+        store.add(f"{name}/answered", 1)
+        return name
+    while store.add(f"{own}/answered", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise ProcessError(f"Not all of the job's {size} processes have made a Learner within LEARNKIT_TIMEOUT.")
+        for key in (f"learnkit/asks/{other}" for other in range(1, size)):
+            if store.check([key]):
+                store.set(f"learnkit/answer/{store.get(key).decode()}", own)
+        time.sleep(0.01)
+    return own
 
 
 def _leave(pid: int) -> None:

@@ -32,12 +32,15 @@ class DeferredSignals:
     def deferring(self) -> Iterator[None]:
         try:
             self._pid = os.getpid()
+            _deferring.append(self)
             for number in self.numbers if _in_main_thread() else ():
                 if (handler := signal.getsignal(number)) not in (None, signal.SIG_IGN):
                     self._handlers[number] = handler
                     signal.signal(number, self.receive)
             yield
         finally:
+            if self in _deferring:
+                _deferring.remove(self)
             while self._handlers:
                 number, handler = self._handlers.popitem()
                 if signal.getsignal(number) in (self.receive, signal.SIG_DFL):  # Else the user has set one since.
@@ -64,6 +67,13 @@ class DeferredSignals:
             handler(number, None)
         else:
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+_deferring: list[DeferredSignals] = []
+
+
+def a_signal_waits() -> bool:
+    return any(signals.received for signals in _deferring)
 
 
 def _in_main_thread() -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -15,6 +16,8 @@ def map_tensors(f: Callable[[Tensor], Any], tree: Any) -> Any:
     """Apply `f` to each tensor. Containers keep their type, and one in which nothing changed is not copied."""
     if isinstance(tree, Tensor):
         return f(tree)
+    if isinstance(tree, PackedSequence):  # Its batch sizes stay on the host.
+        return _map_packed(f, tree)
     if isinstance(tree, (tuple, list)):
         items = [map_tensors(f, item) for item in tree]
         if all(_same(new, old) for new, old in zip(items, tree, strict=True)):
@@ -35,6 +38,12 @@ def map_tensors(f: Callable[[Tensor], Any], tree: Any) -> Any:
             object.__setattr__(record, name, value)
         return record
     return tree
+
+
+def _map_packed(f: Callable[[Tensor], Any], packed: PackedSequence) -> PackedSequence:
+    data, order, inverse = map_tensors(f, (packed.data, packed.sorted_indices, packed.unsorted_indices))
+    is_same = data is packed.data and order is packed.sorted_indices
+    return packed if is_same else packed._replace(data=data, sorted_indices=order, unsorted_indices=inverse)
 
 
 def _changed(f: Callable[[Tensor], Any], items: Mapping[Any, Any]) -> dict[Any, Any]:

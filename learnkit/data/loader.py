@@ -274,7 +274,13 @@ class Loader:
         return loader
 
     def __repr__(self) -> str:
-        return f"Loader(n_batches={self.n_batches}, bs={self.bs})"
+        return f"Loader({self.size()})"
+
+    def size(self) -> str:
+        """In words, as far as it is known without reading."""
+        items = "" if self.n_items is None else f"{self.n_items:,} items in "
+        batches = "a stream of batches" if self.n_batches is None else f"{self.n_batches:,} batch"
+        return items + batches + "es" * (self.n_batches not in (None, 1)) + f" of {self.bs}" * bool(self.bs)
 
 
 def _as_source(batches: Any) -> Source:

@@ -33,6 +33,7 @@ from learnkit.data.sources import EMPTY
 from learnkit.data.targets import Picture, Target, as_vocab, brief, other_numbers
 from learnkit.data.workers import NumWorkers
 from learnkit.display.results import check_count, results_figure
+from learnkit.display.text import listing, name_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -366,7 +367,15 @@ class DataLoaders:
         return _columns_of(self.preprocess)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(train={self._train}, valid={self._valid})"
+        target = self.settled_target
+        rows = {
+            "training": self._train and self._train.size(),
+            "validation": self._valid and self._valid.size(),
+            "target": ", ".join(map(name_of, target.kinds if isinstance(target, Heads) else filter(None, [target]))),
+            "classes": self.vocab and brief(self.vocab),
+            "normalize": self.normalize,
+        }
+        return listing(type(self).__name__ + f" on {self.device}" * (self.device is not None), rows)
 
 
 _NO_DATA: Any = object()

@@ -21,6 +21,7 @@ from torch.utils.data import (
 
 from learnkit._utils.torch_private import altered_loader
 from learnkit.data.sources import EMPTY, Source, check_enough, check_indices, has_state, length, rows_to_train_on
+from learnkit.data.workers import outliving_workers
 from learnkit.state.rng import draw_seed, is_shared, mix, repeatably, seeded
 
 
@@ -189,7 +190,11 @@ class _FixedBatches(_MapStyle):
     def __init__(self, whole: _MapStyle, plan: Sequence[Any]) -> None:
         super().__init__(whole.loader)
         generator = None if whole.loader.generator is None else torch.Generator()
-        self.iterable = self.reading(plan, generator=generator, in_order=True)
+        self.plan, self.iterable = plan, self.reading(plan, generator=generator, in_order=True)
+
+    def batches(self, skip: int = 0, seed: int | None = None, pin: bool = False) -> Iterator[Any]:
+        batches = super().batches(skip, seed, pin)
+        return outliving_workers(batches, lambda done: self._in_process(list(self.plan)[skip + done :]))
 
     def ordered(self) -> Source:
         return self
@@ -236,7 +241,8 @@ class _Shard(_MapStyle):
         with seeded(seed):
             plan = self._plan(seed)
         workers_seed = torch.Generator().manual_seed(mix(seed, self.rank))
-        return Source(self.reading(plan, generator=workers_seed, in_order=True)).batches(skip)
+        batches = Source(self.reading(plan, generator=workers_seed, in_order=True)).batches(skip)
+        return outliving_workers(batches, lambda done: self._in_process(plan[skip + done :]))
 
     def _plan(self, seed: int) -> list[Any]:
         if self._shards_itself or self.whole_batches:

@@ -1,20 +1,23 @@
 """Read batches in other processes, in notebooks and in scripts with no `__main__` guard too."""
 
+import hashlib
 import multiprocessing
 import os
 import pickle
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, Literal
 
 import torch
 from torch.utils.data import DataLoader, Dataset
+
+from learnkit._utils.signals import a_signal_waits
 
 NumWorkers = int | Literal["auto"]
 
@@ -27,6 +30,7 @@ class Workers:
             raise ValueError(f'num_workers must be "auto" or a number from 0 up, not {count!r}.')
         self.reader, self.count = reader, count
         self._idle: DataLoader[Any] | None = None
+        self._sent: bytes | None = None  # A digest of the reader that the idle workers have.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Workers, (self.reader, self.count)
@@ -34,8 +38,11 @@ class Workers:
     def read(self, jobs: list[Any], pin: bool) -> Iterator[Any]:
         count = self._choose(len(jobs))
         if not count:
-            return (self.reader[job] for job in jobs)
-        return self._read_in_workers(jobs, count, pin)
+            return self._read_here(jobs)
+        return outliving_workers(self._read_in_workers(jobs, count, pin), lambda done: self._read_here(jobs[done:]))
+
+    def _read_here(self, jobs: list[Any]) -> Iterator[Any]:
+        return (self.reader[job] for job in jobs)
 
     def _choose(self, n_jobs: int) -> int:
         if self.count != "auto":
@@ -56,10 +63,11 @@ class Workers:
 
     def _read_in_workers(self, jobs: list[Any], count: int, pin: bool) -> Iterator[Any]:
         # Forking is quick, and sees edits to the dataset. Other workers take seconds to start, so they are kept, but
-        # only after a whole pass, and never shared by two passes.
+        # only after a whole pass, never shared by two passes, and only while the dataset is as they got it.
         method = _start_method()
         loader, self._idle = self._idle, None
-        if loader is None or loader.num_workers < count:
+        is_new = loader is None or loader.num_workers < count or not self._sent or self._sent != _digest(self.reader)
+        if loader is None or is_new:
             loader = DataLoader(
                 _CatchErrors(self.reader),
                 batch_size=None,
@@ -75,6 +83,8 @@ class Workers:
         loader.sampler[:] = jobs  # type: ignore[index]
         with _main_hidden() if method != "fork" and self._stands_alone else nullcontext():
             batches = iter(loader)
+        if is_new and loader.persistent_workers:
+            self._sent = _digest(self.reader)
         try:
             for batch in batches:
                 if isinstance(batch, _Failure):
@@ -83,6 +93,42 @@ class Workers:
             self._idle = loader if loader.persistent_workers else None
         finally:
             del batches, loader  # A notebook keeps the traceback, which would keep the workers.
+
+
+def outliving_workers(batches: Iterator[Any], rest: Callable[[int], Iterable[Any]]) -> Iterator[Any]:
+    """A signal to the whole job ends the workers too, but the fit needs a few more batches to reach its checkpoint.
+
+    rest: given the number of batches so far, reads the others in this process.
+    """
+    done = 0
+    try:
+        for batch in batches:
+            yield batch
+            done += 1
+    except (RuntimeError, OSError, EOFError):
+        if not a_signal_waits():
+            raise
+        yield from rest(done)
+    finally:
+        del batches  # A notebook keeps the traceback, which would keep the workers.
+
+
+def _digest(reader: Any) -> bytes | None:
+    """Of what a new worker would be sent, or None if that cannot be told. Workers see edits in shared memory."""
+    digest = hashlib.blake2b()
+
+    class Digester(pickle.Pickler):
+        def persistent_id(self, part: Any) -> Any:
+            is_shared = (
+                isinstance(part, torch.Tensor) and part.layout == torch.strided and part.untyped_storage().is_shared()
+            )
+            return (part.data_ptr(), *part.shape, *part.stride()) if is_shared else None
+
+    try:
+        Digester(SimpleNamespace(write=digest.update)).dump(reader)
+    except (pickle.PicklingError, AttributeError, RuntimeError, TypeError):
+        return None
+    return digest.digest()
 
 
 class _Failure:

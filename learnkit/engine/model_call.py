@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import count
 from typing import Any
 
 import torch
@@ -138,16 +137,3 @@ def splitter(dl: Loader, dtype: torch.dtype) -> Callable[[Any], tuple[tuple[Any,
         return dl.inputs_and_targets(cast_floats(batch, dtype))
 
     return split
-
-
-def compiled(model: nn.Module, options: Mapping[str, Any]) -> Callable[..., Any]:
-    """torch keeps at most 8 graphs for each code object, and all half models would share their wrapper's."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return model(*args, **kwargs)
-
-    call.__code__ = call.__code__.replace(co_name=f"call_{next(_compilations)}")
-    return torch.compile(call, **options)
-
-
-_compilations = count()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from learnkit._utils import torch_private
 from learnkit._utils.tree import HALVES, cast_floats, map_tensors, tensors
-from learnkit.precision import masters
+from learnkit.precision import device_rules, masters
 from learnkit.precision.attention import FUSED_LAYERS, unfused
 from learnkit.precision.cpu_kernels.overrides import cpu_kernels, cpu_kernels_in_backward
 from learnkit.precision.record import (
@@ -65,13 +65,13 @@ def _channels_last(t: Tensor) -> Tensor:
 
 
 def widen(tree: Any, contiguous: bool = False) -> Any:
-    """Half tensors as fp32."""
+    """Half tensors as fp32. contiguous: and no result in channels_last, which the user did not ask for."""
 
     def wide(t: Tensor) -> Tensor:
-        if t.dtype not in HALVES:
-            return t
-        reorder = contiguous and t.layout == torch.strided and not t.is_nested
-        return t.float().contiguous() if reorder else t.float()
+        is_half = t.dtype in HALVES
+        if contiguous and t.layout == torch.strided and not t.is_nested and (is_half or t.ndim == 4):
+            t = t.contiguous()
+        return t.float() if is_half else t
 
     return map_tensors(wide, tree)
 
@@ -174,6 +174,12 @@ class HalfForward(WeakMethod):
             args, kwargs = cast_floats((args, kwargs), self.record.dtype)
         elif self.follows_weight:
             args, kwargs = cast_floats((args, kwargs), getattr(self.module.weight, "dtype", torch.float32))
+        own = self.record
+        if own.device_type in device_rules.NORMS_NEED_FP32 and isinstance(self.module, device_rules.STATISTICS_NORMS):
+            return device_rules.norm_in_fp32(self._forward, args, kwargs, own.device_type)
+        if self.recurrent and own.device_type == "cuda" and own.dtype is torch.bfloat16:
+            with device_rules.RecurrentInBf16():
+                return self._forward(args, kwargs)
         output = self._forward(args, kwargs)
         # An fp32 embedding would make all of a transformer's residual stream fp32.
         return cast_floats(output, self.record.dtype) if self.embeds else output

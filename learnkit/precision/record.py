@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from learnkit._utils.torch_private import own_parameters, recheck_when_compiled
 from learnkit.precision import masters
+from learnkit.precision.device_rules import keep_flat
 from learnkit.state.lock import ModelLock
 
 Precision = Literal["fp32", "fp16", "bf16"]
@@ -83,6 +84,7 @@ def begin_training(owner: int) -> None:
                 if p.requires_grad or not masters.arrived_half(p):
                     masters.widen(p)
             recheck_when_compiled(module)
+            keep_flat(module)
 
 
 def refresh_half_copies(modules: list[nn.Module]) -> None:

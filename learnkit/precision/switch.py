@@ -23,6 +23,7 @@ from learnkit._utils.torch_private import (
 from learnkit._utils.tree import HALVES
 from learnkit.precision import by_hand, masters
 from learnkit.precision.autocast import HalfForward, WeakMethod
+from learnkit.precision.device_rules import STATISTICS_NORMS, keep_flat
 from learnkit.precision.record import (
     DTYPES,
     NAMES,
@@ -38,10 +39,7 @@ from learnkit.precision.record import (
 )
 from learnkit.state.modules import device_of, own_attributes
 
-NORMS = (
-    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
-    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm),
-)
+NORMS = (*STATISTICS_NORMS, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 _FORWARD = "_learnkit_forward"  # Kept in fp32 too: a new one after each switch would have compiled code recompile.
 
@@ -183,6 +181,7 @@ def install(model: nn.Module, widen_pinned: bool = True) -> None:
             if p in half or OWNER in vars(p):
                 vars(p)[OWNER] = root.owner if p in half else 0
         recheck_when_compiled(module)
+        keep_flat(module)
         for buffer in own_buffers(module).values():
             if buffer is not None and buffer.dtype in HALVES:
                 buffer.data = buffer.data.float()

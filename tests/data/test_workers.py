@@ -13,8 +13,9 @@ from learnkit.data import DataLoaders, Loader, Mask, Normalize, Picture
 FILES = """
 import os, torch
 class Files:
+    offset = 0
     def __len__(self): return 32
-    def __getitem__(self, i): return torch.rand(1), os.getpid()
+    def __getitem__(self, i): return torch.rand(1) + self.offset, os.getpid()
 """
 
 UNGUARDED = """
@@ -32,12 +33,15 @@ for seed in (1, 2):
         pids.update(pid.tolist())
 assert len(pids) == 1 and os.getpid() not in pids, pids
 
+dl.dataset.offset = 10
+assert all(x.min() >= 10 for x, _ in dl.exact(seed=3))
+
 class Local(Files): pass
 assert next(Loader.from_dataset(Local(), 4, num_workers="auto").exact())[1][0] == os.getpid()
 """
 
 
-def test_spawned_workers_need_no_main_guard_and_are_kept():
+def test_spawned_workers_need_no_main_guard_and_are_kept_until_the_dataset_is_edited():
     Path("files.py").write_text(FILES)
     Path("script.py").write_text(UNGUARDED)
     env = {**os.environ, "PYTHONPATH": str(Path(learnkit.__file__).parents[1])}

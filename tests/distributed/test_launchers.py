@@ -48,7 +48,7 @@ def test_a_process_on_another_machine_dies_or_falls_silent(trouble):
 
 
 PREEMPTED = """
-import os, signal, time, torch
+import os, signal, sys, time, torch
 from learnkit import Callback, DataLoaders, Learner
 from learnkit.callbacks import Checkpoint
 
@@ -60,15 +60,25 @@ class Preempt(Callback):
             time.sleep(2)
 
 data = torch.utils.data.TensorDataset(torch.ones(4000, 4), torch.arange(4000) % 2)
-dls = DataLoaders(torch.utils.data.DataLoader(data, 8, num_workers=1, multiprocessing_context="fork"))
-Learner(dls, torch.nn.Linear(4, 2)).fit(1, cbs=[Preempt, Checkpoint("run.pth", every=None)])
+dls = DataLoaders(torch.utils.data.DataLoader(data, 8, num_workers=1, multiprocessing_context=sys.argv[1]))
+if __name__ == "__main__":
+    Learner(dls, torch.nn.Linear(4, 2)).fit(1, cbs=[Preempt, Checkpoint("run.pth", every=None)])
 """
 
 
-def test_sigterm_to_the_launcher_saves_a_checkpoint():
+@pytest.mark.parametrize("start_method", ["fork", "forkserver"])
+def test_sigterm_to_the_launcher_saves_a_checkpoint(start_method):
     Path("train.py").write_text(PREEMPTED)
-    finish(torchrun(["train.py"], "log", free_port()))
+    finish(torchrun(["train.py", start_method], "log", free_port()))
     assert 3 <= position(Path("run.pth"))["iter"] < 250, Path("log").read_text()
+
+
+def test_a_job_that_the_launcher_starts_again_resumes():
+    trouble = "os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' and os._exit(3)"
+    script = SCRIPT.format(trouble=trouble).replace("cbs=Trouble", "cbs=[Trouble, Checkpoint('run.pth')]")
+    Path("train.py").write_text(f"from learnkit.callbacks import Checkpoint{script}")
+    code = finish(torchrun(["--max-restarts", 1, "train.py"], "log", free_port()))
+    assert code == 0 and "resuming" in Path("log").read_text(), Path("log").read_text()
 
 
 def two_machines(folder, data):

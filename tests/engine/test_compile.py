@@ -3,8 +3,10 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 
 from learnkit import DataLoaders, Learner
+from learnkit.callbacks import GradientAccumulation
 from tests.helpers import batches, blobs, exact_state, mlp, switch
 from tests.precision.hard_models import CASES
 
@@ -79,6 +81,7 @@ def test_a_model_that_arrives_compiled(how, graphs):
     torch.testing.assert_close(found, exact_state(eager), atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.real_gpu])])
 def test_inductor_in_half(device):
     torch.compiler.reset()
     x, y = torch.randn(32, 3, 6, 6), torch.randint(3, (32,))
@@ -94,3 +97,43 @@ def test_learners_do_not_use_up_each_others_graphs(graphs):
         learn = Learner(DataLoaders(batches(*blobs(16))), nn.Sequential(nn.Linear(8, width), nn.Linear(width, 3)))
         learn.to_fp16().compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True).fit(1)
     assert len(graphs) == 10
+
+
+class WithItsLoss(nn.Sequential):
+    def forward(self, x, y=None):
+        logits = super().forward(x)
+        return {"logits": logits} | ({} if y is None else {"loss": nn.functional.cross_entropy(logits, y)})
+
+
+def replaying(graph, inputs, **options):
+    """As CUDA graphs do, forward and backward each write their results to the same memory at every call."""
+
+    def with_static_outputs(part, inputs):
+        memory = {}
+
+        def replay(args):
+            outputs = part(*args)
+            own = {i: t for i, t in enumerate(outputs) if torch.is_tensor(t) and not any(t is arg for arg in args)}
+            for i, t in own.items():
+                memory.setdefault((i, t.shape), torch.empty_like(t)).data.copy_(t)
+            return [memory[i, t.shape].data if i in own else t for i, t in enumerate(outputs)]
+
+        replay._boxed_call = True
+        return replay
+
+    return aot_autograd(fw_compiler=with_static_outputs)(graph, inputs)
+
+
+ON_A_GPU = pytest.param("cuda", "inductor", marks=[pytest.mark.cuda, pytest.mark.real_gpu])
+
+
+@pytest.mark.parametrize("device, backend", [("cpu", replaying), ON_A_GPU])
+@pytest.mark.parametrize("precision, n_acc", [("fp32", 16), ("fp32", 48), ("fp16", 48)])
+def test_reduce_overhead_overwrites_no_loss_prediction_or_gradient(precision, n_acc, device, backend, graphs):
+    data, results = batches(*blobs()), []
+    for learn, compiles in zip(pair(WithItsLoss(*mlp(norm=False)), data, device=device), (False, True), strict=True):
+        if compiles:
+            learn.compile(backend=backend, mode="reduce-overhead")
+        switch(learn, precision).fit(2, cbs=GradientAccumulation(n_acc))
+        results.append((learn.recorder.losses, exact_state(learn), learn.get_preds(data), learn.validate(data)))
+    torch.testing.assert_close(*results, atol=3e-3, rtol=0)

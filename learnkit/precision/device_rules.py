@@ -1,0 +1,70 @@
+"""Layers that a device's autocast does not compute as a half model needs."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
+
+from learnkit._utils.torch_private import can_hook_saved_tensors, current_saved_tensor_hooks
+from learnkit._utils.tree import HALVES, cast_floats
+
+Forward = Callable[[Any, Any], Any]
+"""A module's own code, given the arguments and the keywords."""
+
+STATISTICS_NORMS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+)
+NORMS_NEED_FP32 = {"mps"}  # Devices whose kernels for those cannot take half inputs with fp32 parameters.
+
+_RECURRENT_OPS: tuple[Callable[..., Any], ...] = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
+
+def norm_in_fp32(forward: Forward, args: Any, kwargs: Any, device_type: str) -> Any:
+    """The layer computes in fp32, but gives half, and keeps only its half input for backward."""
+    if not (args and isinstance(x := args[0], Tensor) and x.dtype in HALVES):
+        return forward(args, kwargs)
+    wide, hooks = x.float(), nullcontext()
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled() and can_hook_saved_tensors():
+        (pack, unpack), half, shape = current_saved_tensor_hooks(), x.dtype, x.numel()
+        hooks = saved_tensors_hooks(  # type: ignore[assignment]
+            lambda t: (pack(t.to(half) if t.numel() == shape else t.detach()), t.dtype),
+            lambda saved: unpack(saved[0]).to(saved[1]),
+        )
+    with torch.autocast(device_type, enabled=False), hooks:
+        return cast_floats(forward((wide, *args[1:]), kwargs), x.dtype)
+
+
+class RecurrentInBf16(TorchFunctionMode):
+    """CUDA's autocast hands a recurrent layer to cuDNN in fp16, whichever dtype it was asked for."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _RECURRENT_OPS:
+            return func(*args, **(kwargs or {}))
+        at = 3 if isinstance(args[3], (list, tuple)) else 2  # A packed sequence comes with its batch sizes.
+        before = cast_floats(args[:at], torch.bfloat16)
+        with torch.autocast("cuda", enabled=False):
+            return func(*before, _in_one_buffer(args[at], torch.bfloat16), *args[at + 1 :], **(kwargs or {}))
+
+
+def _in_one_buffer(weights: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Copies that lie in the order of the originals, which is cuDNN's."""
+    if all(w.dtype == dtype for w in weights):
+        return weights
+    order = sorted(range(len(weights)), key=lambda i: weights[i].storage_offset())
+    parts = torch.cat([weights[i].flatten().to(dtype) for i in order]).split_with_sizes(
+        [weights[i].numel() for i in order]
+    )
+    return [parts[order.index(i)].view_as(w) for i, w in enumerate(weights)]
+
+
+def keep_flat(module: nn.Module) -> None:
+    """After a layer's weights were exchanged. cuDNN copies recurrent ones at each call unless they are one buffer."""
+    if isinstance(module, nn.RNNBase):
+        buffers = {p.untyped_storage().data_ptr() for p in module.parameters(recurse=False) if p.is_cuda}
+        if len(buffers) > 1:
+            module.flatten_parameters()

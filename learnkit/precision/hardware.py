@@ -1,0 +1,31 @@
+"""What a device will make of a precision."""
+
+from contextlib import suppress
+
+import torch
+
+from learnkit.precision.cpu_kernels.overrides import has_cpu_arithmetic
+from learnkit.precision.record import DTYPES, Precision
+
+_FIRST_TENSOR_CORES = {"fp16": (7, 0), "bf16": (8, 0)}  # NVIDIA's compute capabilities.
+
+
+def is_slow_in(device: torch.device, precision: Precision) -> bool:
+    """Whether the device is known to lack arithmetic for this half precision."""
+    if device.type == "cuda" and torch.version.hip is None:
+        return torch.cuda.get_device_capability(device) < _FIRST_TENSOR_CORES[precision]
+    return device.type == "cpu" and not has_cpu_arithmetic(DTYPES[precision])
+
+
+def plan(device: torch.device, precision: Precision, processes: int) -> str:
+    """The line with which a learner's first fit starts."""
+    where = "the CPU" if device.type == "cpu" else str(device)
+    if device.type == "cuda":
+        with suppress(Exception):  # The name is no reason for a fit to fail.
+            where += f" ({torch.cuda.get_device_name(device)})"
+    line = f"Training in {precision} on {where}" + f", as the first of {processes} processes" * (processes > 1) + "."
+    if precision == "fp32" or not is_slow_in(device, precision):
+        return line
+    other: Precision = "bf16" if precision == "fp16" else "fp16"
+    advice = "" if is_slow_in(device, other) else f" to_{other}() saves both."
+    return f"{line} It has no fast {precision} arithmetic, so this saves memory, not time.{advice}"
