@@ -48,7 +48,8 @@ def python(table, workers, args):
             table.measure(measure, over, "at most", 1.2 if name == "mlp" else 1.05)
     name = (args.models or ["thin_resnet50"])[0]
     wait = partial(workers["own"].call, thin.after_the_read, "bf16", name, 8 * args.rounds)
-    table.measure(f"From a step's read to the next forward pass: {name}", wait, "at most", 0.97, " ms")
+    # A third of learnkit 0.1.0's share.
+    table.measure(f"The share of a step from its read to the next forward pass: {name}", wait, "at most", 0.076)
 
 
 def native(table, workers, args):

@@ -2,7 +2,7 @@
 
     python benchmarks/gpu_targets.py [--minutes 7.5]
 
-It is sized for a CUDA GPU with 16 GB, and needs the `bench` extra for the rows that name fastai. Without such a GPU
+It is sized for a CUDA GPU with 16 GB, and has rows for fastai if that is installed. Without such a GPU
 it rehearses on the CPU at tiny sizes, which shows only that the command works.
 """
 
@@ -28,9 +28,9 @@ def speed(table, workers, args, name):
     table.add(
         f"{label(name, args.size)}: `to_fp16()`'s speed over the autocast loop's", speedup(OURS, LOOP), "at least", 1
     )
-    table.add(
-        f"{name}: `to_fp16()`'s speed over fastai's, both at their defaults", speedup(DEFAULTS, FASTAI), "at least", 1.2
-    )
+    if FASTAI in setups:
+        measure = f"{name}: `to_fp16()`'s speed over fastai's, both at their defaults"
+        table.add(measure, speedup(DEFAULTS, FASTAI), "at least", 1.2)
     table.add(f"{name}: `to_fp16()`'s speed over fp32's", speedup(DEFAULTS, FULL))
     table.add(
         f"{name}: computed in",
@@ -39,7 +39,7 @@ def speed(table, workers, args, name):
 
 
 def _speedup(timings, ours, theirs):
-    return timings[theirs].over(timings[ours]) if theirs in timings else "missing"
+    return timings[theirs].over(timings[ours])
 
 
 def room(table, workers, args, name):
@@ -52,6 +52,8 @@ def room(table, workers, args, name):
 
     table.measure(f"{name}: peak memory over the autocast loop's", partial(over, LOOP), "at most", 1)
     table.measure(f"{name}: peak memory over fp32's", partial(over, FULL), "at most", 0.6)
+    if name == "lora_llama":  # It arrives in half.
+        return
     weights = partial(workers[OURS].call, memory.weights_after_switch, name, args.size, args.device)
     # Norm layers and buffers stay fp32.
     table.measure(f"{name}: weights on the device after the switch, over before", weights, "at most", 0.52)
@@ -74,7 +76,9 @@ def main():
     parser = command_line(__doc__)
     parser.add_argument("--minutes", type=float, default=7.5, help="what is not done by then is cut, and says so")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=["transformer", "unet", "resnet50"])
+    parser.add_argument(
+        "--models", nargs="+", choices=WORKLOADS, default=["transformer", "lora_llama", "unet", "resnet50"]
+    )
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--size", choices=SIZES, help="of the batches; by default gpu, and tiny on a CPU")
     parser.add_argument("--rounds", type=positive, default=5)

@@ -5,6 +5,7 @@ learnkit's CPU kernels, which a GPU does not need, are left out, so both sides r
 
 import time
 from functools import partial
+from itertools import pairwise
 from statistics import median
 from unittest.mock import patch
 
@@ -48,8 +49,8 @@ def over_autocast(precision, name, rounds):
 
 
 def after_the_read(precision, name, steps):
-    """Milliseconds from a step's last read from the device to the next forward pass. A GPU has nothing to do then."""
-    (model, batches), reads, waits = workload(name, "tiny"), [], []
+    """The share of a step from its last read from the device to the next forward pass. A GPU is idle for that."""
+    (model, batches), reads, starts = workload(name, "tiny"), [0.0], []
 
     def noted(read):
         def call(tensor):
@@ -59,8 +60,8 @@ def after_the_read(precision, name, steps):
 
         return call
 
-    model.register_forward_pre_hook(lambda *call: waits.extend(time.process_time() - at for at in reads[-1:]))
+    model.register_forward_pre_hook(lambda *call: starts.append((time.process_time(), reads[-1])))
     noting = {read: noted(getattr(torch.Tensor, read)) for read in ("item", "tolist")}
     with stock_kernels(), patch.multiple(torch.Tensor, **noting):
         learner(Setup("learnkit", precision), model, repeated(batches, steps), CPU).fit(1)
-    return 1e3 * median(waits)
+    return median((start - read) / (start - before) for (before, _), (start, read) in pairwise(starts))

@@ -79,7 +79,7 @@ def outcome(learn):
         "trained": [p.requires_grad for p in learn.model.parameters()],
         "curves": [
             list(recorder.losses),
-            np.nan_to_num(recorder.lrs, nan=-1),
+            np.nan_to_num(recorder.lrs, nan=-1).tolist(),
             list(recorder.loss_scales),
             list(recorder.skipped),
         ],

@@ -13,6 +13,7 @@ from torch import nn
 
 from learnkit import CancelFitException, DataLoaders, Learner
 from learnkit.callbacks import CSVLogger, GradientAccumulation
+from learnkit.precision.cpu_kernels.overrides import has_cpu_arithmetic
 from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, learner, mlp, switch, throw
 from tests.test_lr_find import busy_learner, outcome
 
@@ -147,17 +148,19 @@ def test_the_dtype_that_each_peer_really_computes_in_is_shown():
 
 def test_every_cpu_target_gets_a_figure():
     _, *rows = table_of("cpu_targets.py --models convnet --size tiny --rounds 1 --steps 8")
-    assert [row[1] for row in rows if row[3] == "not measured"] == ["missing: --images"]
-    assert len([row for row in rows if row[3] in ("met", "MISSED")]) == 22
+    native = has_cpu_arithmetic(torch.bfloat16)
+    missing = ["missing: bf16 arithmetic"] * (not native) + ["missing: --images"]
+    assert [row[1] for row in rows if row[3] == "not measured"] == missing
+    assert len([row for row in rows if row[3] in ("met", "MISSED")]) == 25 + native
     assert [float(row[1]) for row in rows if row[0].startswith("Host reads")] == [0, 1]
 
 
 def test_the_gpu_command_rehearses_on_a_cpu():
-    _, *rows = table_of("gpu_targets.py --models mlp --device cpu --rounds 1 --turn 0.01")
-    assert [row[1] for row in rows if row[3] == "not measured"] == ["missing"]
-    assert len([row for row in rows if row[3] in ("met", "MISSED")]) == 5
+    _, *rows = table_of("gpu_targets.py --models lora_llama --device cpu --rounds 1 --turn 0.01")
+    assert not [row for row in rows if row[3] == "not measured" or "fastai" in row[0]]
+    assert len([row for row in rows if row[3] in ("met", "MISSED")]) == 4
 
 
 def test_the_gpu_command_says_what_it_cut():
     _, *rows = table_of("gpu_targets.py --device cpu --minutes 0.002")
-    assert {row[1] for row in rows if row[2]} == {"cut: out of time", "missing"}
+    assert {row[1] for row in rows if row[2]} == {"cut: out of time"}

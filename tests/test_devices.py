@@ -179,9 +179,10 @@ def test_norms_that_must_compute_in_fp32_still_save_half(norm, monkeypatch):
         model, x, saved = nn.Sequential(*blocks), torch.randn(8, 8, 16, 16), {}
         set_precision(model, precision)
         model(x)  # The audit.
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda t: saved.setdefault(t.data_ptr(), t).detach(), lambda t: t
-        ), Dtypes() as mode:
+        with (
+            torch.autograd.graph.saved_tensors_hooks(lambda t: saved.setdefault(t.data_ptr(), t).detach(), lambda t: t),
+            Dtypes() as mode,
+        ):
             loss = model(x).square().mean()
         loss.backward()
         return sum(t.nbytes for t in saved.values() if t.ndim == 4), model[1].weight.grad, mode.found

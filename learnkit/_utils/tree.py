@@ -16,11 +16,11 @@ def map_tensors(f: Callable[[Tensor], Any], tree: Any) -> Any:
     """Apply `f` to each tensor. Containers keep their type, and one in which nothing changed is not copied."""
     if isinstance(tree, Tensor):
         return f(tree)
-    if isinstance(tree, PackedSequence):  # Its batch sizes stay on the host.
-        return _map_packed(f, tree)
     if isinstance(tree, (tuple, list)):
+        if isinstance(tree, PackedSequence):  # Its batch sizes stay on the host.
+            return _map_packed(f, tree)
         items = [map_tensors(f, item) for item in tree]
-        if all(_same(new, old) for new, old in zip(items, tree, strict=True)):
+        if all(map(_same, items, tree)):
             return tree
         return getattr(tree, "_make", type(tree))(items)
     if isinstance(tree, Mapping):
@@ -53,7 +53,7 @@ def _changed(f: Callable[[Tensor], Any], items: Mapping[Any, Any]) -> dict[Any, 
 
 def _same(new: Any, old: Any) -> bool:
     """`new is old`, which `torch.compile` can tell only of tensors."""
-    if not torch.compiler.is_compiling() or isinstance(old, Tensor):
+    if isinstance(old, Tensor) or not torch.compiler.is_compiling():
         return new is old
     if isinstance(old, (tuple, list)):
         return all(_same(a, b) for a, b in zip(new, old, strict=True))

@@ -82,7 +82,7 @@ class LockstepEvents:
         except Signal as signal:
             for urgency, kind in enumerate(SIGNALS, 1):
                 if isinstance(signal, kind) and not was_passed_on(signal):
-                    self.group.interrupt(kind(), urgency)
+                    self.group.interrupt(signal if type(signal) is cancel.SkipBatchException else kind(), urgency)
             raise
 
     def _barrier(self, event: str, gradients_edited: bool = False) -> None:

@@ -106,6 +106,9 @@ class HalfForward(WeakMethod):
     call_by_hand: ClassVar[Callable[[nn.Module, Any, Any], Any]]
     """Audits a call of a whole model from the user's code. The audit builds on this module, so the package sets it."""
 
+    was_idle: bool | None = None
+    """Whether all its calls, since this was last None, came from half code and needed nothing of it."""
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.replaced: Callable[..., Any] | None = None  # A `forward` that was set on the instance before.
@@ -117,7 +120,7 @@ class HalfForward(WeakMethod):
         self.fuses = isinstance(module, FUSED_LAYERS)
 
     def install(self) -> None:
-        attributes = vars(self.module)
+        attributes, self.was_idle = vars(self.module), None
         if attributes.get("forward") is not self:
             self.replaced, attributes["forward"] = attributes.get("forward"), self
 
@@ -139,11 +142,17 @@ class HalfForward(WeakMethod):
             return HalfForward.call_by_hand(self.module, args, kwargs)
         if own.form >= Form.REFERENCE:
             return self._call_module(args, kwargs)
+        in_half = torch.is_autocast_enabled(own.device_type) and torch.get_autocast_dtype(own.device_type) == own.dtype
+        if not torch.compiler.is_compiling():
+            if in_half and self.was_idle and not own.pins:
+                return self._call_module(args, kwargs)
+            if self.was_idle is not False:
+                self.was_idle = in_half and not (own.is_root or own.pins or self._has_a_rule())
         if "" in own.pins:
             args, kwargs = cast_floats((args, kwargs), torch.float32)
             with torch.autocast(own.device_type, enabled=False):
                 return self._forward(args, kwargs)
-        if torch.is_autocast_enabled(own.device_type) and torch.get_autocast_dtype(own.device_type) == own.dtype:
+        if in_half:
             return self._in_half(args, kwargs)
         args, kwargs = map_tensors(self._usable, (args, kwargs))
         if torch.compiler.is_compiling():
@@ -169,13 +178,20 @@ class HalfForward(WeakMethod):
                 t.register_hook(partial(_in_backward, own, may_begin_training))  # type: ignore[no-untyped-call]
         return output
 
+    def _has_a_rule(self) -> bool:
+        return self.recurrent or self.follows_weight or self.embeds or self.fuses or self._is_wide_norm()
+
+    def _is_wide_norm(self) -> bool:
+        on_device = self.record.device_type in device_rules.NORMS_NEED_FP32
+        return on_device and isinstance(self.module, device_rules.STATISTICS_NORMS)
+
     def _in_half(self, args: Any, kwargs: Any) -> Any:
         if self.recurrent:
             args, kwargs = cast_floats((args, kwargs), self.record.dtype)
         elif self.follows_weight:
             args, kwargs = cast_floats((args, kwargs), getattr(self.module.weight, "dtype", torch.float32))
         own = self.record
-        if own.device_type in device_rules.NORMS_NEED_FP32 and isinstance(self.module, device_rules.STATISTICS_NORMS):
+        if self._is_wide_norm():
             return device_rules.norm_in_fp32(self._forward, args, kwargs, own.device_type)
         if self.recurrent and own.device_type == "cuda" and own.dtype is torch.bfloat16:
             with device_rules.RecurrentInBf16():

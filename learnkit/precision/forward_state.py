@@ -19,9 +19,7 @@ class ForwardState:
 
     def note(self) -> Snapshot:
         """It holds until the next call."""
-        if self._snapshot is not None and self._snapshot.holds_same_objects():
-            self._snapshot.copy_values()
-        else:
+        if self._snapshot is None or not self._snapshot.retake():
             self._snapshot, self._tensors = Snapshot().add_forward_state(self.modules), list(self._places().values())
         return self._snapshot
 
@@ -42,4 +40,4 @@ class ForwardState:
 
     def _places(self) -> dict[Place, Tensor]:
         found = {(module, key): t for module in self.modules for key, t in state_tensors(module).items()}
-        return {place: t.detach() for place, t in found.items() if place not in self._never_finite}
+        return {place: t for place, t in found.items() if place not in self._never_finite}

@@ -19,6 +19,7 @@ from learnkit.precision.audit.search import Depth, Findings, announce, audit, me
 from learnkit.precision.audit.trace import Batch, Job
 from learnkit.precision.autocast import half_forward, half_scope
 from learnkit.precision.by_hand import params_of
+from learnkit.precision.bypass import Bypass
 from learnkit.precision.forward_state import ForwardState
 from learnkit.precision.gradients import Marks, ScaledBackward, any_not_finite, changed_gradients, gradient_marks
 from learnkit.precision.pins import pins_of, set_pins, subtree
@@ -108,10 +109,9 @@ class HalfPolicy(Policy):
         self.settings, self.model, self.modules, self.device = settings, model, modules, device_of(model)
         self.auditor = Auditor(model, gather)
         self.backward_pass = ScaledBackward((), self.device)
-        self._state = ForwardState([])
+        self._state, self._bypass = ForwardState([]), Bypass(model, modules)
         self._frozen_half: list[Tensor] = []
         self._audited_at = -1  # The training batch that last had a routine audit.
-        self._input_range: list[Tensor] = []
         self._check_prediction: Callable[[Any], None] | None = None
         self._attempt: _Attempt | None = None
 
@@ -209,7 +209,8 @@ class HalfPolicy(Policy):
             p.grad = None
 
     def forward(self, forward: Callable[[Any], Any], xb: Any) -> Any:
-        pred = half_forward(self.model, self.device.type, forward, xb)
+        half = partial(half_forward, self.model, self.device.type, forward, xb)
+        pred = half() if self._attempt is None else self._bypass(half)
         if self._check_prediction is not None:
             self._check_prediction(pred)
         return pred
@@ -225,7 +226,8 @@ class HalfPolicy(Policy):
         settings, attempt = self.settings, self._attempt
         if attempt is None or settings.scaler.on_trial is not None or not self.backward_pass.is_final:
             return False
-        alarm = self._readings(loss).alarm(input_limits(self._job, settings.covered, len(self._input_range) // 2))
+        readings = self._readings(loss, attempt)
+        alarm = readings.alarm(input_limits(self._job, settings.covered, readings.n_inputs))
         launch(alarm)
         if alarm.item():
             return False
@@ -269,12 +271,11 @@ class HalfPolicy(Policy):
         if any(p.requires_grad for p in self._frozen_half):
             begin_training(record(self.model).owner)
             self._frozen_half = [p for p in self._frozen_half if p.dtype in HALVES]
-        self._input_range = input_range.measure(batch[0], self.device) if self.settings.audit else []
         is_retry = any(scaler.lowered for scaler in scalers) or self._audited_at == seen
         lacks_scale = any(scaler.doubted for scaler in scalers) or not any(scaler.calibrated for scaler in scalers)
         if self.settings.audit and not is_retry and (is_due(seen) or lacks_scale):
             found, self._audited_at = self.auditor.agree(_audit_each(jobs(True), batch, "glance")), seen
-            self._cover(input_range.as_ranges([float(end) for end in self._input_range]), found)
+            self._cover(input_range.read(batch[0], self.device), found)
             for optimizer, scale in found.scales.items() if self.settings.finds_scale else ():
                 self.settings.scaler_of(optimizer).calibrate(scale)
 
@@ -293,13 +294,13 @@ class HalfPolicy(Policy):
                     raise RetryBatchException from None
             raise
 
-    def _readings(self, loss: Tensor) -> Readings:
-        state = self._state.tensors() if self.settings.audit else []
-        return Readings(self.backward_pass.found_inf(), loss, state, self._input_range)
+    def _readings(self, loss: Tensor, attempt: _Attempt) -> Readings:
+        state, inputs = (self._state.tensors(), attempt.batch[0]) if self.settings.audit else ([], ())
+        return Readings(self.backward_pass.found_inf(), loss, state, inputs)
 
     def _fault(self, loss: Tensor, optimizer: str, attempt: _Attempt) -> Callable[[], NoReturn] | None:
         """One read from the device tells whether the backward pass counts. If not, this gives what is to follow."""
-        auditor, read, scaler = self.auditor, self._readings(loss).read(), self.settings.scaler_of(optimizer)
+        auditor, read, scaler = self.auditor, self._readings(loss, attempt).read(), self.settings.scaler_of(optimizer)
         is_new = needs_audit(self._job, read.input_ranges, self.settings.covered)
         overflow, bad_loss, doubtful = auditor.any_rank(read.overflow, read.bad_loss, is_new or read.bad_state)
         if overflow or bad_loss:

@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from learnkit.precision.audit.input_range import Ranges, as_ranges
+from learnkit.precision.audit.input_range import Ranges, as_ranges, measure
 
 _FINITE = (torch.finfo().min, torch.finfo().max)
 
@@ -22,10 +23,12 @@ class Values:
 
 
 class Readings:
-    """found_inf: 1 if a gradient is not finite. state: what the pass wrote. input_ends: `input_range.measure`'s."""
+    """found_inf: 1 if a gradient is not finite. state: what the pass wrote."""
 
-    def __init__(self, found_inf: Tensor, loss: Tensor, state: list[Tensor], input_ends: list[Tensor]) -> None:
+    def __init__(self, found_inf: Tensor, loss: Tensor, state: list[Tensor], inputs: Any) -> None:
         device = found_inf.device
+        input_ends = measure(inputs, device)
+        self.n_inputs = len(input_ends) // 2
         largest_state = get_total_norm(state, math.inf).to(device) if state else found_inf
         loss = loss.detach() if loss.device == device else loss.detach().to(device)
         self._numbers = torch.stack([found_inf, loss, largest_state, *input_ends])

@@ -145,25 +145,28 @@ class Snapshot:
         return self
 
     def holds_same_objects(self) -> bool:
-        """For a snapshot that is complete: whether nothing has changed since but the values in its tensors."""
-        views, sizes, objects, places = self._identity
-        return (
-            list(map(len, views)) == sizes
-            and all(map(operator.is_, chain.from_iterable(views), objects))
-            and _places(self._storages) == places
-        )
+        """For a snapshot that is complete: whether no container has changed since."""
+        views, sizes, objects = self._contents
+        return list(map(len, views)) == sizes and all(map(operator.is_, chain.from_iterable(views), objects))
 
-    def copy_values(self) -> None:
-        """Bring a snapshot that `holds_same_objects` up to date."""
+    def retake(self) -> bool:
+        """Copy the tensors' values again, if nothing else has changed. That is far quicker than a new snapshot."""
+        if not self.holds_same_objects() or _places(self._storages) != self._first_places:
+            return False
         for targets, sources in self._copies:
             copy_each(targets, sources)
+        return True
 
     @cached_property
-    def _identity(self) -> tuple[list[Any], list[int], list[Any], list[Any]]:
-        """A live view of each container, with the sizes and the objects that they had; and the tensors' places."""
+    def _contents(self) -> tuple[list[Any], list[int], list[Any]]:
+        """A live view of each container, and the sizes and the objects that they had."""
         views = [held.values() if isinstance(held, dict) else held for held, _ in self._containers]
         were = [[item[1] for item in items] if isinstance(held, dict) else items for held, items in self._containers]
-        return views, list(map(len, were)), list(chain.from_iterable(were)), _places(self._storages.values())
+        return views, list(map(len, were)), list(chain.from_iterable(were))
+
+    @cached_property
+    def _first_places(self) -> list[int]:
+        return _places(self._storages.values())
 
     def restore(self) -> None:
         for container, content in self._containers:
@@ -185,8 +188,8 @@ class Snapshot:
         return not known
 
 
-def _places(tensors: Collection[Tensor]) -> list[Any]:
-    return [*map(Tensor.data_ptr, tensors), *map(Tensor.size, tensors)]
+def _places(tensors: Collection[Tensor]) -> list[int]:
+    return [*map(Tensor.data_ptr, tensors), *map(Tensor.numel, tensors)]
 
 
 def _refill(container: Any, content: list[Any]) -> None:

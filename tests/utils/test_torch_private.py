@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import DispatchKey, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
 from learnkit._utils import torch_private as private
@@ -306,3 +307,31 @@ def test_results_are_watched_in_backward_too():
     with private.watching_results(lambda args, result: results.append(result)):
         loss.backward()
     assert any(torch.equal(result, w.grad) for result in results)
+
+
+def test_tensors_with_gradient_hooks_are_found():
+    plain, before, after = (torch.ones(1, requires_grad=True) for _ in range(3))
+    before.register_hook(torch.neg)
+    after.register_post_accumulate_grad_hook(print)
+    assert list(map(id, private.with_gradient_hooks([plain, before, after]))) == [id(before), id(after)]
+
+
+def test_an_optimizers_step_hooks_are_found():
+    opt = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    with (
+        opt.register_step_pre_hook(abs),
+        opt.register_step_post_hook(min),
+        register_optimizer_step_pre_hook(max),
+        register_optimizer_step_post_hook(sum),
+    ):
+        assert {abs, min, max, sum} <= set(private.step_hooks(opt))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_the_device_leaves_a_fused_step_out(kind, device):
+    w = torch.ones(2, requires_grad=True, device=device)
+    opt, w.grad = kind([w], 0.5, weight_decay=0, fused=True), torch.full_like(w, torch.inf)
+    private.step_unless(opt, torch.ones((), device=device))
+    w.grad = torch.ones_like(w)
+    private.step_unless(opt, torch.zeros((), device=device))
+    assert w.tolist() == pytest.approx([0.5, 0.5]) and opt.state[w]["step"] == 1 and not hasattr(opt, "found_inf")

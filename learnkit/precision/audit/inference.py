@@ -60,7 +60,7 @@ def _read(values: list[Tensor]) -> list[float]:
 
 
 def _ranges(job: Job, batch: Batch) -> input_range.Ranges:
-    return input_range.as_ranges(_read(input_range.measure(batch[0], device_of(job.model))))
+    return input_range.read(batch[0], device_of(job.model))
 
 
 def _audit_if_due(job: Job, batch: Batch, ranges: input_range.Ranges) -> None:

@@ -30,6 +30,11 @@ def measure(xb: Any, device: torch.device) -> list[Tensor]:
     return [end if end.device == device else end.to(device) for end in ends]
 
 
+def read(xb: Any, device: torch.device) -> Ranges:
+    ends = measure(xb, device)
+    return as_ranges(torch.stack(ends).tolist() if ends else [])
+
+
 def as_ranges(ends: list[float]) -> Ranges:
     return list(zip(ends[::2], ends[1::2], strict=True))
 
