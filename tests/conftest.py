@@ -3,6 +3,7 @@ import random
 import re
 import sys
 import tarfile
+from functools import cache
 from pathlib import Path
 
 import matplotlib
@@ -13,7 +14,7 @@ import torch
 matplotlib.use("Agg")
 
 
-HAS_CUDA = torch.cuda.is_available()
+HAS_CUDA, HAS_MPS = torch.cuda.is_available(), torch.backends.mps.is_available()
 if HAS_CUDA:
     torch.zeros(1, device="cuda")  # CUDA reads CUDA_VISIBLE_DEVICES as it starts.
 
@@ -47,7 +48,8 @@ def pytest_runtest_protocol(item):
     """Only a test that is marked `cuda` finds a GPU. The others, and the scripts that they start, run on the CPU."""
     with pytest.MonkeyPatch.context() as patch:
         if not item.get_closest_marker("cuda"):
-            patch.setattr(torch.backends.mps, "is_available", lambda: False)
+            if HAS_MPS:
+                patch.setattr(torch.backends.mps, "is_available", cache(lambda: False))  # The compiler unwraps it.
             if HAS_CUDA:
                 patch.setattr(torch.cuda, "is_available", lambda: False)
                 patch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -40,6 +40,32 @@ def test_a_fit_is_one_graph(precision, graphs, device):
     torch.testing.assert_close(exact_state(compiled), exact_state(eager), atol=1e-3, rtol=0)
 
 
+def bert():
+    from transformers import BertConfig, BertForSequenceClassification
+
+    config = BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+    return BertForSequenceClassification(config), {"input_ids": torch.randint(9, (4, 5)), "labels": torch.arange(4) % 2}
+
+
+def encoder():
+    layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+    model = nn.Sequential(nn.Embedding(9, 8), layers, nn.RMSNorm(8), nn.Flatten(), nn.Linear(40, 2))
+    return model, (torch.randint(9, (4, 5)), torch.arange(4) % 2)
+
+
+def convnet():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 2))
+    return model, (torch.randn(4, 3, 6, 6), torch.arange(4) % 2)
+
+
+@pytest.mark.parametrize("make", [bert, encoder, convnet])
+def test_usual_models_are_one_graph_for_training_and_one_for_validation(make, graphs):
+    model, batch = make()
+    learn = Learner(DataLoaders([batch] * 3, [batch] * 2), model).to_bf16(channels_last=True)
+    learn.compile(backend=graphs.backend).fit(2)
+    assert len(graphs) == 2 and not learn.pins
+
+
 def test_it_follows_switches_freezing_and_loading(graphs):
     eager, compiled = pair(mlp(), batches(*blobs()), splitter=list)
     compiled.compile(backend=graphs.backend, fullgraph=True)
