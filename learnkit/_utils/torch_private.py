@@ -64,6 +64,16 @@ def hide_from_compiler(kernel: Kernel) -> Kernel:
     return kernel
 
 
+def traced_without_fast_attention(f: Callable[..., Any], *args: Any) -> Any:
+    """Under `torch.compile`, which cannot trace the public switch, and sets nothing that is put back at once."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    try:
+        torch.backends.mha._is_fastpath_enabled = False
+        return f(*args)
+    finally:
+        torch.backends.mha._is_fastpath_enabled = was_enabled
+
+
 def can_hook_saved_tensors() -> bool:
     """False inside `torch.func.grad` and its kin, which refuse hooks on saved tensors."""
     autograd: Any = torch._C._autograd

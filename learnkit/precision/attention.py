@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, has_torch_function
 
+from learnkit._utils.torch_private import traced_without_fast_attention
 from learnkit._utils.tree import tensors
 
 FUSED_LAYERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -24,11 +25,13 @@ class _Unfused(TorchFunctionMode):
 
 def unfused(module: nn.Module, forward: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
     """`forward(args, kwargs)`, for one of `FUSED_LAYERS` in eval mode."""
+    if torch.compiler.is_compiling():  # It sees no mode.
+        return traced_without_fast_attention(forward, args, kwargs)
     if has_torch_function(tensors((args, kwargs))):
         return forward(args, kwargs)
     with _Unfused():
         output = forward(args, kwargs)
-    if type(module).forward is nn.TransformerEncoder.forward and not torch.compiler.is_compiling():
+    if type(module).forward is nn.TransformerEncoder.forward:
         return _without_padding(module, output, *args, **kwargs)
     return output
 

@@ -44,6 +44,7 @@ def bert():
     from transformers import BertConfig, BertForSequenceClassification
 
     config = BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+    config.problem_type = "single_label_classification"  # Its first pass would set that, and so compile again.
     return BertForSequenceClassification(config), {"input_ids": torch.randint(9, (4, 5)), "labels": torch.arange(4) % 2}
 
 
