@@ -42,7 +42,7 @@ def _speedup(timings, ours, theirs):
     return timings[theirs].over(timings[ours])
 
 
-def room(table, workers, args, name):
+def peak(table, workers, args, name):
     peaks = {}
 
     def over(theirs):
@@ -69,19 +69,24 @@ def compiled(table, workers, args, name):
     )
 
 
-PARTS = {part.__name__: part for part in (speed, room, compiled)}  # Compiling is slow, so it is the first to be cut.
+PARTS = {part.__name__: part for part in (speed, peak, compiled)}  # Compiling is slow, so it is the first to be cut.
 
 
 def main():
     parser = command_line(__doc__)
     parser.add_argument("--minutes", type=float, default=7.5, help="what is not done by then is cut, and says so")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
     parser.add_argument(
         "--models", nargs="+", choices=WORKLOADS, default=["transformer", "lora_llama", "unet", "resnet50"]
     )
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--device",
+        choices=["cuda", "cpu"],
+        default="cuda" if torch.cuda.is_available() else "cpu",
+        help="cpu only rehearses",
+    )
     parser.add_argument("--size", choices=SIZES, help="of the batches; by default gpu, and tiny on a CPU")
-    parser.add_argument("--rounds", type=positive, default=5)
+    parser.add_argument("--rounds", type=positive, default=5, help="of turns; each figure is their median")
     parser.add_argument("--turn", type=float, default=0.4, help="seconds that the loop trains for in a round")
     args = parser.parse_args()
     start, on_gpu = time.monotonic(), args.device == "cuda"

@@ -20,6 +20,7 @@ from learnkit._utils.collectives import own_device
 from learnkit._utils.notices import say
 from learnkit._utils.torch_private import all_modules, uncompiled
 from learnkit.analysis.benchmark import Benchmark, benchmark
+from learnkit.analysis.overview import overview
 from learnkit.analysis.summary import Summary, summarize
 from learnkit.analysis.tta import tta
 from learnkit.callbacks import MixedPrecision, ProgressCallback, Recorder
@@ -34,7 +35,7 @@ from learnkit.data.heads import Kinds
 from learnkit.data.normalize import same_statistics
 from learnkit.data.setting import Transform
 from learnkit.data.targets import other_numbers
-from learnkit.display.text import listing, name_of
+from learnkit.display.text import listing
 from learnkit.distributed.batchnorm import synchronize
 from learnkit.distributed.data_parallel import strategy_for
 from learnkit.distributed.processes import current_world
@@ -57,10 +58,9 @@ from learnkit.export.load import read_export
 from learnkit.export.onnx.writer import export_onnx
 from learnkit.export.save import export
 from learnkit.lr_find import Suggest, Sweep, lr_find, valley
-from learnkit.metrics import Scorer
 from learnkit.precision import Precision, by_hand, exact_weights, pins_of, precision_of, set_precision
 from learnkit.precision.hardware import plan
-from learnkit.precision.pins import Selector, describe, module_at, select
+from learnkit.precision.pins import Selector, module_at, select
 from learnkit.precision.record import DTYPES, lock_of
 from learnkit.precision.switch import sync, sync_if_changed
 from learnkit.state import rng
@@ -131,26 +131,12 @@ class Learner:
         self._materialize()
 
     def __repr__(self) -> str:
-        sizes = [(p.numel(), p.requires_grad) for p in self.model.parameters() if not nn.parameter.is_lazy(p)]
-        total, trained, loss = (
-            sum(n for n, _ in sizes),
-            sum(n for n, trains in sizes if trains),
-            self._placement.loss_func,
+        opt = self.opt_func if self._built_with or self._opt is None else self._opt
+        title = f"{type(self).__name__} in {self.precision} on {self.device}" + ", compiled" * (
+            self._compiled is not None
         )
-        opts = parts_of(self._opt) if self._opt else getattr(self.opt_func, "values", lambda: [self.opt_func])()
-        rows = {
-            "model": f"{name_of(self.model)}, {total:,} parameters" + f" ({trained:,} trained)" * (trained < total),
-            "kept in fp32": ", ".join(describe(self.model, name) for name in list(self.pins)[:5])
-            + ", …" * (len(self.pins) > 5),
-            "training data": self._dls.has_data and self._dls.train.size(),
-            "validation data": self._dls.valid and self._dls.valid.size(),
-            "step": self.step and name_of(self.step),
-            "loss": loss is not None and name_of(loss),
-            "optimizer": ", ".join("AdamW" if opt is optim.default_optimizer else name_of(opt) for opt in opts),
-            "metrics": ", ".join(Scorer(self.metrics).names),
-            "callbacks": ", ".join(map(name_of, self.cbs)),
-        }
-        return listing(f"{type(self).__name__} in {self.precision} on {self.device}", rows)
+        rows = overview(self.model, self._dls, self.step, self._objective.settled_loss, opt, self.metrics, self.cbs)
+        return listing(title, rows)
 
     # The parts.
 

@@ -17,13 +17,15 @@ matplotlib.use("Agg")
 HAS_CUDA, HAS_MPS = torch.cuda.is_available(), torch.backends.mps.is_available()
 if HAS_CUDA:
     torch.zeros(1, device="cuda")  # CUDA reads CUDA_VISIBLE_DEVICES as it starts.
+if IS_SIMULATED := "stand_in_gpu" in sys.modules:
+    torch.standin.get_amp_supported_dtype = lambda: [torch.float16]  # The compiler asks every backend.
 
 
 def pytest_collection_modifyitems(config, items):
     skips = {
         "cuda": None if HAS_CUDA else "no CUDA GPU",
         "pretrained": "-m cuda needs no network" if config.option.markexpr == "cuda" else None,
-        "real_gpu": "the GPU is simulated" if "stand_in_gpu" in sys.modules else None,
+        "real_gpu": "the GPU is simulated" if IS_SIMULATED else None,
         "real_data": None if os.environ.get("LEARNKIT_DATA") else "LEARNKIT_DATA is not set",
         "browser": None if "browser" in config.option.markexpr else "runs only with -m browser",
     }

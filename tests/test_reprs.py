@@ -16,15 +16,17 @@ def test_a_learner_and_its_data_say_what_they_are():
         "Learner in fp16 on cpu",
         "model Sequential, 227 parameters (83 trained)",
         "kept in fp32 '1' (Linear)",
-        "training data 77 items in 5 batches of 16",
-        "validation data 19 items in 2 batches of 16",
+        "training data 77 items, 5 batches of 16",
+        "validation data 19 items, 2 batches of 16",
         "optimizer AdamW",
         "metrics accuracy",
         "callbacks Recorder, ProgressCallback, EMA, MixedPrecision",
     ]
-    assert words(learn.dls)[:2] == ["DataLoaders on cpu", "training 77 items in 5 batches of 16"]
+    assert words(learn.dls)[:2] == ["DataLoaders on cpu", "training 77 items, 5 batches of 16"]
     assert "classes ['a', 'b', 'c']" in words(learn.dls)
-    assert {"step Gan", "optimizer Adam, Adam", "loss CrossEntropyLoss"} <= set(words(learner_for(Gan())))
+    assert {"step Gan", "optimizer generator: Adam, critic: Adam", "loss CrossEntropyLoss"} <= set(
+        words(learner_for(Gan()))
+    )
 
 
 def test_a_repr_reads_no_data():

@@ -4,7 +4,7 @@ import copy
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -72,6 +72,13 @@ def traced_without_fast_attention(f: Callable[..., Any], *args: Any) -> Any:
         return f(*args)
     finally:
         torch.backends.mha._is_fastpath_enabled = was_enabled
+
+
+def backward_compiled_without_autocast(device_type: str) -> AbstractContextManager[Any]:
+    """By default, code that is compiled under autocast has all of its backward pass under it, fp32 parts included."""
+    config = sys.modules.get("torch._functorch.config")  # Without it, nothing is being compiled.
+    off = [{"device_type": device_type, "enabled": False}]
+    return nullcontext() if config is None else config.patch(backward_pass_autocast=off)
 
 
 def can_hook_saved_tensors() -> bool:

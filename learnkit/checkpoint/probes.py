@@ -32,6 +32,7 @@ from learnkit.engine.model_call import ModelCall
 from learnkit.engine.own_loss import OwnLoss
 from learnkit.engine.rehearsal import Rehearsal
 from learnkit.precision.audit.trace import Job, trace
+from learnkit.precision.hardware import card_name
 from learnkit.precision.record import Form, lock_of
 from learnkit.precision.switch import exact_dtype, in_form
 from learnkit.state import rng
@@ -287,6 +288,6 @@ def _summary(t: Tensor) -> list[float]:
 
 
 def _environment(device: torch.device) -> str:
-    chip = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+    chip = card_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     versions = (torch.__version__, np.__version__, *map(str, sys.version_info[:2]))
     return " ".join((device.type, chip, str(torch.get_num_threads()), *versions))

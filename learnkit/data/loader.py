@@ -278,7 +278,7 @@ class Loader:
 
     def size(self) -> str:
         """In words, as far as it is known without reading."""
-        items = "" if self.n_items is None else f"{self.n_items:,} items in "
+        items = "" if self.n_items is None else f"{self.n_items:,} items, "
         batches = "a stream of batches" if self.n_batches is None else f"{self.n_batches:,} batch"
         return items + batches + "es" * (self.n_batches not in (None, 1)) + f" of {self.bs}" * bool(self.bs)
 

@@ -367,11 +367,12 @@ class DataLoaders:
         return _columns_of(self.preprocess)
 
     def __repr__(self) -> str:
-        target = self.settled_target
+        target = self.settled_target or self._setting.inferred
+        kinds = dict(zip(target.names, target.kinds, strict=True)) if isinstance(target, Heads) else target
         rows = {
             "training": self._train and self._train.size(),
             "validation": self._valid and self._valid.size(),
-            "target": ", ".join(map(name_of, target.kinds if isinstance(target, Heads) else filter(None, [target]))),
+            "target": kinds and name_of(kinds),
             "classes": self.vocab and brief(self.vocab),
             "normalize": self.normalize,
         }

@@ -6,6 +6,8 @@ from typing import Any
 
 def name_of(thing: Any) -> str:
     """A function's or a class's name; that of what a partial calls; or else that of the object's class."""
+    if isinstance(thing, Mapping):
+        return ", ".join(f"{key}: " * isinstance(key, str) + name_of(part) for key, part in thing.items())
     thing = getattr(thing, "func", thing)
     return str(getattr(thing, "__name__", type(thing).__name__))
 

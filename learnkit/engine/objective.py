@@ -55,6 +55,11 @@ class Objective:
             return self.loss_func
         return None
 
+    @property
+    def settled_loss(self) -> LossFunc | None:
+        """`loss_func`, if that takes no look at the data."""
+        return vars(self).get("loss_func", self.given_loss)
+
     @cached_property
     def call(self) -> ModelCall:
         return ModelCall(self.model, isinstance(self.known_loss, OwnLoss))

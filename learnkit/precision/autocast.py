@@ -167,7 +167,15 @@ class HalfForward(WeakMethod):
         may_begin_training = (
             own.form is Form.RESTING and torch.is_grad_enabled() and torch_private.can_hook_saved_tensors()
         )
+        may_compile_backward = (
+            own.is_root
+            and torch.is_grad_enabled()
+            and torch_private.has_compiled_part(torch_private.all_modules(module))
+        )
         with (
+            torch_private.backward_compiled_without_autocast(own.device_type)
+            if may_compile_backward
+            else nullcontext(),
             half_scope(module, own.device_type, own.dtype, backward=False),
             autocast(own.device_type, own.dtype),
             _saving_by_value() if may_begin_training else nullcontext(),

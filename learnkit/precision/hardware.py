@@ -17,12 +17,17 @@ def is_slow_in(device: torch.device, precision: Precision) -> bool:
     return device.type == "cpu" and not has_cpu_arithmetic(DTYPES[precision])
 
 
+def card_name(device: torch.device) -> str:
+    """Or "", since the name is no reason for a fit to fail."""
+    with suppress(Exception):
+        return torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return ""
+
+
 def plan(device: torch.device, precision: Precision, processes: int) -> str:
     """The line with which a learner's first fit starts."""
-    where = "the CPU" if device.type == "cpu" else str(device)
-    if device.type == "cuda":
-        with suppress(Exception):  # The name is no reason for a fit to fail.
-            where += f" ({torch.cuda.get_device_name(device)})"
+    name = card_name(device)
+    where = "the CPU" if device.type == "cpu" else f"{device} ({name})" if name else str(device)
     line = f"Training in {precision} on {where}" + f", as the first of {processes} processes" * (processes > 1) + "."
     if precision == "fp32" or not is_slow_in(device, precision):
         return line

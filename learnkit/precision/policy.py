@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from learnkit._utils.cancel import RetryBatchException, SkipBatchException
-from learnkit._utils.torch_private import backward, own_buffers
+from learnkit._utils.torch_private import backward, backward_compiled_without_autocast, own_buffers
 from learnkit._utils.tree import HALVES
 from learnkit.precision.audit import inference, input_range
 from learnkit.precision.audit.auditor import Auditor, Gather, can_be_rescued, input_limits, is_due, needs_audit
@@ -131,6 +131,7 @@ class HalfPolicy(Policy):
             )
             if fitting:
                 stack.enter_context(self._fitting(opts))
+                stack.enter_context(backward_compiled_without_autocast(self.device.type))
             elif own_step:  # It may compute with the weights outside any `forward`, as it does in a fit.
                 stack.enter_context(in_form(model, Form.TRAINING))
             # Outside training, torch's own layers change no buffer.

@@ -7,7 +7,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 from learnkit import DataLoaders, Learner
 from learnkit.callbacks import GradientAccumulation
-from tests.helpers import batches, blobs, exact_state, mlp, switch
+from tests.helpers import at, batches, blobs, exact_state, mlp, relative, switch
 from tests.precision.hard_models import CASES
 
 
@@ -88,6 +88,28 @@ def test_pins_are_inside_the_one_graph(name, graphs):
         learn.fit(1)
     assert len(graphs) == len(compiled.pins) == 1
     torch.testing.assert_close(exact_state(compiled), exact_state(eager), atol=1e-3, rtol=0)
+
+
+class Body(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0](x))
+
+
+@pytest.mark.parametrize("how", ["learner", "in place", "by hand"])
+@pytest.mark.parametrize("size", [1e-8, 1e6])
+def test_a_pinned_layers_compiled_backward_pass_is_fp32(size, how, graphs, device):
+    (x, y), body = blobs(32), Body(nn.Linear(8, 8, bias=False), nn.LayerNorm(8))
+    body[0].weight.data /= size
+    model, x, y, found = nn.Sequential(body, nn.Linear(8, 3)).to(device), x.to(device) * size, y.to(device), []
+    (expected,) = torch.autograd.grad(nn.functional.cross_entropy(model(x), y), body[0].weight)
+    learn = Learner(DataLoaders([(x, y)]), model).to_fp16(keep_fp32="0.0")
+    (learn if how == "learner" else body).compile(backend=graphs.backend)
+    if how == "by hand":
+        nn.functional.cross_entropy(model(x), y).backward()
+        found.append(body[0].weight.grad)
+    else:
+        learn.fit(1, cbs=at(before_step=lambda run: found.append(body[0].weight.grad)))
+    assert graphs and relative(found[0], expected) < 0.01
 
 
 @pytest.mark.parametrize("how", ["wrapped", "in place", "a part"])
