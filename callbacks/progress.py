@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from learnkit._utils.notices import without_math
+from learnkit._utils.notices import say, without_math
 from learnkit.display.figures import in_notebook
 from learnkit.engine.events import Callback, Run
+from learnkit.precision import precision_of
+from learnkit.precision.hardware import plan
 
 REDRAW = 0.2  # Seconds.
 
@@ -27,8 +29,14 @@ class ProgressCallback(Callback):
     predictable = training_only = True
 
     def __init__(self, losses: Callable[[], list[float]]) -> None:
-        self._losses = losses
+        self._losses, self._plan = losses, ""
         self._displays: dict[Run, _Display] = {}  # Calls overlap: in threads, or when a callback predicts in mid-fit.
+
+    def before_fit(self, run: Run) -> None:
+        line = plan(run.device, precision_of(run.model), run.world.size)
+        if line != self._plan and not run.trial:
+            self._plan = line
+            say(line)
 
     def around_run(self, run: Run) -> Iterator[None]:
         display = _Display(_Silence() if run.world.rank else _screen())

@@ -59,7 +59,6 @@ from learnkit.export.onnx.writer import export_onnx
 from learnkit.export.save import export
 from learnkit.lr_find import Suggest, Sweep, lr_find, valley
 from learnkit.precision import Precision, by_hand, exact_weights, pins_of, precision_of, set_precision
-from learnkit.precision.hardware import plan
 from learnkit.precision.pins import Selector, module_at, select
 from learnkit.precision.record import DTYPES, lock_of
 from learnkit.precision.switch import sync, sync_if_changed
@@ -122,7 +121,6 @@ class Learner:
         self._built_with: tuple[Any, Any] | None = None  # None for an optimizer that the user made.
         self._second_stage = False
         self._mentioned_loss: nn.Module | None = None
-        self._mentioned_plan = ""
         plain = uncompiled(model).to(device or _default_device(model, dls, self.world))
         self._placement = _Placement(plain, loss_func)
         self._dls = dls.view(self._placement)
@@ -312,13 +310,6 @@ class Learner:
                 raise ValueError(f"{text[:-1]} with requires_grad_(False).")
             say(text)
 
-    def _mention_plan(self, run: Run) -> None:
-        settings = half_settings(run.cbs)
-        line = plan(run.device, "fp32" if settings is None else settings.precision, run.world.size)
-        if line != self._mentioned_plan and any(isinstance(cb, ProgressCallback) for cb in run.cbs):
-            self._mentioned_plan = line
-            say(line)
-
     def _mention_untrained(self, loss_func: Any, opt: Optimizer) -> None:
         """A loss's parameters may be meant to train, as in ArcFace, or not, as in a perceptual loss."""
         if isinstance(loss_func, nn.Module) and loss_func is not self._mentioned_loss:
@@ -384,7 +375,6 @@ class Learner:
         optim.set_hypers(run.opt, self.lr if lr is None else lr, self.wd if wd is None else wd)
         run.n_epochs, run.n_steps, run.valid_every = n_epoch or 0, steps, valid_every or 0
         stand_in.clear(self.model)
-        self._mention_plan(run)
         loop.fit()
 
     def fit_one_cycle(

@@ -60,7 +60,13 @@ ENV = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
 
 def test_a_log_gets_one_flushed_line_an_epoch():
     lines = subprocess.run([sys.executable, "-c", SCRIPT], env=ENV, capture_output=True, check=True).stdout.split(b"\n")
-    assert [line.split()[0] for line in lines if line and b"skipped" not in line] == [b"epoch", b"0", b"1", b"2"]
+    assert [line.split()[0] for line in lines if line and b"skipped" not in line] == [
+        b"Training",
+        b"epoch",
+        b"0",
+        b"1",
+        b"2",
+    ]
     assert all(line.decode().isprintable() for line in lines)
 
 
@@ -77,4 +83,4 @@ def test_a_terminal_gets_a_bar_that_goes_away():
     os.close(ours)
     assert "Epoch 2/3 |" in text.decode()
     left = [line.rstrip("\r").rpartition("\x1b[K")[2] for line in text.decode().split("\n")]
-    assert [line.split()[0] for line in left if line and "skipped" not in line] == ["epoch", "0", "1", "2"]
+    assert [line.split()[0] for line in left if line and "skipped" not in line] == ["Training", "epoch", "0", "1", "2"]

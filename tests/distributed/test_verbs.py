@@ -194,4 +194,4 @@ def test_a_fit_resumes_to_the_same_bits(rank, precision, n_acc):
 
 def test_one_process_can_summarize_a_model_with_synchronized_batch_norm(rank):
     learn = learner(nn.Sequential(nn.Linear(8, 3), nn.SyncBatchNorm(3)))
-    assert rank or [layer.type for layer in learn.summary().layers][-1] == "SyncBatchNorm"
+    assert rank or [layer["type"] for layer in learn.summary().layers][-1] == "SyncBatchNorm"

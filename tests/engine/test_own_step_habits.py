@@ -186,7 +186,7 @@ def fake_score(run):
 def test_what_a_step_leaves_untrained_gets_one_line(step, line, capsys):
     learn = learner_for(Gan())
     learn.fit(1)
-    assert len(capsys.readouterr().out.splitlines()) == 2
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["Training", "epoch", "0"]
     learn.step = step
     learn.fit(2)
     assert capsys.readouterr().out.count(line) == 1
