@@ -1,5 +1,8 @@
 """Small models, data and callbacks that many tests share."""
 
+import sys
+
+import pytest
 import torch
 from torch import nn
 
@@ -62,3 +65,9 @@ def relative(found, truth):
         torch.view_as_real(t) if t.is_complex() else t for t in (found.detach().cpu(), truth.detach().cpu())
     )
     return ((found.double() - truth.double()).norm() / truth.double().norm()).item()
+
+
+def needs_real_kernels(device):
+    """A simulated GPU has no sparse or nested tensors, and lacks a few ops."""
+    if device.type == "cuda" and "stand_in_gpu" in sys.modules:
+        pytest.skip("the GPU is simulated")

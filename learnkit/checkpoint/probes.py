@@ -194,7 +194,7 @@ class _Probes:
                         stack.enter_context(module.register_forward_hook(after))
                 pred = ModelCall(model, isinstance(self.run.loss_func, OwnLoss))(model, xb, yb)
             values.update({f"its output{key}": value for key, value in _summaries(pred).items()})
-            self.pred = map_tensors(lambda t: torch.zeros_like(t, device="meta" if _is_plain_float(t) else None), pred)
+            self.pred = map_tensors(_outline, pred)
             return pred
 
         with in_mode(model, training):
@@ -221,7 +221,6 @@ class _Probes:
         assert loss_func is not None
         # On an accelerator, a value that a loss does not take is a device-side assert, which cannot be caught.
         safe, family = run.device.type == "cpu", loss_family(loss_func)
-        most = len(run.dls.vocab) if run.dls.vocab else sys.maxsize if safe or family else 0
 
         def scored(like: Any, yb: tuple[Any, ...], wide: bool) -> Values:
             def made_up(t: Tensor) -> Tensor:
@@ -237,6 +236,8 @@ class _Probes:
             return {"its value": _summary(loss)} | {f"its gradient{key}": v for key, v in _summaries(grads).items()}
 
         for label in (LOSS, WIDE_LOSS) if safe or family not in (None, "probability") else (LOSS,):
+            # The first probe is the same on every device, so that it can be compared.
+            most = len(run.dls.vocab) if run.dls.vocab else sys.maxsize if family or label == WIDE_LOSS else 0
             for like, targets in (_with_every_class(self.pred, yb, most), (self.pred, yb)):
                 if label not in self.found:
                     given = [tuple(t.shape) for t in tensors(like)], _described(targets)
@@ -259,6 +260,10 @@ def _with_every_class(pred: Any, yb: tuple[Any, ...], most: int) -> tuple[Any, t
 
 def _is_plain_float(t: Tensor) -> bool:
     return t.layout == torch.strided and not t.is_nested and t.is_floating_point() and t.numel() > 0
+
+
+def _outline(t: Tensor) -> Tensor:
+    return torch.empty(t.shape, dtype=t.dtype, device="meta") if _is_plain_float(t) else torch.zeros_like(t)
 
 
 def _made_up_if_float(t: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ class Constants(nn.Module):
         self.last_input = x
         if self.training:
             self.last_training_input = x
-        return self.head(torch.sin(x @ self.projection + self.phase))
+        return self.head(torch.sin(x @ self.projection.to(x.device) + self.phase))
 
 
 class Recurrent(nn.Module):

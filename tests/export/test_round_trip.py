@@ -20,6 +20,7 @@ from tests.export.models import (
     table,
     trained,
 )
+from tests.helpers import needs_real_kernels
 
 pytestmark = pytest.mark.filterwarnings("error:.*holds no code")
 
@@ -36,6 +37,8 @@ def test_a_loaded_learner_predicts_as_the_live_one(case, precision, within):
 
 @pytest.mark.parametrize("case", [case for case in CASES if case != "float64"])
 def test_a_half_learner_exports_in_its_own_precision(case, device):
+    if case == "unusual":
+        needs_real_kernels(device)
     learn, x = trained(*CASES[case], precision="fp16", device=device)
     probs(learn, x)  # A layer may need a pin only once its weights are half.
     halves = {name for name, p in learn.model.named_parameters() if p.dtype == torch.float16}

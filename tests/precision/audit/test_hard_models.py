@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from learnkit import DataLoaders, Learner
-from tests.helpers import at, relative
+from tests.helpers import at, needs_real_kernels, relative
 from tests.precision.hard_models import CASES, N
 
 NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
@@ -32,6 +32,8 @@ def half_share(model):
 
 
 def prepare(name, device):
+    if name.startswith(("sparse", "packed", "transformer with padding", "torch's rms norm")):
+        needs_real_kernels(device)
     case = CASES[name]
     model, x = case.model(), case.x()
     xs = x if isinstance(x, tuple) else (x,)

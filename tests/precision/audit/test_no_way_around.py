@@ -16,7 +16,7 @@ from torch.nn.utils import parametrizations
 
 from learnkit import DataLoaders, Learner, rmse
 from learnkit.precision import MixedTraining, pins_of, set_precision
-from tests.helpers import at, batches, blobs, learner, relative, switch
+from tests.helpers import at, batches, blobs, learner, needs_real_kernels, relative, switch
 from tests.precision.hard_models import Code, lin
 
 HALF = pytest.mark.parametrize("precision", ["fp16", "bf16"])
@@ -220,6 +220,8 @@ def test_a_regression_on_narrow_targets_is_as_good_as_in_fp32(centre, spread, pr
 @pytest.mark.parametrize("padding", ["right", "left"])
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_a_padded_transformer_encoder_gives_what_it_gives_in_fp32(padding, norm, precision, device):
+    if padding == "right":
+        needs_real_kernels(device)
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2, copy.deepcopy(norm))
     if norm is not None:
         nn.init.normal_(encoder.norm.bias)
