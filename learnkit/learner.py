@@ -50,7 +50,7 @@ from learnkit.engine.objective import LossFunc, Objective
 from learnkit.engine.optim import PerGroup
 from learnkit.engine.optimizers import Optimizers, as_optimizer, parts_of
 from learnkit.engine.outline import outline
-from learnkit.engine.own_step import check_step
+from learnkit.engine.step_mistakes import check_step
 from learnkit.engine.world import World
 from learnkit.export.as_weights import export_as_state
 from learnkit.export.container import is_export

@@ -37,6 +37,7 @@ from learnkit.engine.model_call import splitter
 from learnkit.engine.objective import Objective
 from learnkit.engine.optim import align_state
 from learnkit.engine.optimizers import in_train_mode, parts_of
+from learnkit.engine.own_step import OwnStep
 from learnkit.engine.step import Step
 from learnkit.engine.strategy import Strategy
 from learnkit.precision.audit.trace import is_out_of_memory
@@ -140,7 +141,8 @@ class Loop:
             gather = run.world.gather if run.world.size > 1 else None
             predictable = run.fitting and run.own_step is None and not unpredictable_events(hook_table(run.cbs))
             policy = HalfPolicy(settings, run.model, self.modules + of_loss, gather, predictable)
-        self._step = run.stepper = Step(run, self.objective.call, self.net, policy, strategy)
+        make_step = Step if run.own_step is None else OwnStep
+        self._step = run.stepper = make_step(run, self.objective.call, self.net, policy, strategy)
         self._fire, self._within, self._dtype = strategy.events.fire, strategy.events.within, exact_dtype(run.model)
         self._read = read or strategy.batches
         for cb in run.cbs:

@@ -1,29 +1,114 @@
-"""What a step function of the user's own needs beyond the default one: care of gradients, and checks for mistakes."""
+"""What a step function of the user's own needs beyond the default one."""
 
-import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from learnkit._utils.notices import say
+from learnkit._utils.cancel import RetryBatchException
 from learnkit.engine.events import Run
-from learnkit.engine.optimizers import named_parts
+from learnkit.engine.model_call import ModelCall
+from learnkit.engine.step import Step
+from learnkit.engine.step_mistakes import Mistakes, checked_loss
+from learnkit.engine.strategy import Strategy
 from learnkit.precision.by_hand import params_of
-from learnkit.precision.gradients import graph_nodes
-from learnkit.state.hooks import reachable
+from learnkit.precision.policy import Policy
+from learnkit.state import rng
 
 
-def check_step(step: Any) -> None:
-    if not callable(step):
-        raise TypeError(f"step must be a function of the run, not {step!r}. For a fit by steps, use fit(steps=).")
-    try:
-        inspect.signature(step).bind("run")
-    except TypeError:
-        raise TypeError("step is handed only the run, which has the model and the batch: `def step(run):`.") from None
+class OwnStep(Step):
+    """The function may make any number of updates, look at its gradients, and leave validation out."""
+
+    def __init__(self, run: Run, call: ModelCall, net: Callable[..., Any], policy: Policy, strategy: Strategy) -> None:
+        super().__init__(run, call, net, policy, strategy)
+        self.mistakes, self.validates_with_grad = Mistakes(run), False
+        # Of the present batch:
+        self.losses: dict[str, list[Tensor]] = {}
+        self.computed_loss: Tensor | None = None  # In validation, the latest from `compute_loss`.
+        self.first_step = 0  # The function sees this `run.step` throughout, while callbacks see it move.
+
+    def finish_epoch(self) -> None:
+        if self.run.epoch == 0:
+            self.mistakes.check_first_epoch()
+        super().finish_epoch()
+
+    def compute_loss(self, pred: Any) -> Tensor:
+        loss = super().compute_loss(pred)
+        self.computed_loss = None if self.run.training else loss
+        return loss
+
+    def update(self, loss: Tensor | None, name: str, retain_graph: bool) -> bool:
+        if self.closure_skips is not None or not self.in_function:
+            return super().update(loss, name, retain_graph)
+        self.mistakes.updated.add(name)
+        try:
+            self.run.step = self.first_step + self.stepping.counted
+            stepped = super().update(loss, name, retain_graph)
+        finally:
+            self.run.step = self.first_step
+        self.losses.setdefault(name, []).append(self.run.loss.detach())
+        return stepped
+
+    def _run_function(self) -> list[Tensor]:
+        run, self.losses, self.first_losses, self.computed_loss = self.run, {}, {}, None
+        self.accumulated, self.first_step, returned = _Accumulated(run), run.step, False
+        try:
+            self.function(run) if run.training else self._validate()
+            returned = True
+        finally:
+            run.step = self.first_step + self.stepping.counted
+            self.accumulated.put_back(keep_new=returned and not self.stepping.failed)
+        if run.training:
+            self.mistakes.check_batch()
+        means = {name: torch.stack(losses).mean() for name, losses in self.losses.items()}
+        if means:
+            run.loss, run.has_loss = torch.stack(list(means.values())).sum(), True
+            run.logged += [(f"{name}_loss", loss) for name, loss in means.items() if name]
+        return list(means.values())
+
+    def _validate(self) -> None:
+        """Without gradients, unless the loss proves to hold one, as a gradient penalty does."""
+        run = self.run
+        rng_state = None if self.validates_with_grad or run.iter else rng.global_state(run.device)
+        try:
+            with torch.set_grad_enabled(self.validates_with_grad):
+                self.function(run)
+        except RuntimeError as error:
+            if self.validates_with_grad or "does not require grad" not in str(error):
+                raise
+            self.validates_with_grad = True
+            if rng_state is not None:  # A resumed fit gets here in another epoch.
+                rng.set_global_state(rng_state, run.device)
+            raise RetryBatchException from None
+        if not self.losses:  # The update may stand behind `if run.training`.
+            if (loss := next(iter(self.first_losses.values()), self.computed_loss)) is None:
+                self.mistakes.no_validation_loss()
+            else:
+                self.losses[""] = [loss.detach()]
+
+    def _take(self, loss: Tensor) -> None:
+        loss = checked_loss(loss)
+        if self.run.training:
+            self.mistakes.check_reach(loss)
+        super()._take(loss)
+
+    def _apply(self) -> bool:
+        if self.accumulated.held:
+            self.accumulated.add_to(params_of(self.run.opt))
+            if self.run.will_step:
+                self.strategy.average_gradients(anew=True)
+        stepped = super()._apply()
+        if self.scope is not None:  # More passes may follow.
+            self.scope.enter_context(self.events.scopes("around_batch"))
+        return stepped
+
+    def _call_model(self) -> Any:
+        """As `run.model(*run.xb)` would, so that the audit need not tell the two apart."""
+        return self.call(self.net, self.run.xb, self.run.yb)
 
 
-class Accumulated:
+class _Accumulated:
     """The gradients of earlier batches, kept out of the function's sight. It may read or zero those of its own."""
 
     def __init__(self, run: Run) -> None:
@@ -42,46 +127,3 @@ class Accumulated:
         for p in () if keep_new else self._grads:
             p.grad = None
         self.add_to(list(self._grads))
-
-
-class Mistakes:
-    """One line for each thing that a step leaves untrained. It may be meant, so the fit goes on."""
-
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self._searched: set[str] = set()  # Optimizers, by name.
-        self._updated: set[str] = set()
-        self._said: set[str] = set()
-        self._held = params_of(run.opt) if run.fitting else []
-
-    def check_loss(self, loss: Tensor) -> None:
-        run = self.run
-        if run.opt_name in self._searched:
-            return
-        self._searched.add(run.opt_name)
-        reached = {node.variable for node in graph_nodes(loss) if hasattr(node, "variable")}
-        if run.opt_name and run.params and reached.isdisjoint(run.params):
-            self._say(f"The loss for {run.opt_name!r} depends on none of its parameters. Is something detached?")
-        outside = reached - {*run.model.parameters(), *self._held}
-        for part in reachable([run.own_step]) if outside else ():
-            if isinstance(part, nn.Module) and part is not run.loss_func and not outside.isdisjoint(part.parameters()):
-                self._say(
-                    f"The step uses a {type(part).__name__} that is not in the model, and no optimizer of the Learner "
-                    "holds its parameters. To train it, put it in the model; else freeze it."
-                )
-
-    def note_update(self) -> None:
-        self._updated.add(self.run.opt_name)
-
-    def check_first_epoch(self) -> None:
-        for name in named_parts(self.run.opt) if self._updated and "" not in self._updated else ():
-            if name not in self._updated:
-                self._say(f"The step has not updated {name!r} so far. That takes run.update(loss, {name!r}).")
-
-    def no_validation_loss(self) -> None:
-        self._say("The step gave no loss in validation, so valid_loss is NaN. run.update(loss) only records it there.")
-
-    def _say(self, line: str) -> None:
-        if line not in self._said and not self.run.trial:
-            self._said.add(line)
-            say(line)

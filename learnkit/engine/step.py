@@ -18,14 +18,11 @@ from learnkit._utils.notices import add_context
 from learnkit.engine.events import Run
 from learnkit.engine.loss_call import loss_and_parts
 from learnkit.engine.model_call import ModelCall
-from learnkit.engine.own_step import Accumulated, Mistakes
 from learnkit.engine.rehearsal import audit_jobs
 from learnkit.engine.stepping import Stepping
 from learnkit.engine.strategy import Strategy
 from learnkit.precision.audit.trace import Job
-from learnkit.precision.by_hand import params_of
 from learnkit.precision.policy import Policy
-from learnkit.state import rng
 
 
 def default_step(run: Run) -> None:
@@ -48,17 +45,13 @@ class Step:
     def __init__(self, run: Run, call: ModelCall, net: Callable[..., Any], policy: Policy, strategy: Strategy) -> None:
         self.run, self.call, self.net, self.policy, self.strategy = run, call, net, policy, strategy
         self.events, self.fire = strategy.events, strategy.events.fire
-        self.own = run.own_step is not None
         self.function = run.own_step or default_step
-        self.stepping, self.mistakes = Stepping(run, policy, strategy), Mistakes(run)
-        self.has_updated = self.validates_with_grad = False  # In this call of the Learner.
+        self.stepping = Stepping(run, policy, strategy)
 
         self.scope: ExitStack | None = None  # Of `around_batch`, while it is open.
         self.in_function = False  # And not in one of the events that its calls fire.
         self.updates = 0  # Calls of `update` for this batch.
-        self.losses: dict[str, list[Tensor]] = {}
         self.first_losses: dict[str, Tensor] = {}  # Of `backward` calls that no `update` has followed yet.
-        self.computed_loss: Tensor | None = None  # In validation, the latest from `compute_loss`.
         self.closure_skips: int | None = None  # In a closure, the updates that come before the closure's own.
 
     def run_batch(self) -> None:
@@ -76,8 +69,6 @@ class Step:
 
     def finish_epoch(self) -> None:
         """With a step for the gradients that its last batches have left."""
-        if self.own and self.run.epoch == 0:
-            self.mistakes.check_first_epoch()
         self.stepping.failed = self.stepping.counted = False
         self.stepping.step_pending(self._recompute)
 
@@ -110,50 +101,17 @@ class Step:
         return audit_jobs(self.run, self.call, routine)
 
     def _call_function(self) -> list[Tensor]:
-        """Returns the losses of a step of the user's own."""
-        run = self.run
-        run.loss_scale, self.in_function = self.policy.scale(""), True
+        self.run.loss_scale, self.in_function = self.policy.scale(""), True
         try:
             self.strategy.before_passes()
-            if self.own:
-                return self._call_own_function()
-            self.function(run)
-            return []
+            return self._run_function()
         finally:
             self.in_function = False
 
-    def _call_own_function(self) -> list[Tensor]:
-        run, self.losses, self.first_losses, self.computed_loss = self.run, {}, {}, None
-        may_lack_grad = not (run.training or self.validates_with_grad)
-        rng_state = rng.global_state(run.device) if may_lack_grad and not run.iter else None
-        self.accumulated, self.first_step, returned = Accumulated(run), run.step, False
-        try:
-            with torch.set_grad_enabled(not may_lack_grad):
-                self.function(run)
-            returned = True
-        except RuntimeError as error:
-            if not may_lack_grad or "does not require grad" not in str(error):
-                raise
-            self.validates_with_grad = True  # The loss holds a gradient, as a gradient penalty does.
-            if rng_state is not None:  # A resumed fit gets here in another epoch.
-                rng.set_global_state(rng_state, run.device)
-            raise RetryBatchException from None
-        finally:
-            run.step = self.first_step + self.stepping.counted
-            self.accumulated.put_back(keep_new=returned and not self.stepping.failed)
-        if not (run.training or self.losses):  # The update may stand behind `if run.training`.
-            loss = next(iter(self.first_losses.values()), self.computed_loss)
-            self.mistakes.no_validation_loss() if loss is None else self.losses.update({"": [loss.detach()]})
-        if run.training and not self.has_updated:
-            raise ValueError(
-                "The step did not call run.update, so nothing would be trained. Hand it the loss: run.update(loss). "
-                "To leave a batch out, raise CancelBatchException."
-            )
-        means = {name: torch.stack(losses).mean() for name, losses in self.losses.items()}
-        if means:
-            run.loss, run.has_loss = torch.stack(list(means.values())).sum(), True
-            run.logged += [(f"{name}_loss", loss) for name, loss in means.items() if name]
-        return list(means.values())
+    def _run_function(self) -> list[Tensor]:
+        """Returns the losses that the policy is to check beside the predictions."""
+        self.function(self.run)
+        return []
 
     # The calls of a step function.
 
@@ -175,36 +133,27 @@ class Step:
             raise
         if parts:
             run.log(**parts)
-        if self.own and not run.training:
-            self.computed_loss = loss
         return loss
 
     def update(self, loss: Tensor | None, name: str, retain_graph: bool) -> bool:
         if not self.in_function:
             raise RuntimeError("run.update is for the step function. In a callback, use run.backward(loss).")
-        run, self.in_function, self.has_updated = self.run, False, True
+        run, self.in_function = self.run, False
         try:
             if name:
                 self.stepping.choose(name)
             if self.closure_skips is not None:
                 return self._update_in_closure(loss, retain_graph)
             self.updates += 1
-            if self.own:  # The function sees one `run.step` for the whole batch, and callbacks see it move.
-                run.step = self.first_step + self.stepping.counted
-                self.mistakes.note_update()
             if loss is None:
                 run.loss = self._first_loss(name)
             else:
                 self._take(loss)
                 if run.training and not self.stepping.failed:
                     self._backward(retain_graph, explicit=False)
-            if self.own:
-                self.losses.setdefault(name, []).append(run.loss.detach())
             return run.training and not self.stepping.failed and self._apply()
         finally:
             self.in_function = True
-            if self.own and self.closure_skips is None:
-                run.step = self.first_step
             if name:
                 self.stepping.choose("")
 
@@ -233,13 +182,6 @@ class Step:
     # Their parts.
 
     def _take(self, loss: Tensor) -> None:
-        if self.own:
-            if not isinstance(loss, Tensor) or loss.numel() != 1:
-                found = f"has shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"is a {type(loss).__name__}"
-                raise TypeError(f"A loss must be a tensor of one number, such as a mean, but this one {found}.")
-            loss = loss.reshape(())
-            if self.run.training:
-                self.mistakes.check_loss(loss)
         self.run.loss, self.run.has_loss = loss, True
         self.fire("after_loss")
 
@@ -278,10 +220,6 @@ class Step:
         """The batch's gradients are in. Step, unless they are being accumulated."""
         run = self.run
         self.policy.commit()
-        if self.own and self.accumulated.held:
-            self.accumulated.add_to(params_of(run.opt))
-            if run.will_step:
-                self.strategy.average_gradients(anew=True)
         if self.scope is not None:
             self.scope.close()
         self.stepping.pending[run.opt_name], run.pending = None, True
@@ -289,8 +227,6 @@ class Step:
         stepped = run.will_step and self.stepping.step(self._recompute)
         if not self.stepping.failed:
             self.first_losses.pop(run.opt_name, None)
-        if self.own and self.scope is not None:
-            self.scope.enter_context(self.events.scopes("around_batch"))
         return stepped
 
     def _recompute(self) -> None:
@@ -321,10 +257,7 @@ class Step:
     def _predict(self) -> None:
         run = self.run
         try:
-            if self.own:  # As `run.model(*run.xb)` would, so that the audit need not tell the two apart.
-                run.pred = self.call(self.net, run.xb, run.yb)
-            else:
-                run.pred = self.policy.forward(lambda xb: self.call(self.net, xb, run.yb), run.xb)
+            run.pred = self._call_model()
         except NotImplementedError as error:
             add_context(error, "A model needs a forward to predict, even if its training step calls only its parts.")
             raise
@@ -336,6 +269,10 @@ class Step:
             if re.search(r"(dtype|Input type|scalar type).*(Long|Byte|Int|Char|Bool|long|char|\bint)", str(error)):
                 add_context(error, "Integer inputs stay integers, since they may be ids. Make any others floats.")
             raise
+
+    def _call_model(self) -> Any:
+        run = self.run
+        return self.policy.forward(lambda xb: self.call(self.net, xb, run.yb), run.xb)
 
     def _explain_labels(self, pred: Any) -> None:
         run = self.run
