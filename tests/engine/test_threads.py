@@ -255,7 +255,7 @@ def test_another_threads_random_numbers_are_those_of_its_seed(dls, precision, ga
 
 
 def test_a_model_and_data_that_draw_numbers_stay_repeatable_beside_an_idle_thread():
-    noisy = Code(lambda m, x: x + torch.randn_like(x) + random.random())
+    noisy = Code(lambda m, x: x + torch.randn(x.shape) + random.random())
     dls = DataLoaders.from_dsets(Rows(), TensorDataset(X, Y), collate_fn=lambda items: noisy_batch(items))
 
     def noisy_batch(items):
