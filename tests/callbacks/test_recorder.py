@@ -1,5 +1,4 @@
 import os
-import pty
 import subprocess
 import sys
 from pathlib import Path
@@ -71,7 +70,7 @@ def test_a_log_gets_one_flushed_line_an_epoch():
 
 
 def test_a_terminal_gets_a_bar_that_goes_away():
-    ours, theirs = pty.openpty()
+    ours, theirs = pytest.importorskip("pty", reason="Windows has none").openpty()
     with subprocess.Popen([sys.executable, "-c", SCRIPT], env=ENV, stdout=theirs):
         os.close(theirs)
         text = b""
