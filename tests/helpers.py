@@ -69,5 +69,5 @@ def relative(found, truth):
 
 def needs_real_kernels(device):
     """A simulated GPU has no sparse or nested tensors, and lacks a few ops."""
-    if device.type == "cuda" and "stand_in_gpu" in sys.modules:
+    if torch.device(device).type == "cuda" and "stand_in_gpu" in sys.modules:
         pytest.skip("the GPU is simulated")
