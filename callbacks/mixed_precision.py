@@ -17,7 +17,7 @@ _SCALER_STATE = ("scale", "calibrated", "clean", "probing", "doubted", "correcti
 class MixedPrecision(Callback):
     """What `learn.to_fp16()` adds. Passed to a single call, it switches the model for that call.
 
-    While it is on, the loop runs with `learnkit.precision.policy.HalfPolicy`.
+    While it is on, the loop runs with `learnkit.precision.half_policy.HalfPolicy`.
 
     loss_scale: where the scale starts. None works it out from the first batch.
     dynamic: halve the scale at an overflow, and double it after `growth_interval` clean steps.

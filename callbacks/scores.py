@@ -30,15 +30,17 @@ class Scores(Callback):
         self._logged = Means()
 
     def after_batch(self, run: Run) -> None:
-        if run.logged and not run.training:
+        if run.training:
+            return
+        if run.logged:
             self._logged.add(run)
-        if run.has_loss and not run.training:
+        if run.has_loss:
             self.check_prediction(run)
             self._losses.append(run.loss.detach().to(run.device))
             self._counts.append(counted_targets(run.loss_func, run.xb, run.yb))
             if len(self._losses) == 64:
                 self._read(run)
-        if not run.training and (run.has_loss or (run.own_step and run.pred is not None)):
+        if run.has_loss or (run.own_step and run.pred is not None):
             self._scorer.update(run.pred, run.yb[0] if len(run.yb) == 1 else run.yb)
 
     def after_validate(self, run: Run) -> None:

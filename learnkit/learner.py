@@ -130,11 +130,9 @@ class Learner:
 
     def __repr__(self) -> str:
         opt = self.opt_func if self._built_with or self._opt is None else self._opt
-        title = f"{type(self).__name__} in {self.precision} on {self.device}" + ", compiled" * (
-            self._compiled is not None
-        )
+        title = f"{type(self).__name__} in {self.precision} on {self.device}"
         rows = overview(self.model, self._dls, self.step, self._objective.settled_loss, opt, self.metrics, self.cbs)
-        return listing(title, rows)
+        return listing(title if self._compiled is None else f"{title}, compiled", rows)
 
     # The parts.
 

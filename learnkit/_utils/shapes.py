@@ -85,10 +85,9 @@ class BroadcastGuard(TorchFunctionMode):
 def rows_paired(pred: Any, yb: Any, pair_in: Callable[[Any], bool]) -> Iterator[None]:
     """A `BroadcastGuard` for each shape of an output that differs from that of a target in unit axes alone."""
     outputs, targets = tensors(pred), tensors(yb)
+    pairs = {(p.shape, y.shape): (p, y) for p in outputs for y in targets if differ_in_unit_axes(p, y)}
     with ExitStack() as stack:
-        for p, y in {
-            (p.shape, y.shape): (p, y) for p in outputs for y in targets if differ_in_unit_axes(p, y)
-        }.values():
+        for p, y in pairs.values():
             others = [t for t in outputs if t.shape == p.shape] + [t for t in targets if t.shape == y.shape]
             stack.enter_context(BroadcastGuard(p, y, pair_in, others))
         yield

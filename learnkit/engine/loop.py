@@ -41,7 +41,8 @@ from learnkit.engine.own_step import OwnStep
 from learnkit.engine.step import Step
 from learnkit.engine.strategy import Strategy
 from learnkit.precision.audit.trace import is_out_of_memory
-from learnkit.precision.policy import HalfPolicy, Policy
+from learnkit.precision.half_policy import HalfPolicy
+from learnkit.precision.policy import Policy
 from learnkit.precision.record import lock_of
 from learnkit.precision.switch import exact_dtype, precision_held
 from learnkit.state import rng

@@ -16,6 +16,8 @@ from learnkit.data.losses import HeadsLoss, ignored_by, loss_family, option_of
 from learnkit.engine.own_loss import OwnLoss, total_and_parts
 from learnkit.metrics import main_output
 
+_RULE = "loss_func must return a tensor of one number, such as a mean, or a dict of those"
+
 
 def takes_scores(loss_func: Any) -> bool:
     """Whether the loss is about the scores in a model's output, rather than the output as it is."""
@@ -40,23 +42,24 @@ def loss_and_parts(loss_func: Callable[..., Any], pred: Any, yb: tuple[Any, ...]
     if isinstance(loss, Tensor) and loss.ndim == 0:
         return loss, {}
     if not (isinstance(loss, Mapping) and loss):
-        return _one_number(loss, "returned"), {}
+        return one_number(loss, f"{_RULE}, but returned"), {}
     device = next((part.device for part in loss.values() if isinstance(part, Tensor)), None)
     parts = {name: torch.full((), float(v), device=device) if isinstance(v, Real) else v for name, v in loss.items()}
-    return total_and_parts({str(name): _one_number(part, f"its {name!r} is") for name, part in parts.items()})
+    return total_and_parts(
+        {str(name): one_number(part, f"{_RULE}, but its {name!r} is") for name, part in parts.items()}
+    )
 
 
 def compute_loss(loss_func: Callable[..., Any], pred: Any, yb: tuple[Any, ...]) -> Tensor:
     return loss_and_parts(loss_func, pred, yb)[0]
 
 
-def _one_number(loss: Any, what: str) -> Tensor:
+def one_number(loss: Any, complaint: str) -> Tensor:
+    """complaint: for anything else, the message up to what it is."""
     if isinstance(loss, Tensor) and loss.numel() == 1:
         return loss.reshape(()) if loss.ndim else loss
     found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-    raise TypeError(
-        f"loss_func must return a tensor of one number, such as a mean, or a dict of those, but {what} {found}."
-    )
+    raise TypeError(f"{complaint} {found}.")
 
 
 def _ready(pred: Any, y: Any) -> bool:

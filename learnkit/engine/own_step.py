@@ -8,9 +8,10 @@ from torch import Tensor
 
 from learnkit._utils.cancel import RetryBatchException
 from learnkit.engine.events import Run
+from learnkit.engine.loss_call import one_number
 from learnkit.engine.model_call import ModelCall
 from learnkit.engine.step import Step
-from learnkit.engine.step_mistakes import Mistakes, checked_loss
+from learnkit.engine.step_mistakes import Mistakes
 from learnkit.engine.strategy import Strategy
 from learnkit.precision.by_hand import params_of
 from learnkit.precision.policy import Policy
@@ -88,7 +89,7 @@ class OwnStep(Step):
                 self.losses[""] = [loss.detach()]
 
     def _take(self, loss: Tensor) -> None:
-        loss = checked_loss(loss)
+        loss = one_number(loss, "A loss must be a tensor of one number, such as a mean, but this one is")
         if self.run.training:
             self.mistakes.check_reach(loss)
         super()._take(loss)

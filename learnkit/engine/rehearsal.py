@@ -65,14 +65,11 @@ class Rehearsal:
     losses: list[tuple[str, Tensor]] = field(default_factory=list)
 
     def job(self) -> Job:
-        step = self.run.own_step
-        groups = self.run.opt.param_groups if self.run.fitting else []  # A scheduler writes its rates there.
-        code = (step, self.run.loss_func, *groups)
-        others = tuple(
-            part for part in reachable(code[:2]) if isinstance(part, nn.Module) and part is not self.run.model
-        )
-        backward = self.stop is not None
-        return Job(self.run.model, self, self._loss, backward, others, True, code, self._optimizer)
+        run = self.run
+        code = (run.own_step, run.loss_func)
+        others = tuple(part for part in reachable(code) if isinstance(part, nn.Module) and part is not run.model)
+        groups = run.opt.param_groups if run.fitting else []  # A scheduler writes its rates there.
+        return Job(run.model, self, self._loss, self.stop is not None, others, True, (*code, *groups), self._optimizer)
 
     def __call__(self, xb: tuple[Any, ...], yb: tuple[Any, ...]) -> Any:
         self.copy = run = copy.copy(self.run)

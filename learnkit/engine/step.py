@@ -76,7 +76,10 @@ class Step:
         run, stepping, self.updates = self.run, self.stepping, 0
         stepping.failed = stepping.counted = False
         try:
-            self._in_scope(self.policy.attempt, self._call_function, self._jobs, (run.xb, run.yb), run.seen)
+            if run.training:
+                self._in_scope(self.policy.train, self._call_function, self._jobs, (run.xb, run.yb), run.seen)
+            else:
+                self._in_scope(self.policy.infer, self._call_function, self._jobs, (run.xb, run.yb))
         except SkipBatchException as skip:
             run.skipped, run.has_loss = True, skip.overflowed
             if not run.pending:  # A callback's own backward pass, in `before_batch`.

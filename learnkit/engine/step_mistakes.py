@@ -9,7 +9,7 @@ from learnkit._utils.notices import say
 from learnkit.engine.events import Run
 from learnkit.engine.optimizers import named_parts
 from learnkit.precision.by_hand import params_of
-from learnkit.precision.gradients import graph_nodes
+from learnkit.precision.gradients import graph_leaves
 from learnkit.state.hooks import reachable
 
 
@@ -20,13 +20,6 @@ def check_step(step: Any) -> None:
         inspect.signature(step).bind("run")
     except TypeError:
         raise TypeError("step is handed only the run, which has the model and the batch: `def step(run):`.") from None
-
-
-def checked_loss(loss: Any) -> Tensor:
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        found = f"has shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"is a {type(loss).__name__}"
-        raise TypeError(f"A loss must be a tensor of one number, such as a mean, but this one {found}.")
-    return loss.reshape(())
 
 
 class Mistakes:
@@ -44,7 +37,7 @@ class Mistakes:
         if run.opt_name in self._searched:
             return
         self._searched.add(run.opt_name)
-        reached = {node.variable for node in graph_nodes(loss) if hasattr(node, "variable")}
+        reached = set(graph_leaves(loss))
         if run.opt_name and run.params and reached.isdisjoint(run.params):
             self._say(f"The loss for {run.opt_name!r} depends on none of its parameters. Is something detached?")
         outside = reached - {*run.model.parameters(), *self._held}

@@ -167,15 +167,8 @@ class HalfForward(WeakMethod):
         may_begin_training = (
             own.form is Form.RESTING and torch.is_grad_enabled() and torch_private.can_hook_saved_tensors()
         )
-        may_compile_backward = (
-            own.is_root
-            and torch.is_grad_enabled()
-            and torch_private.has_compiled_part(torch_private.all_modules(module))
-        )
         with (
-            torch_private.backward_compiled_without_autocast(own.device_type)
-            if may_compile_backward
-            else nullcontext(),
+            self._compile_scope(),
             half_scope(module, own.device_type, own.dtype, backward=False),
             autocast(own.device_type, own.dtype),
             _saving_by_value() if may_begin_training else nullcontext(),
@@ -185,6 +178,14 @@ class HalfForward(WeakMethod):
             if t.grad_fn is not None:
                 t.register_hook(partial(_in_backward, own, may_begin_training))  # type: ignore[no-untyped-call]
         return output
+
+    def _compile_scope(self) -> AbstractContextManager[Any]:
+        """A fit has entered it already."""
+        own = self.record
+        by_hand = own.is_root and not own.in_a_fit and torch.is_grad_enabled()
+        if by_hand and torch_private.has_compiled_part(torch_private.all_modules(self.module)):
+            return torch_private.backward_compiled_without_autocast(own.device_type)
+        return nullcontext()
 
     def _has_a_rule(self) -> bool:
         return self.recurrent or self.follows_weight or self.embeds or self.fuses or self._is_wide_norm()

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from learnkit._utils.torch_private import can_hook_saved_tensors, current_saved_tensor_hooks
 from learnkit._utils.tree import HALVES, cast_floats
+from learnkit.precision.cpu_kernels.saved_tensors import saved_as, saves_eagerly
 
 Forward = Callable[[Any, Any], Any]
 """A module's own code, given the arguments and the keywords."""
@@ -28,15 +27,11 @@ def norm_in_fp32(forward: Forward, args: Any, kwargs: Any, device_type: str) -> 
     """The layer computes in fp32, but gives half, and keeps only its half input for backward."""
     if not (args and isinstance(x := args[0], Tensor) and x.dtype in HALVES):
         return forward(args, kwargs)
-    wide, hooks = x.float(), nullcontext()
-    if not torch.compiler.is_compiling() and torch.is_grad_enabled() and can_hook_saved_tensors():
-        (pack, unpack), half, shape = current_saved_tensor_hooks(), x.dtype, x.numel()
-        hooks = saved_tensors_hooks(  # type: ignore[assignment]
-            lambda t: (pack(t.to(half) if t.numel() == shape else t.detach()), t.dtype),
-            lambda saved: unpack(saved[0]).to(saved[1]),
-        )
-    with torch.autocast(device_type, enabled=False), hooks:
-        return cast_floats(forward((wide, *args[1:]), kwargs), x.dtype)
+    half, size, saves = x.dtype, x.numel(), not torch.compiler.is_compiling() and saves_eagerly(x)
+    narrowing = saved_as(lambda t: half if t.numel() == size else t.dtype) if saves else nullcontext()
+    wide = x.float()
+    with torch.autocast(device_type, enabled=False), narrowing:
+        return cast_floats(forward((wide, *args[1:]), kwargs), half)
 
 
 class RecurrentInBf16(TorchFunctionMode):

@@ -39,6 +39,10 @@ def graph_nodes(loss: Tensor) -> Iterator[Any]:
                 nodes.append(child)
 
 
+def graph_leaves(loss: Tensor) -> list[Tensor]:
+    return [node.variable for node in graph_nodes(loss) if hasattr(node, "variable")]
+
+
 def gradient_marks(params: Iterable[Tensor]) -> Marks:
     return {p: (p.grad, version(p.grad)) for p in params if p.grad is not None}
 
@@ -155,8 +159,7 @@ class ScaledBackward:
         """search: for other leaves in the graph, which takes a twentieth of a small model's step."""
         leaves = self.params
         if search or self.reaches_others:
-            reached = (node.variable for node in graph_nodes(loss) if hasattr(node, "variable"))
-            leaves = list(dict.fromkeys((*leaves, *reached)))
+            leaves = list(dict.fromkeys((*leaves, *graph_leaves(loss))))
             self.reaches_others |= len(leaves) > len(self.params)
         self._aside, self._found_inf = GradientsAside(leaves), None
         if scale != self._scale:

@@ -24,15 +24,15 @@ def is_due(batches: int) -> bool:
     return batches in thresholds.EARLY_AUDITS or batches % thresholds.AUDIT_EVERY == 0
 
 
-def input_limits(job: Job, covered: Ranges, count: int) -> Ranges:
+def input_limits(model: nn.Module, by_hand: bool, covered: Ranges, count: int) -> Ranges:
     """For `count` inputs, the ranges that were audited, without the sizes that are too large to be rounded."""
-    root = record(job.model)
-    largest = math.inf if job.by_hand or INPUT in root.pins else largest_whole_number(root.dtype)
+    root = record(model)
+    largest = math.inf if by_hand or INPUT in root.pins else largest_whole_number(root.dtype)
     return [(least, min(most, largest)) for least, most in limits(covered, count)]
 
 
 def needs_audit(job: Job, ranges: Ranges, covered: Ranges) -> bool:
-    return not lies_within(ranges, input_limits(job, covered, len(ranges)))
+    return not lies_within(ranges, input_limits(job.model, job.by_hand, covered, len(ranges)))
 
 
 def can_be_rescued(error: Exception) -> bool:

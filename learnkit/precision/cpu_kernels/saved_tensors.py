@@ -1,5 +1,6 @@
 """CPU kernels that keep what a half op saves for backward within half of what it saves in fp32."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,19 +19,24 @@ from learnkit._utils.tree import HALVES, cast_floats, map_tensors, tensors
 from learnkit.precision.cpu_kernels.scope import in_half_work
 
 
+def saved_as(dtype_for: Callable[[Tensor], torch.dtype]) -> saved_tensors_hooks:
+    """Inside, each tensor waits for backward in the dtype that is chosen for it."""
+    pack, unpack = current_saved_tensor_hooks()
+    return saved_tensors_hooks(
+        lambda t: (pack(t.detach().to(dtype_for(t))), t.dtype), lambda saved: unpack(saved[0]).to(saved[1])
+    )
+
+
 def narrowed(op: str) -> Kernel:
     """The kernel for `op` that, given half input, saves its fp32 tensors in half and its int64 indices as int32."""
     stock = stock_kernel(op)
 
     @hide_from_compiler
     def kernel(keys: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if x.dtype not in HALVES or not in_half_work() or not _saves_eagerly(x) or x.numel() >= 2**31:
+        if x.dtype not in HALVES or not in_half_work() or not saves_eagerly(x) or x.numel() >= 2**31:
             return stock(keys, x, *args, **kwargs)
         smaller = {torch.float32: x.dtype, torch.int64: torch.int32}
-        pack, unpack = current_saved_tensor_hooks()
-        with saved_tensors_hooks(
-            lambda t: (pack(t.to(smaller.get(t.dtype, t.dtype))), t.dtype), lambda saved: unpack(saved[0]).to(saved[1])
-        ):
+        with saved_as(lambda t: smaller.get(t.dtype, t.dtype)):
             return stock(keys, x, *args, **kwargs)
 
     return kernel
@@ -58,12 +64,12 @@ def recomputed(op: str) -> Kernel:
             return stock(keys, *map_tensors(lambda _: next(wide), form))
 
         with torch.autocast("cpu", enabled=False):
-            result = checkpoint(run, *flat, use_reentrant=False) if _saves_eagerly(args[0]) else run(*flat)
+            result = checkpoint(run, *flat, use_reentrant=False) if saves_eagerly(args[0]) else run(*flat)
             return cast_floats(result, dtype)
 
     return kernel
 
 
-def _saves_eagerly(x: Tensor) -> bool:
+def saves_eagerly(x: Tensor) -> bool:
     """The compiler, which traces with tensor subclasses, chooses for itself what to save."""
     return torch.is_grad_enabled() and type(x) in (Tensor, nn.Parameter) and can_hook_saved_tensors()
