@@ -57,7 +57,7 @@ def _is_scalar(value: Any) -> bool:
 
 
 def total_and_parts(losses: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-    """The entry `loss`, `total` or `total_loss`, or else the sum of them all; and the others, detached."""
+    """The entry that is named as the total, or else the sum of them all; and the others, detached."""
     first, *others = losses.values()
     key = next((key for key in ("loss", "total", "total_loss", "loss_total") if key in losses), None)
     total = sum(others, first) if key is None else losses[key]

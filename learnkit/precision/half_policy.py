@@ -95,6 +95,7 @@ class HalfPolicy(Policy):
             self._state = ForwardState([m for m in self.modules if not is_stock(m) or (fitting and own_buffers(m))])
             if fitting and settings.audit:
                 self._state.excuse(self._state.not_finite())
+                self._state.note_flags()  # Before a checkpoint or a callback sets any.
             yield
 
     @contextmanager
@@ -178,6 +179,8 @@ class HalfPolicy(Policy):
         settings, attempt = self.settings, self._attempt
         if attempt is None or settings.scaler.on_trial is not None or not self.backward_pass.is_final:
             return False
+        if self._state.has_new_flag:
+            return False
         readings = self._readings(loss, attempt)
         alarm = readings.alarm(self._input_limits(readings.n_inputs))
         launch(alarm)
@@ -257,6 +260,7 @@ class HalfPolicy(Policy):
         """One read from the device tells whether the backward pass counts. If not, this gives what is to follow."""
         auditor, read, scaler = self.auditor, self._readings(loss, attempt).read(), self.settings.scaler_of(optimizer)
         is_new = not input_range.lies_within(read.input_ranges, self._input_limits(len(read.input_ranges)))
+        is_new |= self.settings.audit and self._state.has_new_flag
         overflow, bad_loss, doubtful = auditor.any_rank(read.overflow, read.bad_loss, is_new or read.bad_state)
         if overflow or bad_loss:
             looks = self.settings.audit and (bad_loss or doubtful or not scaler.probing)
@@ -277,7 +281,7 @@ class HalfPolicy(Policy):
         self.settings.recover(bad_loss, self.auditor.agree(found), optimizer)
 
     def _confirmed(self, attempt: _Attempt, ranges: input_range.Ranges, bad_state: bool) -> bool:
-        """Audit the forward pass of a batch with new sizes of input, or one that left a buffer infinite or NaN."""
+        """Audit the forward pass of a batch with new sizes of input or a new flag, or that left a buffer not finite."""
         not_finite = self._state.not_finite() if bad_state else set()
         jobs = (job if job.by_hand else replace(job, backward=False) for job in attempt.jobs(routine=not bad_state))
         with Snapshot().add_forward_state(self._state.modules):

@@ -129,3 +129,11 @@ def test_p_is_the_chance_of_mixing(mixer):
 def test_what_cannot_be_mixed_is_refused(mixer, data, message):
     with pytest.raises(ValueError, match=message):
         Learner(DataLoaders([data]), classifier(3), lambda pred, y: pred.sum()).fit(1, cbs=mixer)
+
+
+def test_partners_are_copied_without_waiting_only_to_cuda(monkeypatch):
+    """MPS may read a temporary after it has been freed."""
+    to, unwaited = torch.Tensor.to, []
+    monkeypatch.setattr(torch.Tensor, "to", lambda *a, **k: unwaited.append(k.get("non_blocking")) or to(*a, **k))
+    learner(device="cpu").fit(1, cbs=MixUp())
+    assert unwaited and not any(unwaited)

@@ -445,3 +445,18 @@ def test_layer_scale_and_running_means_near_zero_draw_no_pin(name, precision):
     learn.validate()
     learn.fit(1)
     assert learn.pins == {}
+
+
+@HALF
+def test_a_branch_that_a_callback_switches_on_is_audited_before_its_first_step(precision, device):
+    def trained(precision):
+        torch.manual_seed(0)
+        model = Code(lambda m, x: m.out(m.first(x) + 5000 - 5000 if m.on else m.first(x)), first=nn.Linear(8, 8))
+        model.out, model.on, x = nn.Linear(8, 2), False, torch.randn(128, 8)
+        data = list(zip(x.split(16), (x[:, 0] > 0).long().split(16), strict=True))
+        learn = switch(Learner(DataLoaders(data), model, nn.CrossEntropyLoss(), device=device), precision)
+        learn.fit(3, 1e-2, cbs=at(before_epoch=lambda run: setattr(model, "on", run.epoch > 0)))
+        return torch.tensor(learn.recorder.losses), list(learn.pins)
+
+    (found, pins), (truth, _) = trained(precision), trained("fp32")
+    assert pins == [""] and relative(found, truth) < 0.01
