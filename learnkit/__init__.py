@@ -17,17 +17,34 @@ from learnkit._utils.cancel import (
 from learnkit._utils.collectives import ProcessError
 from learnkit.analysis.interpretation import ClassificationInterpretation, Interpretation, SegmentationInterpretation
 from learnkit.checkpoint.file_format import CheckpointError
-from learnkit.data import Category, DataLoaders, HeadsLoss, Mask, MultiCategory, Normalize, Number, Picture, to_half
+from learnkit.data import (
+    Boxes,
+    Category,
+    DataLoaders,
+    HeadsLoss,
+    Mask,
+    MultiCategory,
+    Normalize,
+    Number,
+    Picture,
+    Points,
+    to_half,
+)
 from learnkit.engine.events import Callback, Run
 from learnkit.export import ExportError
 from learnkit.learner import Learner, load_learner
 from learnkit.metrics import (
+    CohenKappa,
     Dice,
     DiceMulti,
     F1Score,
+    F1ScoreMulti,
     MeanIoU,
     Precision,
+    PrecisionMulti,
     Recall,
+    RecallMulti,
+    RocAuc,
     accuracy,
     accuracy_multi,
     error_rate,
@@ -42,6 +59,7 @@ from learnkit.precision import NonFiniteError
 __version__ = "0.1.0"
 
 __all__ = [
+    "Boxes",
     "Callback",
     "CancelBackwardException",
     "CancelBatchException",
@@ -53,11 +71,13 @@ __all__ = [
     "Category",
     "CheckpointError",
     "ClassificationInterpretation",
+    "CohenKappa",
     "DataLoaders",
     "Dice",
     "DiceMulti",
     "ExportError",
     "F1Score",
+    "F1ScoreMulti",
     "HeadsLoss",
     "Interpretation",
     "Learner",
@@ -68,9 +88,13 @@ __all__ = [
     "Normalize",
     "Number",
     "Picture",
+    "Points",
     "Precision",
+    "PrecisionMulti",
     "ProcessError",
     "Recall",
+    "RecallMulti",
+    "RocAuc",
     "Run",
     "SegmentationInterpretation",
     "accuracy",

@@ -21,6 +21,7 @@ from learnkit._utils.notices import say
 from learnkit._utils.torch_private import all_modules, uncompiled
 from learnkit.analysis.benchmark import Benchmark, benchmark
 from learnkit.analysis.overview import overview
+from learnkit.analysis.predictions import check_tabular, predictions_frame
 from learnkit.analysis.summary import Summary, summarize
 from learnkit.analysis.tta import tta
 from learnkit.callbacks import MixedPrecision, ProgressCallback, Recorder
@@ -424,17 +425,24 @@ class Learner:
     ) -> None:
         """One cycle with the body frozen, then one for all at half the rate, the first group at `1 / lr_mult` of it."""
         check_length(epochs)
-        if isinstance(base_lr, slice):
-            raise TypeError("fine_tune takes one base_lr, and spreads it by lr_mult. For a slice, use fit_one_cycle.")
-        cbs, rates = as_callbacks(cbs), slice(base_lr / 2 / lr_mult, base_lr / 2)
-        one_cycle(self.opt, rates, div, 1.0, pct_start, None)  # Refuses bad settings before the first stage, not after.
+        cbs, rates = as_callbacks(cbs), self._unfrozen_rates(base_lr, lr_mult, pct_start, div)
         if freeze_epochs:
             self.freeze_to(-1).fit_one_cycle(freeze_epochs, slice(base_lr), pct_start=0.99, cbs=cbs, **options)
+        self._fit_unfrozen(epochs, rates, bool(freeze_epochs), pct_start=pct_start, div=div, cbs=cbs, **options)
+
+    def _unfrozen_rates(self, base_lr: float, lr_mult: float, pct_start: float, div: float) -> slice:
+        if isinstance(base_lr, slice):
+            raise TypeError("fine_tune takes one base_lr, and spreads it by lr_mult. For a slice, use fit_one_cycle.")
+        rates = slice(base_lr / 2 / lr_mult, base_lr / 2)
+        one_cycle(self.opt, rates, div, 1.0, pct_start, None)  # Refuses bad settings before the first stage, not after.
+        return rates
+
+    def _fit_unfrozen(self, epochs: int, rates: slice, second_stage: bool, **options: Any) -> None:
         self.unfreeze()
         try:
-            self._second_stage = bool(freeze_epochs)
+            self._second_stage = second_stage
             if epochs:
-                self.fit_one_cycle(epochs, rates, pct_start=pct_start, div=div, cbs=cbs, **options)
+                self.fit_one_cycle(epochs, rates, **options)
         finally:
             self._second_stage = False
 
@@ -512,9 +520,25 @@ class Learner:
         return tta(partial(self.new_loop, loss=False), self._objective, self.loader(dl), n, **options)
 
     @rng.sharing()
-    def predict(self, item: Any) -> tuple[Any, Any, Any]:
-        """`(decoded, index, probs)` for one raw item."""
-        return inference.predict(self.new_loop(loss=False, single=True), item)
+    def predict(self, item: Any, *, full_size: bool = False) -> tuple[Any, Any, Any]:
+        """`(decoded, index, probs)` for one raw item. With `full_size`, a decoded mask has the photo's own size."""
+        return inference.predict(self.new_loop(loss=False, single=True), item, full_size)
+
+    def predict_df(self, items: Any = None, tta: bool | Mapping[str, Any] = False) -> Any:
+        """A pandas DataFrame in item order: the `item` if it is named, the `prediction`, and each class's probability.
+
+        items: what `test_dl` takes, such as a folder of images; or a loader. None is the validation data.
+        tta: True, or the options of `tta`.
+        """
+        check_tabular(self.target)
+        dl = self.loader() if items is None else self.dls.test_dl(items)
+        probs = self.tta(dl, **(tta if isinstance(tta, Mapping) else {}))[0] if tta else self._by_head(dl)
+        held_out = self.dls.splits[1].numpy() if items is None and self.dls.splits else None
+        return predictions_frame(self.dls, dl, self.target, probs, items.index if hasattr(items, "iloc") else held_out)
+
+    def _by_head(self, dl: Loader) -> Any:
+        activation = self._objective.activation()
+        return self.get_preds(dl, act=lambda pred: activation.by_head(pred)[1])[0]
 
     def show_results(self, max_n: int = 9, dl: Iterable[Any] | None = None) -> Figure:
         """Draw the first items of `dl` or the validation data (or else the training data) with their predictions."""

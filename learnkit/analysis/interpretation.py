@@ -92,12 +92,17 @@ class Interpretation:
     def _count(self, run: Run) -> Tensor | int:
         return 0
 
-    def top_losses(self, k: int | None = None, largest: bool = True) -> tuple[Tensor, Tensor]:
-        """The `k` largest losses, or all of them, and the places of their items in the loader."""
+    def top_losses(self, k: int | None = None, largest: bool = True, items: bool = False) -> tuple[Any, ...]:
+        """The `k` largest losses, or all, and the places of their items in the loader; with `items`, also the names."""
         if k is not None and k < 1:
             raise ValueError(f"k must be at least 1, not {k}.")
         losses, indices = self.losses.sort(descending=largest, stable=True)
-        return losses[:k], indices[:k]
+        return (losses[:k], indices[:k], self._item_names(indices[:k])) if items else (losses[:k], indices[:k])
+
+    def _item_names(self, indices: Sequence[int] | Tensor) -> list[str]:
+        """An image's file, or else the item's place."""
+        names = self.dl.item_names
+        return [f"item {int(i)}" if names is None else names[int(i)] for i in indices]
 
     def plot_top_losses(self, k: int = 9, largest: bool = True) -> Figure:
         """Draw the items with the largest losses. Only they are read and predicted again."""
@@ -107,7 +112,8 @@ class Interpretation:
         """Draw the items at these places in the loader."""
         check_count(len(idxs))
         batch = self.dl.take(idxs)
-        titles = [f"item {int(i)}, loss {number(float(self.losses[i]))}" for i in idxs]
+        names = (name if len(name) <= 30 else f"…{name[-29:]}" for name in self._item_names(idxs))
+        titles = [f"{name}, loss {number(float(self.losses[i]))}" for name, i in zip(names, idxs, strict=True)]
         loop = self.learn.new_loop(loss=False, single=True)
         return inference.batch_figure(loop, self.dl, batch, len(idxs), titles)
 

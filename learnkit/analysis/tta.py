@@ -42,12 +42,14 @@ def tta(
     if flips is not None and flips not in _AXES:
         raise ValueError(f"flips is 'horizontal', 'vertical' or 'both', not {flips!r}.")
     loader, target, cbs = dl.ordered(), objective.known_target, as_callbacks(cbs)
+    if any(kind.kind in ("points", "boxes") for kind in kinds_in(target)):
+        raise ValueError("tta cannot average points or boxes, since augmentation moves them.")
+    flips = flips or ("horizontal" if any(map(_is_dense, kinds_in(target))) else None)
     if flips is None and not loader.augments:
         raise ValueError(
             "These loaders have no training augmentation that tta can apply. For images, pass flips='horizontal'; "
             "otherwise add the augmentation with dls.train.add_tfm(f)."
         )
-    flips = flips or ("horizontal" if any(map(_is_dense, kinds_in(target))) else None)
     activation = objective.activation()
 
     def predict(loader: Loader, undo: tuple[int, ...] = ()) -> tuple[Any, Any]:

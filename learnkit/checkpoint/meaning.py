@@ -109,9 +109,10 @@ def _rounds_to(statistics: State | None, saved: list[float]) -> bool:
 
 
 def _from_rounded(saved: list[float], own: Normalize | None) -> Normalize | None:
+    """Version 1 normalized only the first image of a pair."""
     if own is not None and _rounds_to(Normalize.to_json(own), saved):
-        return own
+        return own.with_statistics(Normalize.from_json(Normalize.to_json(own) | {"pairs": False}))
     if own is not None and not own.others and 2 * own.mean.numel() == len(saved):
         mean, std = np.reshape(saved, (2, *own.mean.shape))
-        return own.with_statistics(Normalize(mean, std, own.axis, own.input))
+        return own.with_statistics(Normalize(mean, std, own.axis, own.input, pairs=False))
     raise CheckpointError("it was trained with another normalization, of which it holds only a part. Use that one")

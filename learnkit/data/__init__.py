@@ -20,12 +20,13 @@ To build loaders for a new kind of file, such as images:
 - If `preprocess.pixels` is true, uint8 inputs cross to the device as they are, and are divided by 255 there, then
   transformed and normalized. uint8 targets become int64 there, or 0..1 for a `Picture`.
 - `predict` and `test_dl` pass raw items through `preprocess`; with a `to_json()` it can be exported. `test_dl` takes
-  over the validation loader's `augment` and workers, and collates with `preprocess.collate` if there is one.
-  For more, subclass DataLoaders (a view keeps the class) and have
-  `test_dl` return `self.adopt(Loader.from_dataset(...))`.
+  over the validation loader's workers, its `augment`, and the `preprocess` of its `augmented` dataset.
+- `preprocess` may also have `collate(items)`; `items_in(folder)`, a dict from names to items; `with_label(item, label,
+  target)`, for labels that are resized with their item; and `on_photo(item, target, decoded, probs)`, which undoes
+  that for a prediction.
+- A dataset may have `item_names` and `raw_item(i)`, for `predict_df` and the largest losses.
 """
 
-from learnkit.data.arrays import split_rows
 from learnkit.data.batches import split_batch, to_half
 from learnkit.data.heads import Heads, target_from_json
 from learnkit.data.items import ArrayItem
@@ -33,10 +34,12 @@ from learnkit.data.loader import Loader
 from learnkit.data.loaders import DataLoaders
 from learnkit.data.losses import HeadsLoss
 from learnkit.data.normalize import Normalize
-from learnkit.data.targets import Category, Mask, MultiCategory, Number, Picture, Target
+from learnkit.data.splits import split_rows
+from learnkit.data.targets import Boxes, Category, Mask, MultiCategory, Number, Picture, Points, Target
 
 __all__ = [
     "ArrayItem",
+    "Boxes",
     "Category",
     "DataLoaders",
     "Heads",
@@ -47,6 +50,7 @@ __all__ = [
     "Normalize",
     "Number",
     "Picture",
+    "Points",
     "Target",
     "split_batch",
     "split_rows",

@@ -1,6 +1,5 @@
 """Tensors from the arrays and tables that users hold, with errors that name the column."""
 
-import secrets
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learnkit._utils.collectives import current_group
 from learnkit._utils.notices import add_context
 from learnkit.data.heads import Heads
 from learnkit.data.targets import Category, MultiCategory, Target, brief, check_labels
@@ -181,25 +179,6 @@ def _encode_names(labels: Any, vocab: list[Any] | None, target: Target | None) -
                 "Add it to vocab=, or drop the row."
             )
     return torch.tensor([index[label] for label in labels.flat]).view(labels.shape), result
-
-
-def count_valid(n: int, valid_pct: float) -> int:
-    """How many of `n` items to hold out: at least one, unless `valid_pct` is 0."""
-    if not 0 <= valid_pct < 1:
-        raise ValueError(f"valid_pct is a fraction from 0 up to but not including 1, such as 0.2, not {valid_pct}.")
-    return max(1, round(n * valid_pct)) if valid_pct else 0
-
-
-def split_rows(n: int, valid_pct: float, seed: int | None) -> tuple[Tensor, Tensor]:
-    """Training and validation rows, each in their original order. A seed gives the same split on every machine."""
-    n_valid = count_valid(n, valid_pct)
-    if n_valid >= n:
-        raise ValueError(f"With {n} rows and valid_pct={valid_pct} none is left to train on.")
-    if seed is None and (group := current_group()) is not None:  # Every process must split alike.
-        seed = group.once("split", lambda: secrets.randbits(32))
-    # numpy promises that this generator's stream never changes.
-    order = torch.from_numpy(np.random.RandomState(seed).permutation(n))
-    return order[n_valid:].sort().values, order[:n_valid].sort().values
 
 
 def check_lengths(columns: Mapping[str, Tensor]) -> None:

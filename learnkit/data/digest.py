@@ -51,7 +51,7 @@ def digests_of(dl: Loader) -> dict[str, Digest]:
         return {}
     items = getattr(dl.source, "items", None)
     found = _digests(dl.dataset, None if items is None or isinstance(items, range) else np.asarray(items))
-    if isinstance(weights := getattr(getattr(dl.source, "sampler", None), "weights", None), Tensor):
+    if isinstance(weights := getattr(getattr(dl.source, "sampler", dl.source), "weights", None), Tensor):
         found["sampling weights"] = digest(weights)
     return found
 

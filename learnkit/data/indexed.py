@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from learnkit.data.batches import as_batch
+from learnkit.data.sampling import weighted_order
 from learnkit.data.sources import EMPTY, Source, check_enough, check_indices, rows_to_train_on
 from learnkit.data.targets import brief
 from learnkit.data.workers import Workers
@@ -79,6 +80,8 @@ class Indexed(Source):
     drop_last: bool = False
     rank: int = 0
     world: int = 1
+    weights: Tensor | None = None  # How often each item is drawn in training, relative to the others.
+    rows: Tensor | None = None  # The dataset's items that it covers, if not all.
 
     def __post_init__(self) -> None:
         if not isinstance(self.size, int) or self.size < 1:
@@ -103,7 +106,7 @@ class Indexed(Source):
 
     @property
     def n_items(self) -> int:
-        return len(self.data)
+        return len(self.data if self.rows is None else self.rows)
 
     @property
     def n_batches(self) -> int:
@@ -121,7 +124,7 @@ class Indexed(Source):
         if seed is None:
             seed = draw_seed() if self.shuffle or self.augmenting else 0
         n, size, rank, world = self.n_items, self.size, self.rank, self.world
-        order = torch.randperm(n, generator=torch.Generator().manual_seed(seed), device="cpu") if self.shuffle else None
+        order = self.order(seed)
 
         def pick(start: int) -> Tensor:
             part = slice(start + rank, start + size * world, world) if self.training else slice(start, start + size)
@@ -134,6 +137,15 @@ class Indexed(Source):
         return self.workers.read(
             [(rows.tolist(), mix(seed, start, salt), self.augmenting) for start, rows in picks], pin
         )
+
+    def order(self, seed: int) -> Tensor | None:
+        """The items of an epoch, or None for each once and in turn."""
+        if not self.shuffle:
+            return self.rows
+        generator = torch.Generator().manual_seed(seed)
+        if self.weights is not None:
+            return weighted_order(self.weights, generator)
+        return torch.randperm(self.n_items, generator=generator, device="cpu")
 
     def _rows(self, rows: Tensor) -> tuple[Tensor, ...]:
         # Always a copy, so that nothing that works in place can reach the user's data.
@@ -153,6 +165,7 @@ class Indexed(Source):
 
     def take(self, indices: Sequence[int]) -> Any:
         check_indices(indices, self.n_items)
+        indices = indices if self.rows is None else self.rows[list(indices)].tolist()
         if self.workers is None:
             return self._rows(torch.tensor(indices, dtype=torch.int64, device="cpu"))
         return self.workers.reader[list(indices), mix(0, 0, 0), False]

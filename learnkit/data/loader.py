@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -45,11 +46,15 @@ class Loader:
         collate_fn: Callable[[list[Any]], Any] | None = None,
         num_workers: NumWorkers = 0,
         labelled: bool | None = None,
+        weights: Tensor | None = None,
     ) -> "Loader":
         """A loader over anything with `__getitem__` and `__len__`. A `training` one shuffles and augments.
 
         `augmented` is the same items with training augmentation; `augment` changes a collated batch on the host.
+        `weights` has a number for each item, in proportion to which it is drawn.
         """
+        if weights is not None and shuffle is False:
+            raise ValueError("weights= draws the items at random, so it cannot go with shuffle=False.")
         if isinstance(dataset, DataLoader):
             raise TypeError("This is a DataLoader, not a dataset. Use DataLoaders(train, valid).")
         if isinstance(dataset, IterableDataset):
@@ -60,7 +65,9 @@ class Loader:
         bare = type(dataset) is TensorDataset and augmented is None and augment is None and collate_fn is None
         workers = None if bare else Workers(Reader(dataset, augmented, augment, collate_fn), num_workers)
         shuffle = training if shuffle is None else shuffle
-        return cls(Indexed(dataset, workers, bs, training, shuffle, training, drop_last), labelled=labelled)
+        return cls(
+            Indexed(dataset, workers, bs, training, shuffle, training, drop_last, weights=weights), labelled=labelled
+        )
 
     @property
     def dataset(self) -> Any:
@@ -78,6 +85,11 @@ class Loader:
     def n_items(self) -> int | None:
         """The number of items in the data, before any is dropped or left to another process."""
         return self.source.n_items
+
+    @property
+    def item_names(self) -> Sequence[str] | None:
+        """What to call each item of `ordered()`, if the dataset has `item_names`: an image's file, for one."""
+        return getattr(self.dataset, "item_names", None) if isinstance(self.source, Indexed) else None
 
     def __len__(self) -> int:
         if (n := self.n_batches) is None:
@@ -249,6 +261,17 @@ class Loader:
         if world == 1 and training:
             return self
         return self._with_source(self.source.shard(rank, world, training))
+
+    def select(self, rows: Tensor) -> "Loader":
+        """For one pass: these items of one of learnkit's own loaders, in order."""
+        assert isinstance(self.source, Indexed)
+        return self._with_source(replace(self.source.ordered(), rows=rows))
+
+    def with_bs(self, bs: int) -> "Loader":
+        """The same items in batches of another size."""
+        if not isinstance(self.source, Indexed):
+            raise ValueError("These batches come from a loader of your own. Make that anew, with the other batch size.")
+        return self._with_source(replace(self.source, size=bs))
 
     def draw_seed(self) -> int:
         """Draw an epoch's seed as `exact()` would. One process draws it, and all pass it to `exact(seed=)`."""

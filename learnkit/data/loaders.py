@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from learnkit.data.arrays import (
     as_targets,
@@ -18,7 +18,6 @@ from learnkit.data.arrays import (
     check_finite,
     check_lengths,
     column_names,
-    split_rows,
     target_arrays,
 )
 from learnkit.data.batches import as_batch, as_one, split_batch
@@ -28,8 +27,10 @@ from learnkit.data.items import ArrayItem, Input, add_batch_axis, prepare_item
 from learnkit.data.loader import Loader
 from learnkit.data.new_items import batch_is_stacked_items, items_loader, unknown_preprocess
 from learnkit.data.normalize import Normalize
+from learnkit.data.sampling import Weights, as_classes, classes_of, training_weights
 from learnkit.data.setting import Setting
 from learnkit.data.sources import EMPTY
+from learnkit.data.splits import Splits, chooses_rows, given_split, split_rows
 from learnkit.data.targets import Picture, Target, as_vocab, brief, other_numbers
 from learnkit.data.workers import NumWorkers
 from learnkit.display.results import check_count, results_figure
@@ -63,8 +64,8 @@ class DataLoaders:
     """
 
     normalize, vocab, preprocess, n_inp = _Shared(), _Shared(), _Shared(), _Shared()
-    splits: tuple[Tensor, Tensor] | None = None
-    """From `from_arrays`: the row of `x` that each training item and each validation item is."""
+    splits: Splits | None = None
+    """The row, among those that were given, that each training item and each validation item is."""
     normalization_is_bound = False
     """The normalization came with the model's weights, so it holds even if it is None, and for any other data."""
 
@@ -115,12 +116,27 @@ class DataLoaders:
         drop_last: bool = False,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         num_workers: NumWorkers = 0,
+        weights: Weights = None,
         **kwargs: Any,
     ) -> Self:
-        """Loaders over datasets. Other arguments go to `DataLoaders`."""
+        """Loaders over datasets. Other arguments go to `DataLoaders`.
+
+        valid: a dataset; or a mask over `train`, or positions in it.
+        weights: how often to draw each item of `train`. "balanced" needs its classes, as `targets` or `labels`.
+        """
+        splits = given_split(valid, len(train)) if chooses_rows(valid) else None
+        if weights is not None:
+            rows = torch.arange(len(train), device="cpu") if splits is None else splits[0]
+            weights = training_weights(weights, rows, len(train), classes_of(train))
+        if splits is not None:
+            train, valid = (Subset(train, rows.tolist()) for rows in splits)
         common: dict[str, Any] = {"bs": bs, "collate_fn": collate_fn, "num_workers": num_workers}
-        train_dl = Loader.from_dataset(train, training=True, shuffle=shuffle, drop_last=drop_last, **common)
-        return cls(train_dl, None if valid is None else Loader.from_dataset(valid, **common), **kwargs)
+        train_dl = Loader.from_dataset(
+            train, training=True, shuffle=shuffle, drop_last=drop_last, weights=weights, **common
+        )
+        dls = cls(train_dl, None if valid is None else Loader.from_dataset(valid, **common), **kwargs)
+        dls.splits = splits
+        return dls
 
     @classmethod
     def from_arrays(
@@ -135,9 +151,11 @@ class DataLoaders:
         vocab: Iterable[Any] | None = None,
         target: Kinds | None = None,
         n_inp: int | None = None,
+        valid: Any = None,
+        weights: Weights = None,
         **kwargs: Any,
     ) -> Self:
-        """Loaders over tensors, arrays or DataFrames, split at random by `seed`.
+        """Loaders over tensors, arrays or DataFrames, split at random by `seed`, or by the mask or positions `valid`.
 
         `x` and `y` may each be a tuple of several, and `y` may be left out. `n_inp` moves the line between them.
         `normalize=True` takes its statistics from the training rows. Other arguments go to `from_dsets`.
@@ -154,7 +172,11 @@ class DataLoaders:
         check_lengths(columns := xs | labels)
         for name, part in xs.items():
             check_finite(part, name, column_names(given[name]))
-        splits = split_rows(len(next(iter(xs.values()))), valid_pct, seed)
+        n, index = len(next(iter(xs.values()))), parts[0].index if hasattr(parts[0], "iloc") else None
+        splits = split_rows(n, valid_pct, seed) if valid is None else given_split(valid, n, index)
+        if weights is not None:
+            classes = as_classes(next(iter(labels.values()), None), next(iter(kinds_in(target)), None))
+            kwargs["weights"] = training_weights(weights, splits[0], n, classes)
         train, valid = (TensorDataset(*(t[rows] for t in columns.values())) for rows in splits)
         if normalize is True:
             # Integers beside floats are ids for an embedding.
@@ -183,6 +205,13 @@ class DataLoaders:
 
     @train.setter
     def train(self, dl: Iterable[Any]) -> None:
+        old = self._train
+        if isinstance(dl, DataLoader) and old and old.source.augments and _whole(dl.dataset) is old.dataset:
+            raise ValueError(
+                "A torch DataLoader over this dataset would train without its augmentation. To draw some items more "
+                'often, build the loaders with weights="balanced" or a weight for each row. For another batch size, '
+                "set dls.bs."
+            )
         self._train, self._sample = self._own(dl, "training"), {}
         self._setting.train_tfms = self._train.tfms
 
@@ -193,6 +222,15 @@ class DataLoaders:
     @valid.setter
     def valid(self, dl: Iterable[Any] | None) -> None:
         self._valid = None if dl is None else self._own(dl, "validation")
+
+    @property
+    def bs(self) -> int | None:
+        """The training batch size. Setting it changes the validation loader's too."""
+        return self.train.bs
+
+    @bs.setter
+    def bs(self, bs: int) -> None:
+        self.train, self.valid = self.train.with_bs(bs), self._valid and self._valid.with_bs(bs)
 
     def _own(self, dl: Iterable[Any], role: str) -> Loader:
         loader = dl if isinstance(dl, Loader) else Loader(dl)
@@ -380,6 +418,10 @@ class DataLoaders:
 
 
 _NO_DATA: Any = object()
+
+
+def _whole(dataset: Any) -> Any:
+    return _whole(dataset.dataset) if isinstance(dataset, Subset) else dataset
 
 
 def _columns_of(preprocess: Any) -> list[list[str] | None]:

@@ -1,7 +1,9 @@
 """Loaders over new items, which treat them as the validation data is treated."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -29,6 +31,11 @@ def items_loader(
     n_inputs: int | None,
 ) -> Loader:
     """The batch size, collation, workers and augmentation are taken from `like`."""
+    names = None
+    if isinstance(items, (str, os.PathLike)) and hasattr(preprocess, "items_in") and not os.path.isfile(items):
+        names, items = map(list, zip(*preprocess.items_in(items).items(), strict=True))
+    if hasattr(items, "iterrows") and setting.pixels:
+        raise TypeError("Pass the folder of the new images, or their paths, such as [f'test/{i}.jpg' for i in df.id].")
     if isinstance(items, (str, bytes, Mapping)) or not (isinstance(items, Iterable) or hasattr(items, "__len__")):
         raise TypeError(f"test_dl takes a list or an array of items, not one {type(items).__name__}.")
     collate = getattr(preprocess, "collate", None)
@@ -41,14 +48,16 @@ def items_loader(
             collate = _Nest(len(setting.target.kinds))
     else:
         target = setting.target or (Category(setting.vocab) if setting.vocab else Target())
-        dataset = _Items(_indexable(items), preprocess, target, with_labels, n_inputs, setting.n_inp is not None)
+        dataset = _Items(_indexable(items), preprocess, target, with_labels, n_inputs, setting.n_inp is not None, names)
     if not len(dataset):
         raise ValueError("test_dl was given no items.")
     workers = like.source.workers if like and isinstance(like.source, Indexed) else None
+    augmenting = getattr(workers.reader.augmented, "preprocess", None) if workers else None
     return Loader.from_dataset(
         dataset,
         bs or (like.bs if like else None) or 64,
         augment=workers.reader.augment if workers else None,
+        augmented=replace(dataset, preprocess=augmenting) if augmenting and isinstance(dataset, _Items) else None,
         collate_fn=collate,
         num_workers=workers.count if workers else "auto" if setting.pixels else 0,
         labelled=with_labels,
@@ -146,19 +155,38 @@ class _Items:
     with_labels: bool
     n_inputs: int | None
     flat: bool  # Several labels are parts of the batch, rather than one tuple.
+    names: list[str] | None = None
 
     def __len__(self) -> int:
         return len(self.items)
 
-    def __getitem__(self, index: int) -> Any:
-        item, label, several = self.items[index], None, isinstance(self.target, Heads)
+    @cached_property
+    def item_names(self) -> list[str] | None:
+        """The items themselves, if they are paths or texts."""
+        if self.names is not None or not isinstance(self.items, list):
+            return self.names
+        items = [self.raw_item(i) for i in range(len(self))]
+        return list(map(os.fspath, items)) if all(isinstance(item, (str, os.PathLike)) for item in items) else None
+
+    def raw_item(self, index: int) -> Any:
+        return self._item_and_label(index)[0]
+
+    def _item_and_label(self, index: int) -> tuple[Any, Any]:
+        item = self.items[index]
         if isinstance(item, Mapping):
-            label = split_batch(item)[1]
-        elif isinstance(item, (tuple, list)) and len(item) > 1 and (self.with_labels or self._ends_with_label(item)):
+            return item, split_batch(item)[1]
+        if isinstance(item, (tuple, list)) and len(item) > 1 and (self.with_labels or self._ends_with_label(item)):
             parts, labels = _cut_labels(item, self.target)
-            item, label = parts[0] if len(parts) == 1 else parts, labels if several else labels[0]
+            return parts[0] if len(parts) == 1 else parts, labels if isinstance(self.target, Heads) else labels[0]
+        return item, None
+
+    def __getitem__(self, index: int) -> Any:
+        (item, label), several = self._item_and_label(index), isinstance(self.target, Heads)
         if self.with_labels and label is None:
             raise ValueError(f"Item {index} has no label. With with_labels=True, pass (item, label) pairs.")
+        with_label = getattr(self.preprocess, "with_label", None) if self.with_labels else None
+        if with_label and (both := with_label(item, label, self.target)) is not None:
+            return both
         inputs = prepare_item(self.preprocess, item)
         if not self.with_labels:
             return inputs

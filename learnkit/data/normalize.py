@@ -10,7 +10,7 @@ from torch import Tensor
 
 from learnkit._utils.notices import say
 from learnkit._utils.tree import HALVES, map_tensors, tensors
-from learnkit.data.batches import to_half
+from learnkit.data.batches import is_list_of_images, to_half
 
 
 class Normalize:
@@ -19,11 +19,12 @@ class Normalize:
         dls = DataLoaders.from_dsets(train, valid, normalize=Normalize([0.49, 0.48, 0.45], [0.25, 0.24, 0.26]))
 
     A list of statistics runs along `axis` of the batch: by default the channels (axis 1), or else the last axis.
-    `input` is the position or key of the input to change: by default the first floating-point one. `others` are
-    the Normalize objects of further inputs.
+    `input` is the position or key of the input to change: by default the first floating-point one and, with `pairs`,
+    every further image of as many channels. `others` are the Normalize objects of further inputs.
     """
 
     _mentioned = False
+    pairs = False  # As it is in a file or a pickle that does not say.
 
     def __init__(
         self,
@@ -32,6 +33,7 @@ class Normalize:
         axis: int | None = None,
         input: int | str | None = None,
         others: Sequence["Normalize"] = (),
+        pairs: bool = True,
     ) -> None:
         try:
             stats = np.broadcast_arrays(_exact(mean), _exact(std))
@@ -40,7 +42,7 @@ class Normalize:
         self._mean, self._std = (torch.from_numpy(stat.copy()) for stat in stats)
         if not (self._mean.isfinite() & self._std.isfinite() & (self._std > 0)).all():
             raise ValueError(f"Normalize needs a finite mean and a std above 0, but got mean={mean} and std={std}.")
-        self.axis, self.input, self.others = axis, input, tuple(others)
+        self.axis, self.input, self.others, self.pairs = axis, input, tuple(others), pairs
         self._owner: Any = None
         self._copies: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
 
@@ -82,7 +84,7 @@ class Normalize:
         """A copy of this one, of the same class, with the statistics of `other`."""
         result = copy.copy(self)
         result._mean, result._std, result._copies = other._mean, other._std, {}
-        result.axis, result.input, result.others = other.axis, other.input, other.others
+        result.axis, result.input, result.others, result.pairs = other.axis, other.input, other.others, other.pairs
         if len(self.others) == len(other.others):
             result.others = tuple(map(Normalize.with_statistics, self.others, other.others))
         return result
@@ -115,8 +117,11 @@ class Normalize:
         if self.input is None:
             found = tensors(inputs)
             chosen = next((t for t in found if t.is_floating_point()), found[0] if found else None)
-            if f is self and len(found) > 1 and not (self.others or self._mentioned):
-                self._mention_twins(chosen, found)
+            if len(found) > 1 and not self.others:
+                if self.pairs and _are_images(inputs, chosen):
+                    return map_tensors(lambda t: f(t) if _same_kind_of_image(t, chosen) else t, inputs)
+                if f is self and self.pairs and not self._mentioned:
+                    self._mention_twins(chosen, found)
             return map_tensors(lambda t: f(t) if t is chosen else t, inputs)
         keyed = not isinstance(inputs, (tuple, list))
         parts = dict(inputs if keyed else enumerate(inputs))
@@ -163,7 +168,7 @@ class Normalize:
 
     def to_json(self) -> dict[str, Any]:
         stats = {"mean": self._mean.tolist(), "std": self._std.tolist(), "axis": self.axis, "input": self.input}
-        return {**stats, "others": [other.to_json() for other in self.others]}
+        return {**stats, "pairs": self.pairs, "others": [other.to_json() for other in self.others]}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Normalize":
@@ -171,7 +176,7 @@ class Normalize:
         if np.shape(data["mean"]) != np.shape(data["std"]):
             raise ValueError("The normalization's mean and std differ in shape.")
         others = [cls.from_json(other) for other in data.get("others", ())]
-        return cls(data["mean"], data["std"], data.get("axis"), data.get("input"), others)
+        return cls(data["mean"], data["std"], data.get("axis"), data.get("input"), others, bool(data.get("pairs")))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_copies": {}}
@@ -191,6 +196,17 @@ def same_statistics(a: Normalize | None, b: Normalize | None) -> bool:
         return False
     gaps = torch.stack([a._mean.flatten() - b._mean.flatten(), a._std.flatten() - b._std.flatten()])
     return bool((gaps.abs() <= 1e-4 * a._std.flatten()).all()) and all(map(same_statistics, a.others, b.others))
+
+
+def _are_images(inputs: Any, first: Any) -> bool:
+    """A batch of them, or a detector's list."""
+    listed = isinstance(inputs, (tuple, list)) and is_list_of_images(inputs[0]) and inputs[0][0] is first
+    return bool(first.ndim == 4 or listed)
+
+
+def _same_kind_of_image(t: Tensor, first: Any) -> bool:
+    axis = -1 if first.shape[-1] <= 4 < first.shape[-3] else -3
+    return (t.ndim, t.dtype) == (first.ndim, first.dtype) and t.shape[axis] == first.shape[axis]
 
 
 def _exact(stat: Any) -> Any:

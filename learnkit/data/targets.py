@@ -1,5 +1,6 @@
 """Kinds of target. Each knows its usual loss, its activation, and how to put a prediction into words."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
@@ -56,6 +57,12 @@ class Target:
 
     def name(self, index: int) -> str:
         return str(self.vocab[index]) if self.vocab is not None and 0 <= index < len(self.vocab) else str(index)
+
+    def named(self, names: Iterable[Any]) -> "Target":
+        """A copy with this vocabulary, unless it has one."""
+        target = copy.copy(self)
+        target.vocab = self.vocab or as_vocab(names)
+        return target
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind, **vars(self)}
@@ -172,15 +179,54 @@ class Picture(Target):
         return NumberLoss(reduction=reduction)
 
 
-_KINDS = {cls.kind: cls for cls in (Target, Category, Mask, MultiCategory, Number, Picture)}
+class Points(Target):
+    """Places in an image, as rows of (x, y). In a batch, -1 is the left or top edge and 1 the other.
+
+    `vocab` names the points.
+    """
+
+    kind = "points"
+
+    def loss(self, reduction: str = "mean") -> nn.Module:
+        return NumberLoss(reduction=reduction)
+
+    def decode(self, probs: Tensor) -> tuple[Tensor, Tensor]:
+        return probs.reshape(-1, 2), probs
+
+
+class Boxes(Target):
+    """Objects in an image, as torchvision's detectors take them: a dict of `boxes` and `labels` for each image.
+
+    In a batch, a box is (left, top, right, bottom) in pixels, and class 0 is the background. `format` is how the
+    labels give a box: "xyxy", "xywh" or "cxcywh". A predicted box counts if its score is at least `threshold`.
+    """
+
+    kind = "boxes"
+
+    def __init__(
+        self, vocab: Iterable[Any] | None = None, ignore_index: int = -100, format: str = "xyxy", threshold: float = 0.5
+    ) -> None:
+        if format not in ("xyxy", "xywh", "cxcywh"):
+            raise ValueError(f"The format of boxes is 'xyxy', 'xywh' or 'cxcywh'; got {format!r}.")
+        super().__init__(vocab, ignore_index)
+        self.format, self.threshold = format, threshold
+
+    def decode(self, probs: Mapping[str, Tensor]) -> tuple[dict[str, Any], Tensor]:
+        boxes, indices, scores = (
+            probs[key][probs["scores"] >= self.threshold] for key in ("boxes", "labels", "scores")
+        )
+        return {"boxes": boxes, "labels": [self._label_at(i) for i in indices.tolist()], "scores": scores}, indices
+
+
+KINDS = {cls.kind: cls for cls in (Target, Category, Mask, MultiCategory, Number, Picture, Points, Boxes)}
 
 
 def kind_from_json(data: Mapping[str, Any]) -> Target:
     settings = dict(data)
     kind = settings.pop("kind", None)
-    if kind not in _KINDS:
-        raise ValueError(f"Unknown kind of target {kind!r}; this version of learnkit has {', '.join(_KINDS)}.")
-    return _KINDS[kind](**settings)
+    if kind not in KINDS:
+        raise ValueError(f"Unknown kind of target {kind!r}; this version of learnkit has {', '.join(KINDS)}.")
+    return KINDS[kind](**settings)
 
 
 def as_vocab(names: Iterable[Any]) -> list[Any]:

@@ -6,6 +6,7 @@ import colorsys
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from learnkit.display.captions import clip
@@ -25,6 +26,7 @@ _PALETTE = (
 )
 _COLOURS = [(r / 255, g / 255, b / 255) for r, g, b in map(bytes.fromhex, _PALETTE.split())]
 _IGNORED = (0.0, 0.0, 0.0)
+_MOST_VIEWS = 4
 
 
 def colour(index: int, target: TargetLike) -> tuple[float, float, float]:
@@ -46,7 +48,20 @@ def as_images(x: Tensor) -> Tensor | None:
         return None
     if not x.shape[3] <= 4 < x.shape[1]:
         x = x.permute(0, 2, 3, 1)
-    return x[..., : 3 if x.shape[3] in (3, 4) else 1].float()
+    return x[..., : 3 if x.shape[3] >= 3 else 1].float()
+
+
+def side_by_side(batches: list[Tensor]) -> Tensor | None:
+    """Batches from `as_images` as one, with a white gap between an item's images. They get the first one's height."""
+    if len(batches) < 2:
+        return batches[0] if batches else None
+    n, height, width, _ = batches[0].shape
+    gap = torch.full((n, height, max(1, width // 16), 3), value_range(batches[0])[1], device="cpu")
+    parts = []
+    for images in batches[:_MOST_VIEWS]:
+        size = height, max(1, round(images.shape[2] * height / images.shape[1]))
+        parts += [gap, F.interpolate(images.movedim(-1, 1), size).movedim(1, -1).expand(-1, -1, -1, 3)]
+    return torch.cat(parts[1:], 2)
 
 
 def value_range(images: Tensor) -> tuple[float, float]:

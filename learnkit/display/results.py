@@ -6,13 +6,14 @@ import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from learnkit._utils.tree import HALVES, count_rows, map_tensors, tensors
-from learnkit.display import panels
+from learnkit.display import overlays, panels
 from learnkit.display.captions import Caption, caption, true_classes
 from learnkit.display.figures import finish, new_figure
 from learnkit.display.panels import TEXT, WRONG
@@ -57,14 +58,15 @@ def results_figure(
     if not isinstance(xb, Mapping) and len(xb) == 1 and isinstance(xb[0], Mapping):
         xb = xb[0]
     if any(isinstance(side, (list, tuple)) and side and isinstance(side[0], Mapping) for side in (y, probs)):
-        raise ValueError("A dict for each item, as a detector has, cannot be drawn. Use get_preds, and draw those.")
+        return finish(_boxes_figure(dls.decode_inputs(xb)[0][:max_n], target, y, probs, titles))
     rows = count_rows((y, probs, xb))
     n = min(rows, max_n or rows)
     check_count(n)
     inputs = {name: _on_host(x[:n]) for name, x in _named(dls.decode_inputs(xb), rows).items()}
     heads = [_laid_out(head, inputs, rows, n) for head in _heads(target, y, probs)]
-    images = next((found for x in inputs.values() if (found := panels.as_images(x)) is not None), None)
-    captions = [head.captions(n) for head in heads if not head.dense]
+    images = panels.side_by_side([found for x in inputs.values() if (found := panels.as_images(x)) is not None])
+    points = [head for head in heads if head.target.kind == "points" and images is not None]
+    captions = [head.captions(n) for head in heads if not head.dense and not any(head is other for other in points)]
     lines = [_lines([head[i] for head in captions], titles[i] if titles else None) for i in range(n)]
 
     if dense := [head for head in heads if head.dense]:
@@ -74,9 +76,40 @@ def results_figure(
         return finish(_side_by_side(dense, images, lines))
     signals = next((x for x in inputs.values() if x.ndim == 3 and x.is_floating_point()), None)
     if images is not None or signals is not None:
-        return finish(_grid(images, signals, lines, [any(head[i].wrong for head in captions) for i in range(n)]))
+        fig = _grid(images, signals, lines, [any(head[i].wrong for head in captions) for i in range(n)])
+        for head in points:
+            _add_points(fig, head, next(filter(lambda x: x is not None, map(panels.as_images, inputs.values()))))
+        return finish(fig)
     columns = {name: names for name, names in zip(inputs, dls.input_columns(), strict=False) if names}
     return finish(table_figure(inputs, columns, n, captions, titles, _scatter(heads)))
+
+
+def _add_points(fig: Figure, head: _Head, images: Any) -> None:
+    for i, ax in enumerate(fig.axes):
+        overlays.draw_points(
+            ax, images.shape[1:3], head.target, *(s if s is None else s[i] for s in (head.y, head.probs))
+        )
+    if head.y is not None and head.probs is not None:
+        fig.supxlabel("○ target    × prediction", fontsize=9)
+
+
+def _boxes_figure(images: Any, target: TargetLike, y: Any, probs: Any, titles: Sequence[str] | None) -> Figure:
+    """Each image once with its true boxes, and once with the predicted ones. The images may differ in size."""
+    sides = {title: side for title, side in (("target", y), ("prediction", probs)) if side is not None}
+    if not all({"boxes", "labels"} <= side[0].keys() for side in sides.values()):
+        raise ValueError("A dict for each item can be drawn only if it has boxes and labels. Use get_preds.")
+    shown = [_pictures(_on_host(image)[None]) for image in images]
+    n, per_row = len(shown) * len(sides), 3 if len(sides) == 1 else 4
+    columns, rows = min(n, per_row), -(-n // per_row)
+    fig = new_figure(figsize=(2.6 * columns, rows * (2.4 * _aspect(shown[0]) + (0.7 if titles else 0.4))))
+    limits = panels.value_range(torch.cat([image.flatten() for image in shown]))
+    for place, ((i, image), (title, side)) in enumerate(product(enumerate(shown), sides.items())):
+        ax = fig.add_subplot(rows, columns, place + 1)
+        panels.draw_image(ax, image[0], limits)
+        overlays.draw_boxes(ax, target, side[i])
+        above = _lines([], titles[i]) if titles and place % len(sides) == 0 else []
+        ax.set_title("\n".join([*above, *([] if probs is None else [title])]), **TEXT)
+    return fig
 
 
 def _heads(target: TargetLike, y: Any, probs: Any) -> list[_Head]:
@@ -151,7 +184,9 @@ def _aspect(images: Tensor) -> float:
 def _grid(images: Tensor | None, signals: Any, texts: list[list[str]], wrong: list[bool]) -> Figure:
     n = len(texts)
     columns = n if n <= 4 else min(6, math.ceil(math.sqrt(n)))
-    rows, width = -(-n // columns), 2.2
+    is_wide = images is not None and _aspect(images) < 0.55  # As a pair is.
+    columns = min(columns, 3) if is_wide else columns
+    rows, width = -(-n // columns), 3.2 if is_wide else 2.2
     height = (width - 0.2) * (0.7 if images is None else _aspect(images)) + 0.18 * max(map(len, texts)) + 0.35
     fig = new_figure(figsize=(columns * width, rows * height))
     limits = (0.0, 1.0) if images is None else panels.value_range(images)

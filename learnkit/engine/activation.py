@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from learnkit._utils.outputs import entries, head_outputs, without_loss
-from learnkit.data import Category, Heads, HeadsLoss, Target
+from learnkit.data import Boxes, Category, Heads, HeadsLoss, Target
 from learnkit.engine.loss_call import takes_scores
 from learnkit.engine.own_loss import OwnLoss, losses_in
 from learnkit.metrics import main_output
@@ -31,7 +31,7 @@ class Activation:
         """One activated tensor with its kind, or a tuple of them with their `Heads`."""
         target, loss_func, pred = self.target, self.loss_func, without_loss(pred)
         if isinstance(pred, list) and pred and isinstance(pred[0], Mapping):  # A detector's, with a dict an image.
-            return Target(), pred
+            return target if isinstance(target, Boxes) else Target(), pred
         activates_whole = callable(getattr(loss_func, "activation", None))
         if not isinstance(target, Heads):
             outputs = _heads(pred)

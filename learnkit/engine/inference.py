@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from learnkit._utils.tree import map_tensors
-from learnkit.data import Heads, Loader, Target
+from learnkit.data import DataLoaders, Heads, Loader, Target
 from learnkit.data.batches import as_one, count_items
 from learnkit.display.results import check_count, results_figure
 from learnkit.engine.carried_state import explaining_state, may_carry_state
@@ -114,12 +114,23 @@ def _with_rows(t: Tensor) -> Tensor:
     return t if t.ndim else t[None]
 
 
-def predict(loop: Loop, item: Any) -> tuple[Any, Any, Any]:
+def predict(loop: Loop, item: Any, full_size: bool) -> tuple[Any, Any, Any]:
     loop.objective.target  # noqa: B018 (raises if it is not known how to decode)
     batch = loop.run.dls.item_batch(item)
     target, probs = probabilities(loop, batch, Loader([batch], labelled=False))
     probs = tuple(map(_of_the_item, probs)) if isinstance(target, Heads) else _of_the_item(probs)
-    return *target.decode(probs), probs
+    return *decoded(loop.run.dls, target, item, probs, full_size), probs
+
+
+def decoded(dls: DataLoaders, target: Target, item: Any, probs: Any, full_size: bool = False) -> tuple[Any, Any]:
+    """`target.decode`, with coordinates in the pixels of the photo, if the loaders resized one."""
+    answer, index = target.decode(probs)
+    on_photo = getattr(dls.preprocess, "on_photo", None)
+    if full_size and on_photo is None:
+        raise ValueError("full_size=True needs the loaders of learnkit.vision, which know how an image was resized.")
+    if on_photo and item is not None and (full_size or target.kind in ("points", "boxes")):
+        answer = on_photo(item, target, answer, probs)
+    return answer, index
 
 
 def _of_the_item(probs: Any) -> Any:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from learnkit.state.rng import forked
 
-MODULES = dict.fromkeys(("classifier", "unet", "image"), "learnkit.vision.application")
+MODULES = dict.fromkeys(("classifier", "unet", "points", "image"), "learnkit.vision.application")
 """For each `kind` of model recipe or of preprocessing in a file, the module whose `APPLICATION` rebuilds it.
 
 Each is an extra, and is imported only for a file that needs it.

@@ -11,26 +11,22 @@ import torch
 from learnkit.checkpoint.meaning import meaning_of
 from learnkit.data import (
     ArrayItem,
-    Category,
     DataLoaders,
     Heads,
     Loader,
-    Mask,
-    MultiCategory,
     Normalize,
-    Number,
-    Picture,
     Target,
     target_from_json,
     to_half,
 )
 from learnkit.data.new_items import unknown_preprocess
 from learnkit.data.setting import Transform
+from learnkit.data.targets import KINDS
 from learnkit.export.applications import application, can_rebuild
 
 PARTS = {"preprocess": "preprocessing", "tfms": "batch transform", "normalize": "normalization", "target": "target"}
 """The arguments of `load_learner` that may have to be passed again, with what a message calls them."""
-_STORED_CLASSES = (ArrayItem, Normalize, Target, Category, Mask, MultiCategory, Number, Picture, Heads)
+_STORED_CLASSES = (ArrayItem, Normalize, Heads, *KINDS.values())
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Metrics that are exact over a whole epoch. Pass them as `metrics=`, or call one as `metric(pred, y)`."""
 
 from learnkit.metrics.builtin import (
+    CohenKappa,
     Dice,
     DiceMulti,
     F1Score,
@@ -18,17 +19,24 @@ from learnkit.metrics.builtin import (
     top_k_accuracy,
 )
 from learnkit.metrics.heads import on_head
+from learnkit.metrics.multi_label import F1ScoreMulti, PrecisionMulti, RecallMulti
+from learnkit.metrics.roc import RocAuc
 from learnkit.metrics.scorer import Scorer
 from learnkit.metrics.tally import main_output, main_target
 
 __all__ = [
+    "CohenKappa",
     "Dice",
     "DiceMulti",
     "F1Score",
+    "F1ScoreMulti",
     "JaccardCoeffMulti",
     "MeanIoU",
     "Precision",
+    "PrecisionMulti",
     "Recall",
+    "RecallMulti",
+    "RocAuc",
     "Scorer",
     "accuracy",
     "accuracy_multi",

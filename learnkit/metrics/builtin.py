@@ -164,11 +164,35 @@ class JaccardCoeffMulti(MeanIoU):
     name = "jaccard_coeff_multi"
 
 
+@dataclass(frozen=True, kw_only=True)
+class CohenKappa(ClassMetric):
+    """Agreement beyond chance. With `weights`, a mistake counts by how far apart its classes are in `vocab`."""
+
+    name = "cohen_kappa_score"
+    weights: Literal["linear", "quadratic"] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.weights not in (None, "linear", "quadratic"):
+            raise ValueError(f"CohenKappa takes weights of None, 'linear' or 'quadratic', not {self.weights!r}.")
+
+    def _count(self, predicted: Tensor, labels: Tensor, kept: Tensor, n_classes: int) -> Tensor:
+        return count_values(labels * n_classes + predicted, kept, n_classes**2)
+
+    def _value(self, counts: Tensor) -> float:
+        seen = counts.view(math.isqrt(len(counts)), -1)
+        by_chance = seen.sum(1).outer(seen.sum(0)) / seen.sum()
+        places = torch.arange(len(seen), device="cpu")
+        distance = (places[:, None] - places).abs()
+        cost = {None: distance > 0, "linear": distance, "quadratic": distance**2}[self.weights]
+        return float(1 - (cost * seen).sum() / (cost * by_chance).sum())
+
+
 class MeanSquaredError(Metric):
     """The mean squared difference between predictions and targets."""
 
     name = "mse"
-    kinds = ("number", "picture")
+    kinds = ("number", "picture", "points")
     _power: ClassVar[int] = 2
 
     def _tally(self, pred: Tensor, y: Tensor) -> Tally:

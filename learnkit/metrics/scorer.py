@@ -5,7 +5,7 @@ import dataclasses
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from itertools import chain, count
 from typing import Any
@@ -17,7 +17,7 @@ from learnkit._utils.outputs import head_index, without_loss
 from learnkit._utils.shapes import differ_in_unit_axes
 from learnkit._utils.tree import map_tensors
 from learnkit.metrics.heads import Head, OnHead, PerHead
-from learnkit.metrics.kept_batches import KeptBatches, Score, as_columns, as_numbers
+from learnkit.metrics.kept_batches import Columns, KeptBatches, Score, as_columns, as_numbers
 from learnkit.metrics.tally import Metric, Tally, main_output
 
 RESERVED = ("epoch", "train_loss", "valid_loss", "time")
@@ -140,7 +140,7 @@ class _TorchMetric:
         if not states:
             return {self.name: math.nan}
         if len(states) == 1 and self.device:
-            return {self.name: as_numbers(self.name, self.metric.compute())}
+            return {self.name: self._as_score(self.metric.compute())}
         merged = copy.deepcopy(self.metric).cpu()
         members = [member for member in merged.modules() if hasattr(member, "metric_state")]
         for member, ranks in zip(members, zip(*states, strict=True), strict=True):
@@ -150,7 +150,14 @@ class _TorchMetric:
                 values = [rank[key] for rank in ranks]
                 joined = torch.stack(values) if isinstance(values[0], Tensor) else list(chain(*values))
                 setattr(member, key, reduction(joined) if reduction and len(joined) else joined)
-        return {self.name: as_numbers(self.name, merged.compute())}
+        return {self.name: self._as_score(merged.compute())}
+
+    def _as_score(self, value: Any) -> Score:
+        if not (isinstance(value, Mapping) and {"map", "map_50", "map_75"} <= value.keys()):
+            return as_numbers(self.name, value)
+        # Mean average precision has fifteen results, most of them for objects of one size, and a list of the classes.
+        prefix = "" if self.name == "mean_average_precision" else f"{self.name}_"
+        return Columns({prefix + key: float(value[key]) for key in ("map", "map_50", "map_75")})
 
 
 def _listed(metrics: Any) -> Iterator[tuple[str | None, Any]]:

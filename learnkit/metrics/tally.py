@@ -123,6 +123,10 @@ class ClassMetric(Metric):
     @abstractmethod
     def _value(self, counts: Tensor) -> float: ...
 
+    def _arranged(self, values: Tensor) -> Tensor:
+        """As `_count` takes them."""
+        return values.flatten()
+
     def _predict(self, scores: Tensor, labels: Tensor) -> Tensor:
         return scores.max(1).indices  # Several times faster than argmax on a CPU.
 
@@ -135,7 +139,7 @@ class ClassMetric(Metric):
             labels, kept, n_invalid = read_labels(targets, n_classes, self.ignore_index)
             for kind, scores, n_out_of_range in self._interpretations(outputs):
                 predicted = self._predict(scores, labels)
-                counts = self._count(predicted.flatten(), labels.flatten(), kept.flatten(), n_classes)
+                counts = self._count(self._arranged(predicted), self._arranged(labels), self._arranged(kept), n_classes)
                 tally[f"{layout} {kind}"] = torch.cat([(n_invalid + n_out_of_range)[None], counts])
         return tally
 
@@ -151,7 +155,8 @@ class ClassMetric(Metric):
         if not layouts:
             raise ValueError(
                 f"{self.name} needs predictions of shape (N, classes, ...) and class indices of shape (N, ...), but "
-                f"got {tuple(pred.shape)} and {tuple(y.shape)}. For several labels an item, use accuracy_multi."
+                f"got {tuple(pred.shape)} and {tuple(y.shape)}. For several labels an item, use accuracy_multi or "
+                "F1ScoreMulti."
             )
         return layouts
 

@@ -2,25 +2,27 @@
 
 from importlib.util import find_spec
 
-if _missing := [name for name in ("PIL", "timm", "torchvision") if find_spec(name) is None]:
+if _missing := [name for name in ("PIL", "tifffile", "timm", "torchvision") if find_spec(name) is None]:
     raise ModuleNotFoundError(
         f'learnkit.vision needs {", ".join(_missing)}. In your clone of learnkit, run: pip install ".[vision]"',
         name=_missing[0],
     )
 
 from learnkit.vision import application as application
-from learnkit.vision.classification import ImageDataLoaders
 from learnkit.vision.files import get_image_files
+from learnkit.vision.image_loaders import ImageDataLoaders
 from learnkit.vision.learners import unet_learner, vision_learner
 from learnkit.vision.models import build_model
 from learnkit.vision.preprocess import preprocess_from_json
 from learnkit.vision.reader import ImageError, load_image
 from learnkit.vision.segmentation import SegmentationDataLoaders
+from learnkit.vision.transforms import aug_transforms
 
 __all__ = [
     "ImageDataLoaders",
     "ImageError",
     "SegmentationDataLoaders",
+    "aug_transforms",
     "build_model",
     "get_image_files",
     "load_image",

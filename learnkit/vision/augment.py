@@ -1,9 +1,10 @@
-"""Random changes to a batch of training images, and the same changes to their masks."""
+"""What `augment=` asks for: quick changes to a whole batch, or transforms that see each photo whole."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -11,47 +12,52 @@ from torch import Tensor
 from torchvision import tv_tensors
 from torchvision.transforms import autoaugment, transforms, v2
 
-from learnkit.vision.preprocess import ReadImage, stack_images, stretch_mask
-from learnkit.vision.reader import ImageError, read_pixels
+from learnkit._utils.tree import tensors
+from learnkit.data import Target
+from learnkit.vision.annotations import Annotation
+from learnkit.vision.geometry import Window, reframe, size_of
+from learnkit.vision.preprocess import ReadImage
+from learnkit.vision.reader import ImageError, ImageLike, Size, read_pixels
+from learnkit.vision.transforms import RandomView
 
 Batch = tuple[Tensor, ...]
 Augment: TypeAlias = bool | Callable[..., Any] | Sequence[Callable[..., Any]] | None
 
 # They take one image. A user's subclass may take a mask too, so only these exact classes are refused.
 _V1_TRANSFORMS = {getattr(module, name) for module in (transforms, autoaugment) for name in module.__all__}
+_RESIZING = (transforms.Resize, v2.Resize, v2.RandomResize, v2.RandomShortestSize, v2.ScaleJitter, v2.RandomIoUCrop)
+_DEFAULTS = {
+    "mask": RandomView(min_scale=0.4),
+    "picture": RandomView(),
+    "boxes": RandomView(),
+    "points": RandomView(do_flip=False, min_scale=0.8),  # In a mirror, the left eye would be the right one.
+}
 
 
-def batch_augmenter(augment: Augment, read: ReadImage, ignore: int | None = None) -> Callable[[Batch], Batch] | None:
-    """What `augment=` asks for. `ignore` is given where the targets are masks: it is the value of padded pixels."""
+def augmenters(
+    augment: Augment, read: ReadImage, target: Target, annotation: Annotation | None
+) -> tuple[Callable[[Batch], Batch] | None, PhotoAugment | None]:
+    """What changes each batch, and what changes each photo."""
+    if augment is True and annotation is None:
+        return None if target.kind == "number" else shift_and_flip, None  # A flip would change an angle.
     if not augment:
-        return None
-    if augment is True:
-        return shift_and_flip if ignore is None else flip_with_masks
-    steps = list(augment) if isinstance(augment, Sequence) else [augment]
+        return None, None
+    steps = (
+        [_DEFAULTS[target.kind]] if augment is True else list(augment) if isinstance(augment, Sequence) else [augment]
+    )
+    for step in _all_steps(steps):
+        if not callable(step) or isinstance(step, type):
+            raise TypeError(f"augment takes True, False or transforms such as [v2.RandomRotation(10)]; got {step!r}.")
+        if annotation is not None and type(step) in _V1_TRANSFORMS:
+            raise TypeError(f"{type(step).__name__} cannot move a label with its image. Use torchvision.transforms.v2.")
+    steps = [replace(step, read=read) if isinstance(step, RandomView) else step for step in steps]
+    return None, PhotoAugment(steps, read, annotation)
+
+
+def _all_steps(steps: Sequence[Any]) -> Iterator[Any]:
     for step in steps:
-        _check_transform(step, masks=ignore is not None)
-    return EachItem(v2.Compose(steps), read, ignore)
-
-
-def _check_transform(step: Any, masks: bool) -> None:
-    if not callable(step) or isinstance(step, type):
-        raise TypeError(f"augment takes True, False or transforms such as [v2.RandomRotation(10)]; got {step!r}.")
-    if masks and type(step) in _V1_TRANSFORMS:
-        raise TypeError(f"{type(step).__name__} cannot move a mask with its image. Use torchvision.transforms.v2.")
-    for inner in getattr(step, "transforms", ()):
-        _check_transform(inner, masks)
-
-
-def _flip(batch: Batch, parts: int) -> Batch:
-    rows = (torch.rand(len(batch[0]), device="cpu") < 0.5).nonzero()[:, 0]
-    for part in batch[:parts]:
-        part.index_copy_(0, rows, v2.functional.horizontal_flip_image(part.index_select(0, rows)))
-    return batch
-
-
-def flip_with_masks(batch: Batch) -> Batch:
-    """Mirror each item with probability 0.5."""
-    return _flip(batch, parts=2)
+        yield step
+        yield from _all_steps(getattr(step, "transforms", ()))
 
 
 def shift_and_flip(batch: Batch) -> Batch:
@@ -61,43 +67,72 @@ def shift_and_flip(batch: Batch) -> Batch:
     padded = v2.functional.pad_image(batch[0], [across, down], padding_mode="reflect")
     tops, lefts = (torch.randint(2 * margin + 1, (count,), device="cpu") for margin in (down, across))
     windows = padded.unfold(2, height, 1).unfold(3, width, 1)
-    return _flip((windows[torch.arange(count, device="cpu"), :, tops, lefts].contiguous(), *batch[1:]), parts=1)
+    images = windows[torch.arange(count, device="cpu"), :, tops, lefts].contiguous()
+    rows = (torch.rand(count, device="cpu") < 0.5).nonzero()[:, 0]
+    images.index_copy_(0, rows, v2.functional.horizontal_flip_image(images.index_select(0, rows)))
+    return images, *batch[1:]
 
 
-@dataclass(frozen=True)
-class EachItem:
-    """Runs the user's transforms item by item, since a v2 transform draws one change for all that it is given."""
+@dataclass
+class PhotoAugment:
+    """Runs transforms on one photo and its label, and brings the result to the loaders' size."""
 
-    transform: Callable[..., Any]
+    steps: list[Callable[..., Any]]
     read: ReadImage
-    ignore: int | None
+    annotation: Annotation | None = field(repr=False)
 
-    def __call__(self, batch: Batch) -> Batch:
-        if self.ignore is None or len(batch) == 1:
-            return stack_images([self._image(image) for image in batch[0]]), *batch[1:]
-        images, masks = zip(
-            *(self._pair(image, mask, self.ignore) for image, mask in zip(*batch, strict=True)), strict=True
-        )
-        return stack_images(images), torch.stack(masks)
+    def __post_init__(self) -> None:
+        self.zoom = max(filter(None, map(_zoom, _all_steps(self.steps))), default=None)
+        """The most by which a step enlarges; None if no step sets the scale."""
+        self._is_fitted = self.zoom is None and self.read.resize != "crop"  # Then that shows all of the photo.
 
-    def _image(self, image: Tensor) -> Tensor:
-        if self.ignore is not None:  # Segmentation transforms take a mask, which test images lack.
-            return self._pair(image, torch.zeros(image.shape[1:]), self.ignore)[0]
-        return self._fitted(self.transform(tv_tensors.Image(image)))
+    @property
+    def slot(self) -> int:
+        """The pixels that `source` gives for a photo of 16:9."""
+        return math.ceil(math.prod(self.read.size) * (1 if self._is_fitted else 1.8 * (self.zoom or 1) ** 2))
 
-    def _pair(self, image: Tensor, mask: Tensor, ignore: int) -> tuple[Tensor, Tensor]:
-        # A rotation fills a mask's corners with class 0. Negating the classes tells them from that fill.
-        image, moved = self.transform(tv_tensors.Image(image), tv_tensors.Mask(-1 - mask.int()))
-        if image.shape[-2:] != moved.shape[-2:]:
-            raise ValueError("The transforms in augment= gave an image and a mask of different sizes.")
-        moved = stretch_mask(moved.as_subclass(Tensor), self.read.size).long()
-        return self._fitted(image), (-1 - moved).where(moved < 0, ignore)
+    def source(self, image: ImageLike) -> tuple[Tensor, Size]:
+        """The pixels that the transforms start from, and the photo's own size."""
+        return self.read.fitted(image) if self._is_fitted else self.read.whole(image, self.zoom)
 
-    def _fitted(self, image: Any) -> Tensor:
+    def __call__(self, image: ImageLike) -> Tensor:
+        return self.apply(self.source(image)[0])
+
+    def apply(self, pixels: Tensor) -> Tensor:
+        image = tv_tensors.Image(pixels)
+        for step in self.steps:
+            image = step(image)
+        return self.read.fit(self._checked(image))
+
+    def apply_with_label(self, pixels: Tensor, label: Any, photo: Size) -> tuple[Tensor, Any]:
+        assert self.annotation is not None
+        size = size_of(pixels)
+        if isinstance(label, tv_tensors.Image) and label.shape[-1] > size[1] and not self._is_fitted:
+            # A target of higher resolution keeps its detail, and the input is enlarged to match.
+            pixels = reframe(tv_tensors.Image(pixels), Window(0, 0, *size), size := size_of(self.source(label)[0]))
+        if isinstance(label, tv_tensors.Mask) and isinstance(self.steps[0], RandomView):
+            size = min(photo, (2 * size[0], 2 * size[1]))  # It samples a mask of any size, so edges are rounded once.
+        label = reframe(label, self.read.window(photo) if self._is_fitted else Window(0, 0, *photo), size)
+        image, label = tv_tensors.Image(pixels), self.annotation.before_transforms(label)
+        for step in self.steps:
+            image, label = step(image, label)
+        pixels = self._checked(image)
+        if any(v2.functional.get_size(part) != list(size_of(pixels)) for part in tensors(label)[:1]):
+            raise ValueError("The transforms in augment= gave an image and a label of different sizes.")
+        label = self.annotation.after_transforms(label)
+        return self.read.fit(pixels), self.read.fit_label(self.annotation, label, size_of(pixels))
+
+    def _checked(self, image: Any) -> Tensor:
         try:
-            return self.read.fit(read_pixels(image)[0])
+            return read_pixels(image, channels=self.read.channels)[0]
         except ImageError as error:
             raise ValueError(
                 "The transforms in augment= must give an image: uint8, or floats in 0..1. Leave out Normalize, which "
                 "runs later, on the device."
             ) from error
+
+
+def _zoom(step: Any) -> float | None:
+    if isinstance(step, v2.RandomResizedCrop | transforms.RandomResizedCrop):
+        return 1 / math.sqrt(min(max(step.scale[0], 0.01), 1))
+    return step.zoom if isinstance(step, RandomView) else 2.0 if isinstance(step, _RESIZING) else None

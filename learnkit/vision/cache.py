@@ -2,46 +2,58 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from learnkit.vision.preprocess import ReadImage
+from learnkit.vision.reader import Size
+
+Read = Callable[[str], tuple[Tensor, Size]]
+"""From a file to its resized pixels and its own size."""
 
 
 class ImageCache:
-    """`cache[i]` is `read(files[i])`. The files that fit in `megabytes` are read again only if they change."""
+    """`cache[i]` is `read(files[i])`. The files that fit in `megabytes` are read again only if they change.
 
-    def __init__(self, files: list[str], read: ReadImage, megabytes: float) -> None:
+    slot: the bytes that are set aside for each image. A larger one is not kept.
+    """
+
+    def __init__(self, files: list[str], read: Read, slot: int, megabytes: float) -> None:
         if not megabytes >= 0:
             raise ValueError(f"cache_mb is a number of megabytes, or 0 for no cache; got {megabytes!r}.")
-        self.files, self.read = files, read
-        each = 3 * read.size[0] * read.size[1]
-        self._slots = int(min(len(files), megabytes * 2**20 / each))
+        self.files, self.read, self.slot = files, read, slot
+        self._slots = int(min(len(files), megabytes * 2**20 / slot))
         if self._slots:
-            # Anonymous maps take memory only as they fill, are shared with forked workers, and need no room in
-            # /dev/shm, of which containers have little.
-            memory = mmap.mmap(-1, self._slots * each)
-            self._pixels = torch.frombuffer(memory, dtype=torch.uint8).view(-1, 3, *read.size).numpy()
-            self._versions = memoryview(mmap.mmap(-1, self._slots * 8)).cast("q")
+            self._pixels = _shared((self._slots, slot), np.uint8)
+            self._notes = _shared((self._slots, 6), np.int64)  # The file's version, the pixels' shape, its own size.
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Spawned workers would each fill a cache of their own.
-        return ImageCache, (self.files, self.read, 0)
+        return ImageCache, (self.files, self.read, self.slot, 0)
 
-    def __getitem__(self, index: int) -> Tensor:
+    def __getitem__(self, index: int) -> tuple[Tensor, Size]:
         file = self.files[index]
         version = _version(file) if 0 <= index < self._slots else 0
-        if version and self._versions[index] == version:
-            return torch.from_numpy(self._pixels[index].copy())
-        pixels = self.read(file)
-        if version and pixels.dtype == torch.uint8:
-            self._pixels[index] = pixels.numpy()
-            self._versions[index] = version
-        return pixels
+        if version and self._notes[index, 0] == version:
+            _, *shape, height, width = self._notes[index].tolist()
+            return torch.from_numpy(self._pixels[index, : math.prod(shape)].reshape(shape).copy()), (height, width)
+        pixels, size = self.read(file)
+        if version and pixels.dtype == torch.uint8 and pixels.numel() <= self.slot:
+            self._pixels[index, : pixels.numel()].reshape(pixels.shape)[:] = pixels.numpy()
+            self._notes[index, 1:] = *pixels.shape, *size
+            self._notes[index, 0] = version  # Last, since another worker may be looking.
+        return pixels, size
+
+
+def _shared(shape: tuple[int, int], dtype: Any) -> Any:
+    """Anonymous maps take memory only as they fill, are shared with forked workers, and need no room in /dev/shm."""
+    return np.frombuffer(mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize), dtype).reshape(shape)
 
 
 def _version(file: str) -> int:

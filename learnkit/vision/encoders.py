@@ -15,6 +15,29 @@ from torch import Tensor, nn
 from learnkit.vision.reader import Size
 
 Weights: TypeAlias = "bool | str | os.PathLike[str]"
+Options: TypeAlias = dict[str, Any]
+
+# An export's recipe may name these, so none of them reads a file or takes code.
+TIMM_OPTIONS = (
+    *("drop_rate", "drop_path_rate", "drop_block_rate", "attn_drop_rate", "proj_drop_rate", "pos_drop_rate"),
+    *("patch_drop_rate", "global_pool", "output_stride", "act_layer", "norm_layer", "bn_eps", "bn_momentum"),
+    "patch_size",
+)
+
+
+def check_options(options: Options) -> Options:
+    for name, value in options.items():
+        if name not in TIMM_OPTIONS:
+            raise TypeError(f"{name}= is an option of neither Learner nor timm, of whose these pass: {TIMM_OPTIONS}.")
+        if not isinstance(value, int | float | str):
+            raise TypeError(f"{name}= takes a number or one of timm's names, which an export can hold; got {value!r}.")
+    return options
+
+
+def recipe(kind: str, arch: str, n_in: int, n_out: int, size: Size, **more: Any) -> dict[str, Any]:
+    """What `build_model` takes. Further arguments are in it only if they are set."""
+    given = {name: value for name, value in more.items() if value}
+    return {"kind": kind, "arch": arch, "n_in": n_in, "n_out": n_out, "size": list(size), **given}
 
 
 def check_architecture(arch: object) -> str:

@@ -1,16 +1,14 @@
-"""Finding image files, matching them by name, and splitting them."""
+"""Finding image files, and matching them by name."""
 
 from __future__ import annotations
 
-import hashlib
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
-
-from learnkit.data.arrays import count_valid
 
 Folder: TypeAlias = "str | os.PathLike[str]"
 
@@ -78,11 +76,16 @@ class FileIndex:
 
     def __init__(self, folder: Folder) -> None:
         self.folder = Path(folder)
-        self.names = image_names(folder)
         # Strings rather than a list for each key: so many containers would keep the garbage collector busy.
         self._exact: dict[str, str] = {}
         self._loose: dict[str, str] = {}
         self._others: defaultdict[tuple[bool, str], list[str]] = defaultdict(list)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return image_names(self.folder)
+
+    def _fill(self) -> None:
         for name in self.names:
             for full in (nfc(name), os.path.splitext(nfc(name))[0]):
                 self._add(full, name, exact=True)
@@ -95,9 +98,11 @@ class FileIndex:
             self._others[exact, key].append(name)
 
     def matches(self, name: str) -> list[str]:
-        """The files that `name` can mean, relative to the folder."""
-        if os.path.isabs(name):
-            name = os.path.relpath(name, self.folder)
+        """The files that `name` can mean, relative to the folder. That is searched only if `name` is not a path."""
+        if os.path.isfile(file := os.path.join(self.folder, name)) and has_image_suffix(name):
+            return [os.path.relpath(file, self.folder).replace(os.sep, "/")]
+        if not self._exact:
+            self._fill()
         key = nfc(name).replace("\\", "/").removeprefix("./")
         exact = key in self._exact
         key = key if exact else key.casefold()
@@ -109,7 +114,7 @@ def named_files(path: Folder, files: Sequence[Folder]) -> list[str]:
     """The names of `files` relative to `path`. They may be given so, or as paths in their own right."""
     names, missing = [], []
     for file in files:
-        if os.path.isfile(os.path.join(path, file)) and not os.path.isabs(file):
+        if os.path.isfile(os.path.normpath(os.path.join(path, file))) and not os.path.isabs(file):
             names.append(os.fspath(file))
         elif os.path.isfile(file):
             names.append(os.path.relpath(file, path))
@@ -140,34 +145,20 @@ def label_each(
     return names, labels
 
 
-def split(
-    names: Sequence[str], valid_pct: float, seed: int, classes: Sequence[Hashable] | None = None
-) -> tuple[list[int], list[int]]:
-    """Indices of the training and the validation items, stratified by `classes`.
-
-    Items are ranked by a hash of their relative name, so the split depends on no random generator or library version,
-    and adding files moves few of the old ones.
-    """
-    count = min(count_valid(len(names), valid_pct), len(names) - 1)
-    hashes = [hashlib.sha256(f"{seed}:{nfc(name)}".encode(errors="replace")).digest() for name in names]
-    members = defaultdict(list)
-    for index in sorted(range(len(names)), key=hashes.__getitem__):
-        members[classes[index] if classes else None].append(index)
-    place = {index: (rank + 0.5) / len(group) for group in members.values() for rank, index in enumerate(group)}
-    ranked = sorted(place, key=lambda index: (place[index], hashes[index]))
-    return sorted(ranked[count:]), sorted(ranked[:count])
+def label_files(path: Folder, labels: Sequence[Any], images: Sequence[Folder]) -> list[Any]:
+    """Labels that name files, under `path` or in their own right, as paths. Arrays stay as they are."""
+    found, missing = list(labels), []
+    for i, (label, image) in enumerate(zip(labels, images, strict=True)):
+        if isinstance(label, str | os.PathLike):
+            found[i] = next((file for file in (label, os.path.join(path, label)) if os.path.isfile(file)), None)
+            if found[i] is None:
+                missing.append(f"{label} (for {Path(image).name})")
+    if missing:
+        raise FileNotFoundError(f"These files do not exist: {first_few(missing)}. Add them, or leave those images out.")
+    return found
 
 
 def first_few(names: Sequence[object], shown: int = 5) -> str:
     """The first few of `names`, for a message."""
     rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
     return ", ".join(map(str, names[:shown])) + rest
-
-
-class SortedFiles(Sized):
-    """A dataset of sorted files, whose first ones are all of one class or frames of one scene."""
-
-    def showcase(self, n: int) -> list[int]:
-        """Evenly spaced items for `show_results`."""
-        n = min(n, len(self))
-        return [i * len(self) // n for i in range(n)]

@@ -2,52 +2,72 @@
 
 from __future__ import annotations
 
+import inspect
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from learnkit.data import Category, DataLoaders, Mask, MultiCategory, Normalize, Number, Picture, Target
+from learnkit._utils.notices import say
+from learnkit.data import Boxes, Category, DataLoaders, Mask, MultiCategory, Normalize, Number, Picture, Points, Target
 from learnkit.learner import Learner
 from learnkit.metrics import accuracy, accuracy_multi, rmse
-from learnkit.vision.encoders import Weights
-from learnkit.vision.models import Classifier, UNet
-from learnkit.vision.reader import Size
+from learnkit.pretrained import PretrainedLearner, Unfrozen
+from learnkit.vision.encoders import Options, Weights, check_options
+from learnkit.vision.geometry import size_of
+from learnkit.vision.models import MOST_SCALE, Classifier
+from learnkit.vision.unet import PointFinder, UNet
+
+_SAMPLE = 32
 
 
-class TimmLearner(Learner):
-    """A Learner whose `fine_tune` takes its default rates from the encoder's weights."""
+class TimmLearner(PretrainedLearner):
+    """A Learner whose `fine_tune` takes its default rates from the encoder's weights and the data's size."""
 
-    def fine_tune(self, epochs: int, base_lr: float | None = None, *args: Any, **options: Any) -> None:
-        """`Learner.fine_tune`. An encoder with BatchNorm gets a `base_lr` to suit its weights, and `lr_mult=4`."""
-        # Adam's steps have a fixed size, and under BatchNorm only their ratio to the weights counts. Those of timm's
-        # ResNets are ten times the usual size, and would hardly move at the usual rates.
+    def _unfrozen_defaults(self, head_is_solved: bool, base_lr: float | None) -> Unfrozen:
         encoder = getattr(self.model, "encoder", self.model)
-        if any(isinstance(module, nn.BatchNorm2d) for module in encoder.modules()):
-            sizes = [p.detach().float().square().mean().sqrt() for p in encoder.parameters() if p.ndim > 1]
-            usual = float(f"{min(max(0.05 * float(torch.stack(sizes).median()), 2e-3), 2e-2):.2g}")
-            base_lr = usual if base_lr is None else base_lr
-            options = options if len(args) > 1 else {"lr_mult": 4, **options}
-        super().fine_tune(epochs, 2e-3 if base_lr is None else base_lr, *args, **options)
+        has_batchnorm = any(isinstance(module, nn.BatchNorm2d) for module in encoder.modules())
+        if not head_is_solved:
+            return Unfrozen(_rate_under_batchnorm(encoder), 4) if has_batchnorm else Unfrozen()
+        # The head is at its best already, so on few items large steps can only undo that.
+        share = min(math.sqrt((self.dls.train.n_items or 0) / 1000), 2)
+        if not has_batchnorm:
+            return Unfrozen(2e-4 * share, 4)
+        # In a short fit, BatchNorm's running statistics would lag behind the weights. Kept as they are, they hold the
+        # features where the head expects them; but they no longer steady large steps.
+        gentle = _rate_under_batchnorm(encoder) / 5 * share
+        return Unfrozen(gentle, 4, (nn.BatchNorm2d,) if (base_lr or 0) <= 5 * gentle else ())
+
+
+def _rate_under_batchnorm(encoder: nn.Module) -> float:
+    """Adam's steps have a fixed size, and only their ratio to the weights counts. timm's ResNets have large ones."""
+    sizes = [p.detach().float().square().mean().sqrt() for p in encoder.parameters() if p.ndim > 1]
+    return float(f"{min(max(0.05 * float(torch.stack(sizes).median()), 2e-3), 2e-2):.2g}")
 
 
 def vision_learner(
     dls: DataLoaders, arch: str = "resnet18", pretrained: Weights = True, n_out: int | None = None, **options: Any
-) -> Learner:
-    """A Learner for the timm network `arch` under a new head. Other arguments go to `Learner`.
+) -> PretrainedLearner:
+    """A Learner for the timm network `arch` under a new head.
 
-        learn = vision_learner(dls, "resnet18").to_fp16()
+        learn = vision_learner(dls, "resnet18", drop_path_rate=0.1).to_fp16()
         learn.fine_tune(2)
 
-    `pretrained` may be the path of a weights file. A pretrained encoder starts frozen.
+    `pretrained` may be the path of a weights file. A pretrained encoder starts frozen. Other arguments go to
+    `Learner`, or else to timm.
     """
-    x, y, target = _sample(dls, options)
+    (x, y, target), of_timm = _sample(dls, options), _take_timm_options(options)
     if isinstance(target, Mask | Picture):
         raise ValueError("These loaders have a mask or a picture for each image. Use unet_learner.")
+    model: Classifier | UNet
+    if isinstance(target, Points):
+        model = PointFinder(arch, x.shape[1], y[0].numel() // 2, size_of(x), pretrained, of_timm)
+        return _learner(dls, model, x, target, bool(pretrained), options)
     n_out = n_out or (_n_classes(target) if isinstance(target, Category) else y[0].numel())
     labels = getattr(dls.train.dataset, "labels", None) if isinstance(target, Number) else None
     scaled = isinstance(labels, Tensor) and labels[0].numel() == n_out
-    model = Classifier(arch, x.shape[1], n_out, _size(x), pretrained, scaled)
+    model = Classifier(arch, x.shape[1], n_out, size_of(x), pretrained, of_timm, scaled)
     if labels is not None and scaled:
         std, mean = torch.std_mean(labels.reshape(-1, n_out).double(), dim=0, correction=0)
         model.y_mean.copy_(mean)
@@ -56,14 +76,32 @@ def vision_learner(
 
 
 def unet_learner(
-    dls: DataLoaders, arch: str = "resnet18", pretrained: Weights = True, n_out: int | None = None, **options: Any
-) -> Learner:
-    """A Learner for a U-Net on the timm encoder `arch`, for masks or pictures. Arguments as for `vision_learner`."""
-    x, y, target = _sample(dls, options)
-    if y.ndim < 3:
+    dls: DataLoaders,
+    arch: str = "resnet18",
+    pretrained: Weights = True,
+    n_out: int | None = None,
+    *,
+    detail: bool = True,
+    **options: Any,
+) -> PretrainedLearner:
+    """A Learner for a U-Net on the timm encoder `arch`, for masks or pictures. Arguments as for `vision_learner`.
+
+    detail: end with a stage at the image's full resolution.
+    """
+    (x, y, target), of_timm = _sample(dls, options), _take_timm_options(options)
+    if y.ndim < 3 or isinstance(target, Points):
         raise ValueError("These loaders have a label for each image, not a mask. Use vision_learner.")
     n_out = n_out or (_n_classes(target) if isinstance(target, Category) else y.shape[1] if y.ndim == 4 else 1)
-    return _learner(dls, UNet(arch, x.shape[1], n_out, _size(x), pretrained), x, target, bool(pretrained), options)
+    scale = max(1, y.shape[-1] // x.shape[-1])
+    size = scale * x.shape[-2], scale * x.shape[-1]
+    if scale > MOST_SCALE or (scale > 1 and size != size_of(y)):
+        raise ValueError(f"The targets' size, {size_of(y)}, must be 1 to {MOST_SCALE} times the images', {size_of(x)}.")
+    model = UNet(arch, x.shape[1], n_out, size, pretrained, of_timm, detail, scale)
+    learn = _learner(dls, model, x, target, bool(pretrained), options)
+    if detail and isinstance(target, Picture) and y[0].numel() == n_out * math.prod(size):
+        x, y = learn.dls.train.split(learn.dls.train.showcase(_SAMPLE))
+        model.start_from_the_input(x[0], y.reshape(-1, n_out, *size))
+    return learn
 
 
 def encoder_groups(model: nn.Module) -> list[list[nn.Parameter]]:
@@ -73,19 +111,25 @@ def encoder_groups(model: nn.Module) -> list[list[nn.Parameter]]:
     return [encoder[:half], encoder[half:], [p for p in model.parameters() if id(p) not in known]]
 
 
+def _take_timm_options(options: dict[str, Any]) -> Options:
+    own = inspect.signature(Learner).parameters
+    return check_options({name: options.pop(name) for name in list(options) if name not in own})
+
+
 def _sample(dls: DataLoaders, options: dict[str, Any]) -> tuple[Tensor, Tensor, Target]:
     if not isinstance(dls, DataLoaders):
         raise TypeError(f"The first argument is a DataLoaders, not a {type(dls).__name__}.")
+    if isinstance(dls.target, Boxes):
+        raise ValueError(
+            "For boxes, give Learner one of torchvision's detectors, with num_classes=len(dls.vocab), and "
+            "torchmetrics' MeanAveragePrecision() as its metric."
+        )
     inputs, y = dls.train.split(dls.train.first(1))
     if not (isinstance(inputs, tuple) and len(inputs) == 1 and getattr(inputs[0], "ndim", 0) == 4):
         raise ValueError("A vision model needs batches (x, y), with x of shape (items, channels, height, width).")
     if not isinstance(y, Tensor):
         raise ValueError("A ready-made vision model has one head, for one target. Give Learner a model of your own.")
     return inputs[0], y, dls.target_for(options.get("loss_func"))
-
-
-def _size(x: Tensor) -> Size:
-    return x.shape[2], x.shape[3]
 
 
 def _n_classes(target: Target) -> int:
@@ -96,15 +140,30 @@ def _n_classes(target: Target) -> int:
 
 def _learner(
     dls: DataLoaders, model: Classifier | UNet, x: Tensor, target: Target, pretrained: bool, options: dict[str, Any]
-) -> Learner:
+) -> PretrainedLearner:
     metric = accuracy if isinstance(target, Category) else accuracy_multi if isinstance(target, MultiCategory) else rmse
     learn = TimmLearner(dls, model, **{"splitter": encoder_groups, "metrics": metric, **options})
-    # A user's own dataset may have normalized its images already, which takes them out of 0..1.
-    if learn.dls.normalize is None and x.is_floating_point() and x.min() >= 0 and x.max() <= 1:
+    if dls.normalize is None and _needs_normalization(dls, pretrained):
         learn.dls = dls.view(learn, normalize=_normalization(model.encoder, x.shape[1]))
+    learn.pretrained = pretrained
+    return learn.freeze() if pretrained else learn
+
+
+def _needs_normalization(dls: DataLoaders, pretrained: bool) -> bool:
+    """A user's own dataset may have normalized its images already. Resizing takes a few values just past 0..1."""
+    train = dls.train
+    if getattr(dls.preprocess, "pixels", False) and not train.tfms:
+        return True
+    n = 0 if train.dataset is None or train.source.is_stream else train.n_items or 0
+    x = train.split(train.take(sorted({i * n // _SAMPLE for i in range(_SAMPLE)})) if n else train.first(_SAMPLE))[0][0]
+    if x.is_floating_point() and ((x < -0.1) | (x > 1.1)).float().mean() < 0.01:
+        return True
     if pretrained:
-        learn.freeze()
-    return learn
+        say(
+            f"The images' values run from {float(x.min()):.3g} to {float(x.max()):.3g}, not from 0 to 1, so they are "
+            "taken to be normalized already. If they are not, pass normalize= to the DataLoaders."
+        )
+    return False
 
 
 def _normalization(encoder: Any, n_channels: int) -> Normalize:

@@ -1,7 +1,9 @@
-"""Bringing images and masks to one size, in the same way for training and for prediction."""
+"""Bringing images to one size, in the same way for training and for prediction."""
 
 from __future__ import annotations
 
+import math
+import os
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, Literal
@@ -9,67 +11,121 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
-from torchvision.transforms.v2 import functional as vision
 
-from learnkit.vision.reader import ImageLike, Size, as_float, read_pixels
+from learnkit.data import Target
+from learnkit.vision.annotations import Annotation, annotation_for
+from learnkit.vision.files import image_names
+from learnkit.vision.geometry import Window, reframe, size_of, stretch
+from learnkit.vision.reader import ImageLike, Size, as_float, name_of, read_pixels, read_size
 
 Resize = Literal["crop", "stretch", "pad"]
-MAX_SIDE = 8192
+MAX_SIDE, MOST_BANDS = 8192, 512
 
 
 class ReadImage:
-    """Makes a raw image into pixels of 3 × `size`: uint8, or floats in 0..1 if the image has more than 8 bits.
+    """Makes a raw image into pixels of `channels` × `size`: uint8, or floats in 0..1 if it has more than 8 bits.
 
     An image of another shape is cropped at its centre, stretched or padded with black, as `resize` says.
     """
 
     pixels = True
 
-    def __init__(self, size: int | Sequence[int], resize: Resize = "crop") -> None:
+    def __init__(self, size: int | Sequence[int], resize: Resize = "crop", channels: int | None = None) -> None:
         if resize not in ("crop", "stretch", "pad"):
             raise ValueError(f"resize is 'crop', 'stretch' or 'pad'; got {resize!r}.")
-        self.size, self.resize = as_size(size), resize
+        if channels is not None and not (type(channels) is int and 1 <= channels <= MOST_BANDS):
+            raise ValueError(f"channels is 1 for grey, 3 for colour, or the number of bands; got {channels!r}.")
+        self.size, self.resize, self.channels = as_size(size), resize, channels
 
     def __call__(self, image: ImageLike) -> Tensor:
-        return self.fit(self.read(image)[0])
+        return self.fitted(image)[0]
 
-    def read(self, image: ImageLike) -> tuple[Tensor, Size]:
-        return read_pixels(image, 2 * max(self.size))
+    def fitted(self, image: ImageLike) -> tuple[Tensor, Size]:
+        """The pixels at `size`, and the photo's own size."""
+        pixels, size = read_pixels(image, 2 * max(self.size), self.channels)
+        return self.fit(pixels), size
 
-    def fit(self, pixels: Tensor) -> Tensor:
-        height, width = pixels.shape[-2:]
-        if (height, width) == self.size:
-            return pixels
+    def whole(self, image: ImageLike, zoom: float | None) -> tuple[Tensor, Size]:
+        """All of the photo, in its own proportions, and its own size.
+
+        It keeps the detail for a crop that is enlarged `zoom` times. With no `zoom` it just covers `size`.
+        """
+        pixels, size = read_pixels(image, math.ceil(max(2, zoom or 1) * max(self.size)), self.channels)
+        height, width = size_of(pixels)
+        scale = max(self.size[0] / height, self.size[1] / width)
+        scale = scale if zoom is None else min(1, scale * zoom)
+        return stretch(pixels, (max(1, round(height * scale)), max(1, round(width * scale)))), size
+
+    def window(self, photo: Size) -> Window:
+        """The part of a photo that `fit` keeps."""
+        height, width = photo
         if self.resize == "pad":
             scale = min(self.size[0] / height, self.size[1] / width)
             rows, columns = max(1, round(height * scale)), max(1, round(width * scale))
+            down, across = height / rows, width / columns
             top, left = (self.size[0] - rows) // 2, (self.size[1] - columns) // 2
-            margins = (left, self.size[1] - columns - left, top, self.size[0] - rows - top)
-            return torch.nn.functional.pad(stretch(pixels, (rows, columns)), margins)
+            return Window(-top * down, -left * across, self.size[0] * down, self.size[1] * across)
         if self.resize == "crop":
             scale = min(height / self.size[0], width / self.size[1])
             rows, columns = max(1, round(self.size[0] * scale)), max(1, round(self.size[1] * scale))
-            top, left = (height - rows) // 2, (width - columns) // 2
-            pixels = pixels[..., top : top + rows, left : left + columns]
-        return stretch(pixels, self.size)
+            return Window((height - rows) // 2, (width - columns) // 2, rows, columns)
+        return Window(0, 0, height, width)
+
+    def fit(self, pixels: Tensor) -> Tensor:
+        if (photo := size_of(pixels)) == self.size:
+            return pixels
+        window = self.window(photo)
+        if self.resize == "pad":
+            corners = window.to_size(torch.tensor([0.0, 0.0, *photo[::-1]], device="cpu"), self.size)
+            left, top, right, bottom = map(round, corners.tolist())
+            margins = left, self.size[1] - right, top, self.size[0] - bottom
+            return torch.nn.functional.pad(stretch(pixels, (bottom - top, right - left)), margins)
+        top, left, rows, columns = map(int, window)
+        return stretch(pixels[..., top : top + rows, left : left + columns], self.size)
+
+    def fit_label(self, annotation: Annotation, label: Any, photo: Size) -> Any:
+        """A loaded label of an image of size `photo`, as a batch holds it."""
+        return annotation.finish(reframe(label, self.window(photo), self.size), self.size)
+
+    def with_label(self, image: ImageLike, label: Any, target: Target) -> tuple[Tensor, Any] | None:
+        """For `test_dl`: an image and a label that lies on it. None for other kinds of label."""
+        if (annotation := annotation_for(target, self.channels)) is None:
+            return None
+        pixels, photo = self.fitted(image)
+        return pixels, self.fit_label(annotation, annotation.load(label, photo, name_of(image)), photo)
+
+    def on_photo(self, image: ImageLike, target: Target, decoded: Any, probs: Any) -> Any:
+        """For `predict`: a decoded prediction in the photo's own pixels."""
+        if (annotation := annotation_for(target)) is None:
+            return decoded
+        photo = read_size(image, self.channels)
+        return annotation.on_photo(decoded, probs, self.window(photo), self.size, photo)
 
     @staticmethod
-    def collate(items: Sequence[Sequence[Any]]) -> tuple[Tensor, ...]:
+    def items_in(folder: str | os.PathLike[str]) -> dict[str, str]:
+        """For `test_dl`: the images in a folder, by their names within it."""
+        return {name: os.path.abspath(os.path.join(folder, name)) for name in image_names(folder)}
+
+    @staticmethod
+    def collate(items: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
         images, *others = zip(*items, strict=True)
-        return stack_images(images), *(default_collate(list(column)) for column in others)
+        if others and isinstance(others[0][0], Mapping):  # A detector takes lists.
+            return list(images), *map(list, others)
+        return stack_images(images), *(_stack_labels(list(column)) for column in others)
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": "image", "size": list(self.size), "resize": self.resize}
+        return {"kind": "image", "size": list(self.size), "resize": self.resize, "channels": self.channels}
 
     def __repr__(self) -> str:
-        return f"ReadImage(size={self.size}, resize={self.resize!r})"
+        channels = f", channels={self.channels}" if self.channels else ""
+        return f"ReadImage(size={self.size}, resize={self.resize!r}{channels})"
 
 
 def preprocess_from_json(data: Mapping[str, Any]) -> ReadImage:
     """Undo `dls.preprocess.to_json()`."""
-    if data.get("kind") != "image" or set(data) != {"kind", "size", "resize"}:
+    if data.get("kind") != "image" or set(data) - {"channels"} != {"kind", "size", "resize"}:
         raise ValueError(f"This version of learnkit does not know the image preprocessing {dict(data)}.")
-    return ReadImage(data["size"], data["resize"])
+    return ReadImage(data["size"], data["resize"], data.get("channels", 3))
 
 
 def as_size(size: Any) -> Size:
@@ -85,13 +141,5 @@ def stack_images(images: Sequence[Tensor]) -> Tensor:
     return torch.stack([as_float(image) for image in images] if mixed else list(images)).contiguous()
 
 
-def stretch(pixels: Tensor, size: Size) -> Tensor:
-    return pixels if pixels.shape[-2:] == size else vision.resize_image(pixels, list(size))
-
-
-def stretch_mask(mask: Tensor, size: Size) -> Tensor:
-    """Each new pixel takes the value under its centre, so that the mask stays on its image and no class is invented."""
-    for axis, new in zip((-2, -1), size, strict=True):
-        if (old := mask.shape[axis]) != new:
-            mask = mask.index_select(axis, (2 * torch.arange(new, device=mask.device) + 1) * old // (2 * new))
-    return mask
+def _stack_labels(labels: list[Any]) -> Any:
+    return stack_images(labels) if getattr(labels[0], "ndim", 0) == 3 else default_collate(labels)

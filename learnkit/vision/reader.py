@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
+import tifffile
 import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
@@ -27,53 +28,121 @@ class ImageError(ValueError):
     """An image or a mask cannot be used; the message names the file."""
 
 
-def load_image(image: ImageLike) -> Tensor:
+def load_image(image: ImageLike, channels: int | None = None) -> Tensor:
     """Read a path, bytes, a PIL image, an array or a tensor as a float tensor of 3×H×W in 0..1.
 
     Photos are turned upright by their EXIF tag, grey is repeated over the three channels, transparent parts are white,
     and 16-bit files keep their depth. A file of more than 80 million pixels is refused before it is decoded.
+    `channels` is 1 for grey, or the number of bands to take as they are stored.
     """
-    return as_float(read_pixels(image)[0]).contiguous()
+    return as_float(read_pixels(image, channels=channels)[0]).contiguous()
 
 
 def as_float(pixels: Tensor) -> Tensor:
     return pixels / 255 if pixels.dtype == torch.uint8 else pixels
 
 
-def read_pixels(image: ImageLike, shrink_to: int | None = None) -> tuple[Tensor, Size]:
+def name_of(image: object) -> str:
+    return os.fspath(image) if isinstance(image, str | os.PathLike) else "the given image"
+
+
+def read_pixels(image: ImageLike, shrink_to: int | None = None, channels: int | None = None) -> tuple[Tensor, Size]:
     """The pixels as `load_image` reads them, but uint8 if they have 8 bits, and the image's height and width.
 
     With `shrink_to`, a JPEG may be decoded smaller than that, with no side below `shrink_to`, which is much quicker.
     """
+    if channels not in (None, 1, 3):
+        with _errors_naming(image):
+            pixels = _bands(image, channels)
+        return pixels, (pixels.shape[1], pixels.shape[2])
+    size = None
     if isinstance(image, np.ndarray | Tensor):
         pixels = _from_array(image)
     elif isinstance(image, Image.Image):
         with _errors_naming(image):
+            _check_bands(image, channels)
             pixels = _rgb_pixels(ImageOps.exif_transpose(image))
     else:
         with _opened(image) as opened:
-            width, height = opened.size
-            if shrink_to and min(width, height) >= 2 * shrink_to and opened.draft(None, (shrink_to, shrink_to)):
-                sideways = opened.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-                return _rgb_pixels(_upright(opened)), (width, height) if sideways else (height, width)
+            _check_bands(opened, channels)
+            if shrink_to and min(opened.size) >= 2 * shrink_to and opened.format in ("JPEG", "MPO"):
+                size = _upright_size(opened)
+                opened.draft(None, (shrink_to, shrink_to))
             pixels = _rgb_pixels(_upright(opened))
-    return pixels, (pixels.shape[1], pixels.shape[2])
+    return _grey(pixels) if channels == 1 else pixels, size or (pixels.shape[1], pixels.shape[2])
 
 
-def read_mask(path: str | os.PathLike[str]) -> Tensor:
-    """Read a mask as the H×W integers that it stores: a palette file gives its indices, not their colours."""
-    with _opened(path) as opened:
-        if opened.format in ("JPEG", "MPO"):
-            raise ValueError("JPEG compression changes a mask's values along every edge. Export the masks as PNG")
-        values = np.array(_upright(opened))
+def read_size(image: ImageLike, channels: int | None) -> Size:
+    """The height and width, decoding as little as the format allows."""
+    return read_pixels(image, 1, channels)[1]
+
+
+def read_mask(source: Any, name: str) -> Tensor:
+    """Read a file or an array as the H×W integers that it stores: a palette file gives its indices, not colours."""
+    with _errors_naming(name):
+        values = _stored_values(source)
         if values.ndim == 3:
+            values = np.moveaxis(values, 0, -1) if len(values) == 1 else values
             colours = values[..., : 3 if values.shape[-1] > 2 else 1]
             if (colours != colours[..., :1]).any():
                 raise ValueError("it holds colours, not class numbers. Save it as a grey or a palette PNG")
             values = values[..., 0]
+        if values.ndim != 2:
+            raise ValueError(f"a mask has a class number for each pixel, but its shape is {values.shape}")
         if values.dtype.kind == "f" and (values != values.round()).any():
             raise ValueError("it holds fractions, not class numbers. Save it as a grey or a palette PNG")
-        return torch.from_numpy(values if values.dtype == np.uint8 else values.astype(np.int32))
+        return torch.from_numpy(values.astype(np.uint8 if values.dtype in (np.uint8, bool) else np.int32))
+
+
+def _stored_values(mask: Any) -> Any:
+    if not isinstance(mask, str | os.PathLike):
+        return np.asarray(mask)
+    if os.fspath(mask).lower().endswith(".npy"):
+        return np.load(mask, allow_pickle=False)
+    with _opened(mask) as opened:
+        if opened.format in ("JPEG", "MPO"):
+            raise ValueError("JPEG compression changes a mask's values along every edge. Export the masks as PNG")
+        return np.array(_upright(opened))
+
+
+def _bands(image: Any, channels: int) -> Tensor:
+    """All channels as they are stored, with none taken for transparency."""
+    if isinstance(image, Image.Image | np.ndarray | Tensor):
+        values = np.asarray(image) if isinstance(image, Image.Image) else image
+    else:
+        values = _tiff_bands(io.BytesIO(image) if isinstance(image, bytes) else image)
+        if values is None:
+            with _opened(image) as opened:
+                values = np.array(_upright(opened))
+    return _in_range(_channels_first(values, (channels,)))
+
+
+def _tiff_bands(file: Any) -> Any:
+    """None for a file of another format. Pillow drops a TIFF's further bands, and the depth of its colours."""
+    if hasattr(file, "seek"):
+        file.seek(0)
+    try:
+        tiff = tifffile.TiffFile(file)
+    except tifffile.TiffFileError:
+        return None
+    with tiff:
+        if tiff.series[0].size > 4 * MAX_PIXELS:
+            raise Image.DecompressionBombError
+        return tiff.asarray()
+
+
+def _check_bands(image: Image.Image, channels: int | None) -> None:
+    bands = getattr(image, "tag_v2", {}).get(ExifTags.Base.SamplesPerPixel, 1)
+    if channels is None and bands > 3 and image.mode != "CMYK":
+        raise ValueError(
+            f"it has {bands} bands, and the last could be transparency or data, such as infrared. Pass "
+            f"channels={bands} to train on all of them, or channels=3 for colour alone"
+        )
+
+
+def _grey(pixels: Tensor) -> Tensor:
+    grey: Tensor = torch.tensordot(torch.tensor([0.299, 0.587, 0.114], device="cpu"), pixels.float(), 1)[None]
+    return grey.round_().byte() if pixels.dtype == torch.uint8 else grey.clamp_(0, 1)
 
 
 @contextmanager
@@ -96,7 +165,9 @@ def _errors_naming(source: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the given image"
+        name = name_of(source)
+        if isinstance(error, ImageError) and str(error).startswith("Cannot read"):
+            raise
         if isinstance(error, FileNotFoundError):
             raise FileNotFoundError(f"The image {name} does not exist.") from None
         raise ImageError(f"Cannot read {name}: {_cause(error, name)}.") from error
@@ -108,8 +179,14 @@ def _cause(error: Exception, name: str) -> str:
     if isinstance(error, UnidentifiedImageError):
         if name.lower().endswith((".heic", ".heif")):
             return "HEIC photos need a decoder. Run `pip install pillow-heif` and restart Python"
-        return "it is corrupt, or not an image. Replace or remove it"
-    return str(error) if isinstance(error, ValueError) else f"{error}. Replace or remove it"
+        bands = " If it has many bands, pass their number as channels=." * name.lower().endswith((".tif", ".tiff"))
+        return f"it is corrupt, or not an image.{bands} Replace or remove it"
+    return str(error).rstrip(".") if isinstance(error, ValueError) else f"{error}. Replace or remove it"
+
+
+def _upright_size(image: Image.Image) -> Size:
+    sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return image.size if sideways else (image.height, image.width)
 
 
 def _upright(image: Image.Image) -> Image.Image:
@@ -130,18 +207,23 @@ def _rgb_pixels(image: Image.Image) -> Tensor:
     return torch.from_numpy(np.array(image if image.mode == "RGB" else image.convert("RGB")).transpose(2, 0, 1))
 
 
-def _from_array(array: np.ndarray[Any, Any] | Tensor) -> Tensor:
+def _channels_first(array: np.ndarray[Any, Any] | Tensor, counts: tuple[int, ...]) -> Tensor:
     is_tensor = isinstance(array, Tensor)
     pixels = array.as_subclass(Tensor).detach().cpu() if isinstance(array, Tensor) else torch.from_numpy(array.copy())
     if pixels.ndim == 2:
         pixels, is_tensor = pixels[None], True
     # Where both ends could be the channels, a tensor has them first and an array last.
-    axes = [axis for axis in ((0, 2) if is_tensor else (2, 0)) if pixels.ndim == 3 and pixels.shape[axis] in (1, 3, 4)]
+    axes = [axis for axis in ((0, 2) if is_tensor else (2, 0)) if pixels.ndim == 3 and pixels.shape[axis] in counts]
     if not axes or not pixels.numel():
+        wanted = " or ".join(", ".join(map(str, counts)).rsplit(", ", 1))
         raise ImageError(
-            f"An image has the shape H×W, C×H×W or H×W×C with 1, 3 or 4 channels; got {tuple(array.shape)}."
+            f"An image has the shape H×W, C×H×W or H×W×C with {wanted} channels; got {tuple(array.shape)}."
         )
-    pixels = _in_range(pixels.movedim(axes[0], 0))
+    return pixels.movedim(axes[0], 0)
+
+
+def _from_array(array: np.ndarray[Any, Any] | Tensor) -> Tensor:
+    pixels = _in_range(_channels_first(array, (1, 3, 4)))
     if len(pixels) == 4:
         colour, alpha = as_float(pixels[:3]), as_float(pixels[3:])
         blended = colour * alpha + (1 - alpha)

@@ -197,3 +197,29 @@ def test_a_file_that_changes_between_epochs_is_read_again(photos, save):
     (photos / "blue/blue0.png").unlink()
     with pytest.raises(FileNotFoundError, match=r"blue0\.png"):
         dls.train.first(1)
+
+
+@pytest.mark.parametrize("form", [int, bool])
+def test_one_hot_rows_get_a_question_and_then_their_classes(photos, form):
+    def one_hot(file):
+        return [form(file.parent.name == name) for name in ("red", "green", "blue")]
+
+    with pytest.raises(ValueError, match=r"rows of zeros and ones.*Category\(names\)"):
+        ImageDataLoaders.from_path_func(photos, one_hot)
+    for kind, first in ((Category, 2), (MultiCategory, [0, 0, 1])):
+        dls = ImageDataLoaders.from_path_func(photos, one_hot, target=kind(["r", "g", "b"]), valid_pct=0)
+        assert dls.train.first(1)[1][0].tolist() == first
+
+
+def test_integer_keypoints_get_a_question_and_tag_numbers_do_not(photos):
+    with pytest.raises(ValueError, match=r"such as \[8, 20\]\. Pass target=Points"):
+        ImageDataLoaders.from_path_func(photos, lambda p: [8, 20])
+    assert ImageDataLoaders.from_path_func(photos, lambda p: [8, 20][: len(p.parent.name) - 2]).vocab == [8, 20]
+
+
+def test_another_sampler_is_refused_rather_than_dropping_the_augmentation(photos):
+    dls = ImageDataLoaders.from_folder(photos, size=8)
+    with pytest.raises(ValueError, match=r"without its augmentation.*weights="):
+        dls.train = torch.utils.data.DataLoader(dls.train.dataset, 4, sampler=range(8))
+    dls.bs = 5
+    assert [len(x) for x, _ in dls.train] == [5, 5, 5, 5, 4] and len(dls.valid) == 2 and dls.train.augments

@@ -96,7 +96,7 @@ def test_a_column_can_choose_the_validation_rows(read):
         ("003,a\n001,a\n002,b\n", r"'003' \(line 1\)"),
         (CLEAN.replace("001", "1"), r"'1' \(line 2\).*images/001\.jpg"),
         (CLEAN + "001.jpg,x\n", "line 5 lists images/001.jpg again, after line 2"),
-        (CLEAN.replace("café", ""), r"002\.jpg has no label"),
+        (CLEAN.replace("café", ""), "line 3 has no label"),
         (CLEAN.replace("café", "a,b"), "line 3 has 3 cells"),
         (CLEAN.replace("café", '"café'), "unclosed quote"),
         (CLEAN.replace("café", "na"), "line 3 has the label 'na', and an earlier one 'NA'"),
@@ -105,7 +105,7 @@ def test_a_column_can_choose_the_validation_rows(read):
         ("id;price\n001;1,5\n002;2,25\n", "line 2: '1,5'.*decimal=','"),
         ("id,price\n001,1.5\n002,n/a\n010,2.5\n", "line 3: 'n/a' is not a plain number"),
         ("id,label\n", "no rows"),
-        ("", "needs a column of file names"),
+        ("", "is empty"),
     ],
 )
 def test_what_cannot_be_read_names_its_cause(read, text, message):
@@ -143,3 +143,29 @@ def test_class_numbers_that_pandas_wrote_as_floats_are_not_taken_for_amounts(rea
     with pytest.raises(ValueError, match="written with a decimal point"):
         read(text)
     assert read(text, target=Number())["002"] == 1
+
+
+def test_numbers_as_a_european_spreadsheet_saves_them(read):
+    text = "id;price\n001;825\n002;950\n010;1.200\n"
+    with pytest.raises(ValueError, match=r"line 4: the dot in '1\.200' could mark thousands"):
+        read(text)
+    assert read(text, decimal=",") == {"001": 825, "002": 950, "010": 1200}
+    assert read(text, decimal=".")["010"] == read(text.replace(";", ","))["010"] == pytest.approx(1.2)
+    assert read("id;price\n001;1.200,5\n002;3\n", decimal=",")["001"] == 1200.5
+
+
+def test_a_class_that_a_spreadsheet_wrote_with_an_exponent_is_still_that_class(read):
+    assert read("id,label\n001,1\n002,0.00E+00\n010,0\n") == {"001": "1", "002": "0", "010": "0"}
+    assert read("id,a,b\n001,1,0.00E+00\n002,0,1\n", label_col=["a", "b"]) == {"001": ["a"], "002": ["b"]}
+
+
+@pytest.mark.parametrize("options", [{}, {"label_delim": " "}])
+def test_a_spreadsheets_error_is_a_missing_label(read, options):
+    with pytest.raises(ValueError, match="line 3 has no label, but a spreadsheet's #N/A"):
+        read(CLEAN.replace("café", "#N/A"), **options)
+
+
+@pytest.mark.parametrize(("cells", "message"), [(("", "", ""), "takes none"), ("012", "line 4: '2'.*folds")])
+def test_a_column_that_chooses_no_rows_or_holds_folds_is_refused(read, cells, message):
+    with pytest.raises(ValueError, match=message):
+        read("id,label,set\n001,a,{}\n002,b,{}\n010,b,{}\n".format(*cells), valid_col="set")

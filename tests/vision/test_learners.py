@@ -12,10 +12,11 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from learnkit import DataLoaders, Normalize
+from learnkit import DataLoaders, Normalize, load_learner
 from learnkit.vision import (
     ImageDataLoaders,
     SegmentationDataLoaders,
+    aug_transforms,
     build_model,
     get_image_files,
     load_image,
@@ -142,11 +143,11 @@ def test_an_export_predicts_in_a_process_without_the_labeller_or_the_data(photos
 
 
 @pytest.mark.pretrained
-def test_fine_tune_moves_timms_large_weights(photos):
+def test_fine_tune_with_a_frozen_epoch_moves_timms_large_weights(photos):
     learn = vision_learner(ImageDataLoaders.from_folder(photos, size=32, bs=8), "resnet18").to_fp16()
     start = timm.create_model("resnet18", pretrained=True).conv1.weight
     assert torch.equal(learn.model.encoder.conv1.weight.cpu(), start.half())
-    learn.fine_tune(2)
+    learn.fine_tune(2, freeze_epochs=1)
     assert (learn.to_fp32().model.encoder.conv1.weight.cpu() - start).norm() > 0.002 * start.norm()
 
 
@@ -156,7 +157,7 @@ def test_fine_tune_learns_from_thirty_photos_a_class_at_its_defaults(real_data):
     path = real_data("cifar10.tar.gz") / "cifar10/train"
     files = [file for name in ("cat", "ship", "horse") for file in get_image_files(path / name)[:70]]
     is_valid = [i % 70 >= 30 for i in range(len(files))]
-    dls = ImageDataLoaders.from_path_func(path, files, lambda p: p.parent.name, is_valid=is_valid, size=96, bs=32)
+    dls = ImageDataLoaders.from_path_func(path, files, lambda p: p.parent.name, valid=is_valid, size=96, bs=32)
     learn = vision_learner(dls, "resnet18").to_fp16()
     learn.fine_tune(2)
     assert learn.recorder.history[-1]["accuracy"] > 0.7  # Learner.fine_tune's own rates reach about 0.5.
@@ -188,3 +189,48 @@ def test_the_camvid_example(real_data, example):
     printed = example("camvid.py", real_data("camvid.tar.gz"), "--size", 32, 48, "--epochs", 1)
     assert all(name in printed.split("0016E5_07959.jpg")[1] for name in ("sky", "building", "road"))
     assert load_image("camvid_results.png").std() > 0.1
+
+
+def test_timms_options_and_four_channels_survive_an_export(save):
+    rng = np.random.default_rng(0)
+    for i in range(8):
+        save(f"bands/{'ab'[i % 2]}/{i}.tif", rng.integers(256, size=(32, 32, 4), dtype=np.uint8))
+    dls = ImageDataLoaders.from_folder("bands", size=32, channels=4, augment=aug_transforms())
+    learn = vision_learner(dls, TINY, False, drop_path_rate=0.2, drop_rate=0.3, global_pool="catavgmax", wd=0.1)
+    learn.fit(1)
+    served = load_learner(learn.export())
+    for encoder in (learn.model.encoder, served.model.encoder):
+        assert (encoder.drop_rate, encoder.global_pool.pool_type, encoder.conv1[0].in_channels) == (0.3, "catavgmax", 4)
+        assert encoder.layer4[0].drop_path.drop_prob == pytest.approx(0.2)
+    torch.testing.assert_close(served.predict("bands/a/0.tif")[2], learn.predict("bands/a/0.tif")[2])
+    assert learn.wd == 0.1 and learn.show_results().axes
+
+
+@pytest.mark.parametrize("name", ["checkpoint_path", "pretrained_cfg_overlay", "metric"])
+def test_other_options_reach_timm_neither_directly_nor_from_a_recipe(photos, name):
+    with pytest.raises(TypeError, match=f"{name}= is an option of neither"):
+        vision_learner(ImageDataLoaders.from_folder(photos), TINY, False, **{name: "x"})
+    with pytest.raises(TypeError, match="neither"):
+        build_model({"kind": "unet", "arch": TINY, "n_in": 3, "n_out": 2, "size": [8, 8], "options": {name: "x"}})
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_images_that_overshoot_a_little_are_normalized_in_any_order(first, capsys):
+    save_file(timm.create_model(TINY).state_dict(), "weights.safetensors")
+    edges = torch.nn.functional.interpolate(torch.rand(5, 3, 4, 4).round(), 32, mode="bicubic").clamp(-0.08, 1.08)
+    x = torch.stack([edges, torch.rand(5, 3, 32, 32)], 1).flatten(0, 1).roll(first, 0)
+
+    def learner(x):
+        return vision_learner(DataLoaders.from_arrays(x, list("ab" * 5), 0), TINY, "weights.safetensors")
+
+    assert learner(x).dls.normalize is not None and not capsys.readouterr().out
+    assert learner(2 * x - 1).dls.normalize is None and "normalized already" in capsys.readouterr().out
+
+
+def test_the_weights_of_a_unet_without_detail_give_the_same_predictions_in_one_with(scenes):
+    dls = SegmentationDataLoaders.from_folders(*scenes, codes=CODES, size=32)
+    old, new = (unet_learner(dls, TINY, False, detail=detail) for detail in (False, True))
+    for learn in (old, new):
+        learn.fit(1)
+    torch.testing.assert_close(new.load(old.save("old")).get_preds()[0], old.get_preds()[0], atol=0, rtol=0)
+    new.fit(1)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 
@@ -128,3 +129,30 @@ def test_ways_to_fit_another_shape():
 def test_a_bad_size_is_refused(size):
     with pytest.raises(ValueError, match="height, width"):
         reader(size)
+
+
+@pytest.mark.parametrize("options", [{"photometric": "rgb"}, {"photometric": "rgb", "extrasamples": [0]}])
+def test_a_fourth_band_gets_a_question(options):
+    bands = np.random.default_rng(0).integers(256, size=(6, 7, 4), dtype=np.uint8)
+    tifffile.imwrite("scene.tif", bands, **options)
+    with pytest.raises(ImageError, match=r"scene\.tif: it has 4 bands.*channels=4"):
+        load_image("scene.tif")
+    assert torch.equal(load_image("scene.tif", 4), torch.from_numpy(bands).permute(2, 0, 1) / 255)
+    assert load_image("scene.tif", 3).shape == (3, 6, 7)
+
+
+@pytest.mark.parametrize("planar", ["contig", "separate"])
+def test_many_bands_of_16_bits_keep_their_values(planar):
+    bands = np.random.default_rng(0).integers(65536, size=(13, 6, 7), dtype=np.uint16)
+    stored = bands if planar == "separate" else bands.transpose(1, 2, 0)
+    tifffile.imwrite("scene.tif", stored, photometric="minisblack", planarconfig=planar)
+    for item in ("scene.tif", Path("scene.tif").read_bytes(), stored):
+        assert torch.equal(load_image(item, 13), torch.from_numpy(bands).float() / 65535)
+    with pytest.raises(ImageError, match="with 5 channels"):
+        load_image("scene.tif", 5)
+
+
+def test_one_channel_is_pillows_grey(save):
+    file = save("a.png", np.random.default_rng(0).integers(256, size=(6, 7, 3), dtype=np.uint8))
+    expected = torch.from_numpy(np.array(Image.open(file).convert("L")))[None] / 255
+    torch.testing.assert_close(load_image(file, 1), expected, atol=1.01 / 255, rtol=0)

@@ -5,6 +5,7 @@ from PIL import Image
 from torchvision import transforms
 from torchvision.transforms import v2
 
+from learnkit import Learner, load_learner
 from learnkit.vision import ImageError, SegmentationDataLoaders, get_image_files
 
 CODES = ["blue", "green", "red"]
@@ -102,4 +103,58 @@ def test_a_label_function_and_a_labelled_test_set_match_the_folders(scenes):
     expected = next(iter(loaders(scenes, **options).valid))
     assert len(expected[0]) == 3
     torch.testing.assert_close(next(iter(dls.valid)), expected)
-    torch.testing.assert_close(next(iter(dls.test_dl(dls.valid.dataset.pairs, with_labels=True))), expected)
+    pairs = [(f"images/{name}", f"masks/{name}") for name in dls.valid.item_names]
+    torch.testing.assert_close(next(iter(dls.test_dl(pairs, with_labels=True))), expected)
+
+
+@pytest.mark.parametrize("form", [np.asarray, torch.from_numpy, lambda mask: mask.astype(float), "npy"])
+def test_masks_as_arrays_give_what_their_files_do(scenes, form):
+    def mask_of(image):
+        values = np.array(Image.open(f"masks/{image.name}"))
+        if form != "npy":
+            return form(values)
+        np.save(f"{image.stem}.npy", values)
+        return f"{image.stem}.npy"
+
+    dls = SegmentationDataLoaders.from_label_func("images", mask_of, codes=CODES, size=(48, 64), bs=12)
+    torch.testing.assert_close(list(dls.train.exact(seed=1)), list(loaders(scenes).train.exact(seed=1)))
+
+
+def test_an_array_of_another_size_names_its_image(scenes):
+    dls = SegmentationDataLoaders.from_pairs([("images/3.png", np.zeros((64, 48), bool))], codes=CODES)
+    with pytest.raises(ImageError, match=r"The mask of .*3\.png is 48 wide and 64 high"):
+        dls.one_batch()
+
+
+def test_masks_of_0_and_255_are_two_classes_unless_255_could_be_unlabelled(scenes, save):
+    masks = [np.array(Image.open(file)) == 2 for file in get_image_files("masks")]
+    for file, mask in zip(get_image_files("masks"), masks, strict=True):
+        save(file, mask.astype(np.uint8) * 255)
+    options = {"codes": ["rest", "red"], "valid_pct": 0}
+    assert torch.equal(loaders(scenes, **options).train.first(12)[1], torch.tensor(np.stack(masks)).long())
+    assert loaders(scenes, ignore=255, **options).train.first(12)[1].unique().tolist() == [0, 255]
+    save("masks/7.png", np.pad(np.uint8([[1, 255]]), ((0, 47), (0, 62))))
+    with pytest.raises(ImageError, match="ignore=255"):
+        loaders(scenes, **options).train.first(12)
+
+
+def test_a_mask_is_predicted_at_the_photos_size_and_with_flips_after_an_export(scenes):
+    model = torch.nn.Conv2d(3, 3, 1, bias=False)
+    model.weight.data = 20 * torch.eye(3).flip(0)[..., None, None]
+    learn = Learner(loaders(scenes, size=32, augment=False), model)
+    served = load_learner(learn.export(), torch.nn.Conv2d(3, 3, 1, bias=False))
+    for each in (learn, served):
+        mask, _, probs = each.predict("images/0.png", full_size=True)
+        assert (mask.numpy() == np.asarray(Image.open("masks/0.png"))).mean() > 0.97 and probs.shape == (3, 32, 32)
+        dl = each.dls.test_dl("images")
+        torch.testing.assert_close(each.tta(dl)[0], each.get_preds(dl)[0])
+    with pytest.raises(ValueError, match="full_size=True"):
+        learn.predict_df("images")
+
+
+def test_rows_can_be_chosen_for_validation(scenes):
+    pairs = list(zip(get_image_files("images"), get_image_files("masks"), strict=True))
+    for dls in (loaders(scenes, valid=[0, 3]), SegmentationDataLoaders.from_pairs(pairs, [0, 3], codes=CODES)):
+        assert dls.splits[1].tolist() == [0, 3] and dls.valid.dataset.files == [
+            str(pairs[i][0].absolute()) for i in (0, 3)
+        ]

@@ -1,0 +1,45 @@
+"""The best linear head on fixed features: logistic or ridge regression, solved to convergence."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# L2 penalties beside the summed loss, for centred features of length 1. Accuracy is flat for a factor of 3 either way.
+CLASS_PENALTY, AMOUNT_PENALTY = 0.1, 0.5
+ITERATIONS = 100
+
+
+def solve(
+    features: Tensor, n_out: int, loss: Callable[[Tensor], Tensor] | None = None, amounts: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The weight and the bias that minimize the mean `loss(outputs)`, or else the squared error on `amounts`."""
+    if not features.isfinite().all():
+        raise ValueError("The encoder's features are not all finite. Check the inputs for NaN and infinity.")
+    centre = features.mean(0)
+    length = (features - centre).square().sum(1).mean().sqrt().clamp(min=1e-6)
+    unit = (features - centre) / length
+    if loss is not None:
+        weight, bias = _descend(unit, n_out, loss)
+    else:
+        assert amounts is not None
+        gram, bias = unit.T @ unit, amounts.mean(0)
+        gram.diagonal().add_(AMOUNT_PENALTY)
+        weight = torch.linalg.solve(gram, unit.T @ (amounts - bias)).T
+    return weight / length, bias - weight @ centre / length
+
+
+@torch.enable_grad()
+def _descend(unit: Tensor, n_out: int, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    weight, bias = (unit.new_zeros(shape, requires_grad=True) for shape in ((n_out, unit.shape[1]), (n_out,)))
+    opt = torch.optim.LBFGS([weight, bias], max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
+    gain = 10.0  # Weights for features of length 1 are far larger than the bias. This evens out their curvature.
+
+    def closure() -> Tensor:
+        opt.zero_grad()
+        total = loss(unit @ (gain * weight).T + bias) + CLASS_PENALTY / (2 * len(unit)) * (gain * weight).square().sum()
+        total.backward()  # type: ignore[no-untyped-call]
+        return total
+
+    opt.step(closure)  # type: ignore[no-untyped-call]
+    return gain * weight.detach(), bias.detach()

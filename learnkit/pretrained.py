@@ -1,0 +1,171 @@
+"""A Learner for a pretrained encoder under a new linear head, as the image and text applications build it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from learnkit._utils.cancel import CancelTrainException
+from learnkit._utils.tree import cast_floats
+from learnkit.data import Category, Loader, MultiCategory, Number
+from learnkit.data.indexed import Indexed
+from learnkit.data.losses import loss_family
+from learnkit.engine import inference
+from learnkit.engine.events import Callback, Callbacks, Run, as_callbacks
+from learnkit.engine.feed import check_length
+from learnkit.engine.linear_probe import solve
+from learnkit.engine.loss_call import compute_loss
+from learnkit.learner import Learner
+from learnkit.precision import exact_weights
+from learnkit.precision.pins import Selector
+from learnkit.state.rng import seeded
+
+MOST_ROWS = 20_000  # A head gains little from more, and their features take 160 MB at a width of 2,048.
+FEW_ROWS = 2_000  # Up to here, a second pass with augmentation is cheap, and gains about 0.007 in accuracy.
+
+
+class Unfrozen(NamedTuple):
+    """The defaults of `fine_tune`'s second stage."""
+
+    base_lr: float = 2e-3
+    lr_mult: float = 100
+    keep_eval: tuple[Selector, ...] = ()
+
+
+class PretrainedLearner(Learner):
+    """Its model has a `head`, an `nn.Linear` that gives the output."""
+
+    pretrained = True
+
+    def fit_head(self, cbs: Callbacks = ()) -> None:
+        """Compute the frozen encoder's features once, and solve for the best head on them.
+
+        To callbacks this is a fit of one epoch that has no training batches, and then the usual validation.
+        """
+        if reason := self._why_not_solvable():
+            raise ValueError(f"fit_head needs {reason}. Use freeze() and fit_one_cycle instead.")
+        self.freeze_to(-1).fit(1, cbs=[*as_callbacks(cbs), _HeadStage(self._solve_head)])
+
+    def fine_tune(
+        self,
+        epochs: int,
+        base_lr: float | None = None,
+        freeze_epochs: int | None = None,
+        lr_mult: float | None = None,
+        pct_start: float = 0.3,
+        div: float = 5.0,
+        cbs: Callbacks = (),
+        **options: Any,
+    ) -> None:
+        """`fit_head`, and then one cycle for the whole model, at rates that suit its weights and the data's size.
+
+        With `freeze_epochs`, or where `fit_head` does not apply, the first stage is `Learner.fine_tune`'s.
+        """
+        check_length(epochs)
+        solves = freeze_epochs is None and self.pretrained and not self._why_not_solvable()
+        usual = self._unfrozen_defaults(solves, base_lr)
+        base_lr, lr_mult = usual.base_lr if base_lr is None else base_lr, lr_mult or usual.lr_mult
+        if not solves:
+            first = 1 if freeze_epochs is None else freeze_epochs
+            return super().fine_tune(epochs, base_lr, first, lr_mult, pct_start, div, cbs, **options)
+        cbs, rates, own = as_callbacks(cbs), self._unfrozen_rates(base_lr, lr_mult, pct_start, div), self.keep_eval
+        self.fit_head(cbs)
+        try:
+            self.keep_eval = [*([own] if isinstance(own, (str, type, nn.Module)) else own), *usual.keep_eval]
+            self._fit_unfrozen(epochs, rates, True, pct_start=pct_start, div=div, cbs=cbs, **options)
+        finally:
+            self.keep_eval = own
+
+    def _unfrozen_defaults(self, head_is_solved: bool, base_lr: float | None) -> Unfrozen:
+        return Unfrozen()
+
+    def _why_not_solvable(self) -> str | None:
+        head, target = getattr(self.model, "head", None), self.target
+        if not isinstance(head, nn.Linear) or self.step is not None:
+            return "a linear head, and no step of your own"
+        if type(target) not in (Category, MultiCategory, Number):
+            return "classes or numbers as the target"
+        if loss_family(self.loss_func) in ("exp", "probability") or isinstance(self.loss_func, nn.PoissonNLLLoss):
+            return "a loss that takes scores or amounts"
+        y, train = self._objective.sample(1)[1][0], self.dls.train
+        wanted = len(target.vocab or ()) if isinstance(target, Category) else y[0].numel()
+        if head.out_features != wanted and loss_family(self.loss_func) not in ("softmax", "sigmoid"):
+            return "one output for each class or number"
+        return None if train.n_items is not None else "training data that has a length"
+
+    def _solve_head(self) -> float:
+        """Returns the loss on the training data."""
+        head, target = self.model.get_submodule("head"), self.target
+        assert isinstance(head, nn.Linear)
+        features, y = self._features(head)
+        loss_func = self._objective.for_scoring(self.device)[0]
+        # The model may give its outputs the targets' mean and spread, so that the head deals in numbers near 1.
+        mean, std = (getattr(self.model, name, default) for name, default in (("y_mean", 0.0), ("y_std", 1.0)))
+        if isinstance(target, Number):
+            weight, bias = solve(features, head.out_features, amounts=(y.reshape(len(y), -1) - mean) / std)
+        else:
+            usual = loss_func if loss_family(loss_func) in ("softmax", "sigmoid") else target.loss()
+            per_output = head.out_features if isinstance(target, MultiCategory) else 1
+            weight, bias = solve(features, head.out_features, lambda pred: per_output * compute_loss(usual, pred, (y,)))
+        with exact_weights(self.model), torch.no_grad():
+            head.weight.copy_(weight)
+            head.bias.copy_(bias)
+            for p in head.parameters():
+                self.opt.state.pop(p, None)
+            return float(compute_loss(loss_func, (features @ weight.T + bias) * std + mean, (y,)))
+
+    def _features(self, head: nn.Linear) -> tuple[Tensor, Tensor]:
+        """What the head gets for each training item, and their targets."""
+        train, seen = self.dls.train, list[Tensor]()
+
+        def of(dl: Loader) -> tuple[Tensor, Tensor]:
+            loop = self.new_loop(loss=False)
+            loop.net = self.model  # Compiled code would not call the hook.
+            return inference.get_preds(loop, dl, lambda _: seen.pop().float())
+
+        rows, repeats = _training_rows(train)
+        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])), seeded(0):
+            passes = [of(rows)]
+            if len(passes[0][1]) <= FEW_ROWS and train.source.augments:
+                passes.append(of(rows.augmented()))
+        features, y = (
+            torch.cat([part[repeats] for part in parts]).to(self.device) for parts in zip(*passes, strict=True)
+        )
+        return features, cast_floats(y, torch.float32)
+
+
+def _training_rows(train: Loader) -> tuple[Loader, Tensor | slice]:
+    """A loader over the items that an epoch draws, up to a limit; and those draws, as places in it."""
+    source = train.source
+    if not isinstance(source, Indexed) or (source.weights is None and source.n_items <= MOST_ROWS):
+        return train.ordered(), slice(None)
+    order = replace(source, shuffle=True).order(0)
+    assert order is not None
+    rows, places = torch.unique(order[:MOST_ROWS], return_inverse=True)
+    return train.select(rows), places
+
+
+@dataclass
+class _HeadStage(Callback):
+    """Takes the place of an epoch's training."""
+
+    predictable = training_only = True
+    solve: Callable[[], float]
+
+    def around_fit(self, run: Run) -> Iterator[None]:
+        # Before `before_fit`, at which an EMA copies the weights.
+        started = time.perf_counter()
+        self._loss = self.solve()
+        self._seconds = time.perf_counter() - started
+        yield
+
+    def before_train(self, run: Run) -> None:
+        raise CancelTrainException
+
+    def score_epoch(self, run: Run) -> None:
+        run.record.update(train_loss=self._loss, time=run.record["time"] + self._seconds)

@@ -1,0 +1,173 @@
+"""Loaders for images that have a class, several classes, numbers, points, boxes or a picture as their label."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from learnkit.data import Boxes, Category, DataLoaders, Target
+from learnkit.data.labels import encode_labels
+from learnkit.data.splits import Splits, given_split, split_by_name
+from learnkit.data.table import LABEL_HEADINGS, Column, Table, listed, read_table
+from learnkit.vision import image_table
+from learnkit.vision.annotations import annotation_for, checked_annotations
+from learnkit.vision.class_folders import class_folders
+from learnkit.vision.dataset import image_loaders
+from learnkit.vision.files import FileIndex, Folder, has_image_suffix, label_each, label_files, named_files
+from learnkit.vision.preprocess import ReadImage, Resize
+
+
+class ImageDataLoaders(DataLoaders):
+    """Images from files, with their labels. Every constructor also takes the options of `from_lists`.
+
+    dls = ImageDataLoaders.from_folder("photos", size=224, bs=32)
+    """
+
+    @classmethod
+    def from_folder(
+        cls, path: Folder, train: str | None = None, valid: Any = None, valid_pct: float | None = None, **options: Any
+    ) -> ImageDataLoaders:
+        """Images in one folder for each class: `path/train/<class>` with `path/valid/<class>`, or `path/<class>`.
+
+        `valid` is a folder's name, or a mask or positions among the sorted files. With no validation folder, or with
+        `valid_pct`, the images are split by `seed`.
+        """
+        is_folder = valid is None or isinstance(valid, str)
+        names, labels, folder = class_folders(path, train, valid if is_folder else None)
+        if not is_folder:
+            options["valid"] = valid
+        elif valid_pct is not None:
+            options["valid_pct"] = valid_pct
+        elif folder is not None:
+            options["valid"] = [name.startswith(f"{folder}/") for name in names]
+        return cls.from_lists(path, names, labels, **options)
+
+    @classmethod
+    def from_df(cls, df: Any, path: Folder = ".", *, folder: Folder = "", **options: Any) -> ImageDataLoaders:
+        """The images under `path/folder` that a DataFrame lists. Columns are given by heading or by position.
+
+            dls = ImageDataLoaders.from_df(df, "train", fn_col="id", label_col="label", valid=df.fold == 0)
+
+        fn_col: the column of file names, to which `suff` is added. By default the one that names the files.
+        label_col: a class, several with `label_delim` between them, or a number. A list of columns holds a 1 or a 0
+            for each class, several numbers, or coordinates.
+        valid_col: a column that says which rows are for validation.
+        """
+        table = read_table(df, decimal=options.pop("decimal", None))
+        return cls._from_table(table, FileIndex(Path(path, folder)), **options)
+
+    @classmethod
+    def from_csv(
+        cls,
+        path: Folder,
+        csv_fname: Folder = "labels.csv",
+        *,
+        folder: Folder = "",
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        encoding: str = "utf-8-sig",
+        **options: Any,
+    ) -> ImageDataLoaders:
+        """As `from_df`, for the file `path/csv_fname`."""
+        images = FileIndex(Path(path, folder))
+        named = (column for key in ("fn_col", "label_col", "valid_col") for column in listed(options.get(key)))
+        table = read_table(
+            Path(path, csv_fname),
+            (*named, *image_table.NAME_HEADINGS),
+            delimiter=delimiter,
+            decimal=decimal,
+            encoding=encoding,
+            is_data=lambda cell: has_image_suffix(cell) or bool(images.matches(cell)),
+        )
+        return cls._from_table(table, images, **options)
+
+    @classmethod
+    def _from_table(
+        cls,
+        table: Table,
+        images: FileIndex,
+        *,
+        fn_col: Column | None = None,
+        label_col: Column | Sequence[Column] | None = None,
+        label_delim: str | None = None,
+        valid_col: Column | None = None,
+        suff: str = "",
+        valid: Any = None,
+        target: Target | None = None,
+        **options: Any,
+    ) -> ImageDataLoaders:
+        fn_col = image_table.names_column(table, images) if fn_col is None else fn_col
+        files, splits = image_table.files_in(table, fn_col, images, suff), table.split(valid, valid_col)
+        columns = listed(label_col) or [table.pick("label_col", LABEL_HEADINGS, (fn_col, valid_col))]
+        if isinstance(target, Boxes):
+            files, labels, splits = image_table.boxes_by_image(table, files, columns, target, splits)
+        else:
+            image_table.check_unique(table, files)
+            has_vocab = options.get("vocab") is not None
+            labels, target = image_table.image_labels(table, columns, label_delim, target, has_vocab)
+        held_out = None if splits is None else splits[1]
+        return cls.from_lists(images.folder, files, labels, valid=held_out, target=target, **options)
+
+    @classmethod
+    def from_path_func(
+        cls,
+        path: Folder,
+        fnames: Sequence[Folder] | Callable[[Path], Any] | None = None,
+        label_func: Callable[[Path], Any] | None = None,
+        **options: Any,
+    ) -> ImageDataLoaders:
+        """The files `fnames`, or else every image under `path`, each labelled by `label_func(file)`."""
+        files, labels = label_each(path, fnames, label_func)
+        return cls.from_lists(path, files, labels, **options)
+
+    @classmethod
+    def from_lists(
+        cls,
+        path: Folder,
+        fnames: Sequence[Folder],
+        labels: Sequence[Any],
+        *,
+        size: int | tuple[int, int] = 224,
+        bs: int = 64,
+        valid: Any = None,
+        valid_pct: float = 0.2,
+        seed: int = 0,
+        resize: Resize | None = None,
+        channels: int | None = None,
+        vocab: Sequence[Any] | None = None,
+        target: Target | None = None,
+        **options: Any,
+    ) -> ImageDataLoaders:
+        """Files under `path` and their labels: names, lists of names, floats, or what `target` says.
+
+        size: a side, or (height, width).
+        valid: a mask over the files, or the positions of those for validation. Without it `seed` picks `valid_pct`.
+        Further options are `augment`, `weights`, `normalize`, `num_workers` and `cache_mb`.
+        """
+        names, labels = named_files(path, fnames), list(labels)
+        if len(labels) != len(names):
+            raise ValueError(f"There are {len(names)} files, but {len(labels)} labels.")
+        places = [os.path.join(path, name) for name in names]
+        y: Any
+        if isinstance(target, Target) and annotation_for(target) is not None:
+            if target.kind in ("mask", "picture"):
+                labels, resize = label_files(path, labels, places), _only_stretch(resize)
+            y, target = checked_annotations(labels, places, target if vocab is None else target.named(vocab))
+            resize = resize or "stretch"
+        else:
+            y, target = encode_labels(labels, places.__getitem__, target, vocab)
+        splits: Splits
+        if valid is None:
+            splits = split_by_name(names, valid_pct, seed, y.tolist() if type(target) is Category else None)
+        else:
+            splits = given_split(valid, len(names))
+        read = ReadImage(size, resize or "crop", channels)
+        return image_loaders(cls, path, names, y, target, splits, read, bs=bs, **options)
+
+
+def _only_stretch(resize: Resize | None) -> Resize:
+    if resize not in (None, "stretch"):
+        raise ValueError("Masks and pictures are stretched to size. For no distortion, pass size=(height, width).")
+    return "stretch"

@@ -1,0 +1,168 @@
+"""`aug_transforms`: a crop, a flip, a rotation and a warp in one resampling, and then a change of lighting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision import tv_tensors
+
+from learnkit._utils.tree import map_tensors, tensors
+from learnkit.vision.geometry import COORDINATES, size_of, with_coordinates
+from learnkit.vision.preprocess import ReadImage
+from learnkit.vision.reader import Size
+
+
+def aug_transforms(
+    mult: float = 1.0,
+    do_flip: bool = True,
+    flip_vert: bool = False,
+    max_rotate: float = 10.0,
+    max_zoom: float = 1.1,
+    max_lighting: float = 0.2,
+    max_warp: float = 0.2,
+    p_affine: float = 0.75,
+    p_lighting: float = 0.75,
+    min_scale: float = 1.0,
+) -> list[Any]:
+    """fastai's set of augmentations, for `augment=`. They move masks, pictures, points and boxes too.
+
+        dls = ImageDataLoaders.from_folder("photos", augment=aug_transforms(min_scale=0.5))
+
+    mult: multiplies `max_rotate` (in degrees), `max_lighting` and `max_warp`.
+    flip_vert: also flip upside down and turn by 90 degrees, as suits views from above.
+    min_scale: the smallest share of the area that a crop keeps.
+    """
+    view = RandomView(do_flip, flip_vert, mult * max_rotate, max_zoom, mult * max_warp, p_affine, min_scale)
+    return [view, *([RandomLighting(mult * max_lighting, p_lighting)] if mult * max_lighting else [])]
+
+
+@dataclass(frozen=True)
+class RandomView:
+    """A view of the photo at the loaders' size, from a random place and angle."""
+
+    do_flip: bool = True
+    flip_vert: bool = False
+    max_rotate: float = 0.0
+    max_zoom: float = 1.0
+    max_warp: float = 0.0
+    p: float = 0.75
+    min_scale: float = 1.0
+    read: ReadImage | None = field(default=None, repr=False)  # The loaders fill it in.
+
+    def __post_init__(self) -> None:
+        if not (0 < self.min_scale <= 1 <= self.max_zoom and 0 <= self.max_warp < 1 and 0 <= self.p <= 1):
+            raise ValueError(f"Expected 0 < min_scale <= 1 <= max_zoom, a warp under 1 and a probability; got {self}.")
+
+    @property
+    def zoom(self) -> float:
+        """The most by which it enlarges."""
+        return self.max_zoom / math.sqrt(self.min_scale)
+
+    def __call__(self, *parts: Any) -> Any:
+        found = tensors(parts)
+        photo = size_of(found[0])
+        read = self.read or ReadImage(photo, "stretch")
+        matrix = self._draw(read, photo)
+        grid = _grid(matrix, read.size)
+        # A mirrored margin looks natural, but would show objects that have no box or point.
+        mirrors = read.resize != "pad" and not any(isinstance(part, COORDINATES) for part in found)
+
+        def move(part: Tensor) -> Any:
+            plain = part.as_subclass(Tensor)
+            if isinstance(part, COORDINATES):
+                return with_coordinates(part, _moved(plain, matrix, photo, read.size), read.size)
+            if isinstance(part, tv_tensors.Mask):
+                return tv_tensors.Mask(_sample(plain[None], grid, "nearest", mirrors)[0])
+            is_image = isinstance(part, tv_tensors.Image) or part is found[0]
+            return tv_tensors.Image(_sample(plain, grid, "bilinear", mirrors)) if is_image else part
+
+        return map_tensors(move, parts if len(parts) > 1 else parts[0])
+
+    def _draw(self, read: ReadImage, photo: Size) -> Any:
+        """The homography from the view to the photo, each running from -1 to 1."""
+        draws: Iterator[float] = iter(torch.rand(16, device="cpu").tolist())
+
+        def between(low: float, high: float) -> float:
+            return low + (high - low) * next(draws)
+
+        def sometimes(low: float, high: float, otherwise: float) -> float:
+            return between(low, high) if next(draws) < self.p else otherwise
+
+        window, aspect = read.window(photo), read.size[1] / read.size[0]
+        side = math.sqrt(between(self.min_scale, 1)) / sometimes(1, self.max_zoom, 1)
+        across, down = side * window.width / photo[1], side * window.height / photo[0]
+        x, y = between(-1, 1) * abs(1 - across), between(-1, 1) * abs(1 - down)
+        crop = np.array([[across, 0, x], [0, down, y], [0, 0, 1]])
+        angle = math.radians(sometimes(-self.max_rotate, self.max_rotate, 0))
+        cos, sin = math.cos(angle), math.sin(angle)
+        tilt = [sometimes(-self.max_warp, self.max_warp, 0) / 2 for _ in range(2)]
+        turn = np.array([[cos, -sin / aspect, 0], [sin * aspect, cos, 0], [*tilt, 1]])
+        flips = [-1 if wanted and next(draws) < 0.5 else 1 for wanted in (self.do_flip, self.flip_vert)]
+        transposes = self.flip_vert and self.do_flip and aspect == 1 and next(draws) < 0.5
+        return crop @ turn @ np.diag([*flips, 1])[[1, 0, 2] if transposes else [0, 1, 2]]
+
+
+@lru_cache(maxsize=4)
+def _pixel_centres(size: Size) -> Tensor:
+    down, across = ((2 * torch.arange(n, device="cpu") + 1).float() / n - 1 for n in size)
+    y, x = torch.meshgrid(down, across, indexing="ij")
+    return torch.stack([x, y, torch.ones_like(x)]).flatten(1)
+
+
+def _grid(matrix: Any, size: Size) -> Tensor:
+    places = torch.from_numpy(matrix).float() @ _pixel_centres(size)
+    return (places[:2] / places[2]).view(1, 2, *size).permute(0, 2, 3, 1)
+
+
+def _sample(pixels: Tensor, grid: Tensor, mode: str, mirrors: bool) -> Tensor:
+    view = F.grid_sample(pixels[None].float(), grid, mode, "reflection" if mirrors else "zeros", align_corners=False)[0]
+    return view if pixels.is_floating_point() else view.round_().to(pixels.dtype)
+
+
+def _moved(xy: Tensor, matrix: Any, photo: Size, size: Size) -> Tensor:
+    """Points in the view's pixels. A box becomes the one around its four corners."""
+    is_box = xy.shape[-1] == 4
+    points = (xy[:, [0, 1, 2, 1, 0, 3, 2, 3]] if is_box else xy).reshape(-1, 2)
+    places = (
+        F.pad(2 * points / xy.new_tensor(photo[::-1]) - 1, (0, 1), value=1.0) @ xy.new_tensor(np.linalg.inv(matrix)).T
+    )
+    points = (places[:, :2] / places[:, 2:].clamp(min=0.1) + 1) / 2 * xy.new_tensor(size[::-1])
+    return torch.cat(points.view(-1, 4, 2).aminmax(dim=1), 1) if is_box else points.view(xy.shape)
+
+
+@dataclass(frozen=True)
+class RandomLighting:
+    """Brightness and contrast. They change in logit space, so that black stays black and white stays white."""
+
+    max_lighting: float = 0.2
+    p: float = 0.75
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.max_lighting < 1 and 0 <= self.p <= 1):
+            raise ValueError(f"Expected a max_lighting from 0 to under 1, and a probability; got {self}.")
+
+    def __call__(self, *parts: Any) -> Any:
+        draws = torch.rand(2, 2, device="cpu").tolist()
+        brightness, contrast = (2 * amount - 1 if chance < self.p else 0 for chance, amount in draws)
+        shift, gain = 2 * math.atanh(brightness * self.max_lighting), (1 - self.max_lighting) ** contrast
+
+        def curve(values: Tensor) -> Tensor:
+            return values.logit().add_(shift).mul_(gain).sigmoid_()
+
+        def change(part: Tensor) -> Any:
+            if not isinstance(part, tv_tensors.Image) and part is not parts[0]:
+                return part
+            if part.dtype != torch.uint8:
+                return tv_tensors.Image(curve(part.as_subclass(Tensor)))
+            table = curve(torch.arange(256, device="cpu") / 255).mul_(255).round_().byte().numpy()
+            return tv_tensors.Image(torch.from_numpy(table.take(part.as_subclass(Tensor).numpy())))
+
+        return map_tensors(change, parts if len(parts) > 1 else parts[0])
