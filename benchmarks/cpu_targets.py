@@ -114,19 +114,18 @@ def images(table, workers, args):
     measure = "fastai's {} epoch from image files over learnkit's"
     if args.images is None or not installed("fastai"):
         return table.add(
-            measure.format("first"), "missing: " + ("fastai" if args.images else "--images"), "at least", 1.5
+            measure.format("first"), "missing: " + ("fastai" if args.images else "--images"), "at least", 2
         )
-    with Workers(threads=None) as defaults:
-        epochs = [
-            [
-                defaults[name].call(overheads.image_epochs, name, args.images.resolve(), 32)
-                for name in ("fastai", "learnkit")
+    for augmented, kind in ((False, ""), (True, ", with `aug_transforms`")):
+        options = args.images.resolve(), args.image_size, augmented
+        with Workers(threads=None) as defaults:
+            epochs = [
+                [defaults[name].call(overheads.image_epochs, name, *options) for name in ("fastai", "learnkit")]
+                for _ in range((args.rounds + 1) // 2)
             ]
-            for _ in range((args.rounds + 1) // 2)
-        ]
-    for i, which in enumerate(("first", "second")):
-        theirs, ours = ([seconds[i] for seconds in library] for library in zip(*epochs, strict=True))
-        table.add(measure.format(which), ratio(theirs, ours), "at least", 1.5)
+        for i, which in enumerate(("first", "second")):
+            theirs, ours = ([seconds[i] for seconds in library] for library in zip(*epochs, strict=True))
+            table.add(measure.format(which) + kind, ratio(theirs, ours), "at least", 2)
 
 
 def predict(table, workers, args):
@@ -174,6 +173,7 @@ PARTS = {
 
 def main():
     parser = command_line(__doc__)
+    parser.add_argument("--image-size", type=int, default=32)
     parser.add_argument("--images", type=Path, metavar="FOLDER", help="holds train/<class> and valid/<class>")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, help="instead of each part's own")

@@ -116,18 +116,19 @@ def growth(steps, rounds, precision, verb):
     return 10 * ratio(long, short), (peak(many) - peak(few)) / (9 * steps)
 
 
-def image_epochs(library, path, size):
+def image_epochs(library, path, size, augmented=False):
     """Wall-clock seconds of a first and a second epoch, validation included, from freshly built default loaders."""
     if library == "fastai":
         from fastai.vision import all as fastai
 
         options = {} if (path / "valid").is_dir() else {"valid_pct": 0.2}
+        options["batch_tfms"] = fastai.aug_transforms() if augmented else None
         dls = fastai.ImageDataLoaders.from_folder(path, item_tfms=fastai.Resize(size), device=CPU, **options)
         learn = fastai.Learner(dls, convnet(len(dls.vocab)), metrics=fastai.accuracy)
     else:
-        from learnkit.vision import ImageDataLoaders
+        from learnkit.vision import ImageDataLoaders, aug_transforms
 
-        dls = ImageDataLoaders.from_folder(path, size=size)
+        dls = ImageDataLoaders.from_folder(path, size=size, augment=aug_transforms() if augmented else True)
         learn = Learner(dls, convnet(len(dls.vocab)), metrics=accuracy, device=CPU)
     seconds = []
     for _ in range(2):

@@ -53,18 +53,25 @@ class Checkpoint(Callback):
     resume: False ignores the file, and overwrites it.
     keep: how many earlier fits of the script keep their end beside the file, or None for all. One that the
         script went on to predict with, or that was its model's last, is always kept.
+    with_frozen: as for `learn.save`.
     """
 
     predictable = True
 
     def __init__(
-        self, path: str | os.PathLike[str], every: int | None = 1000, resume: bool = True, keep: int | None = 4
+        self,
+        path: str | os.PathLike[str],
+        every: int | None = 1000,
+        resume: bool = True,
+        keep: int | None = 4,
+        with_frozen: bool | None = None,
     ) -> None:
         if every is not None and (not isinstance(every, Integral) or every < 1):
             raise ValueError(f"every is a number of optimizer steps from 1 up, or None, not {every!r}.")
         if keep is not None and (not isinstance(keep, Integral) or keep < 0):
             raise ValueError(f"keep is a number of files from 0 up, or None, not {keep!r}.")
         self.path, self.every, self.resume, self.keep = Path(path), every, resume, keep
+        self.with_frozen = with_frozen
         self._history: History | None = None
         self._fit: _Fit | None = None
         self._told = False
@@ -185,6 +192,7 @@ class _Fit:
     def __init__(self, run: Run, history: History, signature: State, owner: Checkpoint, saved: State | None) -> None:
         self.run, self.history, self.signature, self.saved = run, history, signature, saved
         self.every, self.keep, self.resume = owner.every, owner.keep, owner.resume
+        self.with_frozen = owner.with_frozen
         self.edits = {} if saved is None else edits_since(saved, saved["fits"][-1], signature)
         self.preemption = Preemption(run.world)
         self.start_of_epoch: State = {}
@@ -253,7 +261,7 @@ class _Fit:
             del batches  # A notebook keeps the traceback, which would keep the workers.
 
     def save(self, epoch: int, start_of_epoch: State | None = None) -> None:
-        self.write(fit_state_of(self.run, epoch, start_of_epoch))
+        self.write(fit_state_of(self.run, epoch, start_of_epoch, self.with_frozen))
         self.stop_if_asked()
 
     def finish(self) -> None:
@@ -264,7 +272,9 @@ class _Fit:
         self.note_changes(now, (*BEHAVIOUR, "facts"))
         states = callback_states(self.run.cbs)  # Such as the recorder's, for when the fit's end is no longer kept.
         self.signature["outcome"] = {name: state for name, state in states.items() if state and not tensors(state)}
-        self.write(fit_state_of(self.run, self.run.epoch, None), finished=finished, aside=not finished)
+        self.write(
+            fit_state_of(self.run, self.run.epoch, None, self.with_frozen), finished=finished, aside=not finished
+        )
         self.history.pass_fit(self.signature, ends_last=finished)
         self.ended = True
         self.stop_if_asked()

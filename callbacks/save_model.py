@@ -10,8 +10,9 @@ from torch import Tensor
 from learnkit._utils.notices import say
 from learnkit._utils.tree import map_tensors
 from learnkit.callbacks.tracker import TrackerCallback
-from learnkit.checkpoint import file_format, save_load
+from learnkit.checkpoint import file_format, frozen, save_load
 from learnkit.checkpoint.atomic import bring_back, check_writable
+from learnkit.checkpoint.state_dicts import load_weights, weights_of
 from learnkit.engine.dispatch import as_predicted
 from learnkit.engine.events import Run
 from learnkit.precision.record import lock_of
@@ -88,7 +89,7 @@ class SaveModelCallback(TrackerCallback):
             self._save(run, self._file)
         elif self._weights:
             with lock_of(run.model).writing():
-                run.model.load_state_dict(self._weights)
+                load_weights(run.model, self._weights, without=frozen.left_out(run.model, None))
             with save_load.on_all_ranks(run.world):  # Another fit may have taken the name since the best epoch.
                 here = self.best_epoch is not None or run.second_stage
                 if run.world.rank == 0 and here and not self._bring_back(self._file):
@@ -112,7 +113,8 @@ class SaveModelCallback(TrackerCallback):
         return self._file.with_stem(f"{self._file.stem}_{epoch}")
 
     def _keep(self, run: Run) -> None:
-        self._weights = map_tensors(lambda t: t.to("cpu", copy=True), run.model.state_dict())
+        weights = weights_of(run.model, frozen.left_out(run.model, None))
+        self._weights = map_tensors(lambda t: t.to("cpu", copy=True), weights)
 
     def _save(self, run: Run, file: Path, keep: bool = False) -> None:
         with as_predicted(run):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 import warnings
@@ -10,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -65,9 +66,6 @@ from learnkit.precision.record import DTYPES, lock_of
 from learnkit.precision.switch import sync, sync_if_changed
 from learnkit.state import rng
 from learnkit.state.modules import device_of, in_mode
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 Self = TypeVar("Self", bound="Learner")
 
@@ -158,6 +156,7 @@ class Learner:
     @dls.setter
     def dls(self, dls: DataLoaders) -> None:
         _check_types(dls, self.model)
+        dls = self._accept(dls)
         known = {name: i for i, name in enumerate(self._dls.vocab or ())}
         if any(known.get(name, i) != i for i, name in enumerate(dls.vocab or ())):
             raise ValueError(f"{other_numbers(self._dls.vocab, dls.vocab)} For a new task, make a new Learner.")
@@ -170,6 +169,10 @@ class Learner:
             new.bind_normalization(old.normalize)
         self._dls = new
         self._reset_objective()
+
+    def _accept(self, dls: DataLoaders) -> DataLoaders:
+        """An application's learner encodes new data as its model needs it."""
+        return dls
 
     @property
     def loss_func(self) -> LossFunc:
@@ -540,18 +543,21 @@ class Learner:
         activation = self._objective.activation()
         return self.get_preds(dl, act=lambda pred: activation.by_head(pred)[1])[0]
 
-    def show_results(self, max_n: int = 9, dl: Iterable[Any] | None = None) -> Figure:
+    def show_results(self, max_n: int = 9, dl: Iterable[Any] | None = None) -> Any:
         """Draw the first items of `dl` or the validation data (or else the training data) with their predictions."""
         loader = self.dls.train if dl is None and self.dls.valid is None else self.loader(dl)
         return inference.show_results(self.new_loop(loss=False, single=True), loader, max_n)
 
     # Files.
 
-    def save(self, name: save_load.Name, with_opt: bool = True) -> Path:
-        """Write the exact weights, the pins, the optimizer and the loss scale to `path/models/name.pth`."""
+    def save(self, name: save_load.Name, with_opt: bool = True, with_frozen: bool | None = None) -> Path:
+        """Write the exact weights, the pins, the optimizer and the loss scale to `path/models/name.pth`.
+
+        with_frozen: False leaves out the frozen weights. None does so only for the base under a learner's `lora=`.
+        """
         opt, cbs = self.opt if with_opt else None, self._saved_cbs(with_opt)
         save = partial(save_load.save_state, save_load.file_for(name, self.path), self.model, opt, cbs)
-        return self.world.once(f"save {name}", lambda: save(dls=self.dls))
+        return self.world.once(f"save {name}", lambda: save(dls=self.dls, with_frozen=with_frozen))
 
     def load(self: Self, name: save_load.Name, with_opt: bool = True, strict: bool = True) -> Self:
         """Load what `save`, `Checkpoint` or `export` wrote, with its normalization, or a plain `state_dict` file.
@@ -656,6 +662,12 @@ def load_learner(
     if missing := [name for name in found.callbacks if name not in {type(cb).__name__ for cb in learn.cbs}]:
         say(f"{file} predicted with the callback {', '.join(missing)}. If that changes predictions, pass it as cbs=.")
     return learn
+
+
+def take_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Take out of an application's `options` those that are not the Learner's."""
+    own = inspect.signature(Learner).parameters
+    return {name: options.pop(name) for name in list(options) if name not in own}
 
 
 @dataclass(eq=False)

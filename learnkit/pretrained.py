@@ -21,7 +21,7 @@ from learnkit.engine.feed import check_length
 from learnkit.engine.linear_probe import solve
 from learnkit.engine.loss_call import compute_loss
 from learnkit.learner import Learner
-from learnkit.precision import exact_weights
+from learnkit.precision import masters
 from learnkit.precision.pins import Selector
 from learnkit.state.rng import seeded
 
@@ -38,7 +38,7 @@ class Unfrozen(NamedTuple):
 
 
 class PretrainedLearner(Learner):
-    """Its model has a `head`, an `nn.Linear` that gives the output."""
+    """Its model ends in an `nn.Linear`, the head."""
 
     pretrained = True
 
@@ -84,8 +84,11 @@ class PretrainedLearner(Learner):
     def _unfrozen_defaults(self, head_is_solved: bool, base_lr: float | None) -> Unfrozen:
         return Unfrozen()
 
+    def _head(self) -> nn.Module | None:
+        return getattr(self.model, "head", None)
+
     def _why_not_solvable(self) -> str | None:
-        head, target = getattr(self.model, "head", None), self.target
+        head, target = self._head(), self.target
         if not isinstance(head, nn.Linear) or self.step is not None:
             return "a linear head, and no step of your own"
         if type(target) not in (Category, MultiCategory, Number):
@@ -100,7 +103,7 @@ class PretrainedLearner(Learner):
 
     def _solve_head(self) -> float:
         """Returns the loss on the training data."""
-        head, target = self.model.get_submodule("head"), self.target
+        head, target = self._head(), self.target
         assert isinstance(head, nn.Linear)
         features, y = self._features(head)
         loss_func = self._objective.for_scoring(self.device)[0]
@@ -112,11 +115,11 @@ class PretrainedLearner(Learner):
             usual = loss_func if loss_family(loss_func) in ("softmax", "sigmoid") else target.loss()
             per_output = head.out_features if isinstance(target, MultiCategory) else 1
             weight, bias = solve(features, head.out_features, lambda pred: per_output * compute_loss(usual, pred, (y,)))
-        with exact_weights(self.model), torch.no_grad():
-            head.weight.copy_(weight)
-            head.bias.copy_(bias)
-            for p in head.parameters():
-                self.opt.state.pop(p, None)
+        state = self.opt.state
+        with torch.no_grad():
+            for p, values in ((head.weight, weight), (head.bias, bias)):
+                masters.assign(p, values)
+                state.pop(p, None)
             return float(compute_loss(loss_func, (features @ weight.T + bias) * std + mean, (y,)))
 
     def _features(self, head: nn.Linear) -> tuple[Tensor, Tensor]:
@@ -142,11 +145,14 @@ class PretrainedLearner(Learner):
 def _training_rows(train: Loader) -> tuple[Loader, Tensor | slice]:
     """A loader over the items that an epoch draws, up to a limit; and those draws, as places in it."""
     source = train.source
-    if not isinstance(source, Indexed) or (source.weights is None and source.n_items <= MOST_ROWS):
+    if not isinstance(source, Indexed):
         return train.ordered(), slice(None)
-    order = replace(source, shuffle=True).order(0)
+    order = replace(source, shuffle=True, lengths=None).order(0)
     assert order is not None
     rows, places = torch.unique(order[:MOST_ROWS], return_inverse=True)
+    if source.lengths is not None:  # For less padding.
+        by_length = source.lengths[rows].argsort(stable=True)
+        rows, places = rows[by_length], by_length.argsort()[places]
     return train.select(rows), places
 
 

@@ -104,11 +104,11 @@ class Interpretation:
         names = self.dl.item_names
         return [f"item {int(i)}" if names is None else names[int(i)] for i in indices]
 
-    def plot_top_losses(self, k: int = 9, largest: bool = True) -> Figure:
+    def plot_top_losses(self, k: int = 9, largest: bool = True) -> Any:
         """Draw the items with the largest losses. Only they are read and predicted again."""
         return self.show_results(self.top_losses(k, largest)[1])
 
-    def show_results(self, idxs: Sequence[int] | Tensor) -> Figure:
+    def show_results(self, idxs: Sequence[int] | Tensor) -> Any:
         """Draw the items at these places in the loader."""
         check_count(len(idxs))
         batch = self.dl.take(idxs)

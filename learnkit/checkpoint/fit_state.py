@@ -46,10 +46,10 @@ def load_epoch_start(run: Run, start: State, edits: dict[str, State]) -> None:
     set_rng_state(run, start["chance"])
 
 
-def fit_state_of(run: Run, epoch: int, start_of_epoch: State | None) -> State | None:
+def fit_state_of(run: Run, epoch: int, start_of_epoch: State | None, with_frozen: bool | None) -> State | None:
     """Every rank calls this, and the first gets the state. `start_of_epoch` is given in the middle of one."""
     first = run.world.rank == 0
-    state = state_of(run.model, run.opt, ()) if first else {"model": {}}
+    state = state_of(run.model, run.opt, (), with_frozen) if first else {"model": {}}
     parts = callback_states(run.cbs) | _state_outside_state_dict(run, state["model"])
     loader = run.train_dl.source.resumable
     own = {

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from learnkit._utils.notices import say
 from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import plain_name
-from learnkit.checkpoint import file_format, stand_in
+from learnkit.checkpoint import file_format, frozen, stand_in
 from learnkit.checkpoint.file_format import CheckpointError, State
 from learnkit.checkpoint.meaning import conflicts, meaning_of, normalization_for
 from learnkit.checkpoint.optimizer_state import kind_of, load_optimizer_state, optimizer_state
@@ -40,6 +40,7 @@ def save_state(
     *,
     dls: DataLoaders | None = None,
     writer: str | None = None,
+    with_frozen: bool | None = None,
 ) -> Path:
     """Write the exact weights and the rest to `path`, atomically. A file of another kind there is kept aside.
 
@@ -55,7 +56,7 @@ def save_state(
     if stand_in.may_write(model, path):
         with lock_of(model).reading():
             about = {"meaning": {} if dls is None else meaning_of(dls), "writer": writer}
-            file_format.write(path, state_of(model, opt, cbs) | about, replaces)
+            file_format.write(path, state_of(model, opt, cbs, with_frozen) | about, replaces)
     return path
 
 
@@ -116,10 +117,14 @@ def _mention_unused_average(path: Name, state: State, cbs: list[Callback]) -> No
             )
 
 
-def state_of(model: nn.Module, opt: Optimizer | None, cbs: Iterable[Callback]) -> State:
+def state_of(
+    model: nn.Module, opt: Optimizer | None, cbs: Iterable[Callback], with_frozen: bool | None = None
+) -> State:
     """The tensors are the live ones."""
+    left_out = frozen.left_out(model, with_frozen)
     return {
-        "model": weights_of(model),
+        "model": weights_of(model, left_out),
+        **({"left_out": left_out} if left_out else {}),
         "precision": precision_of(model),
         "pins": {plain_name(name): reason for name, reason in pins_of(model).items()},
         "optimizer": None if opt is None else optimizer_state(opt, model),
@@ -131,8 +136,11 @@ def apply_state(
     state: State, model: nn.Module, opt: Optimizer | None, *, strict: bool = True, exactly: bool = False
 ) -> list[str]:
     """Returns what did not match. Unless it is done `exactly`, the model's own pins and hyper-parameters stay."""
+    left_out = state.get("left_out", {})
+    if strict:
+        frozen.check_same(model, left_out)
     try:
-        differences = load_weights(model, state["model"], strict)
+        differences = load_weights(model, state["model"], strict, left_out)
     except MismatchError as error:
         hint = ". To load only the weights that match, pass strict=False" if error.some_fit else ""
         raise CheckpointError(f"it is from another model: {error}{hint}") from None

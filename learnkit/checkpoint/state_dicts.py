@@ -1,7 +1,7 @@
 """Take a model's weights, and load them or explain why not. Names are plain, whichever parts are compiled."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import module_versions, own_buffers, plain_name, set_module_versions
 from learnkit.precision.autocast import widen
+from learnkit.precision.masters import lend
 from learnkit.state.modules import device_of
 
 
@@ -21,14 +22,26 @@ class MismatchError(ValueError):
         self.some_fit = some_fit
 
 
-def weights_of(model: nn.Module) -> dict[str, Any]:
-    own = model.state_dict()
-    weights = OrderedDict((plain_name(key), storable(value, f"The model's {key}")) for key, value in own.items())
+def weights_of(model: nn.Module, without: Collection[str] = ()) -> dict[str, Any]:
+    own = model.state_dict(keep_vars=bool(without))  # Else it would make the master of each weight that is left out.
+    weights = OrderedDict(
+        (plain_name(key), storable(lend(value) if isinstance(value, nn.Parameter) else value, f"The model's {key}"))
+        for key, value in own.items()
+        if not _belongs_to(key, without)
+    )
     set_module_versions(weights, {plain_name(name): version for name, version in module_versions(own).items()})
     return weights
 
 
-def load_weights(model: nn.Module, saved: Mapping[str, Any], strict: bool = True) -> list[str]:
+def _belongs_to(key: str, params: Collection[str]) -> bool:
+    """A quantized weight has further entries, such as `weight.absmax`."""
+    name = plain_name(key)
+    return name in params or f"{name.partition('.weight.')[0]}.weight" in params
+
+
+def load_weights(
+    model: nn.Module, saved: Mapping[str, Any], strict: bool = True, without: Collection[str] = ()
+) -> list[str]:
     """Copy `saved` into the model, and return what did not match. After an error the model is partly loaded."""
     own = model.state_dict(keep_vars=True)
     weights = _under_own_names(own, saved)
@@ -38,7 +51,9 @@ def load_weights(model: nn.Module, saved: Mapping[str, Any], strict: bool = True
     _tie(own, weights)
     found = model.load_state_dict(weights, strict=False)
     differences = [some(list(misfits.values()), "; ")] if misfits else []
-    if missing := [plain_name(key) for key in found.missing_keys if key not in misfits]:
+    if missing := [
+        plain_name(key) for key in found.missing_keys if key not in misfits and not _belongs_to(key, without)
+    ]:
         differences.append(f"the file lacks {some(missing)}")
     if found.unexpected_keys:
         differences.append(f"the model lacks {some(found.unexpected_keys)}")

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from learnkit.data.batches import as_batch
-from learnkit.data.sampling import weighted_order
+from learnkit.data.sampling import grouped, weighted_order
 from learnkit.data.sources import EMPTY, Source, check_enough, check_indices, rows_to_train_on
 from learnkit.data.targets import brief
 from learnkit.data.workers import Workers
@@ -81,6 +81,7 @@ class Indexed(Source):
     rank: int = 0
     world: int = 1
     weights: Tensor | None = None  # How often each item is drawn in training, relative to the others.
+    lengths: Tensor | None = None  # Of each item, if a training batch is to hold items of like length.
     rows: Tensor | None = None  # The dataset's items that it covers, if not all.
 
     def __post_init__(self) -> None:
@@ -143,9 +144,11 @@ class Indexed(Source):
         if not self.shuffle:
             return self.rows
         generator = torch.Generator().manual_seed(seed)
-        if self.weights is not None:
-            return weighted_order(self.weights, generator)
-        return torch.randperm(self.n_items, generator=generator, device="cpu")
+        if self.weights is None:
+            order = torch.randperm(self.n_items, generator=generator, device="cpu")
+        else:
+            order = weighted_order(self.weights, generator)
+        return order if self.lengths is None else grouped(order, self.lengths, self.size * self.world, generator)
 
     def _rows(self, rows: Tensor) -> tuple[Tensor, ...]:
         # Always a copy, so that nothing that works in place can reach the user's data.

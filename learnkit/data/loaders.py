@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -35,9 +35,6 @@ from learnkit.data.targets import Picture, Target, as_vocab, brief, other_number
 from learnkit.data.workers import NumWorkers
 from learnkit.display.results import check_count, results_figure
 from learnkit.display.text import listing, name_of
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 Self = TypeVar("Self", bound="DataLoaders")
 
@@ -383,8 +380,8 @@ class DataLoaders:
             return batch
         raise ValueError(EMPTY)
 
-    def show_batch(self, max_n: int = 9) -> Figure:
-        """Draw training items, augmented and denormalized, with their targets."""
+    def show_batch(self, max_n: int = 9) -> Any:
+        """Draw training items, augmented and denormalized, with their targets. Texts and rows give a table."""
         check_count(max_n)
         batch = next(self.train.exact(), None)
         if batch is None:
@@ -399,6 +396,11 @@ class DataLoaders:
     def decode_inputs(self, xb: Any) -> Any:
         """A batch's inputs with the normalization undone."""
         return self.normalize.decode_inputs(xb) if self.normalize else xb
+
+    def describe_inputs(self, xb: Any) -> dict[str, list[str]] | None:
+        """A batch's inputs as columns of text, if that is how they are shown."""
+        describe = getattr(self.preprocess, "describe", None)
+        return describe and describe(self.decode_inputs(xb))
 
     def input_columns(self) -> list[list[str] | None]:
         """The column names of each input, where it came from a DataFrame."""

@@ -34,6 +34,8 @@ def items_loader(
     names = None
     if isinstance(items, (str, os.PathLike)) and hasattr(preprocess, "items_in") and not os.path.isfile(items):
         names, items = map(list, zip(*preprocess.items_in(items).items(), strict=True))
+    if hasattr(preprocess, "new_items"):
+        items = preprocess.new_items(items, with_labels)
     if hasattr(items, "iterrows") and setting.pixels:
         raise TypeError("Pass the folder of the new images, or their paths, such as [f'test/{i}.jpg' for i in df.id].")
     if isinstance(items, (str, bytes, Mapping)) or not (isinstance(items, Iterable) or hasattr(items, "__len__")):

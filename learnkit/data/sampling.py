@@ -1,4 +1,4 @@
-"""Training epochs in which some items are drawn more often than others."""
+"""The order of a training epoch: some items drawn more often than others, or batches of like length."""
 
 from typing import Any, Literal, TypeAlias
 
@@ -11,6 +11,9 @@ from learnkit.data.targets import Target
 
 Weights: TypeAlias = "Literal['balanced'] | Any"
 """What `weights=` takes: None, "balanced", or a number for each row."""
+
+
+POOL = 50  # Batches that are sorted together. More save little padding, and give the same batches every epoch.
 
 
 def training_weights(weights: Weights, rows: Tensor, n: int, labels: Any) -> Tensor | None:
@@ -64,3 +67,12 @@ def weighted_order(weights: Tensor, generator: torch.Generator) -> Tensor:
     marks = (torch.arange(n, device="cpu") + offset) / n * ends[-1]
     drawn = shuffled[torch.searchsorted(ends, marks, right=True).clamp(max=n - 1)]
     return drawn[torch.randperm(n, generator=generator, device="cpu")]
+
+
+def grouped(order: Tensor, lengths: Tensor, bs: int, generator: torch.Generator) -> Tensor:
+    """`order`, rearranged so that each batch has items of like length. The batches come in random order."""
+    whole, rest = order.tensor_split([len(order) // bs * bs])
+    batches = torch.cat([pool[lengths[pool].argsort(stable=True)] for pool in torch.split(whole, POOL * bs)]).view(
+        -1, bs
+    )
+    return torch.cat([batches[torch.randperm(len(batches), generator=generator, device="cpu")].flatten(), rest])

@@ -175,6 +175,17 @@ def read_table(
     return Table("the DataFrame", [str(name) for name in source.columns], read, source.index, None, decimal)
 
 
+def as_table(items: Any) -> Any:
+    """A `datasets.Dataset` as a DataFrame, with the names of its classes. Anything else stays as it is."""
+    if not (hasattr(items, "to_pandas") and hasattr(items, "features")):
+        return items
+    frame = items.to_pandas()
+    for column, feature in items.features.items():
+        if hasattr(feature, "int2str"):
+            frame[column] = frame[column].map(dict(enumerate(feature.names)))
+    return frame
+
+
 def listed(columns: Column | Iterable[Column] | None) -> list[Column]:
     """An option that takes a column or several."""
     return [] if columns is None else [columns] if isinstance(columns, (int, str)) else list(columns)

@@ -24,17 +24,17 @@ def new_figure(**kwargs: Any) -> Figure:
 
 def finish(fig: Figure) -> Figure:
     """Return `fig`, having shown it if this is a notebook. As that cell's last expression it is not shown again."""
-    if _notebook() is not None:
+    if notebook() is not None:
         show = vars(fig).setdefault("_ipython_display_", _ShowOncePerCell(fig))
         show()
     return fig
 
 
 def in_notebook() -> bool:
-    return _notebook() is not None
+    return notebook() is not None
 
 
-def _notebook() -> Any:
+def notebook() -> Any:
     ipython = sys.modules.get("IPython")
     shell = ipython and ipython.get_ipython()
     return shell if hasattr(shell, "kernel") else None
@@ -46,7 +46,7 @@ class _ShowOncePerCell:
         self.display_id: str | None = None
 
     def __call__(self) -> None:
-        shell = _notebook()
+        shell = notebook()
         shown = self.display_id is not None
         if shell is None or (shown and not self.fig.stale):
             return
@@ -67,4 +67,4 @@ class _ShowOncePerCell:
 
     def _cell_ended(self, result: object) -> None:
         self.display_id = None
-        _notebook().events.unregister("post_run_cell", self._cell_ended)
+        notebook().events.unregister("post_run_cell", self._cell_ended)

@@ -19,6 +19,7 @@ from learnkit.display.figures import finish, new_figure
 from learnkit.display.panels import TEXT, WRONG
 from learnkit.display.protocols import InputDecoder, TargetLike, has_classes, has_heads
 from learnkit.display.tables import table_figure
+from learnkit.display.text_table import TextTable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -50,13 +51,15 @@ def results_figure(
     probs: Any,
     titles: Sequence[str] | None = None,
     max_n: int | None = None,
-) -> Figure:
+) -> Figure | TextTable:
     """Draw a batch's exact inputs `xb`, denormalized, with the targets `y` and the activated predictions `probs`.
 
     Either of those may be None, and for several heads each is a tuple. `titles` adds a line for each item.
     """
     if not isinstance(xb, Mapping) and len(xb) == 1 and isinstance(xb[0], Mapping):
         xb = xb[0]
+    if described := dls.describe_inputs(xb):
+        return _text_table(described, _heads(target, y, probs), titles, max_n).show()
     if any(isinstance(side, (list, tuple)) and side and isinstance(side[0], Mapping) for side in (y, probs)):
         return finish(_boxes_figure(dls.decode_inputs(xb)[0][:max_n], target, y, probs, titles))
     rows = count_rows((y, probs, xb))
@@ -82,6 +85,28 @@ def results_figure(
         return finish(fig)
     columns = {name: names for name, names in zip(inputs, dls.input_columns(), strict=False) if names}
     return finish(table_figure(inputs, columns, n, captions, titles, _scatter(heads)))
+
+
+def _text_table(
+    inputs: dict[str, list[str]], heads: list[_Head], titles: Sequence[str] | None, max_n: int | None
+) -> TextTable:
+    columns = {title: cells[:max_n] for title, cells in inputs.items()}
+    n = len(next(iter(columns.values())))
+
+    def add(title: str, cells: list[str]) -> None:
+        columns[f"{title}_" if title in columns else title] = cells
+
+    for head in heads:
+        if head.target.kind == "category" and head.target.vocab is None:  # A language model's are the text itself.
+            continue
+        captions = replace(head, y=map_tensors(_on_host, head.y)).captions(n)
+        if head.y is not None:
+            add(captions[0].label("target"), [item.target or "" for item in captions])
+        if head.probs is not None:
+            add(captions[0].label("prediction"), [item.mark + (item.prediction or "") for item in captions])
+    if titles:
+        add("loss", [title.rpartition("loss ")[2] for title in titles])
+    return TextTable(columns)
 
 
 def _add_points(fig: Figure, head: _Head, images: Any) -> None:

@@ -22,6 +22,8 @@ class Activation:
     def __call__(self, pred: Any) -> Any:
         """What `get_preds` gives. A loss of the user's own gets the output whole, and so does the user."""
         target, pred = self.target, without_loss(pred)
+        if _is_detections(pred):
+            return pred
         if isinstance(target, Heads) and not target.implied:
             return target.activate(pred, self.loss_func)
         target = Target() if isinstance(target, Heads) else target
@@ -30,7 +32,7 @@ class Activation:
     def by_head(self, pred: Any) -> tuple[Target, Any]:
         """One activated tensor with its kind, or a tuple of them with their `Heads`."""
         target, loss_func, pred = self.target, self.loss_func, without_loss(pred)
-        if isinstance(pred, list) and pred and isinstance(pred[0], Mapping):  # A detector's, with a dict an image.
+        if _is_detections(pred):
             return target if isinstance(target, Boxes) else Target(), pred
         activates_whole = callable(getattr(loss_func, "activation", None))
         if not isinstance(target, Heads):
@@ -65,6 +67,11 @@ class Activation:
                 "use get_preds(act=lambda out: out), or give the data a target for each."
             )
         return outputs[0]
+
+
+def _is_detections(pred: Any) -> bool:
+    """A dict for each image."""
+    return isinstance(pred, list) and bool(pred) and isinstance(pred[0], Mapping)
 
 
 def _heads(pred: Any) -> list[Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +17,6 @@ from learnkit.display.results import check_count, results_figure
 from learnkit.engine.carried_state import explaining_state, may_carry_state
 from learnkit.engine.events import Callback, ReadBatches, Run
 from learnkit.engine.loop import Loop
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 class EachBatch(Callback):
@@ -137,7 +134,7 @@ def _of_the_item(probs: Any) -> Any:
     return probs[0] if len(probs) == 1 else probs  # A model that calls squeeze() drops the batch axis itself.
 
 
-def show_results(loop: Loop, dl: Loader, max_n: int) -> Figure:
+def show_results(loop: Loop, dl: Loader, max_n: int) -> Any:
     check_count(max_n)
     loop.objective.target  # noqa: B018 (raises if it is not known how to draw)
     # A ready-made batch may be one graph, whose rows cannot be cut apart.
@@ -145,7 +142,7 @@ def show_results(loop: Loop, dl: Loader, max_n: int) -> Figure:
     return batch_figure(loop, dl, dl.first(sys.maxsize) if whole else dl.showcase(max_n), max_n)
 
 
-def batch_figure(loop: Loop, dl: Loader, batch: Any, max_n: int, titles: list[str] | None = None) -> Figure:
+def batch_figure(loop: Loop, dl: Loader, batch: Any, max_n: int, titles: list[str] | None = None) -> Any:
     """Predict a batch of `dl`, and draw its first items."""
     xb, y = dl.split(map_tensors(Tensor.clone, batch))  # The model may write to its input.
     with explaining_state(loop.run.model):

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from learnkit.state.rng import forked
 
 MODULES = dict.fromkeys(("classifier", "unet", "points", "image"), "learnkit.vision.application")
+MODULES |= dict.fromkeys(("text_classifier", "language_model", "text"), "learnkit.text.application")
 """For each `kind` of model recipe or of preprocessing in a file, the module whose `APPLICATION` rebuilds it.
 
 Each is an extra, and is imported only for a file that needs it.
@@ -29,6 +30,7 @@ class Application:
     build_model: Callable[[Mapping[str, Any]], nn.Module]
     preprocess_from_json: Callable[[Mapping[str, Any]], Any]
     make_learner: Callable[..., Any]
+    recipe_of: Callable[[Any], dict[str, Any] | None] = lambda model: None  # For models of another library's classes.
 
 
 def application(kind: Any) -> Application:
@@ -39,7 +41,17 @@ def application(kind: Any) -> Application:
 
 def can_rebuild(thing: object) -> bool:
     """Not an instance of a user's subclass, since its JSON would rebuild the base class."""
-    return any(type(thing) in sys.modules[name].APPLICATION.classes for name in MODULES.values() if name in sys.modules)
+    return any(type(thing) in each.classes for each in _imported())
+
+
+def recipe_of(model: nn.Module) -> Any:
+    if can_rebuild(model):
+        return getattr(model, "recipe", None)
+    return next(filter(None, (each.recipe_of(model) for each in _imported())), None)
+
+
+def _imported() -> list[Application]:
+    return [sys.modules[name].APPLICATION for name in dict.fromkeys(MODULES.values()) if name in sys.modules]
 
 
 def build(recipe: Mapping[str, Any], state: Mapping[str, Any]) -> nn.Module:

@@ -64,7 +64,7 @@ def input_shapes(run: Run, subject: Audited) -> fingerprint.Inputs | None:
 
 def _model(subject: Audited, inputs: fingerprint.Inputs | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
     model, xb = subject.model, subject.inputs
-    recipe = getattr(model, "recipe", None) if applications.can_rebuild(model) else None
+    recipe = applications.recipe_of(model)
     if xb is None and inputs is not None:
         with suppress(ValueError):
             xb = fingerprint.made_up(inputs, device_of(model), small=recipe is not None)

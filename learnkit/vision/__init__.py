@@ -1,12 +1,8 @@
 """Image loaders, and learners built on timm's networks. Needs the `vision` extra."""
 
-from importlib.util import find_spec
+from learnkit._utils.extras import require
 
-if _missing := [name for name in ("PIL", "tifffile", "timm", "torchvision") if find_spec(name) is None]:
-    raise ModuleNotFoundError(
-        f'learnkit.vision needs {", ".join(_missing)}. In your clone of learnkit, run: pip install ".[vision]"',
-        name=_missing[0],
-    )
+require("vision", "PIL", "tifffile", "timm", "torchvision")
 
 from learnkit.vision import application as application
 from learnkit.vision.files import get_image_files

@@ -26,12 +26,8 @@ Augment: TypeAlias = bool | Callable[..., Any] | Sequence[Callable[..., Any]] | 
 # They take one image. A user's subclass may take a mask too, so only these exact classes are refused.
 _V1_TRANSFORMS = {getattr(module, name) for module in (transforms, autoaugment) for name in module.__all__}
 _RESIZING = (transforms.Resize, v2.Resize, v2.RandomResize, v2.RandomShortestSize, v2.ScaleJitter, v2.RandomIoUCrop)
-_DEFAULTS = {
-    "mask": RandomView(min_scale=0.4),
-    "picture": RandomView(),
-    "boxes": RandomView(),
-    "points": RandomView(do_flip=False, min_scale=0.8),  # In a mirror, the left eye would be the right one.
-}
+_FLIP = v2.RandomHorizontalFlip()
+_CROP = RandomView(do_flip=False, min_scale=0.8)  # For points: in a mirror, the left eye would be the right one.
 
 
 def augmenters(
@@ -43,7 +39,11 @@ def augmenters(
     if not augment:
         return None, None
     steps = (
-        [_DEFAULTS[target.kind]] if augment is True else list(augment) if isinstance(augment, Sequence) else [augment]
+        [_CROP if target.kind == "points" else _FLIP]
+        if augment is True
+        else list(augment)
+        if isinstance(augment, Sequence)
+        else [augment]
     )
     for step in _all_steps(steps):
         if not callable(step) or isinstance(step, type):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from typing import Any
 
@@ -11,10 +10,10 @@ from torch import Tensor, nn
 
 from learnkit._utils.notices import say
 from learnkit.data import Boxes, Category, DataLoaders, Mask, MultiCategory, Normalize, Number, Picture, Points, Target
-from learnkit.learner import Learner
+from learnkit.learner import take_options
 from learnkit.metrics import accuracy, accuracy_multi, rmse
 from learnkit.pretrained import PretrainedLearner, Unfrozen
-from learnkit.vision.encoders import Options, Weights, check_options
+from learnkit.vision.encoders import Weights, check_options
 from learnkit.vision.geometry import size_of
 from learnkit.vision.models import MOST_SCALE, Classifier
 from learnkit.vision.unet import PointFinder, UNet
@@ -33,7 +32,7 @@ class TimmLearner(PretrainedLearner):
         # The head is at its best already, so on few items large steps can only undo that.
         share = min(math.sqrt((self.dls.train.n_items or 0) / 1000), 2)
         if not has_batchnorm:
-            return Unfrozen(2e-4 * share, 4)
+            return Unfrozen(4e-4 * min(share, 1), 4)
         # In a short fit, BatchNorm's running statistics would lag behind the weights. Kept as they are, they hold the
         # features where the head expects them; but they no longer steady large steps.
         gentle = _rate_under_batchnorm(encoder) / 5 * share
@@ -57,7 +56,7 @@ def vision_learner(
     `pretrained` may be the path of a weights file. A pretrained encoder starts frozen. Other arguments go to
     `Learner`, or else to timm.
     """
-    (x, y, target), of_timm = _sample(dls, options), _take_timm_options(options)
+    (x, y, target), of_timm = _sample(dls, options), check_options(take_options(options))
     if isinstance(target, Mask | Picture):
         raise ValueError("These loaders have a mask or a picture for each image. Use unet_learner.")
     model: Classifier | UNet
@@ -88,7 +87,7 @@ def unet_learner(
 
     detail: end with a stage at the image's full resolution.
     """
-    (x, y, target), of_timm = _sample(dls, options), _take_timm_options(options)
+    (x, y, target), of_timm = _sample(dls, options), check_options(take_options(options))
     if y.ndim < 3 or isinstance(target, Points):
         raise ValueError("These loaders have a label for each image, not a mask. Use vision_learner.")
     n_out = n_out or (_n_classes(target) if isinstance(target, Category) else y.shape[1] if y.ndim == 4 else 1)
@@ -109,11 +108,6 @@ def encoder_groups(model: nn.Module) -> list[list[nn.Parameter]]:
     encoder = list(model.get_submodule("encoder").parameters())
     known, half = set(map(id, encoder)), len(encoder) // 2
     return [encoder[:half], encoder[half:], [p for p in model.parameters() if id(p) not in known]]
-
-
-def _take_timm_options(options: dict[str, Any]) -> Options:
-    own = inspect.signature(Learner).parameters
-    return check_options({name: options.pop(name) for name in list(options) if name not in own})
 
 
 def _sample(dls: DataLoaders, options: dict[str, Any]) -> tuple[Tensor, Tensor, Target]:

@@ -57,7 +57,7 @@ def test_a_torchvision_detector_trains_in_fp16_and_is_scored_and_drawn(squares, 
     dls = ImageDataLoaders.from_df(squares, "squares", label_col=BOX, target=Boxes(format="xywh"), size=(48, 64), bs=8)
     assert [text.get_text() for text in dls.show_batch(1).axes[0].texts] in (["red"], ["green"])
     learn = Learner(dls, detector(len(dls.vocab)), metrics=MeanAveragePrecision(), device=device).to_fp16()
-    learn.fit_one_cycle(20, 5e-3)
+    learn.fit_one_cycle(12, 5e-3)
     reference = MeanAveragePrecision()
     reference.update(*learn.get_preds())
     scores = learn.validate()

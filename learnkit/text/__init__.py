@@ -1,0 +1,13 @@
+"""Text loaders, and learners built on Hugging Face's models. Needs the `text` extra."""
+
+from learnkit._utils.extras import require
+
+require("text", "peft", "tokenizers", "transformers")
+
+from learnkit.text import application as application
+from learnkit.text.classifier import text_classifier_learner
+from learnkit.text.language_model import language_model_learner
+from learnkit.text.metrics import Perplexity
+from learnkit.text.text_loaders import TextDataLoaders
+
+__all__ = ["Perplexity", "TextDataLoaders", "language_model_learner", "text_classifier_learner"]

@@ -1,0 +1,68 @@
+"""What an export needs in order to rebuild a text learner, with no network and none of a model's own code."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import peft
+import torch
+import transformers
+from torch import nn
+
+from learnkit.export.applications import Application
+from learnkit.learner import Learner
+from learnkit.text.backbone import AUTO_CLASSES, KIND, usual_rate
+from learnkit.text.classifier import TextClassifierLearner, body_and_head
+from learnkit.text.language_model import LanguageModelLearner
+from learnkit.text.tokenize import Tokenize
+
+_OF_LORA = (
+    *("task_type", "r", "lora_alpha", "lora_dropout", "target_modules", "exclude_modules", "modules_to_save"),
+    *("fan_in_fan_out", "bias", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"),
+)
+# With these, a configuration could name code or weights to fetch.
+_LEFT_OUT = ("auto_map", "custom_pipelines", "quantization_config", "transformers_weights", "use_kernels", "backbone")
+
+
+def recipe_of(model: Any) -> dict[str, Any] | None:
+    if (kind := vars(model).get(KIND)) is None:
+        return None
+    if getattr(model, "is_quantized", False):
+        raise TypeError("An export cannot hold 4-bit weights. Write the adapters with learn.save_pretrained(folder).")
+    recipe = {"kind": kind, "config": _inert(json.loads(model.config.to_json_string(use_diff=False)))}
+    if kind == "language_model":
+        recipe["generation"] = _inert(model.generation_config.to_diff_dict())
+    if isinstance(model, peft.PeftModel):
+        if type(config := model.active_peft_config) is not peft.LoraConfig:
+            return None
+        recipe["lora"] = json.loads(json.dumps({key: getattr(config, key) for key in _OF_LORA}, default=sorted))
+    return recipe
+
+
+def _inert(config: Mapping[str, Any]) -> dict[str, Any]:
+    if str(config.get("model_type")).startswith("timm"):
+        raise ValueError("A model with a timm backbone cannot be rebuilt without a network.")
+    kept = (key for key in config if not (key.startswith("_") or key.endswith("_implementation") or key in _LEFT_OUT))
+    return {key: _inert(config[key]) if isinstance(config[key], Mapping) else config[key] for key in kept}
+
+
+def build_model(recipe: Mapping[str, Any]) -> nn.Module:
+    config = transformers.AutoConfig.for_model(**_inert(recipe["config"]))
+    auto = getattr(transformers, AUTO_CLASSES[recipe["kind"]])
+    model = auto.from_config(config, trust_remote_code=False, dtype=torch.float32)
+    if "generation" in recipe:
+        model.generation_config = transformers.GenerationConfig(**_inert(recipe["generation"]))  # type: ignore[no-untyped-call]
+    if "lora" in recipe:
+        model = peft.get_peft_model(model, peft.LoraConfig(**{key: recipe["lora"][key] for key in _OF_LORA}))
+    setattr(model, KIND, recipe["kind"])
+    return model  # type: ignore[no-any-return]
+
+
+def make_learner(dls: Any, model: Any, loss_func: Any, **options: Any) -> Learner:
+    options = {"lr": usual_rate(model), **options}
+    if getattr(model, KIND) == "language_model":
+        return LanguageModelLearner(dls, model, loss_func, **options)
+    return TextClassifierLearner(dls, model, loss_func, **{"splitter": body_and_head, **options})
+
+
+APPLICATION = Application((Tokenize,), build_model, Tokenize.from_json, make_learner, recipe_of)

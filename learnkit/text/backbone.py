@@ -1,0 +1,121 @@
+"""Load a Hugging Face model and its tokenizer, with adapters, 4-bit layers or activation checkpointing."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import peft
+import torch
+import transformers
+from torch import nn
+
+from learnkit._utils.extras import require
+from learnkit.checkpoint.frozen import mark_as_published
+from learnkit.text.text_loaders import TextDataLoaders
+from learnkit.text.tokenize import Tokenize
+
+LONGEST, BLOCK = 512, 128
+KIND = "learnkit_kind"
+"""The attribute by which a model is known to be one of these, and so to be rebuilt from an export."""
+AUTO_CLASSES = {"text_classifier": "AutoModelForSequenceClassification", "language_model": "AutoModelForCausalLM"}
+
+
+def load(kind: str, source: Any, lora: Any, load_in_4bit: bool, dtype: Any, **config: Any) -> tuple[Any, set[str]]:
+    """The model, and the names of the weights that are new."""
+    if isinstance(source, transformers.PreTrainedModel):
+        return source, set()
+    if not isinstance(source, (str, os.PathLike)):
+        raise TypeError(f"Pass a model's name on the Hugging Face Hub, its folder, or the model; got {source!r:.60}.")
+    if load_in_4bit:
+        if not lora:
+            raise ValueError("4-bit weights cannot be trained. Pass lora=8 too.")
+        require("text", "bitsandbytes")
+        config["quantization_config"] = transformers.BitsAndBytesConfig(  # type: ignore[no-untyped-call]
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+        )
+    # A frozen base stays as it was published. Weights that are to be trained need fp32 masters anyway.
+    config["dtype"] = dtype or ("auto" if lora else torch.float32)
+    with _no_load_report():
+        model, report = getattr(transformers, AUTO_CLASSES[kind]).from_pretrained(
+            source, output_loading_info=True, ignore_mismatched_sizes=kind == "text_classifier", **config
+        )
+    new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    if lost := sorted(key for key in new if kind == "language_model" or _is_in_body(model, key)):
+        raise ValueError(f"{source} lacks weights that a {type(model).__name__} needs, such as {lost[0]}.")
+    return model, new
+
+
+def _is_in_body(model: Any, key: str) -> bool:
+    return key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key
+
+
+@contextmanager
+def _no_load_report() -> Iterator[None]:
+    """It warns of the new head, which is as it should be. Other missing weights are refused."""
+    logging: Any = transformers.logging
+    level = logging.get_verbosity()
+    try:
+        logging.set_verbosity_error()
+        yield
+    finally:
+        logging.set_verbosity(level)
+
+
+def prepared(
+    kind: str, model: Any, lora: Any, checkpointing: bool, published: bool, new_layers: list[str]
+) -> nn.Module:
+    """published: its weights came from a hub or a folder, from where they can be had again."""
+    for module in model.modules():
+        if hasattr(module, "compute_type_is_set"):  # bitsandbytes' layers then compute in their input's dtype.
+            module.compute_dtype, module.compute_type_is_set = None, True
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if lora:
+        model = peft.get_peft_model(model, _lora_config(kind, model, lora, new_layers))
+        if published:
+            mark_as_published(model, [f".{name}." for name in new_layers])
+    setattr(model, KIND, kind)
+    return model  # type: ignore[no-any-return]
+
+
+def _lora_config(kind: str, model: nn.Module, lora: Any, new_layers: list[str]) -> Any:
+    if isinstance(lora, peft.PeftConfig):
+        return lora
+    if type(lora) is not int or lora < 1:
+        raise TypeError(f"lora is the adapters' rank, such as 8, or a peft.LoraConfig; got {lora!r}.")
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM" if kind == "language_model" else "SEQ_CLS",
+        r=lora,
+        lora_alpha=2 * lora,
+        target_modules="all-linear",
+        exclude_modules=new_layers or None,
+        modules_to_save=new_layers or None,
+        fan_in_fan_out=any(isinstance(module, transformers.pytorch_utils.Conv1D) for module in model.modules()),
+    )
+
+
+def tokenize_for(dls: TextDataLoaders, model: Any, tokenizer: Any) -> Tokenize:
+    if tokenizer is None and not model.name_or_path:
+        raise ValueError("This model was not loaded by name, so pass its tokenizer=.")
+    if tokenizer is None or isinstance(tokenizer, (str, os.PathLike)):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer or model.name_or_path)
+    if not getattr(tokenizer, "is_fast", False):
+        raise TypeError(f"learnkit needs a tokenizer that is backed by `tokenizers`, not a {type(tokenizer).__name__}.")
+    if len(tokenizer) > (n_rows := model.get_input_embeddings().num_embeddings) + 1:
+        raise ValueError(f"The tokenizer has {len(tokenizer):,} tokens, but the model knows only {n_rows:,}.")
+    limit = min(tokenizer.model_max_length, getattr(model.config.get_text_config(), "max_position_embeddings", 2**24))
+    if (dls.seq_len or 0) > limit:
+        raise ValueError(f"seq_len={dls.seq_len} is past this model's limit of {limit} tokens.")
+    seq_len = dls.seq_len or min(limit, BLOCK if dls.task == "continue" else LONGEST)
+    return Tokenize(tokenizer, seq_len, dls.task, list(dls.columns))
+
+
+def usual_rate(model: Any) -> float:
+    """For Adam. 1e-4 for MiniLM, 3e-5 for BERT and 1e-5 for its large form, as is usual for them."""
+    if isinstance(model, peft.PeftModel):
+        return 5e-4
+    config = model.config.get_text_config()
+    return float(f"{min(0.24 / (config.hidden_size * config.num_hidden_layers), 1e-3):.1g}")

@@ -1,0 +1,148 @@
+"""Fine-tuning a causal language model, and generating with it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from learnkit.data import DataLoaders, Loader
+from learnkit.display.results import check_count
+from learnkit.display.text_table import TextTable
+from learnkit.engine.events import Callback, Callbacks, Run
+from learnkit.engine.inference import each_batch
+from learnkit.engine.own_loss import OwnLoss
+from learnkit.learner import take_options
+from learnkit.precision import NonFiniteError
+from learnkit.precision.record import lock_of
+from learnkit.state.modules import in_mode
+from learnkit.text import backbone
+from learnkit.text.metrics import Perplexity
+from learnkit.text.text_learner import TextLearner, check_loaders
+from learnkit.text.text_loaders import TextDataLoaders
+from learnkit.text.tokenize import IGNORED, checked_text
+
+SHOWN_TOKENS = 32
+
+
+class DropLogits(Callback):
+    """In training, the model's output is its loss alone. Its logits would be held in fp32 until after backward."""
+
+    predictable = training_only = True
+
+    def around_phase(self, run: Run) -> Iterator[None]:
+        if not (run.training and isinstance(run.loss_func, OwnLoss) and run.own_step is None):
+            yield
+            return
+        with run.model.register_forward_hook(_loss_alone):
+            yield
+
+
+def _loss_alone(model: nn.Module, inputs: Any, output: Any) -> Any:
+    return {"loss": output.loss} if model.training and getattr(output, "loss", None) is not None else output
+
+
+class _NotFinite(Exception):
+    """Its argument is the tokens so far."""
+
+
+class LanguageModelLearner(TextLearner):
+    def __init__(self, dls: DataLoaders, model: Any, loss_func: Any = None, *args: Any, **options: Any) -> None:
+        super().__init__(dls, model, loss_func or OwnLoss(shifts=True), *args, **options)
+        self.add_cb(DropLogits())
+
+    def fine_tune(self, epochs: int, base_lr: float | None = None, cbs: Callbacks = (), **options: Any) -> None:  # type: ignore[override]
+        """One cycle that peaks at `base_lr`, or at `learn.lr`. There is no new head, and so no first stage."""
+        self.fit_one_cycle(epochs, base_lr, cbs=cbs, **{"pct_start": 0.1, "div": 10.0, "moms": None, **options})
+
+    def predict(self, item: Any, *, full_size: bool = False) -> tuple[str, Tensor, Tensor]:
+        """The likeliest next token: its text, its id, and every token's probability."""
+        probs = super().predict(item)[2][-1]
+        return self.tokenizer.decode([int(probs.argmax())]), probs.argmax(), probs
+
+    def generate(self, prompt: str | Sequence[str], max_new_tokens: int = 40, **options: Any) -> Any:
+        """What the model writes after a prompt, or a list for several. The options are those of transformers."""
+        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+        rows = [self.tokenize(checked_text(text, f"Prompt {i}"))["input_ids"] for i, text in enumerate(prompts)]
+        texts = self._continued(rows, max_new_tokens=max_new_tokens, **options)
+        return texts[0] if isinstance(prompt, str) and len(texts) == 1 else texts
+
+    def _continued(self, prompts: list[Tensor], **options: Any) -> list[str]:
+        fills = ((prompts, self.tokenize.pad_id), (list(map(torch.ones_like, prompts)), 0))
+        ids, mask = (pad_sequence(rows, True, fill, "left").to(self.device) for rows, fill in fills)
+        options = {"pad_token_id": self.tokenize.pad_id, "use_cache": True, **options}
+        checks = [_check_finite, *options.pop("logits_processor", ())]
+        model: Any = self.model
+        self._audit(prompts)
+        while True:
+            try:
+                with lock_of(model).writing(), self.as_predicted(), in_mode(model, training=False):
+                    found = model.generate(input_ids=ids, attention_mask=mask, logits_processor=checks, **options)
+                return [self.tokenizer.decode(row[ids.shape[1] :], skip_special_tokens=True) for row in found]
+            except _NotFinite as error:
+                pins, so_far = self.pins, error.args[0]
+                padding = (mask == 0).sum(1).repeat_interleave(len(so_far) // len(mask))
+                self._audit([row[start:] for row, start in zip(so_far, padding, strict=True)])
+                if self.pins == pins:
+                    raise NonFiniteError("The model's scores for the next token are not finite.") from None
+
+    def _audit(self, rows: list[Tensor]) -> None:
+        """transformers calls the model by itself, so learnkit's own pass comes first and pins what it must."""
+        if self.precision != "fp32":
+            batch = self.tokenize.collate([{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in rows])
+            each_batch(self.new_loop(loss=False, single=True), self.loader(Loader([batch])), lambda run: None)
+
+    def show_results(self, max_n: int = 4, dl: Iterable[Any] | None = None) -> TextTable:
+        """Each prompt, or the start of each block, with what really follows and what the model writes."""
+        check_count(max_n)
+        loader = self.dls.train if dl is None and self.dls.valid is None else self.loader(dl)
+        prompts, answers = zip(*_prompts_and_answers(loader.showcase(max_n)), strict=True)
+        written = self._continued(list(prompts), max_new_tokens=max(map(len, answers)) or SHOWN_TOKENS, do_sample=False)
+        columns = {"prompt": prompts, "target": answers}
+        texts = {title: list(map(self.tokenize.decode, rows)) for title, rows in columns.items()}
+        if self.tokenize.task == "answer" and "prompt" in (
+            raw := self.dls.describe_inputs(loader.showcase(max_n)) or {}
+        ):
+            texts["prompt"] = raw["prompt"]
+        return TextTable(texts | {"generated": written}).show()
+
+
+def _prompts_and_answers(batch: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    for i, (ids, mask) in enumerate(zip(batch["input_ids"], batch["attention_mask"], strict=True)):
+        ids = ids[mask > 0]
+        unscored = int((batch["labels"][i, : len(ids)] == IGNORED).sum()) if "labels" in batch else len(ids)
+        cut = unscored or min(SHOWN_TOKENS, len(ids) // 2)
+        yield ids[:cut], ids[cut : cut + (4 if unscored else 1) * SHOWN_TOKENS]
+
+
+def _check_finite(ids: Tensor, scores: Tensor) -> Tensor:
+    if not scores.amax(-1).isfinite().all():
+        raise _NotFinite(ids)
+    return scores
+
+
+def language_model_learner(
+    dls: TextDataLoaders,
+    model: Any = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    *,
+    tokenizer: Any = None,
+    lora: Any = None,
+    checkpointing: bool = False,
+    load_in_4bit: bool = False,
+    dtype: torch.dtype | None = None,
+    **options: Any,
+) -> LanguageModelLearner:
+    """A Learner for a Hugging Face causal language model. The arguments are as for `text_classifier_learner`.
+
+    learn = language_model_learner(dls, "HuggingFaceTB/SmolLM2-135M-Instruct", lora=8).to_fp16()
+    learn.fine_tune(1)
+    learn.generate("A prompt")
+    """
+    check_loaders(dls, for_language_model=True)
+    net, _ = backbone.load("language_model", model, lora, load_in_4bit, dtype, **take_options(options))
+    tokenized = dls.tokenized(backbone.tokenize_for(dls, net, tokenizer))
+    net = backbone.prepared("language_model", net, lora, checkpointing, net is not model, [])
+    return LanguageModelLearner(tokenized, net, **{"lr": backbone.usual_rate(net), "metrics": Perplexity(), **options})

@@ -1,0 +1,79 @@
+"""What the text classifier and the language model have in common."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import peft
+
+from learnkit.data import DataLoaders, Loader
+from learnkit.pretrained import PretrainedLearner
+from learnkit.text.text_loaders import TextDataLoaders, tokenized_loader
+from learnkit.text.texts import Texts
+from learnkit.text.tokenize import Tokenize
+
+Self = TypeVar("Self", bound="TextLearner")
+
+
+class TextLearner(PretrainedLearner):
+    """Its model is a Hugging Face one, or peft's wrapper of one. It tokenizes any TextDataLoaders that it is given."""
+
+    def __init__(self, dls: DataLoaders, model: Any, *args: Any, **options: Any) -> None:
+        # Whatever is unfrozen, a base under adapters stays as it is.
+        self._base = [p for p in model.parameters() if not p.requires_grad and isinstance(model, peft.PeftModel)]
+        super().__init__(dls, model, *args, **options)
+
+    @property
+    def tokenize(self) -> Tokenize:
+        return self.dls.preprocess  # type: ignore[no-any-return]
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.tokenize.tokenizer
+
+    def _accept(self, dls: DataLoaders) -> DataLoaders:
+        if not isinstance(dls, TextDataLoaders):
+            return dls
+        own = self.tokenize
+        if (dls.task == "classify") != (own.task == "classify"):
+            raise ValueError("A classifier needs texts with labels, and a language model texts with is_lm=True.")
+        return dls.tokenized(Tokenize(own.tokenizer, dls.seq_len or own.seq_len, dls.task, list(dls.columns)))
+
+    def loader(self, dl: Iterable[Any] | None = None) -> Loader:
+        if isinstance(dl, Loader) and isinstance(data := dl.dataset, Texts):
+            own = self.tokenize
+            task = own.task if data.labels is not None else "continue" if isinstance(data.texts[0], str) else "answer"
+            dl = tokenized_loader(dl, Tokenize(own.tokenizer, own.seq_len, task, own.columns)).within(dl.setting)
+        return super().loader(dl)
+
+    def freeze_to(self: Self, n: int) -> Self:
+        super().freeze_to(n)
+        for p in self._base:
+            p.requires_grad_(False)
+        return self
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the exact weights, or the adapters, and the tokenizer to `path / folder`, for `from_pretrained`."""
+        path, model = self.path / folder, self.model
+        if path.is_file():
+            raise FileExistsError(f"{path} is a file. save_pretrained takes a folder.")
+
+        def write() -> None:
+            with self.as_predicted():
+                model.save_pretrained(path)  # type: ignore[operator]
+            self.tokenizer.save_pretrained(path)
+
+        self.world.once(f"save_pretrained {folder}", write)
+        return path
+
+
+def check_loaders(dls: Any, for_language_model: bool) -> None:
+    if not isinstance(dls, TextDataLoaders):
+        raise TypeError(f"The first argument is a TextDataLoaders, not a {type(dls).__name__}.")
+    if for_language_model and dls.task == "classify":
+        raise ValueError("These loaders have labels. Build them with is_lm=True, or use text_classifier_learner.")
+    if not for_language_model and dls.task != "classify":
+        raise ValueError("These loaders are for a language model. Use language_model_learner.")

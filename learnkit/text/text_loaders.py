@@ -1,0 +1,227 @@
+"""Loaders over texts. They hold the raw texts, and a learner makes tokenized ones of them for its model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from learnkit._utils.notices import say
+from learnkit.data import Category, DataLoaders, Loader, Target
+from learnkit.data.indexed import Indexed
+from learnkit.data.label_columns import labels_in
+from learnkit.data.labels import Place, check_spelling, encode_labels
+from learnkit.data.sampling import Weights, as_classes, training_weights
+from learnkit.data.splits import Splits, count_valid, given_split, split_by_name
+from learnkit.data.table import LABEL_HEADINGS, Column, Table, as_table, listed, read_table
+from learnkit.text.texts import Texts, TokenizedTexts
+from learnkit.text.tokenize import Task, Text, Tokenize, checked_text
+
+TEXT_HEADINGS = ("text", "sentence", "review", "content", "body", "message", "answer", "completion", "response")
+_VALID_FOLDERS = ("valid", "val", "validation")
+
+
+class TextDataLoaders(DataLoaders):
+    """Texts with their labels, or for a language model. Every constructor also takes the options of `from_lists`.
+
+    dls = TextDataLoaders.from_df(df, text_col="text", label_col="category")
+    """
+
+    task: Task = "classify"
+    columns: Sequence[str] = ("text",)
+    seq_len: int | None = None
+
+    @classmethod
+    def from_df(cls, df: Any, *, decimal: str | None = None, **options: Any) -> TextDataLoaders:
+        """From a DataFrame or a `datasets.Dataset`. Columns are given by heading or by position.
+
+        text_col: the texts, or two columns for pairs of them. With `prompt_col`, the answers.
+        label_col, label_delim, valid_col: as for any table.
+        is_lm: for a language model. `prompt_col` implies it.
+        """
+        return cls._from_table(read_table(as_table(df), decimal=decimal), **options)
+
+    @classmethod
+    def from_csv(
+        cls,
+        path: str | os.PathLike[str],
+        csv_fname: str | None = None,
+        *,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        encoding: str = "utf-8-sig",
+        **options: Any,
+    ) -> TextDataLoaders:
+        """As `from_df`, for the file `path`, or `path/csv_fname`."""
+        keys = ("text_col", "prompt_col", "label_col", "valid_col")
+        named = (*(column for key in keys for column in listed(options.get(key))), *TEXT_HEADINGS)
+        table = read_table(Path(path, csv_fname or ""), named, delimiter=delimiter, decimal=decimal, encoding=encoding)
+        return cls._from_table(table, **options)
+
+    @classmethod
+    def _from_table(
+        cls,
+        table: Table,
+        *,
+        text_col: Column | Sequence[Column] | None = None,
+        prompt_col: Column | None = None,
+        label_col: Column | Sequence[Column] | None = None,
+        label_delim: str | None = None,
+        valid_col: Column | None = None,
+        valid: Any = None,
+        is_lm: bool = False,
+        target: Target | None = None,
+        **options: Any,
+    ) -> TextDataLoaders:
+        others = (prompt_col, valid_col, *listed(label_col))
+        columns = listed(prompt_col) + (listed(text_col) or [table.pick("text_col", TEXT_HEADINGS, others)])
+        if len(columns) > (1 if is_lm and prompt_col is None else 2):
+            raise ValueError("text_col is one column, or two for a classifier of pairs. Join the others to those.")
+        labels = None
+        if not is_lm and prompt_col is None:
+            of_labels = listed(label_col) or [table.pick("label_col", LABEL_HEADINGS, (*columns, valid_col))]
+            labels, target = labels_in(table, of_labels, label_delim, target, options.get("vocab") is not None)
+        cells = ([str(cell) for cell in table.cells(column)] for column in columns)
+        splits = table.split(valid, valid_col)
+        dls = cls._build(
+            list(zip(*cells, strict=True)), labels, table.place, valid=splits and splits[1], target=target, **options
+        )
+        dls.columns = [table.title(column) for column in (columns if prompt_col is None else columns[:1])]
+        return dls
+
+    @classmethod
+    def from_folder(
+        cls, path: str | os.PathLike[str], *, is_lm: bool = False, encoding: str = "utf-8-sig", **options: Any
+    ) -> TextDataLoaders:
+        """The .txt files in `path/<class>`, or in `path/train/<class>` with `path/valid/<class>`.
+
+        With `is_lm` they need no class folders, and `path` may be one file, of which the end is for validation.
+        """
+        root = Path(path)
+        files = [root] if root.is_file() else [f for f in sorted(root.rglob("*")) if _is_text(f.relative_to(root))]
+        if not files:
+            raise FileNotFoundError(f"There are no .txt files under {root.absolute()}.")
+        if is_lm and len(files) == 1:
+            return cls._from_one_text(_read(files[0], encoding), str(files[0]), **options)
+        folders = {file: [part.lower() for part in file.relative_to(root).parts[:-1]] for file in files}
+        tops = {parts[0] for parts in folders.values() if parts}
+        nested = "train" in tops and (tops <= {"train", "test", *_VALID_FOLDERS})
+        files = [file for file in files if not nested or folders[file][:1] not in ([], ["test"])]
+        if nested and tops & {*_VALID_FOLDERS} and "valid_pct" not in options:
+            options.setdefault("valid", [folders[file][0] != "train" for file in files])
+        if not is_lm and (loose := [file for file in files if len(folders[file]) <= nested]):
+            raise ValueError(f"{loose[0]} is in no class folder. Move it, or pass is_lm=True for a language model.")
+        labels = None if is_lm else [file.relative_to(root).parts[nested] for file in files]
+        check_spelling(labels or (), lambda i: str(files[i]))
+        return cls._build([_read(file, encoding) for file in files], labels, lambda i: str(files[i]), **options)
+
+    @classmethod
+    def _from_one_text(cls, text: str, name: str, valid_pct: float = 0.2, **options: Any) -> TextDataLoaders:
+        cut = len(text) - count_valid(len(text), valid_pct)
+        cut = text.rfind("\n", cut // 2, cut) + 1 or cut
+        parts = [text[:cut], text[cut:]] if valid_pct else [text]
+        return cls._build(parts, None, lambda _: name, valid=[1] if valid_pct else None, valid_pct=0, **options)
+
+    @classmethod
+    def from_lists(cls, texts: Sequence[Text], labels: Sequence[Any] | None = None, **options: Any) -> TextDataLoaders:
+        """Texts or pairs of them, with their labels. With no labels, texts or (prompt, answer) for a language model.
+
+        bs: 32 for a classifier, and 8 for a language model.
+        seq_len: the most tokens in an item. By default the model's limit, up to 512; and 128 for packed blocks.
+        The others are `valid`, `valid_pct`, `seed`, `weights`, `vocab` and `target`.
+        """
+        return cls._build(list(texts), None if labels is None else list(labels), "Item {}".format, **options)
+
+    @classmethod
+    def _build(
+        cls,
+        items: list[Any],
+        labels: list[Any] | None,
+        place: Place,
+        *,
+        bs: int | None = None,
+        seq_len: int | None = None,
+        valid: Any = None,
+        valid_pct: float = 0.2,
+        seed: int = 0,
+        weights: Weights = None,
+        vocab: Sequence[Any] | None = None,
+        target: Target | None = None,
+    ) -> TextDataLoaders:
+        if not items or (labels is not None and len(labels) != len(items)):
+            raise ValueError(f"There are {len(items)} texts" + f", but {len(labels or ())} labels" * bool(labels) + ".")
+        if seq_len is not None and not (isinstance(seq_len, int) and seq_len > 1):
+            raise ValueError(f"seq_len is a number of tokens from 2 up; got {seq_len!r}.")
+        texts = [checked_text(item, place(i)) for i, item in enumerate(items)]
+        y, target = (None, None) if labels is None else encode_labels(labels, place, target, vocab)
+        task: Task = "classify" if y is not None else "continue" if isinstance(texts[0], str) else "answer"
+        if weights is not None and task == "continue":
+            raise ValueError("Plain texts are packed into blocks, so they cannot have weights.")
+        classes = y.tolist() if y is not None and type(target) is Category else None
+        names = [text if isinstance(text, str) else "\n".join(text) for text in texts]
+        splits: Splits = (
+            split_by_name(names, valid_pct, seed, classes) if valid is None else given_split(valid, len(texts))
+        )
+        drawn = training_weights(weights, splits[0], len(texts), as_classes(y, target))
+
+        def loader(rows: torch.Tensor, **options: Any) -> Loader:
+            data = Texts([texts[i] for i in rows.tolist()], None if y is None else y[rows])
+            return Loader.from_dataset(data, bs or (8 if y is None else 32), labelled=y is not None, **options)
+
+        held_out = loader(splits[1]) if len(splits[1]) else None
+        dls = cls(loader(splits[0], training=True, weights=drawn), held_out, target=target)
+        dls.splits, dls.task, dls.seq_len = splits, task, seq_len
+        dls.columns = ["text"] if isinstance(texts[0], str) or y is None else ["text", "text_pair"]
+        return dls
+
+    def tokenized(self, tokenize: Tokenize) -> TextDataLoaders:
+        """The same texts as a model's inputs. Training batches hold texts of like length, so that little is padding."""
+        train = tokenized_loader(self.train, tokenize)
+        valid = self.valid and tokenized_loader(self.valid, tokenize)
+        dls = type(self)(train, valid, target=self.target or Category(), preprocess=tokenize, device=self.device)
+        dls.task, dls.columns, dls.seq_len = self.task, self.columns, tokenize.seq_len
+        dls.splits = None if self.task == "continue" else self.splits
+        data = [dl.dataset for dl in (train, valid) if dl]
+        if n_cut := sum(part.n_cut for part in data):
+            total = sum(map(len, data))
+            say(f"{n_cut:,} of {total:,} texts were cut to {tokenize.seq_len} tokens. To keep more, raise seq_len.")
+        return dls
+
+    def describe_inputs(self, xb: Any) -> dict[str, list[str]] | None:
+        titles = ["prompt", "answer"] if self.task == "answer" else self.columns
+        if not isinstance(xb, Mapping):
+            return dict(zip(titles, map(list, xb), strict=True))
+        data = [dl.dataset for dl in (self.valid, self.train) if dl and isinstance(dl.dataset, TokenizedTexts)]
+        rows = [ids[mask > 0].cpu() for ids, mask in zip(xb["input_ids"], xb["attention_mask"], strict=True)]
+        found = [next(filter(None, (part.raw_text(ids) for part in data)), None) for ids in rows]
+        if None in found:
+            return super().describe_inputs(xb)
+        return dict(zip(titles, map(list, [found] if len(titles) == 1 else zip(*found, strict=True)), strict=True))  # type: ignore[arg-type]
+
+
+def tokenized_loader(dl: Loader, tokenize: Tokenize) -> Loader:
+    source = dl.source
+    assert isinstance(source, Indexed)
+    data = TokenizedTexts(source.data if isinstance(source.data, Texts) else source.data.raw, tokenize)
+    if not len(data):
+        raise ValueError("There is too little text for one block. Add more, or pass valid_pct=0.")
+    options = {"training": source.training, "weights": source.weights, "collate_fn": tokenize.collate}
+    loader = Loader.from_dataset(data, source.size, labelled=True, **options)  # type: ignore[arg-type]
+    assert isinstance(loader.source, Indexed)
+    loader.source = replace(loader.source, lengths=None if data.is_packed else data.lengths)
+    return loader
+
+
+def _is_text(name: Path) -> bool:
+    return name.suffix.lower() == ".txt" and not any(part.startswith((".", "__MACOSX")) for part in name.parts)
+
+
+def _read(file: Path, encoding: str) -> str:
+    try:
+        return file.read_text(encoding)
+    except UnicodeError as error:
+        raise ValueError(f"{file} is not {encoding} text. Pass its encoding, such as encoding='cp1252'.") from error

@@ -1,0 +1,81 @@
+"""Datasets of texts, before and after a tokenizer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from learnkit.text.tokenize import Text, Tokenize, Tokens
+
+_AT_A_TIME = 10_000  # Python's lists of ints take ten times the memory of the arrays that are kept.
+
+
+@dataclass
+class Texts:
+    """`labels` is None for a language model."""
+
+    texts: list[Text]
+    labels: Tensor | None
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        text = self.texts[index]
+        return *([text] if isinstance(text, str) else text), *([] if self.labels is None else [self.labels[index]])
+
+
+class TokenizedTexts:
+    """All tokens in one array for each of the model's inputs."""
+
+    def __init__(self, raw: Texts, tokenize: Tokenize) -> None:
+        self.raw, self.labels, self.n_cut, self.is_packed = raw, raw.labels, 0, tokenize.task == "continue"
+        pieces: dict[str, list[Any]] = {}
+        lengths, texts = [], iter(raw.texts)
+        while part := list(islice(texts, _AT_A_TIME)):
+            rows = self._tokens(part, tokenize)
+            lengths += [len(row["input_ids"]) for row in rows]
+            for key in rows[0] if rows else ():
+                pieces.setdefault(key, []).append(np.fromiter(chain.from_iterable(row[key] for row in rows), np.int32))
+        self.tokens = {key: torch.from_numpy(np.concatenate(arrays)) for key, arrays in pieces.items()}
+        self.lengths = torch.tensor(lengths, dtype=torch.int64, device="cpu")
+        self.starts: list[int] = (self.lengths.cumsum(0) - self.lengths).tolist()
+
+    def _tokens(self, texts: Sequence[Any], tokenize: Tokenize) -> list[Tokens]:
+        if self.is_packed:
+            return tokenize.packed(texts)
+        rows, n_cut = tokenize.texts(texts) if tokenize.task == "classify" else tokenize.answered(texts)
+        self.n_cut += n_cut
+        return rows
+
+    @property
+    def item_names(self) -> list[str] | None:
+        return None if self.is_packed else [t if isinstance(t, str) else " / ".join(t) for t in self.raw.texts]
+
+    def raw_text(self, ids: Tensor) -> Text | None:
+        """The text that has these tokens, with the capitals and the spacing that a tokenizer may drop."""
+        places = [] if self.is_packed else (self.lengths == len(ids)).nonzero()[:, 0].tolist()
+        own = (self.tokens["input_ids"][self.starts[i] : self.starts[i] + len(ids)] for i in places)
+        return next((self.raw.texts[i] for i, found in zip(places, own, strict=True) if found.equal(ids.int())), None)
+
+    def checkpoint_contents(self) -> dict[str, Any]:
+        return {"texts": self.tokens["input_ids"], **({} if self.labels is None else {"labels": self.labels})}
+
+    def showcase(self, n: int) -> list[int]:
+        """Evenly spaced items for `show_results`, since a table is often sorted by class."""
+        return [i * len(self) // min(n, len(self)) for i in range(min(n, len(self)))]
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        span = slice(self.starts[index], self.starts[index] + int(self.lengths[index]))
+        item = {key: tokens[span].long() for key, tokens in self.tokens.items()}
+        item["attention_mask"] = torch.ones_like(item["input_ids"])
+        return item if self.labels is None else item | {"labels": self.labels[index]}
