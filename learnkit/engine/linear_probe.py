@@ -8,6 +8,8 @@ from torch import Tensor
 # L2 penalties beside the summed loss, for centred features of length 1. Accuracy is flat for a factor of 3 either way.
 CLASS_PENALTY, AMOUNT_PENALTY = 0.1, 0.5
 ITERATIONS = 100
+LEAST_SPREAD = 0.25
+"""Of the features' mean. A head on nearly constant ones, such as RoBERTa's, would magnify the encoder's first step."""
 
 
 def solve(
@@ -17,7 +19,7 @@ def solve(
     if not features.isfinite().all():
         raise ValueError("The encoder's features are not all finite. Check the inputs for NaN and infinity.")
     centre = features.mean(0)
-    length = (features - centre).square().sum(1).mean().sqrt().clamp(min=1e-6)
+    length = (features - centre).square().sum(1).mean().sqrt().maximum(LEAST_SPREAD * centre.norm()).clamp(min=1e-6)
     unit = (features - centre) / length
     if loss is not None:
         weight, bias = _descend(unit, n_out, loss)
