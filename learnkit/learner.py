@@ -534,7 +534,7 @@ class Learner:
         tta: True, or the options of `tta`.
         """
         check_tabular(self.target)
-        dl = self.loader() if items is None else self.dls.test_dl(items)
+        dl = self.loader(items if items is None or isinstance(items, Loader) else self.dls.test_dl(items))
         probs = self.tta(dl, **(tta if isinstance(tta, Mapping) else {}))[0] if tta else self._by_head(dl)
         held_out = self.dls.splits[1].numpy() if items is None and self.dls.splits else None
         return predictions_frame(self.dls, dl, self.target, probs, items.index if hasattr(items, "iloc") else held_out)

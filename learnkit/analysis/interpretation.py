@@ -12,12 +12,14 @@ from torch import Tensor
 
 from learnkit._utils.outputs import head_index, head_outputs, head_targets, without_loss
 from learnkit._utils.tree import count_rows, take_rows
+from learnkit.analysis.importance import permutation_importance
 from learnkit.data import Category, DataLoaders, Heads, Loader, MultiCategory
 from learnkit.data.batches import count_items, has_rows, is_list_of_images
 from learnkit.data.heads import kinds_in
 from learnkit.data.losses import ignored_by
 from learnkit.display.captions import number, true_classes
 from learnkit.display.confusion import confusion_figure
+from learnkit.display.plots import importance_figure
 from learnkit.display.results import check_count
 from learnkit.engine import inference
 from learnkit.engine.events import Callbacks, Run
@@ -41,6 +43,8 @@ class Learner(Protocol):
     def dls(self) -> DataLoaders: ...
 
     def loader(self, dl: Iterable[Any] | None = None) -> Loader: ...
+
+    def validate(self, dl: Iterable[Any] | None = None) -> dict[str, float]: ...
 
     def new_loop(self, cbs: Callbacks = (), *, loss: bool = True, single: bool = False) -> Loop: ...
 
@@ -115,7 +119,18 @@ class Interpretation:
         names = (name if len(name) <= 30 else f"…{name[-29:]}" for name in self._item_names(idxs))
         titles = [f"{name}, loss {number(float(self.losses[i]))}" for name, i in zip(names, idxs, strict=True)]
         loop = self.learn.new_loop(loss=False, single=True)
-        return inference.batch_figure(loop, self.dl, batch, len(idxs), titles)
+        return inference.batch_figure(loop, self.dl, batch, len(idxs), idxs, titles)
+
+    def permutation_importance(self, repeats: int = 3) -> dict[str, float]:
+        """For a table: how much the loss rises when a column is shuffled among the rows, the largest rise first."""
+        return permutation_importance(
+            self.learn.dls, self.dl, lambda dl: self.learn.validate(dl)["valid_loss"], repeats
+        )
+
+    def plot_importance(self, max_n: int = 20, repeats: int = 3) -> Figure:
+        """Bars for the `max_n` most important columns."""
+        check_count(max_n)
+        return importance_figure(dict(list(self.permutation_importance(repeats).items())[:max_n]))
 
 
 class ClassificationInterpretation(Interpretation):

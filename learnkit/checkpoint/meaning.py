@@ -24,6 +24,8 @@ def meaning_of(dls: DataLoaders) -> State:
         "columns": dls.input_columns(),
         "normalize": normalize and Normalize.to_json(normalize) | {"class": type(normalize).__name__},
     }
+    if hasattr(dls.preprocess, "checksum"):
+        meaning["encoding"] = dls.preprocess.checksum
     if not isinstance(target, Heads):
         return meaning
     heads = zip(target.names, target.kinds, strict=True)
@@ -45,6 +47,11 @@ def conflicts(then: Mapping[str, Any], now: Mapping[str, Any], renaming: bool = 
     renaming: a class may have a new name, if that was no other class's.
     """
     found = []
+    if None not in (encodings := {then.get("encoding"), now.get("encoding")}) and len(encodings) > 1:
+        found.append(
+            "its table was encoded from other training rows or columns. Build the loaders from the same ones, or use "
+            "learn.export and load_learner, whose file holds the encoding"
+        )
     old, new = ([head["name"] for head in meaning.get("heads") or ()] for meaning in (then, now))
     if (i := _first_moved(old, new)) is not None:
         found.append(

@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
-from learnkit.data.labels import ADVICE, check_spelling, check_they_are_classes
+import torch
+from torch import Tensor
+
+from learnkit.data.heads import Heads, kinds_in
+from learnkit.data.labels import ADVICE, check_spelling, check_they_are_classes, encode_labels, look_like_classes
 from learnkit.data.table import SPREADSHEET_ERRORS, Column, Table, as_flag, as_number
 from learnkit.data.targets import Category, MultiCategory, Number, Target
 
-_NUMERIC = re.compile(r"[-+−]?[$€£]?\s?[\d.,'’\s]*\d([eE][-+]?\d+)?\s?[%$€£]?")
+NUMERIC = re.compile(r"[-+−]?[$€£]?\s?[\d.,'’\s]*\d([eE][-+]?\d+)?\s?[%$€£]?")
 _WHOLE, _SCIENTIFIC = re.compile(r"[-+]?\d+"), re.compile(r"[-+]?\d[.,]\d+[eE][-+]\d+")
 
 
@@ -28,7 +32,9 @@ def labels_in(
     if not all(isinstance(cell, (str, Real)) for cell in cells):  # Lists in a DataFrame.
         return cells, target
     if "" in cells:
-        raise ValueError(f"{table.place(cells.index(''))} has no label. Give it one, or remove the row.")
+        raise ValueError(
+            f"{table.place(cells.index(''))} has no label in {table.title(columns[0])!r}. Add one, or drop the row."
+        )
     cells = cells if isinstance(target, Number) else _without_exponents(cells)
     target = target or (Category() if has_vocab else _numeric_kind(cells, f"The labels in {table.source}"))
     if isinstance(target, Number):
@@ -36,6 +42,30 @@ def labels_in(
         return table.numbers(columns[0], advice), target
     check_spelling(cells, table.place)
     return [int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in cells], target
+
+
+def targets_in(
+    table: Table, columns: Sequence[str], target: Target | None, vocab: Sequence[Any] | None = None
+) -> tuple[list[Tensor], Target]:
+    """For tables, whose targets may be of several kinds: a tensor for each head, and their kinds."""
+
+    def one(own: Sequence[str], kind: Target | None, vocab: Sequence[Any] | None = None) -> tuple[Tensor, Target]:
+        labels, kind = labels_in(table, own, None, kind, vocab is not None)
+        return encode_labels(labels, table.place, kind, vocab)
+
+    are_flags = len(columns) > 1 and all(
+        cell != "" and as_flag(cell) is not None for c in columns for cell in table.cells(c)
+    )
+    if len(columns) == 1 or (are_flags if target is None else not isinstance(target, Heads)):
+        y, kind = one(columns, target, vocab)
+        return [y], kind
+    given = [None if type(kind) is Target else kind for kind in kinds_in(target)] or [None] * len(columns)
+    if len(given) != len(columns):
+        raise ValueError(f"target= has {len(given)} kinds, but there are {len(columns)} target columns.")
+    ys, kinds = zip(*(one([column], kind) for column, kind in zip(columns, given, strict=True)), strict=True)
+    if target is None and all(isinstance(kind, Number) for kind in kinds):
+        return [torch.stack(ys, 1)], Number(columns)
+    return list(ys), Heads(dict(zip(columns, kinds, strict=True)))
 
 
 def _check_cells(table: Table, column: Column) -> None:
@@ -80,12 +110,13 @@ def _without_exponents(cells: list[Any]) -> list[Any]:
 
 
 def _numeric_kind(cells: Sequence[Any], what: str) -> Target | None:
-    numeric = [text for cell in cells if _NUMERIC.fullmatch(text := str(cell))]
+    numeric = [text for cell in cells if NUMERIC.fullmatch(text := str(cell))]
     # Not all of them: a column of amounts with an "n/a" in it must not turn into classes.
     if len(numeric) <= len(cells) / 2:
         return None
     if not all(map(_WHOLE.fullmatch, numeric)):
-        if all(re.fullmatch(r"\d+(\.0+)?", cell) for cell in numeric) and len(set(numeric)) <= len(numeric) / 2:
+        whole = all(re.fullmatch(r"\d+([.,]0+)?", cell) for cell in numeric) and len(set(numeric)) <= len(numeric) / 2
+        if whole and look_like_classes([int(re.split("[.,]", cell)[0]) for cell in numeric]):
             raise ValueError(f"{what} are whole numbers written with a decimal point, such as {numeric[0]}. {ADVICE}")
         return Number()
     check_they_are_classes([int(cell) for cell in numeric], what)

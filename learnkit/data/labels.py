@@ -107,11 +107,17 @@ def _are_indicators(rows: Sequence[list[Any]]) -> bool:
     return _have_one_length(rows) and all(value in (0, 1) for row in rows for value in row)
 
 
-def check_they_are_classes(values: Sequence[int], what: str) -> None:
+def look_like_classes(values: Sequence[int]) -> bool:
     """Class ids repeat, and leave few gaps. Ages and prices do not."""
     distinct = set(values)
-    if len(distinct) > 10 and (len(distinct) > len(values) / 2 or max(distinct) - min(distinct) > 1.1 * len(distinct)):
-        raise ValueError(f"{what} are {len(distinct)} different whole numbers, up to {max(distinct)}. {ADVICE}")
+    return len(distinct) <= 10 or (
+        len(distinct) <= len(values) / 2 and max(distinct) - min(distinct) <= 1.1 * len(distinct)
+    )
+
+
+def check_they_are_classes(values: Sequence[int], what: str) -> None:
+    if not look_like_classes(values):
+        raise ValueError(f"{what} are {len(set(values))} different whole numbers, up to {max(values)}. {ADVICE}")
 
 
 def sorted_names(names: set[Any]) -> list[Any]:

@@ -62,7 +62,12 @@ class Loader:
             return cls(DataLoader(dataset, bs, collate_fn=collate_fn, num_workers=count), labelled=labelled)
         if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
             raise TypeError(f"A dataset needs __getitem__ and __len__, which this {type(dataset).__name__} lacks.")
-        bare = type(dataset) is TensorDataset and augmented is None and augment is None and collate_fn is None
+        bare = (
+            type(dataset).__getitem__ is TensorDataset.__getitem__
+            and augmented is None
+            and augment is None
+            and collate_fn is None
+        )
         workers = None if bare else Workers(Reader(dataset, augmented, augment, collate_fn), num_workers)
         shuffle = training if shuffle is None else shuffle
         return cls(
@@ -224,8 +229,16 @@ class Loader:
 
     def showcase(self, n: int) -> Any:
         """Like `first`, but a dataset may choose the items with a `showcase(n)` that returns their indices."""
-        choose = getattr(self.dataset, "showcase", None)
-        return self.take(choose(min(n, self.bs or n))) if choose and n > 0 else self.first(n)
+        return self.take(self.showcased(n)) if hasattr(self.dataset, "showcase") and n > 0 else self.first(n)
+
+    def showcased(self, n: int) -> Sequence[int]:
+        n = min(n, self.bs or n, self.n_items or n)
+        return self.dataset.showcase(n) if hasattr(self.dataset, "showcase") else range(n)
+
+    def describe(self, indices: Sequence[int]) -> dict[str, list[str]] | None:
+        """These items as columns of text, if that is how the dataset shows them."""
+        as_columns = getattr(self.dataset, "as_columns", None) if isinstance(self.source, Indexed) else None
+        return as_columns and as_columns([int(i) for i in indices])
 
     def take(self, indices: Sequence[int] | Tensor) -> Any:
         """An exact batch of the items at these places in `ordered()`."""
@@ -240,7 +253,7 @@ class Loader:
 
     def ordered(self) -> "Loader":
         """Every item once, in item order, with no training augmentation."""
-        return self._with_source(self.source.ordered())
+        return self.with_source(self.source.ordered())
 
     @property
     def augments(self) -> bool:
@@ -249,7 +262,7 @@ class Loader:
 
     def augmented(self) -> "Loader":
         """Every item once, in item order, with the training augmentation and the training loader's transforms."""
-        loader = self._with_source(self.source.augmented())
+        loader = self.with_source(self.source.augmented())
         if self.setting.train_tfms:
             loader.tfms = list(self.setting.train_tfms)
         return loader
@@ -260,18 +273,18 @@ class Loader:
             raise ValueError(f"rank must be from 0 to {world - 1}, not {rank}.")
         if world == 1 and training:
             return self
-        return self._with_source(self.source.shard(rank, world, training))
+        return self.with_source(self.source.shard(rank, world, training))
 
     def select(self, rows: Tensor) -> "Loader":
         """For one pass: these items of one of learnkit's own loaders, in order."""
         assert isinstance(self.source, Indexed)
-        return self._with_source(replace(self.source.ordered(), rows=rows))
+        return self.with_source(replace(self.source.ordered(), rows=rows))
 
     def with_bs(self, bs: int) -> "Loader":
         """The same items in batches of another size."""
         if not isinstance(self.source, Indexed):
             raise ValueError("These batches come from a loader of your own. Make that anew, with the other batch size.")
-        return self._with_source(replace(self.source, size=bs))
+        return self.with_source(replace(self.source, size=bs))
 
     def draw_seed(self) -> int:
         """Draw an epoch's seed as `exact()` would. One process draws it, and all pass it to `exact(seed=)`."""
@@ -285,7 +298,7 @@ class Loader:
         """A loader of just this exact batch, which it splits as this one does."""
         return Loader([batch], labelled=self._ends_with_target).within(Setting(n_inp=self.setting.n_inp))
 
-    def _with_source(self, source: Source) -> "Loader":
+    def with_source(self, source: Source) -> "Loader":
         loader = copy.copy(self)
         loader.source, loader.tfms = source, list(self.tfms)
         return loader

@@ -345,6 +345,9 @@ class DataLoaders:
         """
         if isinstance(items, (DataLoader, Loader)):
             return self.adopt(items).ordered()
+        if hasattr(self.preprocess, "new_dataset"):
+            data = self.preprocess.new_dataset(items, self.target if with_labels else None)
+            return self.adopt(Loader.from_dataset(data, bs or 1024, labelled=with_labels))
         like, n_inputs = self._valid or self._train, self._count_inputs() if self._knows_inputs else None
         setting = replace(
             self._setting, target=self.target or (self._heads(None) if self.n_inp or with_labels else None)
@@ -383,7 +386,12 @@ class DataLoaders:
     def show_batch(self, max_n: int = 9) -> Any:
         """Draw training items, augmented and denormalized, with their targets. Texts and rows give a table."""
         check_count(max_n)
-        batch = next(self.train.exact(), None)
+        rows = (
+            torch.randperm(self.train.n_items or 0)[:max_n].tolist()
+            if hasattr(self.train.dataset, "as_columns")
+            else []
+        )
+        batch = self.train.take(rows) if rows else next(self.train.exact(), None)
         if batch is None:
             raise ValueError(EMPTY)
         xb, y = self.train.split(batch)
@@ -391,16 +399,11 @@ class DataLoaders:
             target = self.inferred_target or self.target_for(None)
         except ValueError:  # With no loss to go by, targets of an unclear kind are shown as they are.
             target = self._heads(None) or (Picture() if isinstance(y, Tensor) and y.ndim > 2 else Target())
-        return results_figure(self, target, xb, y, None, max_n=max_n)
+        return results_figure(self, target, xb, y, None, max_n=max_n, columns=self.train.describe(rows))
 
     def decode_inputs(self, xb: Any) -> Any:
         """A batch's inputs with the normalization undone."""
         return self.normalize.decode_inputs(xb) if self.normalize else xb
-
-    def describe_inputs(self, xb: Any) -> dict[str, list[str]] | None:
-        """A batch's inputs as columns of text, if that is how they are shown."""
-        describe = getattr(self.preprocess, "describe", None)
-        return describe and describe(self.decode_inputs(xb))
 
     def input_columns(self) -> list[list[str] | None]:
         """The column names of each input, where it came from a DataFrame."""

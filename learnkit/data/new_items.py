@@ -170,6 +170,10 @@ class _Items:
         items = [self.raw_item(i) for i in range(len(self))]
         return list(map(os.fspath, items)) if all(isinstance(item, (str, os.PathLike)) for item in items) else None
 
+    def as_columns(self, indices: list[int]) -> dict[str, list[str]] | None:
+        as_columns = getattr(self.preprocess, "as_columns", None)
+        return as_columns and as_columns([self.raw_item(i) for i in indices])
+
     def raw_item(self, index: int) -> Any:
         return self._item_and_label(index)[0]
 

@@ -6,11 +6,12 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from learnkit.data.csv_file import read_csv
+from learnkit.data.csv_file import Line, read_csv
 from learnkit.data.splits import Splits, given_split
 from learnkit.data.targets import brief
 
@@ -36,6 +37,7 @@ class Table:
     row_names: Sequence[Any]  # Line numbers, or a DataFrame's index.
     delimiter: str | None = None  # None for a DataFrame.
     decimal: str | None = None
+    frame: Any = None  # The DataFrame, whose columns of numbers need no reading.
 
     def __len__(self) -> int:
         return len(self.row_names)
@@ -161,18 +163,24 @@ def read_table(
         headings = {name.casefold() for name in (*columns, *LABEL_HEADINGS) if isinstance(name, str)}
         header, lines, delimiter = read_csv(Path(source), delimiter, encoding, headings, is_data)
         numbers = [number for number, _ in lines]
-        return Table(str(source), header, lambda at: [cells[at] for _, cells in lines], numbers, delimiter, decimal)
+        return Table(str(source), header, partial(_file_column, lines), numbers, delimiter, decimal)
     if not (hasattr(source, "iloc") and source.ndim == 2):
         raise TypeError(f"Expected a pandas DataFrame, but got a {type(source).__name__}.")
     if not len(source):
         raise ValueError("The DataFrame has no rows.")
+    frame = source.copy(deep=False)  # Columns that are added or dropped later do not reach it.
+    header = [str(name) for name in frame.columns]
+    return Table("the DataFrame", header, partial(_frame_column, frame), frame.index, None, decimal, frame)
 
-    def read(at: int) -> list[Any]:
-        column = source.iloc[:, at]
-        cells = zip(column.tolist(), column.isna().tolist(), strict=True)
-        return ["" if missing else cell.strip() if isinstance(cell, str) else cell for cell, missing in cells]
 
-    return Table("the DataFrame", [str(name) for name in source.columns], read, source.index, None, decimal)
+def _file_column(lines: list[Line], at: int) -> list[Any]:
+    return [cells[at] for _, cells in lines]
+
+
+def _frame_column(frame: Any, at: int) -> list[Any]:
+    column = frame.iloc[:, at]
+    cells = zip(column.tolist(), column.isna().tolist(), strict=True)
+    return ["" if missing else cell.strip() if isinstance(cell, str) else cell for cell, missing in cells]
 
 
 def as_table(items: Any) -> Any:

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from learnkit.display.captions import clip
 from learnkit.display.figures import finish, new_figure
+from learnkit.display.panels import TEXT
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -62,3 +64,13 @@ def _panels(names: list[str], values: Sequence[float]) -> tuple[Figure, list[Axe
         ax.locator_params(axis="x", integer=True)
         ax.spines[["top", "right"]].set_visible(False)
     return fig, axes
+
+
+def importance_figure(rises: Mapping[str, float]) -> Figure:
+    fig = new_figure(figsize=(6, 0.8 + 0.26 * len(rises)))
+    ax = fig.subplots()
+    ax.barh(range(len(rises)), list(rises.values()), color="#4e79a7")
+    ax.set_yticks(range(len(rises)), [clip(name, 32) for name in rises], **TEXT)
+    ax.set(xlabel="rise in the loss when the column is shuffled", ylim=(len(rises) - 0.4, -0.6))
+    ax.spines[["top", "right"]].set_visible(False)
+    return finish(fig)

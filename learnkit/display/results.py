@@ -51,15 +51,17 @@ def results_figure(
     probs: Any,
     titles: Sequence[str] | None = None,
     max_n: int | None = None,
+    columns: dict[str, list[str]] | None = None,
 ) -> Figure | TextTable:
     """Draw a batch's exact inputs `xb`, denormalized, with the targets `y` and the activated predictions `probs`.
 
     Either of those may be None, and for several heads each is a tuple. `titles` adds a line for each item.
+    With `columns`, the inputs as text, the result is a table.
     """
     if not isinstance(xb, Mapping) and len(xb) == 1 and isinstance(xb[0], Mapping):
         xb = xb[0]
-    if described := dls.describe_inputs(xb):
-        return _text_table(described, _heads(target, y, probs), titles, max_n).show()
+    if columns:
+        return _text_table(columns, _heads(target, y, probs), titles, max_n).show()
     if any(isinstance(side, (list, tuple)) and side and isinstance(side[0], Mapping) for side in (y, probs)):
         return finish(_boxes_figure(dls.decode_inputs(xb)[0][:max_n], target, y, probs, titles))
     rows = count_rows((y, probs, xb))
@@ -83,8 +85,8 @@ def results_figure(
         for head in points:
             _add_points(fig, head, next(filter(lambda x: x is not None, map(panels.as_images, inputs.values()))))
         return finish(fig)
-    columns = {name: names for name, names in zip(inputs, dls.input_columns(), strict=False) if names}
-    return finish(table_figure(inputs, columns, n, captions, titles, _scatter(heads)))
+    headings = {name: names for name, names in zip(inputs, dls.input_columns(), strict=False) if names}
+    return finish(table_figure(inputs, headings, n, captions, titles, _scatter(heads)))
 
 
 def _text_table(

@@ -139,12 +139,13 @@ def show_results(loop: Loop, dl: Loader, max_n: int) -> Any:
     loop.objective.target  # noqa: B018 (raises if it is not known how to draw)
     # A ready-made batch may be one graph, whose rows cannot be cut apart.
     whole = dl.dataset is None or dl.bs is None or may_carry_state(loop.run.model)
-    return batch_figure(loop, dl, dl.first(sys.maxsize) if whole else dl.showcase(max_n), max_n)
+    shown = range(min(max_n, dl.bs or max_n, dl.n_items or max_n)) if whole else dl.showcased(max_n)
+    return batch_figure(loop, dl, dl.first(sys.maxsize) if whole else dl.showcase(max_n), max_n, shown)
 
 
-def batch_figure(loop: Loop, dl: Loader, batch: Any, max_n: int, titles: list[str] | None = None) -> Any:
-    """Predict a batch of `dl`, and draw its first items."""
+def batch_figure(loop: Loop, dl: Loader, batch: Any, max_n: int, places: Any, titles: list[str] | None = None) -> Any:
+    """Predict a batch of `dl`, and draw its first items, which are at these `places` in it."""
     xb, y = dl.split(map_tensors(Tensor.clone, batch))  # The model may write to its input.
     with explaining_state(loop.run.model):
         target, probs = probabilities(loop, batch, dl)
-    return results_figure(loop.run.dls, target, xb, y, probs, titles, max_n)
+    return results_figure(loop.run.dls, target, xb, y, probs, titles, max_n, dl.describe(places))

@@ -103,10 +103,8 @@ class LanguageModelLearner(TextLearner):
         written = self._continued(list(prompts), max_new_tokens=max(map(len, answers)) or SHOWN_TOKENS, do_sample=False)
         columns = {"prompt": prompts, "target": answers}
         texts = {title: list(map(self.tokenize.decode, rows)) for title, rows in columns.items()}
-        if self.tokenize.task == "answer" and "prompt" in (
-            raw := self.dls.describe_inputs(loader.showcase(max_n)) or {}
-        ):
-            texts["prompt"] = raw["prompt"]
+        if self.tokenize.task == "answer" and (raw := loader.describe(loader.showcased(max_n))):
+            texts["prompt"] = next(iter(raw.values()))  # Without the chat template.
         return TextTable(texts | {"generated": written}).show()
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -87,11 +87,16 @@ class TextDataLoaders(DataLoaders):
             labels, target = labels_in(table, of_labels, label_delim, target, options.get("vocab") is not None)
         cells = ([str(cell) for cell in table.cells(column)] for column in columns)
         splits = table.split(valid, valid_col)
-        dls = cls._build(
-            list(zip(*cells, strict=True)), labels, table.place, valid=splits and splits[1], target=target, **options
+        titles = [table.title(column) for column in columns]
+        return cls._build(
+            list(zip(*cells, strict=True)),
+            labels,
+            table.place,
+            titles,
+            valid=splits and splits[1],
+            target=target,
+            **options,
         )
-        dls.columns = [table.title(column) for column in (columns if prompt_col is None else columns[:1])]
-        return dls
 
     @classmethod
     def from_folder(
@@ -142,6 +147,7 @@ class TextDataLoaders(DataLoaders):
         items: list[Any],
         labels: list[Any] | None,
         place: Place,
+        titles: list[str] | None = None,
         *,
         bs: int | None = None,
         seq_len: int | None = None,
@@ -159,6 +165,9 @@ class TextDataLoaders(DataLoaders):
         texts = [checked_text(item, place(i)) for i, item in enumerate(items)]
         y, target = (None, None) if labels is None else encode_labels(labels, place, target, vocab)
         task: Task = "classify" if y is not None else "continue" if isinstance(texts[0], str) else "answer"
+        titles = titles or (
+            ["text"] if isinstance(texts[0], str) else ["prompt", "answer"] if y is None else ["text", "text_pair"]
+        )
         if weights is not None and task == "continue":
             raise ValueError("Plain texts are packed into blocks, so they cannot have weights.")
         classes = y.tolist() if y is not None and type(target) is Category else None
@@ -169,13 +178,13 @@ class TextDataLoaders(DataLoaders):
         drawn = training_weights(weights, splits[0], len(texts), as_classes(y, target))
 
         def loader(rows: torch.Tensor, **options: Any) -> Loader:
-            data = Texts([texts[i] for i in rows.tolist()], None if y is None else y[rows])
+            data = Texts([texts[i] for i in rows.tolist()], None if y is None else y[rows], titles)
             return Loader.from_dataset(data, bs or (8 if y is None else 32), labelled=y is not None, **options)
 
         held_out = loader(splits[1]) if len(splits[1]) else None
         dls = cls(loader(splits[0], training=True, weights=drawn), held_out, target=target)
         dls.splits, dls.task, dls.seq_len = splits, task, seq_len
-        dls.columns = ["text"] if isinstance(texts[0], str) or y is None else ["text", "text_pair"]
+        dls.columns = titles[:1] if y is None else titles
         return dls
 
     def tokenized(self, tokenize: Tokenize) -> TextDataLoaders:
@@ -190,17 +199,6 @@ class TextDataLoaders(DataLoaders):
             total = sum(map(len, data))
             say(f"{n_cut:,} of {total:,} texts were cut to {tokenize.seq_len} tokens. To keep more, raise seq_len.")
         return dls
-
-    def describe_inputs(self, xb: Any) -> dict[str, list[str]] | None:
-        titles = ["prompt", "answer"] if self.task == "answer" else self.columns
-        if not isinstance(xb, Mapping):
-            return dict(zip(titles, map(list, xb), strict=True))
-        data = [dl.dataset for dl in (self.valid, self.train) if dl and isinstance(dl.dataset, TokenizedTexts)]
-        rows = [ids[mask > 0].cpu() for ids, mask in zip(xb["input_ids"], xb["attention_mask"], strict=True)]
-        found = [next(filter(None, (part.raw_text(ids) for part in data)), None) for ids in rows]
-        if None in found:
-            return super().describe_inputs(xb)
-        return dict(zip(titles, map(list, [found] if len(titles) == 1 else zip(*found, strict=True)), strict=True))  # type: ignore[arg-type]
 
 
 def tokenized_loader(dl: Loader, tokenize: Tokenize) -> Loader:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learnkit.text.tokenize import Text, Tokenize, Tokens
+from learnkit.text.tokenize import Text, Tokenize, Tokens, text_columns
 
 _AT_A_TIME = 10_000  # Python's lists of ints take ten times the memory of the arrays that are kept.
 
@@ -22,6 +22,10 @@ class Texts:
 
     texts: list[Text]
     labels: Tensor | None
+    titles: Sequence[str]
+
+    def as_columns(self, indices: list[int]) -> dict[str, list[str]]:
+        return text_columns([self.texts[i] for i in indices], self.titles)
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -36,6 +40,7 @@ class TokenizedTexts:
 
     def __init__(self, raw: Texts, tokenize: Tokenize) -> None:
         self.raw, self.labels, self.n_cut, self.is_packed = raw, raw.labels, 0, tokenize.task == "continue"
+        self._decode = tokenize.decode
         pieces: dict[str, list[Any]] = {}
         lengths, texts = [], iter(raw.texts)
         while part := list(islice(texts, _AT_A_TIME)):
@@ -58,11 +63,10 @@ class TokenizedTexts:
     def item_names(self) -> list[str] | None:
         return None if self.is_packed else [t if isinstance(t, str) else " / ".join(t) for t in self.raw.texts]
 
-    def raw_text(self, ids: Tensor) -> Text | None:
-        """The text that has these tokens, with the capitals and the spacing that a tokenizer may drop."""
-        places = [] if self.is_packed else (self.lengths == len(ids)).nonzero()[:, 0].tolist()
-        own = (self.tokens["input_ids"][self.starts[i] : self.starts[i] + len(ids)] for i in places)
-        return next((self.raw.texts[i] for i, found in zip(places, own, strict=True) if found.equal(ids.int())), None)
+    def as_columns(self, indices: list[int]) -> dict[str, list[str]]:
+        if self.is_packed:
+            return {"text": [self._decode(self[i]["input_ids"]) for i in indices]}
+        return self.raw.as_columns(indices)
 
     def checkpoint_contents(self) -> dict[str, Any]:
         return {"texts": self.tokens["input_ids"], **({} if self.labels is None else {"labels": self.labels})}

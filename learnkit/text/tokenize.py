@@ -136,10 +136,8 @@ class Tokenize:
     def decode(self, ids: Tensor) -> str:
         return str(self.tokenizer.decode(ids.tolist(), skip_special_tokens=True)).strip()
 
-    def describe(self, xb: Mapping[str, Tensor]) -> dict[str, list[str]]:
-        """For tables of results: what the model reads."""
-        rows = zip(xb["input_ids"], xb["attention_mask"], strict=True)
-        return {"text": [self.decode(ids[mask > 0]) for ids, mask in rows]}
+    def as_columns(self, items: Sequence[Any]) -> dict[str, list[str]]:
+        return text_columns([checked_text(item, "The text") for item in items], self.columns)
 
     def to_json(self) -> dict[str, Any]:
         tokenizer = self.tokenizer
@@ -172,6 +170,11 @@ class Tokenize:
 
 def _mask(tokens: Mapping[str, Any]) -> dict[str, Tensor]:
     return {"attention_mask": torch.ones(len(tokens["input_ids"]), dtype=torch.int64, device="cpu")}
+
+
+def text_columns(texts: Sequence[Text], titles: Sequence[str]) -> dict[str, list[str]]:
+    rows = ([text] if isinstance(text, str) else text for text in texts)
+    return dict(zip(titles, map(list, zip(*rows, strict=True)), strict=False))
 
 
 def checked_text(item: Any, where: str) -> Any:

@@ -47,7 +47,7 @@ def test_a_model_learns_to_answer_in_fp16_and_shows_it(family, options, device):
     assert learn.generate(PROMPTS, max_new_tokens=1) == ["cards", "travel"] == [learn.predict(p)[0] for p in PROMPTS]
     table = learn.show_results(3).columns
     assert table["generated"] == table["target"] and set(table["prompt"]) <= set(DF.text)
-    assert list(Interpretation.from_learner(learn).plot_top_losses(2).columns) == ["prompt", "answer", "loss"]
+    assert list(Interpretation.from_learner(learn).plot_top_losses(2).columns) == ["text", "category", "loss"]
 
 
 def test_generate_is_that_of_transformers_in_a_batch_too():

@@ -1,0 +1,180 @@
+"""From a table's rows to the model's two inputs, by rules that were fitted on the training rows.
+
+A number becomes its rank among the training values, from -1 to 1, computed in float64. So a timestamp or a price of
+1e9 is as safe in half precision as any other. A category becomes a code, with 0 for one that training did not have.
+"""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from learnkit.data import Target
+from learnkit.data.label_columns import targets_in
+from learnkit.data.table import Table, read_table
+from learnkit.tabular import columns
+from learnkit.tabular.columns import Array, Kind
+
+MOST_KNOTS = 65
+BEYOND = 0.25  # How far past -1 and 1 a value outside the training range is followed.
+
+
+@dataclass
+class Feature:
+    """One of the model's inputs: a column, or a part of a date."""
+
+    column: str
+    kind: Kind
+    part: str = ""
+    knots: list[float] | None = None  # Ascending values, and
+    ranks: list[float] | None = None  # what each becomes.
+    levels: list[str] | None = None  # A category's keys. For a number, ["", "present"] if training had gaps.
+
+
+def fitted(table: Table, kinds: Mapping[int, Kind], train: Array) -> list[Feature]:
+    features = []
+    for at, kind in kinds.items():
+        name = table.header[at]
+        if kind == "category":
+            places, keys = columns.categories(table, at)
+            features.append(Feature(name, kind, levels=sorted({keys[i] for i in np.unique(places[train])})))
+            continue
+        for i, (part, values) in enumerate(_parts(table, at, kind).items()):
+            known = np.sort(values[train])
+            known = known[~np.isnan(known)]
+            has_gaps = i == 0 and len(known) < len(train)
+            if i == 0 or (len(known) and known[0] < known[-1]):
+                features.append(Feature(name, kind, part, *_knots(known), ["", "present"] if has_gaps else None))
+    return features
+
+
+def _parts(table: Table, at: int, kind: Kind) -> dict[str, Array]:
+    return columns.date_parts(table, at) if kind == "date" else {"": columns.numbers(table, at)}
+
+
+def _knots(ordered: Array) -> tuple[list[float], list[float]]:
+    """Quantiles and their mid-ranks, and one further knot at each end."""
+    if not len(ordered) or ordered[0] == ordered[-1]:
+        return [0.0], [0.0]
+    values = np.unique(np.quantile(ordered, np.linspace(0, 1, min(MOST_KNOTS, len(ordered) // 8 + 2))))
+    ranks = (np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")).astype(np.float64)
+    # Half by rank and half by position, so that a column that is mostly zeros keeps room for its other values.
+    ranks = (ranks - ranks[0]) / (ranks[-1] - ranks[0]) + np.linspace(0, 1, len(values)) - 1
+    reach = (values[-1] - values[0]) * BEYOND / 2
+    return [float(values[0] - reach), *values.tolist(), float(values[-1] + reach)], [
+        -1 - BEYOND,
+        *ranks.tolist(),
+        1 + BEYOND,
+    ]
+
+
+class Encoding:
+    """The `preprocess` of tabular loaders. Columns are matched by name, and others are passed over."""
+
+    def __init__(self, features: Sequence[Feature], y_names: Sequence[str]) -> None:
+        self.features, self.y_names = list(features), list(y_names)
+        self.columns = list(dict.fromkeys(feature.column for feature in features))
+        self.of_numbers = [feature for feature in features if feature.knots is not None]
+        self.of_codes = [feature for feature in features if feature.levels is not None]
+
+    @cached_property
+    def _codes(self) -> list[dict[str, int]]:
+        """All categories share one table of embeddings."""
+        sizes = np.cumsum([1, *(len(feature.levels or ()) for feature in self.of_codes)]).tolist()
+        starts = zip(self.of_codes, sizes, strict=False)
+        return [{key: start + i for i, key in enumerate(feature.levels or ())} for feature, start in starts]
+
+    @property
+    def n_codes(self) -> int:
+        return 1 + sum(map(len, self._codes))
+
+    def encode(self, table: Table) -> tuple[Tensor, Tensor]:
+        """The numbers and the codes. Each has a column of zeros if it would have none."""
+        numbers = np.zeros((len(table), max(1, len(self.of_numbers))), np.float32)
+        codes = np.zeros((len(table), max(1, len(self.of_codes))), np.int64)
+        of_numbers, of_codes = iter(numbers.T), zip(codes.T, self._codes, strict=False)
+        for feature, values in self._values(table):
+            if feature.knots is not None:
+                next(of_numbers)[:] = np.nan_to_num(np.interp(values, feature.knots, feature.ranks or ()))
+                values = ~np.isnan(values) * 1, ["", "present"]
+            if feature.levels is not None:
+                (places, keys), (column, known) = values, next(of_codes)
+                column[:] = np.array([known.get(key, 0) for key in keys])[places]
+        return torch.from_numpy(numbers), torch.from_numpy(codes)
+
+    def _values(self, table: Table) -> Iterator[tuple[Feature, Any]]:
+        parts: dict[str, Array] = {}
+        for feature in self.features:
+            at = table.position(feature.column)
+            if feature.kind == "category":
+                yield feature, columns.categories(table, at)
+            else:
+                parts = _parts(table, at, feature.kind) if feature.part in ("", "time") else parts
+                yield feature, parts[feature.part]
+
+    def __call__(self, item: Any) -> tuple[Tensor, ...]:
+        if not hasattr(item, "keys") or (isinstance(item, pd.DataFrame) and len(item) != 1):
+            raise TypeError("predict takes one row, as a dict or a Series. For a DataFrame, use predict_df.")
+        frame = item if isinstance(item, pd.DataFrame) else pd.DataFrame([dict(item)])
+        return tuple(part[0] for part in self.encode(read_table(frame)))
+
+    def input_groups(self) -> dict[str, list[tuple[int, int]]]:
+        """For each column, the places that hold it: which input, and where in that."""
+        groups: dict[str, list[tuple[int, int]]] = {name: [] for name in self.columns}
+        for which, features in enumerate((self.of_numbers, self.of_codes)):
+            for at, feature in enumerate(features):
+                groups[feature.column].append((which, at))
+        return groups
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": "table", "features": list(map(asdict, self.features)), "y_names": self.y_names}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Encoding:
+        return cls([Feature(**feature) for feature in data["features"]], data["y_names"])
+
+    @cached_property
+    def checksum(self) -> int:
+        """Weights mean something only under the encoding that they were trained with."""
+        rounded = json.loads(json.dumps(self.to_json()["features"]), parse_float=lambda text: f"{float(text):.9g}")
+        return zlib.crc32(json.dumps(rounded).encode())
+
+    def new_dataset(self, items: Any, target: Target | None) -> Rows:
+        """For `test_dl`: a DataFrame, a CSV file or a list of rows. With a `target`, they have labels."""
+        items = pd.DataFrame([dict(row) for row in items]) if isinstance(items, (list, tuple)) else items
+        table = columns.with_decimal_mark(read_table(items, self.columns))
+        labels = [] if target is None else targets_in(table, self.y_names, target)[0]
+        return Rows(table, self, np.arange(len(table)), *self.encode(table), *labels)
+
+    def __repr__(self) -> str:
+        return f"Encoding({len(self.columns)} columns)"
+
+
+class Rows(TensorDataset):
+    """Encoded rows of a table. `rows` are their positions in it."""
+
+    def __init__(self, table: Table, encoding: Encoding, rows: Array, *tensors: Tensor) -> None:
+        super().__init__(*tensors)
+        self.table, self.encoding, self.rows = table, encoding, rows
+
+    def as_columns(self, indices: Sequence[int]) -> dict[str, list[str]]:
+        """The raw values."""
+        table, rows = self.table, self.rows[list(indices)]
+        shown = {name: columns.series(table, table.position(name)).iloc[rows] for name in self.encoding.columns}
+        return {name: [_as_text(value) for value in values] for name, values in shown.items()}
+
+
+def _as_text(value: Any) -> str:
+    if pd.isna(value):
+        return ""
+    return f"{value:.12g}" if isinstance(value, float) else str(value).removesuffix(" 00:00:00")

@@ -1,0 +1,127 @@
+"""Loaders over the rows of a table."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from learnkit._utils.notices import say
+from learnkit.data import DataLoaders, Loader
+from learnkit.data.heads import Kinds, as_target, kinds_in
+from learnkit.data.indexed import Indexed
+from learnkit.data.label_columns import targets_in
+from learnkit.data.sampling import Weights, as_classes, training_weights
+from learnkit.data.splits import split_rows
+from learnkit.data.table import LABEL_HEADINGS, Column, Table, listed, read_table
+from learnkit.tabular import columns
+from learnkit.tabular.columns import Kind
+from learnkit.tabular.encoding import Encoding, Rows, fitted
+
+Columns = Column | Sequence[Column] | None
+
+
+class TabularDataLoaders(DataLoaders):
+    """Numbers, categories, booleans, dates and missing values, each handled by its column's dtype.
+
+    dls = TabularDataLoaders.from_df(df, y_names="price")
+    """
+
+    @classmethod
+    def from_df(
+        cls, df: Any, y_names: Columns = None, *, decimal: str | None = None, **options: Any
+    ) -> TabularDataLoaders:
+        """Every column but the targets `y_names` is an input, unless it holds free text or unique ids.
+
+        cat_names, cont_names: columns to take as categories or as numbers, whatever they hold.
+        ignore: columns to leave out.
+        bs: by default from 16 to 256, so that an epoch has 32 steps or more.
+        The others are `valid`, `valid_col`, `valid_pct`, `seed`, `weights`, `target` and `vocab`.
+        """
+        return cls._from_table(read_table(df, decimal=decimal), y_names, **options)
+
+    @classmethod
+    def from_csv(
+        cls,
+        file: str | os.PathLike[str],
+        y_names: Columns = None,
+        *,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        encoding: str = "utf-8-sig",
+        **options: Any,
+    ) -> TabularDataLoaders:
+        """As `from_df`."""
+        named = (column for key in ("cat_names", "cont_names", "valid_col") for column in listed(options.get(key)))
+        table = read_table(file, (*listed(y_names), *named), delimiter=delimiter, decimal=decimal, encoding=encoding)
+        return cls._from_table(columns.with_decimal_mark(table), y_names, **options)
+
+    @classmethod
+    def _from_table(
+        cls,
+        table: Table,
+        y_names: Columns,
+        *,
+        cat_names: Columns = None,
+        cont_names: Columns = None,
+        ignore: Columns = None,
+        bs: int | None = None,
+        valid: Any = None,
+        valid_col: Column | None = None,
+        valid_pct: float = 0.2,
+        seed: int | None = 0,
+        weights: Weights = None,
+        target: Kinds | None = None,
+        vocab: Sequence[Any] | None = None,
+    ) -> TabularDataLoaders:
+        ys = [table.title(column) for column in listed(y_names) or [table.pick("y_names", LABEL_HEADINGS, ())]]
+        kinds = _input_kinds(table, [*ys, *listed(valid_col), *listed(ignore)], listed(cat_names), listed(cont_names))
+        labels, found = targets_in(table, ys, as_target(target), vocab)
+        splits = table.split(valid, valid_col) or split_rows(len(table), valid_pct, seed)
+        encoding = Encoding(fitted(table, kinds, splits[0].numpy()), ys)
+        drawn = training_weights(weights, splits[0], len(table), as_classes(labels[0], kinds_in(found)[0]))
+        tensors, size = (*encoding.encode(table), *labels), bs or min(max(len(splits[0]) // 32, 16), 256)
+
+        def loader(rows: Tensor, size: int, **options: Any) -> Loader:
+            data = Rows(table, encoding, rows.numpy(), *(part[rows] for part in tensors))
+            return Loader.from_dataset(data, size, labelled=True, **options)
+
+        held_out = loader(splits[1], bs or 1024) if len(splits[1]) else None
+        train = loader(splits[0], size, training=True, weights=drawn)
+        dls = cls(train, held_out, target=found, preprocess=encoding, n_inp=2)
+        dls.splits = splits
+        return dls
+
+
+def _input_kinds(table: Table, others: list[Column], cats: list[Column], conts: list[Column]) -> dict[int, Kind]:
+    taken = set(map(table.position, others))
+    given: dict[int, Kind] = {table.position(column): "category" for column in cats}
+    for at in map(table.position, conts):
+        given[at] = "date" if columns.series(table, at).dtype.kind == "M" else "number"
+    if len(given) < len(cats) + len(conts) or taken & given.keys():
+        raise ValueError("A column is named twice among y_names, cat_names, cont_names, ignore and valid_col.")
+    kinds, left_out = {}, []
+    for at in sorted(set(range(len(table.header))) - taken):
+        table.position(table.header[at])  # Refuses two columns of one name.
+        kind = given.get(at) or columns.kind_of(table, at)
+        if at not in given and (why := columns.why_useless(table, at, kind)):
+            left_out.append(f"{table.header[at]!r} ({why})")
+        else:
+            kinds[at] = kind
+    if left_out:
+        say(f"Left out {', '.join(left_out)}. To use such a column, name it in cat_names= or cont_names=.")
+    if not kinds:
+        raise ValueError(f"{table.source} has no column left to predict from.")
+    return kinds
+
+
+def encoded_anew(dl: Loader, encoding: Encoding) -> Loader:
+    """The same rows under the encoding that a model was trained with."""
+    source, old = dl.source, dl.dataset
+    if not (isinstance(source, Indexed) and isinstance(old, Rows)) or old.encoding is encoding:
+        return dl
+    inputs = (part[old.rows] for part in encoding.encode(old.table))
+    return dl.with_source(replace(source, data=Rows(old.table, encoding, old.rows, *inputs, *old.tensors[2:])))
