@@ -93,9 +93,7 @@ def growth(housing):
     small, large = housing, pd.concat([housing] * 10, ignore_index=True)
     learner(small).fit(1)
     times = [seconds(lambda df=df: learner(df).fit_one_cycle(2)) for df in (small, large)]
-    print(
-        f"Ten times the rows: time × {times[1] / times[0]:.1f}, memory × {peak(large) / peak(small):.1f}"
-    )
+    print(f"Ten times the rows: time × {times[1] / times[0]:.1f}, memory × {peak(large) / peak(small):.1f}")
 
 
 def main():

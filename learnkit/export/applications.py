@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from learnkit.state.rng import forked
 
 MODULES = dict.fromkeys(("classifier", "unet", "points", "image"), "learnkit.vision.application")
-MODULES |= dict.fromkeys(("text_classifier", "language_model", "text"), "learnkit.text.application")
+MODULES |= dict.fromkeys(("text_classifier", "mean_pooled", "language_model", "text"), "learnkit.text.application")
 MODULES |= dict.fromkeys(("tabular", "table"), "learnkit.tabular.application")
 """For each `kind` of model recipe or of preprocessing in a file, the module whose `APPLICATION` rebuilds it.
 

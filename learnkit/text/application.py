@@ -11,9 +11,10 @@ from torch import nn
 
 from learnkit.export.applications import Application
 from learnkit.learner import Learner
-from learnkit.text.backbone import AUTO_CLASSES, KIND, usual_rate
+from learnkit.text.backbone import AUTO_CLASSES, KIND, adapted, usual_rate
 from learnkit.text.classifier import TextClassifierLearner, body_and_head
 from learnkit.text.language_model import LanguageModelLearner
+from learnkit.text.mean_pooled import MeanPooled
 from learnkit.text.tokenize import Tokenize
 
 _OF_LORA = (
@@ -27,13 +28,13 @@ _LEFT_OUT = ("auto_map", "custom_pipelines", "quantization_config", "transformer
 def recipe_of(model: Any) -> dict[str, Any] | None:
     if (kind := vars(model).get(KIND)) is None:
         return None
-    if getattr(model, "is_quantized", False):
+    if any(getattr(part, "is_quantized", False) for part in (model, *model.children())):
         raise TypeError("An export cannot hold 4-bit weights. Write the adapters with learn.save_pretrained(folder).")
     recipe = {"kind": kind, "config": _inert(json.loads(model.config.to_json_string(use_diff=False)))}
     if kind == "language_model":
         recipe["generation"] = _inert(model.generation_config.to_diff_dict())
-    if isinstance(model, peft.PeftModel):
-        if type(config := model.active_peft_config) is not peft.LoraConfig:
+    if wrapped := adapted(model):
+        if type(config := wrapped.active_peft_config) is not peft.LoraConfig:
             return None
         recipe["lora"] = json.loads(json.dumps({key: getattr(config, key) for key in _OF_LORA}, default=sorted))
     return recipe
@@ -54,6 +55,8 @@ def build_model(recipe: Mapping[str, Any]) -> nn.Module:
         model.generation_config = transformers.GenerationConfig(**_inert(recipe["generation"]))  # type: ignore[no-untyped-call]
     if "lora" in recipe:
         model = peft.get_peft_model(model, peft.LoraConfig(**{key: recipe["lora"][key] for key in _OF_LORA}))
+    if recipe["kind"] == "mean_pooled":
+        model = MeanPooled(model, config.num_labels)
     setattr(model, KIND, recipe["kind"])
     return model  # type: ignore[no-any-return]
 

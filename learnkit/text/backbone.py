@@ -14,13 +14,19 @@ from torch import nn
 
 from learnkit._utils.extras import require
 from learnkit.checkpoint.frozen import mark_as_published
+from learnkit.text.mean_pooled import MeanPooled
 from learnkit.text.text_loaders import TextDataLoaders
 from learnkit.text.tokenize import Tokenize
 
 LONGEST, BLOCK = 512, 128
 KIND = "learnkit_kind"
 """The attribute by which a model is known to be one of these, and so to be rebuilt from an export."""
-AUTO_CLASSES = {"text_classifier": "AutoModelForSequenceClassification", "language_model": "AutoModelForCausalLM"}
+AUTO_CLASSES = {
+    "text_classifier": "AutoModelForSequenceClassification",
+    "mean_pooled": "AutoModel",
+    "language_model": "AutoModelForCausalLM",
+}
+_TASKS = {"text_classifier": "SEQ_CLS", "language_model": "CAUSAL_LM"}
 
 
 def load(kind: str, source: Any, lora: Any, load_in_4bit: bool, dtype: Any, **config: Any) -> tuple[Any, set[str]]:
@@ -43,13 +49,13 @@ def load(kind: str, source: Any, lora: Any, load_in_4bit: bool, dtype: Any, **co
             source, output_loading_info=True, ignore_mismatched_sizes=kind == "text_classifier", **config
         )
     new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    if lost := sorted(key for key in new if kind == "language_model" or _is_in_body(model, key)):
+    if lost := sorted(key for key in new if not _is_new_anyway(kind, model, key)):
         raise ValueError(f"{source} lacks weights that a {type(model).__name__} needs, such as {lost[0]}.")
     return model, new
 
 
-def _is_in_body(model: Any, key: str) -> bool:
-    return key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key
+def _is_new_anyway(kind: str, model: Any, key: str) -> bool:
+    return "pooler." in key or (kind == "text_classifier" and not key.startswith(f"{model.base_model_prefix}."))
 
 
 @contextmanager
@@ -75,8 +81,10 @@ def prepared(
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if lora:
         model = peft.get_peft_model(model, _lora_config(kind, model, lora, new_layers))
-        if published:
-            mark_as_published(model, [f".{name}." for name in new_layers])
+    if kind == "mean_pooled":
+        model = MeanPooled(model, model.config.num_labels)
+    if lora and published:
+        mark_as_published(model, ["pooler.", *(f".{name}." for name in new_layers)])
     setattr(model, KIND, kind)
     return model  # type: ignore[no-any-return]
 
@@ -87,7 +95,7 @@ def _lora_config(kind: str, model: nn.Module, lora: Any, new_layers: list[str]) 
     if type(lora) is not int or lora < 1:
         raise TypeError(f"lora is the adapters' rank, such as 8, or a peft.LoraConfig; got {lora!r}.")
     return peft.LoraConfig(
-        task_type="CAUSAL_LM" if kind == "language_model" else "SEQ_CLS",
+        task_type=_TASKS.get(kind),
         r=lora,
         lora_alpha=2 * lora,
         target_modules="all-linear",
@@ -113,9 +121,14 @@ def tokenize_for(dls: TextDataLoaders, model: Any, tokenizer: Any) -> Tokenize:
     return Tokenize(tokenizer, seq_len, dls.task, list(dls.columns))
 
 
+def adapted(model: nn.Module) -> Any:
+    """The part of the model that peft has wrapped, or None."""
+    return next((part for part in (model, *model.children()) if isinstance(part, peft.PeftModel)), None)
+
+
 def usual_rate(model: Any) -> float:
     """For Adam. 1e-4 for MiniLM, 3e-5 for BERT and 1e-5 for its large form, as is usual for them."""
-    if isinstance(model, peft.PeftModel):
+    if adapted(model):
         return 5e-4
     config = model.config.get_text_config()
     return float(f"{min(0.24 / (config.hidden_size * config.num_hidden_layers), 1e-3):.1g}")

@@ -12,6 +12,7 @@ from learnkit.learner import take_options
 from learnkit.metrics import accuracy, accuracy_multi, rmse
 from learnkit.pretrained import Unfrozen
 from learnkit.text import backbone
+from learnkit.text.mean_pooled import MeanPooled, embeds_by_mean
 from learnkit.text.text_learner import TextLearner, check_loaders
 from learnkit.text.text_loaders import TextDataLoaders
 
@@ -21,11 +22,12 @@ _PROBLEMS = {Category: "single_label_classification", MultiCategory: "multi_labe
 class TextClassifierLearner(TextLearner):
     def _head(self) -> nn.Module | None:
         """A decoder's head has no bias, and scores every token."""
-        last = [module for module in self.model.modules() if isinstance(module, nn.Linear)][-1]
+        last = _last_linear(self.model)
         return last if last.bias is not None else None
 
     def _unfrozen_defaults(self, head_is_solved: bool, base_lr: float | None) -> Unfrozen:
-        return Unfrozen(2 * backbone.usual_rate(self.model), 1)
+        # Embeddings that were trained for texts as a whole need little change.
+        return Unfrozen((1 if isinstance(self.model, MeanPooled) else 2) * backbone.usual_rate(self.model), 1)
 
 
 def text_classifier_learner(
@@ -33,18 +35,21 @@ def text_classifier_learner(
     model: Any = "sentence-transformers/all-MiniLM-L6-v2",
     *,
     tokenizer: Any = None,
+    mean_pooled: bool | None = None,
     lora: Any = None,
     checkpointing: bool = False,
     load_in_4bit: bool = False,
     dtype: torch.dtype | None = None,
     **options: Any,
 ) -> TextClassifierLearner:
-    """A Learner for a Hugging Face encoder, in its own class for sequence classification.
+    """A Learner for a Hugging Face encoder under a new head.
 
         learn = text_classifier_learner(dls, "distilbert/distilbert-base-uncased").to_fp16()
         learn.fine_tune(1)
 
     model: a name on the Hugging Face Hub, a folder, or a model for sequence classification.
+    mean_pooled: put the head on the mean over the tokens, rather than use the model's own class for sequence
+        classification. By default that is done for sentence-transformers' models that were trained so.
     lora: train adapters of this rank, or of this `peft.LoraConfig`, and the head.
     checkpointing: compute activations again in the backward pass, rather than keep them.
     Other arguments go to `Learner`, or else to `from_pretrained`.
@@ -55,16 +60,20 @@ def text_classifier_learner(
     names = [str(name) for name in target.vocab or range(y[0].numel())]
     config = {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
     config |= {"problem_type": _PROBLEMS[type(target)], **take_options(options)}
-    net, new = backbone.load("text_classifier", model, lora, load_in_4bit, dtype, **config)
+    kind = "mean_pooled" if (embeds_by_mean(model) if mean_pooled is None else mean_pooled) else "text_classifier"
+    net, new = backbone.load(kind, model, lora, load_in_4bit, dtype, **config)
     if net.config.num_labels != len(names):
         raise ValueError(f"The model has {net.config.num_labels} outputs, but the data needs {len(names)}.")
     tokenize = backbone.tokenize_for(dls, net, tokenizer)
     if getattr(net.config, "pad_token_id", None) is None:  # A decoder looks for the last token that is not padding.
         net.config.pad_token_id = tokenize.pad_id
-    top = _top_layers(net)
-    if new:
-        _initialize(top, new, y.reshape(len(y), -1) if isinstance(target, Number) else None)
-    net = backbone.prepared("text_classifier", net, lora, checkpointing, net is not model, list(top))
+    top = _top_layers(net) if kind == "text_classifier" else {}
+    has_new_head = not top or f"{list(top)[-1]}.weight" in new
+    for layer in list(top.values())[:-1] if has_new_head else ():
+        _pass_features_on(layer)
+    net = backbone.prepared(kind, net, lora, checkpointing, net is not model, list(top))
+    if has_new_head and isinstance(target, Number):
+        _start_from_the_mean(_last_linear(net), y.reshape(len(y), -1))
     metric = accuracy if isinstance(target, Category) else accuracy_multi if isinstance(target, MultiCategory) else rmse
     usual = {"loss_func": target.loss(), "lr": backbone.usual_rate(net), "splitter": body_and_head, "metrics": metric}
     return TextClassifierLearner(dls.tokenized(tokenize), net, **usual | options)
@@ -77,20 +86,24 @@ def _top_layers(model: Any) -> dict[str, nn.Linear]:
 
 
 @torch.no_grad()
-def _initialize(layers: dict[str, nn.Linear], new: set[str], amounts: torch.Tensor | None) -> None:
-    """Square layers before a new head pass the features on as they are. A regression starts from the targets' mean."""
-    *inner, (last, head) = layers.items()
-    for _, layer in inner if f"{last}.weight" in new else ():
-        if layer.in_features == layer.out_features:
-            nn.init.eye_(layer.weight)
-            if layer.bias is not None:
-                layer.bias.zero_()
-    if amounts is not None and head.bias is not None and f"{last}.weight" in new:
-        head.weight *= amounts.std(0, correction=0)[:, None].to(head.weight)
+def _pass_features_on(layer: nn.Linear) -> None:
+    if layer.in_features == layer.out_features:
+        nn.init.eye_(layer.weight)
+        if layer.bias is not None:
+            layer.bias.zero_()
+
+
+@torch.no_grad()
+def _start_from_the_mean(head: nn.Linear, amounts: torch.Tensor) -> None:
+    head.weight *= amounts.std(0, correction=0)[:, None].to(head.weight)
+    if head.bias is not None:
         head.bias.copy_(amounts.mean(0))
 
 
+def _last_linear(model: nn.Module) -> nn.Linear:
+    return [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+
+
 def body_and_head(model: nn.Module) -> list[list[nn.Parameter]]:
-    head = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
-    own = set(head.parameters())
-    return [[p for p in model.parameters() if p not in own], list(head.parameters())]
+    head = list(_last_linear(model).parameters())
+    return [[p for p in model.parameters() if not any(p is own for own in head)], head]

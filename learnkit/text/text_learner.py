@@ -7,10 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-import peft
-
 from learnkit.data import DataLoaders, Loader
 from learnkit.pretrained import PretrainedLearner
+from learnkit.text.backbone import adapted
 from learnkit.text.text_loaders import TextDataLoaders, tokenized_loader
 from learnkit.text.texts import Texts
 from learnkit.text.tokenize import Tokenize
@@ -23,7 +22,7 @@ class TextLearner(PretrainedLearner):
 
     def __init__(self, dls: DataLoaders, model: Any, *args: Any, **options: Any) -> None:
         # Whatever is unfrozen, a base under adapters stays as it is.
-        self._base = [p for p in model.parameters() if not p.requires_grad and isinstance(model, peft.PeftModel)]
+        self._base = [p for p in model.parameters() if not p.requires_grad and adapted(model)]
         super().__init__(dls, model, *args, **options)
 
     @property

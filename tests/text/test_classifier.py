@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from learnkit import ClassificationInterpretation, ExportError, load_learner
 from learnkit.export import container
@@ -88,6 +89,21 @@ def test_transformers_and_peft_load_what_save_pretrained_wrote_to_the_bit(lora):
     assert torch.equal(model.eval()(**inputs).logits, learn.to_fp32().model(**inputs).logits)
 
 
+@pytest.mark.parametrize("lora", [None, 4])
+def test_a_mean_pooled_model_is_saved_as_its_encoder_and_its_head(lora):
+    learn = learner(mean_pooled=True, lora=lora).to_fp16()
+    learn.fine_tune(1)
+    folder = learn.save_pretrained("tuned")
+    encoder = (peft.AutoPeftModel if lora else transformers.AutoModel).from_pretrained(folder).eval()
+    head = load_file(folder / "2_Dense/model.safetensors")
+    states = encoder(**learn.tokenizer("My card is lost", return_tensors="pt")).last_hidden_state
+    expected = (states.mean(1) @ head["linear.weight"].T + head["linear.bias"]).softmax(1)[0]
+    torch.testing.assert_close(
+        learn.to_fp32().get_preds(learn.dls.test_dl(["My card is lost", "a " * 9]))[0][0], expected
+    )
+    assert lora or isinstance(text_classifier_learner(TextDataLoaders.from_df(DF), folder).model, type(learn.model))
+
+
 def test_adapters_leave_the_base_alone_and_a_saved_file_loads_onto_it():
     learn = learner(lora=4).to_fp16()
     name = "base_model.model.bert.embeddings.LayerNorm.weight"
@@ -98,9 +114,9 @@ def test_adapters_leave_the_base_alone_and_a_saved_file_loads_onto_it():
     assert torch.equal(again.load(learn.save("adapters")).get_preds()[0], learn.get_preds()[0])
 
 
-@pytest.mark.parametrize("lora", [None, 4])
-def test_an_export_predicts_with_no_network_and_no_model_folder(lora, pytestconfig):
-    learn = learner(lora=lora).to_fp16()
+@pytest.mark.parametrize("options", [{}, {"lora": 4, "mean_pooled": True}])
+def test_an_export_predicts_with_no_network_and_no_model_folder(options, pytestconfig):
+    learn = learner(**options).to_fp16()
     learn.fine_tune(1)
     file = learn.export().absolute()
     os.rename("encoder", "gone")
