@@ -13,7 +13,7 @@ from torch import nn
 from learnkit._utils.cancel import CancelFitException
 from learnkit._utils.notices import say
 from learnkit._utils.tree import tensors
-from learnkit.checkpoint import stand_in
+from learnkit.checkpoint import sharded, stand_in
 from learnkit.checkpoint.atomic import check_writable
 from learnkit.checkpoint.differences import BEHAVIOUR, changed
 from learnkit.checkpoint.file_format import CheckpointError, State
@@ -177,8 +177,8 @@ def _skip(run: Run, history: History, signature: State, saved: State) -> None:
         else:
             holds = "the weights it had before"
             with suppress(CheckpointError), all_or_nothing(path, run.model, None, run.cbs):
-                apply_state(saved, run.model, None)
-                load_callback_states(saved["callbacks"], run.cbs)
+                apply_state(later := sharded.resolved(saved, run.model), run.model, None)
+                load_callback_states(later["callbacks"], run.cbs)
                 holds = "the weights of a later fit"
             load_callback_states(saved["fits"][index].get("outcome", {}), run.cbs)
             stand_in.mark(run.model)
@@ -261,7 +261,7 @@ class _Fit:
             del batches  # A notebook keeps the traceback, which would keep the workers.
 
     def save(self, epoch: int, start_of_epoch: State | None = None) -> None:
-        self.write(fit_state_of(self.run, epoch, start_of_epoch, self.with_frozen))
+        self.write(fit_state_of(self.run, epoch, start_of_epoch, self.with_frozen, self.history.path))
         self.stop_if_asked()
 
     def finish(self) -> None:
@@ -273,7 +273,9 @@ class _Fit:
         states = callback_states(self.run.cbs)  # Such as the recorder's, for when the fit's end is no longer kept.
         self.signature["outcome"] = {name: state for name, state in states.items() if state and not tensors(state)}
         self.write(
-            fit_state_of(self.run, self.run.epoch, None, self.with_frozen), finished=finished, aside=not finished
+            fit_state_of(self.run, self.run.epoch, None, self.with_frozen, self.history.path),
+            finished=finished,
+            aside=not finished,
         )
         self.history.pass_fit(self.signature, ends_last=finished)
         self.ended = True
@@ -287,6 +289,8 @@ class _Fit:
         self.note_changes({"loss_tensors": loss_tensors_of(self.run)}, ("loss_tensors",))
         with on_all_ranks(self.run.world):
             self.history.write(state, self.signature, self.keep, self.resume, **how)
+            if state is not None:
+                sharded.remove_unused(self.history.path)
         self.saved_at = self.run.step
 
     def stop_if_asked(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from learnkit._utils import shards
 from learnkit._utils.torch_private import all_modules, lerp_each, own_buffers
 from learnkit._utils.tree import HALVES
 from learnkit.engine.events import Callback, Run
@@ -104,8 +105,8 @@ class EMA(Callback):
             self._swapped = True
             for name, p in model.named_parameters():
                 if name in values:
-                    snapshot.add_parameter(p, values=False)
-                    masters.swap_in(p, values[name])
+                    snapshot.add_parameter(p, values=shards.is_shard(p))  # FSDP2 holds on to a shard's memory.
+                    (masters.assign if shards.is_shard(p) else masters.swap_in)(p, values[name])
             for name in buffers.keys() & values.keys():
                 table, key = buffers[name]
                 snapshot.add_object(table, values=False)
@@ -153,7 +154,9 @@ class EMA(Callback):
         now = self._params | {name: table[key] for name, (table, key) in self._buffers.items()}
         old = {name: value for name, value in self.average.items() if name in now and value.shape == now[name].shape}
         self.average = {
-            name: old[name].to(run.device) if name in old else value.detach().to(run.device, copy=True)
+            name: shards.like(old[name], value).to(run.device)
+            if name in old
+            else value.detach().to(run.device, copy=True)
             for name, value in now.items()
         }
         self._follows = self._checksums(run.model)
@@ -162,7 +165,11 @@ class EMA(Callback):
         """The average, and the state that goes with it."""
         statistics = {name: t for name, t in model.named_buffers() if name.rpartition(".")[2] in _STATISTICS}
         own: dict[str, Tensor] = dict(model.named_parameters()) | statistics
-        values = {name: value for name, value in self.average.items() if name in own and value.shape == own[name].shape}
+        values = {
+            name: shards.like(value, own[name])
+            for name, value in self.average.items()
+            if name in own and value.shape == own[name].shape
+        }
         values |= {name: values[name].to(t, copy=True) for name, t in statistics.items() if name in values}
         vectors = fitting_vectors(model, {own[name]: value for name, value in values.items()})
         return values | {name: vectors[t] for name, t in model.named_buffers() if t in vectors}

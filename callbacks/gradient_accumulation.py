@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from learnkit._utils.shards import local
 from learnkit._utils.torch_private import scale_each
 from learnkit._utils.tree import tensors
 from learnkit.data.batches import count_items
@@ -81,7 +82,7 @@ class GradientAccumulation(Callback):
         if run.world.size > 1:
             total = torch.tensor(sum(run.world.gather(float(total))) / run.world.size, device=run.device)
         total = total.where(total > 0, 1.0)
-        scale_each([p.grad for p in run.params if p.grad is not None], 1 / total)
+        scale_each([local(p.grad) for p in run.params if p.grad is not None], 1 / total)
         own.unit, own.total = own.unit * total, 1.0  # A callback may yet put the step off.
 
     def after_step(self, run: Run) -> None:

@@ -27,6 +27,8 @@ class SaveModelCallback(TrackerCallback):
     with_opt: save the optimizer's state too. See `TrackerCallback` for the other options.
     """
 
+    needs_whole_model = True
+
     def __init__(
         self,
         monitor: str = "valid_loss",

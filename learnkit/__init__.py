@@ -30,6 +30,7 @@ from learnkit.data import (
     Points,
     to_half,
 )
+from learnkit.distributed.launcher import notebook_launcher
 from learnkit.engine.events import Callback, Run
 from learnkit.export import ExportError
 from learnkit.learner import Learner, load_learner
@@ -103,6 +104,7 @@ __all__ = [
     "load_learner",
     "mae",
     "mse",
+    "notebook_launcher",
     "on_head",
     "rmse",
     "to_half",

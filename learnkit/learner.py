@@ -17,9 +17,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from learnkit._utils import shards
 from learnkit._utils.collectives import own_device
 from learnkit._utils.notices import say
-from learnkit._utils.torch_private import all_modules, uncompiled
+from learnkit._utils.shards import is_sharded, refuse_if_sharded
+from learnkit._utils.torch_private import all_modules, prepare_fsdp, uncompiled
 from learnkit.analysis.benchmark import Benchmark, benchmark
 from learnkit.analysis.overview import overview
 from learnkit.analysis.predictions import check_tabular, predictions_frame
@@ -31,6 +33,7 @@ from learnkit.callbacks.scores import Scores
 from learnkit.callbacks.torch_schedulers import KeepScheduledRates, Scheduler, SteppedSchedulers
 from learnkit.checkpoint import file_format, save_load, stand_in
 from learnkit.checkpoint.meaning import conflicts, meaning_of
+from learnkit.checkpoint.optimizer_state import load_optimizer_state, optimizer_state
 from learnkit.checkpoint.state_dicts import some
 from learnkit.data import DataLoaders, Loader, Normalize, Target
 from learnkit.data.heads import Kinds
@@ -38,8 +41,9 @@ from learnkit.data.normalize import same_statistics
 from learnkit.data.setting import Transform
 from learnkit.data.targets import other_numbers
 from learnkit.display.text import listing
+from learnkit.distributed import replicas, sharding
 from learnkit.distributed.batchnorm import synchronize
-from learnkit.distributed.data_parallel import strategy_for
+from learnkit.distributed.fully_sharded import strategy_for
 from learnkit.distributed.processes import current_world
 from learnkit.engine import inference, optim
 from learnkit.engine.compiling import compiled
@@ -120,7 +124,7 @@ class Learner:
         self._built_with: tuple[Any, Any] | None = None  # None for an optimizer that the user made.
         self._second_stage = False
         self._mentioned_loss: nn.Module | None = None
-        plain = uncompiled(model).to(device or _default_device(model, dls, self.world))
+        plain = _on_device(uncompiled(model), device or _default_device(model, dls, self.world))
         self._placement = _Placement(plain, loss_func)
         self._dls = dls.view(self._placement)
         self.model = model
@@ -142,7 +146,7 @@ class Learner:
     @model.setter
     def model(self, model: nn.Module) -> None:
         _check_types(self._dls, model)
-        plain = uncompiled(model).to(self.device)
+        plain = _on_device(uncompiled(model), self.device)
         sync(plain)
         self._placement.model = plain
         self._compiled: Callable[..., Any] | None = None if plain is model else model
@@ -270,7 +274,14 @@ class Learner:
         if half_settings(given):
             own = [cb for cb in own if cb.half_settings is None]
         guests = [cb for cb in given if not any(cb is other for other in own)]
-        run = Run(model, self._dls, own + guests, device, path=self.path, world=World() if single else self.world)
+        run = Run(
+            model,
+            self._dls,
+            own + guests,
+            device,
+            path=self.path,
+            world=World() if single and not is_sharded(model) else self.world,
+        )
         run.own_step = self.step if loss else None
         if run.own_step is not None and not objective.has_loss:
             objective = objective.for_predictions()
@@ -491,6 +502,7 @@ class Learner:
 
     def compile(self: Self, **options: Any) -> Self:
         """Run the model through `torch.compile(**options)`, but for single items. `learn.model` stays as it is."""
+        refuse_if_sharded(self.model, "compile", "Compile each block with block.compile() before learn.shard().")
         self._compiled = compiled(self.model, options)
         return self
 
@@ -498,10 +510,12 @@ class Learner:
 
     def summary(self) -> Summary:
         """Each layer's shape, parameters and dtypes on a training batch, and the memory beside fp32's."""
+        refuse_if_sharded(self.model, "summary")
         return summarize(self.new_loop(loss=False), self._objective.sample(sys.maxsize), self._opt)
 
     def benchmark(self, steps: int = 10, precisions: Iterable[Precision] = ("fp32", "fp16", "bf16")) -> Benchmark:
         """Print the time and the peak memory of a training step in each precision. The learner is left as it was."""
+        refuse_if_sharded(self.model, "benchmark")
         return benchmark(partial(self.new_loop, fitting=True), self.lr, self.wd, steps, precisions)
 
     @rng.sharing()
@@ -557,7 +571,11 @@ class Learner:
         """
         opt, cbs = self.opt if with_opt else None, self._saved_cbs(with_opt)
         save = partial(save_load.save_state, save_load.file_for(name, self.path), self.model, opt, cbs)
-        return self.world.once(f"save {name}", lambda: save(dls=self.dls, with_frozen=with_frozen))
+        state = None
+        if is_sharded(self.model):
+            self.world.gather(None, "save")
+            state = shards.whole(save_load.state_of(self.model, opt, cbs, with_frozen), keep=self.world.rank == 0)
+        return self.world.once(f"save {name}", lambda: save(dls=self.dls, with_frozen=with_frozen, state=state))
 
     def load(self: Self, name: save_load.Name, with_opt: bool = True, strict: bool = True) -> Self:
         """Load what `save`, `Checkpoint` or `export` wrote, with its normalization, or a plain `state_dict` file.
@@ -587,7 +605,7 @@ class Learner:
         file: None is `export.safetensors`, and keeps an earlier file of that name as `export.1.safetensors`.
         precision: None is the learner's. A half export is audited on the first batch of `dl` or the validation data.
         """
-        return export(self.new_loop(loss=False), file, precision, dl)
+        return self._on_whole_model("export", lambda loop: export(loop, file, precision, dl))
 
     def export_onnx(
         self,
@@ -603,13 +621,52 @@ class Learner:
         file: None is `export.onnx`. It, precision and dl are as for `export`.
         dynamic_axes: further axes of the inputs that may vary in length.
         """
-        return export_onnx(self.new_loop(loss=False), file, precision, dl, act, tuple(dynamic_axes))
+        return self._on_whole_model(
+            "export_onnx", lambda loop: export_onnx(loop, file, precision, dl, act, tuple(dynamic_axes))
+        )
+
+    def _on_whole_model(self, name: str, write: Callable[[Loop], Path]) -> Path:
+        """For a sharded model, the first process works on a whole copy in host memory."""
+        if not is_sharded(self.model):
+            return write(self.new_loop(loss=False))
+        self.world.gather(None, name)
+        with self.as_predicted():
+            model = sharding.whole_copy(self.model, keep=self.world.rank == 0)
+
+        def write_alone() -> Path:
+            assert model is not None
+            learn = Learner(self.dls, model, self._placement.loss_func, path=self.path, device="cpu")
+            with learn.alone():
+                return write(learn.new_loop([cb for cb in self.cbs if not hooks([cb], "around_inference")], loss=False))
+
+        return self.world.once(name, write_alone)
 
     # Several processes.
+
+    def shard(
+        self: Self, blocks: Selector | Iterable[Selector] | None = None, device: torch.device | str | None = None
+    ) -> Self:
+        """Share the masters, their gradients and the optimizer's state out among the processes, with FSDP2.
+
+        blocks: the modules to gather one at a time. By default the entries of the outermost lists of layers.
+        device: by default this process's GPU. So a model that is too large for one can start with `device="cpu"`.
+        """
+        if self.world.size == 1 or is_sharded(self.model):
+            return self
+        if self._compiled is not None or (self._opt is not None and self._built_with is None):
+            raise ValueError("Call learn.shard() before learn.compile(), and before you set learn.opt.")
+        state = self._opt and optimizer_state(self._opt, self.model)
+        replicas.start_alike(self.new_loop(loss=False).run)
+        sharding.shard(self.model, own_device() if device is None else torch.device(device), blocks)
+        self.model, self.opt = self.model, None
+        if state and state["state"]:
+            load_optimizer_state(self.opt, self.model, state, hypers=False)
+        return self
 
     @contextmanager
     def alone(self) -> Iterator[None]:
         """Under torchrun: in this block the learner works as if this were the only process, and waits for no other."""
+        refuse_if_sharded(self.model, "alone()", "Every process must take part in each pass.")
         world, self.world = self.world, World()
         try:
             yield
@@ -691,6 +748,16 @@ def _check_types(dls: Any, model: Any) -> None:
         raise TypeError(f"The data must be DataLoaders(train, valid), not a {type(dls).__name__}.")
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an instance of torch.nn.Module, not {model!r}.")
+
+
+def _on_device(model: nn.Module, device: torch.device | str) -> nn.Module:
+    """A model that the user has sharded stays where it is."""
+    if is_sharded(model):
+        prepare_fsdp(model)
+        return model
+    if any(map(shards.is_shard, model.parameters())):
+        raise ValueError("Only parts of this model are sharded. Call fully_shard on the whole model too.")
+    return model.to(device)
 
 
 def _default_device(model: nn.Module, dls: DataLoaders, world: World) -> torch.device:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from learnkit._utils import shards
 from learnkit._utils.cancel import CancelTrainException
 from learnkit._utils.tree import cast_floats
 from learnkit.data import Category, Loader, MultiCategory, Number
@@ -118,7 +119,7 @@ class PretrainedLearner(Learner):
         state = self.opt.state
         with torch.no_grad():
             for p, values in ((head.weight, weight), (head.bias, bias)):
-                masters.assign(p, values)
+                masters.assign(p, shards.like(values, p))
                 state.pop(p, None)
             return float(compute_loss(loss_func, (features @ weight.T + bias) * std + mean, (y,)))
 

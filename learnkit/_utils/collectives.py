@@ -73,9 +73,9 @@ class Group:
         finally:
             self.task = outer
 
-    def gather(self, value: T, topic: str = "") -> list[T]:
+    def gather(self, value: T, topic: str = "", timeout: timedelta | None = None) -> list[T]:
         """Every process's `value`, by rank, with its tensors on the CPU. Raises what another passes to `interrupt`."""
-        messages = self._exchange(Message(0, self.task, topic, map_tensors(Tensor.cpu, value)))
+        messages = self._exchange(Message(0, self.task, topic, map_tensors(Tensor.cpu, value)), timeout)
         _raise_most_urgent(messages)
         for rank, message in enumerate(messages):
             if (message.task, message.topic) != (messages[0].task, messages[0].topic):

@@ -349,3 +349,57 @@ def is_reentrant_checkpoint(node: Any) -> bool:
 def load_hooks(module_state: dict[str, Any]) -> dict[int, Any]:
     """In a module's `__dict__`, the table of `load_state_dict` pre-hooks. Each entry has the function as `.hook`."""
     return module_state["_load_state_dict_pre_hooks"]  # type: ignore[no-any-return]
+
+
+def local_shard(t: Any) -> torch.Tensor:
+    """Unlike `to_local()`, always the same tensor."""
+    return t._local_tensor  # type: ignore[no-any-return]
+
+
+def gathered_weights(module: Any) -> list[tuple[list[torch.nn.Module], int, int]]:
+    """In the order of a sharded module's all-gather: each weight's modules, its axes, and the length of its shard."""
+    group = module._get_fsdp_state()._fsdp_param_group
+    return [
+        (
+            [p._module_info.module, *p._module_info.shared_modules],
+            p.sharded_param.ndim,
+            p.padded_sharded_param_size.numel(),
+        )
+        for p in (group.fsdp_params if group else ())
+    ]
+
+
+def prepare_fsdp(root: Any) -> None:
+    """What FSDP2 otherwise does in the first pass, which may be one that is undone."""
+    root._get_fsdp_state()._lazy_init()
+
+
+def reset_fsdp(root: Any) -> None:
+    """Free the gathered weights, and forget a pass that raised or had no backward pass."""
+    if hasattr(root, "reset_iter_state"):
+        return root.reset_iter_state()  # type: ignore[no-any-return]
+    context = root._get_fsdp_state()._state_ctx
+    context.iter_forward_root, context.post_backward_final_callback_queued = None, False
+    root._get_fsdp_state()._comm_ctx.post_forward_order.clear()
+    for state in context.all_states:
+        state._training_state = type(state._training_state).IDLE
+        if group := state._fsdp_param_group:
+            group._training_state = state._training_state
+            group._post_forward_indices.clear()
+            group.reshard()
+
+
+def is_fsdp_hook(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed.fsdp")
+
+
+def without_fsdp(module: torch.nn.Module) -> tuple[type, dict[str, Any]]:
+    """The class and the attributes that the module would have if it had not been sharded."""
+    kind = type(module).__bases__[-1] if hasattr(module, "_get_fsdp_state") else type(module)
+    attributes = {
+        key: value for key, value in vars(module).items() if "composable_api" not in key and "fsdp" not in key
+    }
+    for key, table in attributes.items():
+        if key.endswith("_hooks"):
+            attributes[key] = type(table)((i, h) for i, h in table.items() if not is_fsdp_hook(getattr(h, "hook", h)))
+    return kind, attributes

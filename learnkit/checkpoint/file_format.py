@@ -21,7 +21,7 @@ MOST_EXPANSION, ALWAYS_ALLOWED = 20, 2**26
 State = dict[str, Any]
 
 _FIELDS: State = {"version": int, "model": dict, "pins": dict, "optimizer": (dict, type(None)), "callbacks": dict}
-_PEEKED = ("format", "token", "writer")
+_PEEKED = ("shards", "format", "token", "writer")
 _OTHERS_WEIGHTS = ("model", "state_dict", "model_state_dict")
 # What fastai keeps beside the weights. They are read as blanks.
 _PASSED_OVER = (
@@ -78,7 +78,7 @@ def read(path: Path) -> State:
             wrong.append("meaning")
         if wrong:
             raise CheckpointError(f"{path} is damaged: it has no valid {wrong[0]!r}. Load another copy.")
-        return migrated(decoded(content))
+        return migrated(decoded(content)) | ({"folder": str(path.parent)} if "shards" in content else {})
     nested = [content.get(key) for key in _OTHERS_WEIGHTS] if isinstance(content, dict) else []
     for weights in (*nested, content):
         if _are_weights(weights):

@@ -5,15 +5,18 @@ The keys are the file format's: "moment" is that state, "chance" an RNG state, a
 
 import copy
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from learnkit._utils.shards import is_shard, is_sharded
 from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import plain_name
 from learnkit._utils.tree import map_tensors, tensors
+from learnkit.checkpoint import sharded
 from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.meaning import meaning_of
 from learnkit.checkpoint.rng_state import rng_state_of, set_rng_state
@@ -36,7 +39,7 @@ def epoch_start(run: Run) -> State:
         with suppress(AttributeError):  # Its state is made in this first epoch.
             state = storable(cb.state_dict(), f"{name}.state_dict()")  # Of all, so that a mistake shows at once.
             states |= {name: state} if id(cb) in starting else {}
-    small = map_tensors(torch.clone, _small(states))
+    small = map_tensors(torch.clone, _small({k: v for k, v in states.items() if not any(map(is_shard, tensors(v)))}))
     return {"seen": run.seen, "step": run.step, "callbacks": _with_devices(small), "chance": rng_state_of(run)}
 
 
@@ -46,11 +49,16 @@ def load_epoch_start(run: Run, start: State, edits: dict[str, State]) -> None:
     set_rng_state(run, start["chance"])
 
 
-def fit_state_of(run: Run, epoch: int, start_of_epoch: State | None, with_frozen: bool | None) -> State | None:
+def fit_state_of(
+    run: Run, epoch: int, start_of_epoch: State | None, with_frozen: bool | None, path: Path
+) -> State | None:
     """Every rank calls this, and the first gets the state. `start_of_epoch` is given in the middle of one."""
     first = run.world.rank == 0
-    state = state_of(run.model, run.opt, (), with_frozen) if first else {"model": {}}
+    state = state_of(run.model, run.opt, (), with_frozen) if first or is_sharded(run.model) else {"model": {}}
     parts = callback_states(run.cbs) | _state_outside_state_dict(run, state["model"])
+    if is_sharded(run.model):
+        both, folder = sharded.written({"state": state, "parts": parts}, path, run.world)
+        state, parts = both["state"] | {"shards": folder}, both["parts"]
     loader = run.train_dl.source.resumable
     own = {
         "parts": _with_devices({} if first else _small(parts)),
@@ -79,6 +87,7 @@ def fit_state_of(run: Run, epoch: int, start_of_epoch: State | None, with_frozen
 
 def load_fit_state(run: Run, state: State, edits: dict[str, State]) -> None:
     """`edits` are settings of callbacks and modules that the user has changed, and which stay as they now are."""
+    state = sharded.resolved(state, run.model)
     fit, model = state["moment"], run.model
     own, frozen, evaluating = fit["processes"][run.world.rank], set(fit["frozen"]), set(fit["evaluating"])
     for name, p in model.named_parameters():
@@ -181,11 +190,11 @@ def _small(states: State) -> State:
 
 def _with_devices(state: State) -> State:
     """Files are read onto the CPU, so note which tensors were not there."""
-    return {"state": state, "on_device": [not t.is_cpu for t in tensors(state)]}
+    return {"state": state, "on_device": [not t.is_cpu for t in tensors(state) if not is_shard(t)]}
 
 
 def _on_devices(placed: State, run: Run) -> State:
     """A copy, since the state may be put back twice, and whoever takes it may edit it in place."""
     on_device = iter(placed["on_device"])
-    state = map_tensors(lambda t: t.to(run.device) if next(on_device) else t, placed["state"])
+    state = map_tensors(lambda t: t.to(run.device) if not is_shard(t) and next(on_device) else t, placed["state"])
     return copy.deepcopy(state)  # type: ignore[no-any-return]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from learnkit._utils.shards import whole
 from learnkit._utils.torch_private import plain_name
 from learnkit.checkpoint.file_format import CheckpointError
 from learnkit.checkpoint.state_dicts import some
@@ -53,14 +54,14 @@ def _frozen(model: nn.Module) -> list[str]:
 def _checksums(model: nn.Module, names: Iterable[str]) -> Checksums:
     params = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
     dense = {name: params[name] for name in names if name in params and params[name].layout == torch.strided}
-    of_each = {p: _checksum(p) for p in set(dense.values())}
+    of_each = {p: _checksum(p) for p in dict.fromkeys(dense.values())}
     return {name: of_each[p] for name, p in dense.items()}
 
 
 def _checksum(p: Tensor) -> int:
     """The same in any precision and on any device."""
     crc = zlib.crc32(str(tuple(p.shape)).encode())
-    for piece in torch.split(exact_values(p).reshape(-1), _PIECE):
+    for piece in torch.split(whole(exact_values(p)).reshape(-1), _PIECE):
         piece = piece.cpu()
         crc = zlib.crc32((piece.float() + 0.0 if piece.is_floating_point() else piece).numpy().tobytes(), crc)
     return crc

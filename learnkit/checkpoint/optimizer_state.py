@@ -1,14 +1,17 @@
 """An optimizer's state by parameter name, so that it loads whatever the grouping."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from learnkit._utils import shards
 from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import plain_name
+from learnkit._utils.tree import map_tensors
 from learnkit.checkpoint.file_format import CheckpointError, State
 from learnkit.engine.optim import align_state
 from learnkit.engine.optimizers import Optimizers
@@ -91,7 +94,11 @@ def load_optimizer_state(opt: Optimizer, model: nn.Module, saved: State | None, 
     if saved is not None:
         numbers = dict(zip(params_of(opt), (i for group in own["param_groups"] for i in group["params"]), strict=True))
         fitting = {p: name for p, name in names.items() if saved["shapes"].get(name) == tuple(p.shape)}
-        own["state"] = {numbers[p]: saved["state"][name] for p, name in fitting.items() if name in saved["state"]}
+        own["state"] = {
+            numbers[p]: map_tensors(partial(shards.like, own=p), saved["state"][name])
+            for p, name in fitting.items()
+            if name in saved["state"]
+        }
         own["state"] |= {key: saved["state"][key] for key in saved["shared"]}
         settings = (
             () if hypers else {*inspect.signature(type(opt)).parameters, "lr", "weight_decay", "own_weight_decay"}

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from learnkit._utils.notices import say
 from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import plain_name
-from learnkit.checkpoint import file_format, frozen, stand_in
+from learnkit.checkpoint import file_format, frozen, sharded, stand_in
 from learnkit.checkpoint.file_format import CheckpointError, State
 from learnkit.checkpoint.meaning import conflicts, meaning_of, normalization_for
 from learnkit.checkpoint.optimizer_state import kind_of, load_optimizer_state, optimizer_state
@@ -41,10 +41,12 @@ def save_state(
     dls: DataLoaders | None = None,
     writer: str | None = None,
     with_frozen: bool | None = None,
+    state: State | None = None,
 ) -> Path:
     """Write the exact weights and the rest to `path`, atomically. A file of another kind there is kept aside.
 
     writer: the id of a fit, which replaces only the files that have its id.
+    state: what `state_of` gave, for a sharded model, whose state all processes must gather together.
     """
     path = Path(path)
     if path.suffix == ".safetensors":
@@ -56,7 +58,7 @@ def save_state(
     if stand_in.may_write(model, path):
         with lock_of(model).reading():
             about = {"meaning": {} if dls is None else meaning_of(dls), "writer": writer}
-            file_format.write(path, state_of(model, opt, cbs, with_frozen) | about, replaces)
+            file_format.write(path, (state or state_of(model, opt, cbs, with_frozen)) | about, replaces)
     return path
 
 
@@ -74,6 +76,7 @@ def load_state(
     state, cbs = read(Path(path)), list(cbs)
     notes = []
     with all_or_nothing(path, model, opt, cbs):
+        state = sharded.resolved(state, model)
         saved, meaning = state.get("optimizer"), state.get("meaning", {})
         if opt is not None and saved is not None and saved.get("kind") != kind_of(opt):
             notes.append(f"its optimizer is {saved.get('kind')}, so this {type(opt).__name__} starts afresh")

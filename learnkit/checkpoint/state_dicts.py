@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from learnkit._utils import shards
 from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import module_versions, own_buffers, plain_name, set_module_versions
 from learnkit.precision.autocast import widen
@@ -49,6 +50,7 @@ def load_weights(
     for key in misfits:
         del weights[key]
     _tie(own, weights)
+    weights.update({key: shards.like(value, own.get(key)) for key, value in weights.items()})
     found = model.load_state_dict(weights, strict=False)
     differences = [some(list(misfits.values()), "; ")] if misfits else []
     if missing := [

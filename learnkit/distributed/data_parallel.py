@@ -12,16 +12,11 @@ from learnkit.distributed import replicas
 from learnkit.distributed.averaging import Averager, leaves_of
 from learnkit.distributed.lockstep import LockstepEvents
 from learnkit.distributed.loss_shares import Shares
-from learnkit.distributed.processes import Processes
 from learnkit.engine.events import Run
 from learnkit.engine.strategy import Strategy
 from learnkit.precision.by_hand import params_of
 
 _running: list[nn.Module] = []  # A callback may call a learner in mid-fit.
-
-
-def strategy_for(run: Run) -> Strategy:
-    return DataParallel(run, run.world.group) if isinstance(run.world, Processes) else Strategy(run)
 
 
 class DataParallel(Strategy):
@@ -40,7 +35,7 @@ class DataParallel(Strategy):
             with group.busy_with("a fit" if run.fitting else "a pass without training"):
                 replicas.check_alike(run, group)
                 if run.model not in _running[:-1]:  # In mid-fit they are alike, and may be a swapped-in average.
-                    replicas.share_weights(run)
+                    self._share_weights()
                 replicas.share_buffers(replicas.buffers_of(run.model), run.device, group)
                 with self._fitting() if run.fitting else super().running():
                     yield
@@ -56,7 +51,7 @@ class DataParallel(Strategy):
     @contextmanager
     def _fitting(self) -> Iterator[None]:
         run, group = self.run, self.group
-        replicas.share_optimizer(run, group)
+        self._share_optimizer()
         self.events.add_batch_barriers()
         self.averager, self.shares = Averager(run, group), Shares(run, on_host=run.device.type == "cpu")
         self.buffers = replicas.buffers_of(run.model, statistics=False)
@@ -66,6 +61,12 @@ class DataParallel(Strategy):
                 yield
         finally:
             del self.averager
+
+    def _share_weights(self) -> None:
+        replicas.share_weights(self.run)
+
+    def _share_optimizer(self) -> None:
+        replicas.share_optimizer(self.run, self.group)
 
     def batches(self) -> Iterator[Any]:
         run = self.run

@@ -34,6 +34,8 @@ class LockstepEvents:
         self.run, self.group, self.dispatcher = run, group, Dispatcher(run)
         self.barriers = set(EVENTS) - IN_A_BATCH
         self.gradients_edited = False  # On some rank, by a callback's own backward pass.
+        self.replicated = True  # Every rank holds all of the weights.
+        self.muted = False  # This batch is only there to keep the other ranks company, so no callback is to count it.
 
     def add_batch_barriers(self) -> None:
         """For the events of a training batch at which any rank has a callback that is not `predictable`."""
@@ -44,10 +46,11 @@ class LockstepEvents:
     def fire(self, event: str) -> None:
         run = self.run
         if event in IN_A_BATCH and not run.training:
-            return self.dispatcher.fire(event)
+            return None if self.muted and event in ("after_batch", "batch_done") else self.dispatcher.fire(event)
         if event in ("after_train", "after_fit"):
             replicas.share_buffers(replicas.buffers_of(run.model), run.device, self.group)
-            replicas.mend_drift(run, self.group)
+            if self.replicated:
+                replicas.mend_drift(run, self.group)
         watched = params_of(run.opt) if event == "after_backward" and event in self.barriers else []
         marks = gradient_marks(watched)
         with self._passing_on():

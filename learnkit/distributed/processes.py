@@ -25,8 +25,8 @@ class Processes(World):
     def __reduce__(self) -> tuple[Any, ...]:
         return current_world, ()
 
-    def gather(self, value: T) -> list[T]:
-        return self.group.gather(value)
+    def gather(self, value: T, topic: str = "") -> list[T]:
+        return self.group.gather(value, topic)
 
     def largest(self, values: Tensor) -> Tensor:
         return torch.tensor(self.gather(values.tolist()), dtype=values.dtype, device="cpu").amax(0)

@@ -13,6 +13,7 @@ from learnkit._utils.collectives import Group
 from learnkit._utils.torch_private import own_buffers, plain_name, unsaved_buffers
 from learnkit._utils.tree import HALVES, tensors
 from learnkit.distributed.averaging import BUCKET, flattened
+from learnkit.distributed.processes import Processes
 from learnkit.engine.events import Run
 from learnkit.engine.optim import align_state
 from learnkit.precision import masters, precision_of
@@ -53,6 +54,12 @@ def share_weights(run: Run) -> None:
         for p, values in bucket.items():
             if p.dtype in HALVES and run.world.rank:
                 masters.assign(p, values)
+
+
+def start_alike(run: Run) -> None:
+    assert isinstance(run.world, Processes)
+    check_alike(run, run.world.group)
+    share_weights(run)
 
 
 def share_optimizer(run: Run, group: Group) -> None:

@@ -15,8 +15,8 @@ class World:
 
     rank, size = 0, 1
 
-    def gather(self, value: T) -> list[T]:
-        """Every process's `value`, by rank."""
+    def gather(self, value: T, topic: str = "") -> list[T]:
+        """Every process's `value`, by rank. It is an error if their `topic`s differ."""
         return [value]
 
     def largest(self, values: Tensor) -> Tensor:

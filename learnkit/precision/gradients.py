@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
+from learnkit._utils.shards import locals_of
 from learnkit._utils.torch_private import (
     HookTable,
     add_each,
@@ -55,6 +56,7 @@ def changed_gradients(params: Iterable[Tensor], marks: Marks) -> list[Tensor]:
 
 def unscale(grads: list[Tensor], inverse_scale: Tensor, found_inf: Tensor) -> Tensor:
     """Multiply the gradients by `inverse_scale`. Sets `found_inf` to 1 if any is not finite, and returns it."""
+    grads = locals_of(grads)
     if set(map(_kind, grads)) == {(torch.strided, torch.float32, found_inf.device)}:
         scale_and_check(grads, inverse_scale, found_inf)
         return found_inf
@@ -182,7 +184,7 @@ class ScaledBackward:
 
     def peak(self) -> float:
         """The largest of the new gradients, after `found_inf`."""
-        grads = [grad.values() if grad.is_sparse else grad for grad in self._aside.new()]
+        grads = [grad.values() if grad.is_sparse else grad for grad in locals_of(self._aside.new())]
         return float(get_total_norm([grad for grad in grads if grad.numel()], math.inf))
 
     def keep(self) -> None:
@@ -190,7 +192,7 @@ class ScaledBackward:
 
     def keep_finite(self) -> None:
         """For code that goes on to use gradients which will be thrown away. It may divide by their norm."""
-        for grad in self._aside.new():
+        for grad in locals_of(self._aside.new()):
             values = grad.values() if grad.is_sparse else grad
             (torch.view_as_real(values) if values.is_complex() else values).nan_to_num_(TINY, TINY, -TINY)
         self.keep()

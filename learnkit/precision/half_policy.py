@@ -16,6 +16,7 @@ from learnkit._utils.tree import HALVES
 from learnkit.precision.audit import inference, input_range
 from learnkit.precision.audit.auditor import Auditor, Gather, can_be_rescued, input_limits, is_due
 from learnkit.precision.audit.search import Depth, Findings, announce, audit, merged
+from learnkit.precision.audit.together import all_ranks_failed
 from learnkit.precision.audit.trace import Batch, Job
 from learnkit.precision.autocast import half_forward, half_scope
 from learnkit.precision.by_hand import params_of
@@ -243,7 +244,7 @@ class HalfPolicy(Policy):
         try:
             passes()
         except Exception as error:
-            if self.settings.audit and can_be_rescued(error) and not attempt.committed:
+            if self.settings.audit and can_be_rescued(error) and not attempt.committed and all_ranks_failed(self.model):
                 self._roll_back(attempt)
                 if _audit_each(attempt.jobs(routine=False), attempt.batch, "whole").pinned:
                     raise RetryBatchException from None

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from itertools import filterfalse
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from learnkit._utils.notices import say
+from learnkit._utils.shards import is_shard
 from learnkit._utils.signals import at_safe_points
 from learnkit._utils.torch_private import (
     add_state_dict_hooks,
@@ -156,7 +158,7 @@ def half_weights(model: nn.Module) -> set[Tensor]:
         return set()
     modules = all_modules(model)
     exact = {p for module in modules if stays_fp32(module) for p in weights_of(module)}
-    return {p for module in modules for p in weights_of(module) if masters.can_be_half(p)} - exact
+    return {p for module in modules for p in weights_of(module) if masters.can_be_half(p) or is_shard(p)} - exact
 
 
 @torch.inference_mode(False)
@@ -173,7 +175,7 @@ def install(model: nn.Module, widen_pinned: bool = True) -> None:
         if device_type != "meta":  # A copy on "meta" is called with other weights, through `functional_call`.
             own.device_type = device_type
         forward = vars(module).get(_FORWARD) or _adopt(module)
-        for p in weights_of(module):
+        for p in filterfalse(is_shard, weights_of(module)):  # A shard is its master, and is gathered in half.
             if p in half and not _holds_master(p, root.form):
                 masters.narrow(p, root.dtype)
             elif p in half or widen_pinned or isinstance(module, NORMS) or _holds_master(p, Form.REFERENCE):

@@ -9,16 +9,18 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from learnkit._utils.shards import is_shard, local
 from learnkit._utils.torch_private import (
     all_modules,
     copy_each,
     has_compiled_part,
+    is_fsdp_hook,
     module_hooks,
     own_buffers,
     own_parameters,
@@ -110,7 +112,9 @@ class Snapshot:
             return self if nn.parameter.is_lazy(value) else self.add_parameter(value)
         if value is None or isinstance(value, (int, float, str, type)) or not self._is_new(value):
             return self
-        if hasattr(type(value), "__tensor_flatten__"):  # A tensor that wraps others, as quantized optimizer state does.
+        if hasattr(type(value), "__tensor_flatten__") and not is_shard(
+            value
+        ):  # A tensor that wraps others, as quantized optimizer state does.
             self.add_object([getattr(value, name) for name in value.__tensor_flatten__()[0]], values)
         elif isinstance(value, Tensor):
             self.add_tensors([value], values)
@@ -128,7 +132,7 @@ class Snapshot:
     def add_tensors(self, tensors: Iterable[Tensor], values: bool = True) -> "Snapshot":
         """Without `values`, only an assignment to `.data` is undone."""
         groups: dict[torch.dtype, list[Tensor]] = defaultdict(list)
-        for t in tensors:
+        for t in map(local, tensors):
             if nn.parameter.is_lazy(t) or t.is_inference() or t.is_nested:
                 continue
             data = self._storages.setdefault(t, t.data)
@@ -225,7 +229,9 @@ def dry_run(
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if not rng.is_shared():
             stack.enter_context(rng.forked(device_of(model)))
-        stack.enter_context(notes_undone([*module_hooks(modules), *code], _own_contents, unless=threads))
+        stack.enter_context(
+            notes_undone([*filterfalse(is_fsdp_hook, module_hooks(modules)), *code], _own_contents, unless=threads)
+        )
         yield stack.enter_context(snapshot)
 
 

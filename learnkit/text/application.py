@@ -56,7 +56,7 @@ def build_model(recipe: Mapping[str, Any]) -> nn.Module:
     if "lora" in recipe:
         model = peft.get_peft_model(model, peft.LoraConfig(**{key: recipe["lora"][key] for key in _OF_LORA}))
     if recipe["kind"] == "mean_pooled":
-        model = MeanPooled(model, config.num_labels)
+        model = MeanPooled(model, model.config.num_labels)
     setattr(model, KIND, recipe["kind"])
     return model  # type: ignore[no-any-return]
 

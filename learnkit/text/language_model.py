@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from learnkit._utils.shards import refuse_if_sharded
 from learnkit.data import DataLoaders, Loader
 from learnkit.display.results import check_count
 from learnkit.display.text_table import TextTable
@@ -71,6 +72,7 @@ class LanguageModelLearner(TextLearner):
         return texts[0] if isinstance(prompt, str) and len(texts) == 1 else texts
 
     def _continued(self, prompts: list[Tensor], **options: Any) -> list[str]:
+        refuse_if_sharded(self.model, "Generating", "Write the model with save_pretrained, and load it in one process.")
         fills = ((prompts, self.tokenize.pad_id), (list(map(torch.ones_like, prompts)), 0))
         ids, mask = (pad_sequence(rows, True, fill, "left").to(self.device) for rows, fill in fills)
         options = {"pad_token_id": self.tokenize.pad_id, "use_cache": True, **options}

@@ -9,7 +9,7 @@ from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 
 def embeds_by_mean(source: Any) -> bool:

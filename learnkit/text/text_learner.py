@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from learnkit.data import DataLoaders, Loader
+from learnkit.engine.dispatch import as_predicted
+from learnkit.engine.loop import Loop
 from learnkit.pretrained import PretrainedLearner
 from learnkit.text.backbone import adapted
 from learnkit.text.text_loaders import TextDataLoaders, tokenized_loader
@@ -22,7 +24,7 @@ class TextLearner(PretrainedLearner):
 
     def __init__(self, dls: DataLoaders, model: Any, *args: Any, **options: Any) -> None:
         # Whatever is unfrozen, a base under adapters stays as it is.
-        self._base = [p for p in model.parameters() if not p.requires_grad and adapted(model)]
+        self._base = {name for name, p in model.named_parameters() if not p.requires_grad and adapted(model)}
         super().__init__(dls, model, *args, **options)
 
     @property
@@ -50,23 +52,28 @@ class TextLearner(PretrainedLearner):
 
     def freeze_to(self: Self, n: int) -> Self:
         super().freeze_to(n)
-        for p in self._base:
-            p.requires_grad_(False)
+        for name, p in self.model.named_parameters():
+            p.requires_grad_(p.requires_grad and name not in self._base)
         return self
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
         """Write the exact weights, or the adapters, and the tokenizer to `path / folder`, for `from_pretrained`."""
-        path, model = self.path / folder, self.model
+        path = self.path / folder
         if path.is_file():
             raise FileExistsError(f"{path} is a file. save_pretrained takes a folder.")
 
-        def write() -> None:
-            with self.as_predicted():
-                model.save_pretrained(path)  # type: ignore[operator]
-            self.tokenizer.save_pretrained(path)
+        def write(loop: Loop) -> Path:
+            model: Any = loop.run.model
 
-        self.world.once(f"save_pretrained {folder}", write)
-        return path
+            def write_files() -> Path:
+                with as_predicted(loop.run):
+                    model.save_pretrained(path)
+                self.tokenizer.save_pretrained(path)
+                return path
+
+            return loop.run.world.once(f"save_pretrained {folder}", write_files)
+
+        return self._on_whole_model("save_pretrained", write)
 
 
 def check_loaders(dls: Any, for_language_model: bool) -> None:

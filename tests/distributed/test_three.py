@@ -6,6 +6,7 @@ from torch import nn
 
 from learnkit import Learner, ProcessError
 from learnkit.callbacks import Checkpoint
+from tests.distributed import sharded
 from tests.distributed.shared import SGD, assert_in_step, in_order, plain_torch
 from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, throw
 
@@ -30,3 +31,7 @@ def test_three_processes_match_one_and_resume_exactly(rank):
     resumed = new_learner()
     resumed.fit(1, cbs=Checkpoint("run.pth", every=1))
     assert_same_bits(exact_state(resumed), exact_state(learn))
+
+
+def test_a_sharded_fp16_fit_that_needs_a_pin_matches_one_process(rank):
+    sharded.assert_matches_one_process(lambda: sharded.learner().shard())

@@ -25,7 +25,7 @@ def learner(family="bert", data=None, **options):
 @pytest.mark.parametrize("family", ["bert", "distilbert", "roberta"])
 def test_an_encoder_learns_in_fp16_and_predicts_from_text(family, device):
     learn = learner(family, device=device).to_fp16()
-    learn.fine_tune(4, 6e-3)
+    learn.fine_tune(8, 3e-3)
     assert learn.recorder.history[-1]["accuracy"] > 0.95
     label, _, probs = learn.predict("Please help with my hotel visa")
     assert label == "travel"

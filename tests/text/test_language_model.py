@@ -43,7 +43,7 @@ def test_perplexity_is_over_all_tokens_whatever_the_batches(make):
 @pytest.mark.parametrize(("family", "options"), [("llama", {}), ("gpt2", {}), ("llama", {"lora": 8})])
 def test_a_model_learns_to_answer_in_fp16_and_shows_it(family, options, device):
     learn = answering(tiny.decoder(family=family, chat=True), device=device, **options).to_fp16()
-    learn.fine_tune(12, 1e-2)
+    learn.fine_tune(20, 5e-3)
     assert learn.generate(PROMPTS, max_new_tokens=1) == ["cards", "travel"] == [learn.predict(p)[0] for p in PROMPTS]
     table = learn.show_results(3).columns
     assert table["generated"] == table["target"] and set(table["prompt"]) <= set(DF.text)

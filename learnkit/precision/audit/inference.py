@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from learnkit._utils.cancel import RetryBatchException
+from learnkit._utils.shards import is_sharded
 from learnkit._utils.torch_private import all_modules, is_eager
 from learnkit._utils.tree import tensors
 from learnkit.precision.audit import input_range
 from learnkit.precision.audit.auditor import can_be_rescued, is_due, needs_audit
 from learnkit.precision.audit.search import audit
+from learnkit.precision.audit.together import all_ranks_failed, on_any_rank
 from learnkit.precision.audit.trace import Batch, Job
 from learnkit.precision.record import Form, record
 from learnkit.state import rng
@@ -42,14 +44,15 @@ def watched(job: Job, batch: Batch, stateful: list[nn.Module]) -> Iterator[Calla
 
     def check(pred: Any) -> None:
         ends = [end for t in input_range.dense_floats(pred) if t.numel() for end in t.detach().aminmax()]
-        if odd := [v for v in _read(ends) if not math.isfinite(v) and not (v < 0 and root.masks)]:
+        odd = [v for v in _read(ends) if not math.isfinite(v) and not (v < 0 and root.masks)]
+        if on_any_rank(job.model, bool(odd)):
             retry_if_mended()
-            root.masks |= all(v < 0 for v in odd)
+            root.masks |= bool(odd) and all(v < 0 for v in odd)
 
     try:
         yield check
     except Exception as error:
-        if can_be_rescued(error):
+        if can_be_rescued(error) and all_ranks_failed(job.model):
             retry_if_mended()
             root.inferred = 0  # The audit of a batch that raises in fp32 too has shown nothing.
         raise
@@ -67,7 +70,7 @@ def _audit_if_due(job: Job, batch: Batch, ranges: input_range.Ranges) -> None:
     root = record(job.model)
 
     def is_new() -> bool:
-        return not root.inferred or needs_audit(job, ranges, root.covered)
+        return on_any_rank(job.model, not root.inferred or needs_audit(job, ranges, root.covered))
 
     if is_new() or is_due(root.inferred):
         # A routine audit holds no thread up. It stays due until the model is free.
@@ -89,7 +92,7 @@ def call_by_hand(model: nn.Module, args: Any, kwargs: Any) -> Any:
     root, batch = record(model), ((args, kwargs), ())
     job = Job(model, lambda xb, yb: model.forward(*xb[0], **xb[1]), by_hand=True)
     with root.lock.reading(), rng.sharing():
-        if not root.audited or not is_eager(tensors(batch), root.device_type):
+        if not root.audited or is_sharded(model) or not is_eager(tensors(batch), root.device_type):
             return job.forward(*batch)
         if root.form is Form.TRAINING and torch.is_grad_enabled():  # A training loop must not wait for the device.
             _audit_if_due(job, batch, [])

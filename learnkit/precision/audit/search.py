@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from learnkit._utils.notices import say
+from learnkit._utils.shards import is_shard, whole
 from learnkit._utils.tree import count_rows, take_rows, tensors
-from learnkit.precision.audit import thresholds
+from learnkit.precision.audit import thresholds, together
 from learnkit.precision.audit.faults import Fault, first_fault, noise_fault, peak_of
 from learnkit.precision.audit.input_range import extreme_rows
 from learnkit.precision.audit.regression import Amounts, coarse_amounts
@@ -54,7 +55,7 @@ def audit(job: Job, batch: Batch, depth: Depth = "glance") -> Findings:
             return Findings(broken="model")
         pins = before = pins_of(model)
         try:
-            findings = _Audit(job, batch).run(depth)
+            findings = merged(list(_each_ranks(job, batch, depth)))
             pins = pins_of(model)
         finally:
             set_pins(model, pins)
@@ -63,10 +64,19 @@ def audit(job: Job, batch: Batch, depth: Depth = "glance") -> Findings:
     return findings
 
 
+def _each_ranks(job: Job, batch: Batch, depth: Depth) -> Iterator[Findings]:
+    """Just this batch's, unless the model is sharded."""
+    before = pins_of(job.model)
+    for rank in together.ranks_to_audit(job.model, batch, routine=depth == "glance"):
+        yield (found := _Audit(job, together.batch_of(rank, job.model, batch)).run(depth))
+        if depth != "glance" and (found.broken or pins_of(job.model) != before):
+            return
+
+
 def _holds_its_own_weights(model: nn.Module) -> bool:
     """Under `functional_call` it holds others, which the audit must not convert."""
     owner, plain = record(model).owner, any(type(p) is Tensor for p in model.parameters())
-    return not plain and all(vars(p).get(OWNER) == owner for p in half_weights(model))
+    return not plain and all(is_shard(p) or vars(p).get(OWNER) == owner for p in half_weights(model))
 
 
 def announce(model: nn.Module, pinned: dict[str, str]) -> None:
@@ -95,13 +105,17 @@ def weight_pins(model: nn.Module) -> dict[str, str]:
     """Pins for weights outside half's range. A batch may not reach them, as with a rare row of an embedding."""
     half, info, peaks = half_weights(model), torch.finfo(record(model).dtype), {}
     for name, module in model.named_modules():
-        if ends := [end for p in weights_of(module) if p in half and p.numel() for end in exact_values(p).aminmax()]:
+        if ends := [end for p in weights_of(module) if p in half and p.numel() for end in _ends(p)]:
             peaks[name] = max(abs(float(end)) for end in ends)
     return {
         name: f"its weights are outside the range of {precision_of(model)}"
         for name, peak in peaks.items()
         if info.max < peak < math.inf or 0 < peak < thresholds.SMALLEST_WEIGHT * info.smallest_normal
     }
+
+
+def _ends(p: Tensor) -> Sequence[Tensor]:
+    return whole([torch.linalg.vector_norm(p.detach(), math.inf)]) if is_shard(p) else exact_values(p).aminmax()
 
 
 class _Audit:
@@ -150,7 +164,7 @@ class _Audit:
 
         def fault_now(strict_at: int = -1) -> Fault | None:
             scale = scale_for(_peak_gradient(exact, pins_of(self.model))) if self.dtype == torch.float16 else 1.0
-            half = trace(self.job, batch, scale, exact.choices)
+            half = together.agreed(trace(self.job, batch, scale, exact.choices), self.model)
             self.findings.near_overflow = half.largest_result * thresholds.RANGE_HEADROOM > torch.finfo(self.dtype).max
             return first_fault(exact, half, self.dtype, strict_at, headroom) or noise_fault(exact, half, amounts)
 
@@ -167,7 +181,7 @@ class _Audit:
 
     def _exact(self, batch: Batch) -> Trace:
         with in_form(self.model, Form.REFERENCE):
-            return trace(self.job, batch)
+            return together.agreed(trace(self.job, batch), self.model)
 
     def _pin(self, pins: dict[str, str]) -> None:
         if pins:

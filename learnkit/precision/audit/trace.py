@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from learnkit._utils.shards import local
 from learnkit._utils.torch_private import in_func_transform, unwatched, version
 from learnkit._utils.tree import HALVES, map_tensors, tensors
 from learnkit.precision.audit.input_range import dense_floats
@@ -140,6 +141,7 @@ def _trace(job: Job, batch: Batch, scale: float, choices: Choices | None) -> Tra
 def sample(t: Tensor) -> Tensor:
     """Evenly spread values as fp32, and the two extremes, which show any NaN or infinity in the whole."""
     with unwatched():
+        t = local(t)
         flat = (t.detach().coalesce().values() if t.is_sparse else t.detach()).reshape(-1)
         flat = torch.view_as_real(flat.resolve_conj()).reshape(-1) if flat.is_complex() else flat
         if len(flat) <= SAMPLE_SIZE:

@@ -1,0 +1,64 @@
+"""Tensors and models that FSDP2 has sharded. Nothing here imports torch's distributed packages, which is slow."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from learnkit._utils.torch_private import local_shard
+from learnkit._utils.tree import map_tensors
+
+
+def is_shard(t: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return isinstance(t, getattr(module, "DTensor", ()))
+
+
+def is_sharded(model: nn.Module) -> bool:
+    module = sys.modules.get("torch.distributed.fsdp")
+    return isinstance(model, getattr(module, "FSDPModule", ()))
+
+
+def local(t: Tensor) -> Tensor:
+    """This process's part of `t`, on the same memory."""
+    return local_shard(t) if type(t) is not Tensor and is_shard(t) else t
+
+
+def locals_of(found: list[Tensor]) -> list[Tensor]:
+    return found if set(map(type, found)) <= {Tensor} else list(map(local, found))
+
+
+def whole(tree: Any, keep: bool = True) -> Any:
+    """Every process must call this. Shards become whole tensors in host memory, one at a time, or else are dropped."""
+
+    def gathered(t: Any) -> Any:
+        if not is_shard(t):
+            return t
+        full = t.detach().full_tensor()
+        return full.cpu() if keep else None
+
+    return map_tensors(gathered, tree)
+
+
+def like(values: Any, own: Any) -> Any:
+    """Whole `values` as a shard, if `own` is one of the same shape. It takes no collective."""
+    if not (is_shard(own) and type(values) is Tensor and values.shape == own.shape):
+        return values
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(values.detach(), own.device_mesh, own.placements, src_data_rank=None)
+
+
+def sum_over_shards(value: int, t: Any) -> int:
+    """`value` is about this process's part of `t`. Every process must call this."""
+    total = torch.tensor(value, device=t.device)
+    for axis, placement in enumerate(t.placements):
+        if not placement.is_replicate():
+            torch.distributed.all_reduce(total, group=t.device_mesh.get_group(axis))
+    return int(total)
+
+
+def refuse_if_sharded(model: nn.Module, what: str, advice: str = "Do that before learn.shard().") -> None:
+    if is_sharded(model):
+        raise ValueError(f"{what} cannot work on a sharded model. {advice}")
