@@ -17,6 +17,7 @@ MASTER = "_learnkit_master"
 ARRIVED_AS = "_learnkit_arrived_as"  # On an fp32 parameter that was widened from this half dtype.
 _LENT = "_learnkit_lent"  # On a master's storage.
 
+_BLOCK = 2**21  # Values.
 _FEW = 1 / 8  # Below this share of a weight, a list of values and their places is smaller than all its values.
 
 
@@ -63,6 +64,24 @@ def exact_values(p: Tensor) -> Tensor:
         p.data.copy_(values)
         set_master(p, values)
     return values
+
+
+def exact_rows(p: Tensor, rows: slice) -> Tensor:
+    """A new fp32 copy of some rows of `exact_values(p)`, which takes no copy of the others."""
+    master = _master(p)
+    if master is None or (index := master["index"]) is None:
+        return exact_values(p)[rows].to(p.device, torch.float32, copy=True)
+    wide, start = p.data[rows].float(), rows.indices(len(p))[0] * p.shape[1:].numel()
+    inside = (index >= start) & (index < start + wide.numel())
+    places, values = (index[inside] - start).to(p.device), master["values"][inside].to(p.device)
+    copy = wide.take(places)
+    return wide.put_(places, values.float().where(copy == values.to(p.dtype), copy))
+
+
+def row_blocks(p: Tensor) -> list[slice]:
+    """For work on a large matrix, such as a vocabulary's, that is to copy only a part of it at a time."""
+    step = max(1, _BLOCK // max(1, p.shape[1:].numel()))
+    return [slice(start, start + step) for start in range(0, len(p), step)]
 
 
 def lend(p: Tensor) -> Tensor:

@@ -44,6 +44,7 @@ def load(kind: str, source: Any, lora: Any, load_in_4bit: bool, dtype: Any, **co
         )
     # A frozen base stays as it was published. Weights that are to be trained need fp32 masters anyway.
     config["dtype"] = dtype or ("auto" if lora else torch.float32)
+    config.setdefault("use_kernels", False)  # On a GPU, transformers would download code that ignores autocast.
     with _no_load_report():
         model, report = getattr(transformers, AUTO_CLASSES[kind]).from_pretrained(
             source, output_loading_info=True, ignore_mismatched_sizes=kind == "text_classifier", **config

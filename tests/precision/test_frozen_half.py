@@ -13,7 +13,10 @@ from torch.utils._pytree import tree_leaves
 
 from learnkit import DataLoaders, Learner, load_learner
 from learnkit.callbacks import EMA
-from learnkit.precision import exact_weights
+from learnkit.precision import exact_weights, masters, set_precision
+from learnkit.precision.audit.weight_access import widened_on_use
+from learnkit.precision.record import Form
+from learnkit.precision.switch import in_form
 from tests.helpers import assert_same_bits, at, batches, blobs, relative, switch
 from tests.precision.hard_models import Code
 
@@ -175,3 +178,18 @@ def test_running_out_of_memory_in_a_switch_leaves_one_precision():
     assert (learn.precision, {p.dtype for p in learn.model.parameters()}) == ("bf16", {torch.bfloat16})
     assert_same_bits(dict(learn.model.state_dict()), dict(before))
     learn.fit(1)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_the_audit_reads_a_large_weight_exactly_a_block_at_a_time(precision, monkeypatch):
+    monkeypatch.setattr(masters, "_BLOCK", 40)
+    model = nn.Sequential(nn.Embedding(30, 8), nn.Linear(8, 30)).bfloat16().requires_grad_(False)
+    model[0].weight[17, 3] = model[1].weight[22, 5] = 3e-9  # fp16 rounds these to 0.
+    plain, ids = copy.deepcopy(model).float(), torch.arange(30)
+    set_precision(model, precision)
+    x, same = (torch.eye(8, requires_grad=True) for _ in range(2))
+    with in_form(model, Form.REFERENCE), widened_on_use(model.parameters()):
+        found = model[0](ids), model[1](x)
+        found[1][:, 22].sum().backward()
+    plain[1](same)[:, 22].sum().backward()
+    assert_same_bits((*found, x.grad), (plain[0](ids), plain[1](same), same.grad))

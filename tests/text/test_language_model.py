@@ -52,7 +52,7 @@ def test_a_model_learns_to_answer_in_fp16_and_shows_it(family, options, device):
 
 def test_generate_is_that_of_transformers_in_a_batch_too():
     learn = continuing(tiny.decoder())
-    model, expected = transformers.AutoModelForCausalLM.from_pretrained("decoder"), []
+    model, expected = transformers.AutoModelForCausalLM.from_pretrained("decoder", use_kernels=False), []
     for prompt in PROMPTS:
         inputs = learn.tokenizer(prompt, return_tensors="pt")
         written = model.generate(**inputs, max_new_tokens=6, num_beams=2)[0, inputs.input_ids.shape[1] :]

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from learnkit._utils.notices import say
 from learnkit._utils.shards import is_shard, whole
-from learnkit._utils.tree import count_rows, take_rows, tensors
+from learnkit._utils.tree import HALVES, count_rows, take_rows, tensors
 from learnkit.precision.audit import thresholds, together
 from learnkit.precision.audit.faults import Fault, first_fault, noise_fault, peak_of
 from learnkit.precision.audit.input_range import extreme_rows
 from learnkit.precision.audit.regression import Amounts, coarse_amounts
 from learnkit.precision.audit.trace import Batch, Job, Trace, trace
-from learnkit.precision.masters import exact_values
+from learnkit.precision.masters import exact_rows, exact_values, row_blocks
 from learnkit.precision.pins import describe, module_at, pins_of, set_pins, subtree
 from learnkit.precision.record import DTYPES, INPUT, LAYOUT, OWNER, Form, lock_of, record, weights_of
 from learnkit.precision.scaler import scale_for
@@ -115,7 +115,10 @@ def weight_pins(model: nn.Module) -> dict[str, str]:
 
 
 def _ends(p: Tensor) -> Sequence[Tensor]:
-    return whole([torch.linalg.vector_norm(p.detach(), math.inf)]) if is_shard(p) else exact_values(p).aminmax()
+    if is_shard(p):
+        return [whole(torch.linalg.vector_norm(p.detach(), math.inf))]
+    parts = (exact_rows(p, rows) for rows in row_blocks(p)) if p.ndim and p.dtype in HALVES else [exact_values(p)]
+    return [end for part in parts for end in part.aminmax()]
 
 
 class _Audit:

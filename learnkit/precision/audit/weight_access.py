@@ -5,13 +5,14 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from learnkit._utils.torch_private import can_hook_saved_tensors, unwatched, view_base
 from learnkit._utils.tree import HALVES, map_tensors, tensors
-from learnkit.precision.masters import exact_values
+from learnkit.precision.masters import exact_rows, exact_values, row_blocks
 from learnkit.state.snapshot import Snapshot
 
 _NEED_NO_VALUES = {"__set__", "size", "dim", "numel", "stride", "is_floating_point", "data_ptr", "untyped_storage"}
@@ -40,14 +41,39 @@ class _WidenOnUse(TorchFunctionMode):
                 return torch.float32
             if name not in _VIEW_PROPERTIES:
                 return func(*args)
+        if name == "embedding" and self._is_large(args[1]):
+            return _embedding(*args[:2])
+        if name == "linear" and args[1:] and self._is_large(args[1]):
+            bias = args[2] if args[2:] else kwargs.get("bias")
+            return _linear(args[0], args[1], bias if bias is None else self._usable(bias))
         if name not in _NEED_NO_VALUES:
-            args, kwargs = map_tensors(lambda t: _wide(t) if t in self.weights else t, (args, kwargs))
+            args, kwargs = map_tensors(self._usable, (args, kwargs))
         return func(*args, **kwargs)
 
+    def _usable(self, t: Tensor) -> Tensor:
+        return _wide(t) if t in self.weights else t
 
-def _wide(p: Tensor) -> Tensor:
-    wide = exact_values(p).to(p.device, torch.float32, copy=True)
-    vars(wide.untyped_storage())["weight"] = p
+    def _is_large(self, p: Tensor) -> bool:
+        """In fp32, a small language model's embedding would be a third of all its memory."""
+        return p in self.weights and p.ndim == 2 and len(row_blocks(p)) > 1
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = torch.cat([F.linear(x, _wide(weight, rows)) for rows in row_blocks(weight)], -1)
+    return out if bias is None else out + bias
+
+
+def _embedding(ids: Tensor, weight: Tensor) -> Tensor:
+    out = weight.new_zeros(*ids.shape, weight.shape[1], dtype=torch.float32)
+    for rows in row_blocks(weight):
+        inside = (ids >= rows.start) & (ids < rows.stop)
+        out[inside] = exact_rows(weight, rows)[ids[inside] - rows.start]
+    return out
+
+
+def _wide(p: Tensor, rows: slice | None = None) -> Tensor:
+    wide = exact_values(p).to(p.device, torch.float32, copy=True) if rows is None else exact_rows(p, rows)
+    vars(wide.untyped_storage())["weight"] = p, rows
     return wide
 
 
@@ -69,7 +95,7 @@ def _unpack(saved: Any) -> Tensor:
     if isinstance(saved, Tensor):
         return saved
     with unwatched():
-        return _wide(saved[0]).as_strided(*saved[1:])
+        return _wide(*saved[0]).as_strided(*saved[1:])
 
 
 class CopyOnWrite(TorchFunctionMode):
