@@ -18,14 +18,15 @@ from memory import tensor_memory
 from learnkit.callbacks import Checkpoint, ProgressCallback
 from learnkit.text import TextDataLoaders, language_model_learner
 
-
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def learner(args, text, precision, seq_len, bs, valid_pct):
     torch.manual_seed(0)
     dls = TextDataLoaders.from_lists(text, seq_len=seq_len, bs=bs, valid_pct=valid_pct)
-    return getattr(language_model_learner(dls, args.model, lora=8, device=DEVICE), f"to_{precision}")().remove_cb(ProgressCallback)
+    return getattr(language_model_learner(dls, args.model, lora=8, device=DEVICE), f"to_{precision}")().remove_cb(
+        ProgressCallback
+    )
 
 
 def plain_loop(args):
@@ -64,9 +65,7 @@ def quality(args, lines):
             base = 2 * sum(p.numel() for p in learn.model.parameters() if not p.requires_grad)
             share = file.stat().st_size / base
         after, steps = learn.recorder.history[-1]["perplexity"], len(learn.recorder.losses)
-        print(
-            f"{precision}: perplexity {before:.3f}, and {after:.3f} after {steps} steps; file / base {share:.1%}"
-        )
+        print(f"{precision}: perplexity {before:.3f}, and {after:.3f} after {steps} steps; file / base {share:.1%}")
 
 
 def main():

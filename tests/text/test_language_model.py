@@ -1,4 +1,6 @@
 import math
+import runpy
+import sys
 import warnings
 
 import peft
@@ -192,3 +194,10 @@ def test_an_export_and_save_pretrained_give_the_same_model(lora):
     auto = peft.AutoPeftModelForCausalLM if lora else transformers.AutoModelForCausalLM
     model, ids = auto.from_pretrained(learn.save_pretrained("tuned")), torch.tensor([[4, 6, 7, 8]])
     assert torch.equal(model.eval()(ids).logits, learn.to_fp32().model(ids).logits)
+
+
+def test_the_example_script(pytestconfig, monkeypatch, capsys):
+    DF.to_csv("pairs.csv", index=False)
+    monkeypatch.setattr(sys, "argv", ["lora.py", "pairs.csv", "--prompt-col", "text", "--model", tiny.decoder()])
+    runpy.run_path(str(pytestconfig.rootpath / "examples/lora.py"), run_name="__main__")
+    assert "perplexity" in capsys.readouterr().out and peft.PeftConfig.from_pretrained("adapters").r == 8
