@@ -30,7 +30,7 @@ def learner(args, text, precision, seq_len, bs, valid_pct):
 
 
 def plain_loop(args):
-    config = peft.LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16)
     base = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16, use_kernels=False)
     size, model = base.num_parameters(), peft.get_peft_model(base, config).to(device := DEVICE).train()
     opt = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)

@@ -92,7 +92,8 @@ class EMA(Callback):
                 if buffer.shape != self.average[name].shape:
                     self.average[name] = buffer.detach().clone()
                 pairs.append((self.average[name], buffer.to(self.average[name].dtype)))
-        lerp_each([average for average, _ in pairs], [now for _, now in pairs], 1 - decay)
+        averages, values = (shards.locals_of([pair[side] for pair in pairs]) for side in (0, 1))
+        lerp_each(averages, values, 1 - decay)
 
     def around_inference(self, run: Run) -> Iterator[None]:
         if self._swapped or not self.average:  # A callback may predict in mid-validation.

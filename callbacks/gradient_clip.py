@@ -1,10 +1,12 @@
 """Limit the size of a step's gradient."""
 
+import math
 from dataclasses import dataclass
 
 from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
+from learnkit._utils import shards
 from learnkit.engine.events import Callback, Run
 from learnkit.engine.optimizers import refuse_closure
 
@@ -37,4 +39,6 @@ class GradientClip(Callback):
 
 def gradient_norm(params: list[Tensor], norm_type: float) -> Tensor:
     grads = [p.grad for p in params if p.grad is not None]
+    if norm_type == math.inf and any(map(shards.is_shard, grads)):
+        return shards.largest(grads)
     return get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads], norm_type)

@@ -96,7 +96,8 @@ class SaveModelCallback(TrackerCallback):
                 here = self.best_epoch is not None or run.second_stage
                 if run.world.rank == 0 and here and not self._bring_back(self._file):
                     save_load.save_state(self._file, run.model, dls=run.dls, writer=self._writer)
-            when = "an earlier fit" if self.best_epoch is None else f"epoch {self.best_epoch}"
+            earlier = "the first stage" if run.second_stage else "an earlier fit"
+            when = earlier if self.best_epoch is None else f"epoch {self.best_epoch}"
             say(f"Kept the weights of {when}, with {self.monitor} {self.best:.6g}. They are in {self._file}.")
 
     def fit_skipped(self, run: Run) -> None:

@@ -548,6 +548,8 @@ class Learner:
         tta: True, or the options of `tta`.
         """
         check_tabular(self.target)
+        if not isinstance(tta, (bool, Mapping)):
+            raise TypeError(f"tta is True, or options such as {{'n': 8}} or {{'flips': 'horizontal'}}; got {tta!r}.")
         dl = self.loader(items if items is None or isinstance(items, Loader) else self.dls.test_dl(items))
         probs = self.tta(dl, **(tta if isinstance(tta, Mapping) else {}))[0] if tta else self._by_head(dl)
         held_out = self.dls.splits[1].numpy() if items is None and self.dls.splits else None

@@ -34,7 +34,8 @@ FAILED = 1000  # The urgency of an error.
 
 SAME_CALLS = (
     "Every process must make the same calls of fit, lr_find, validate, get_preds and tta. "
-    "For work in one process only, use `with learn.alone():`."
+    "For work in one process only, use `with learn.alone():`. On a sharded model there is no such work: every process "
+    "must call predict, show_results, save and export too."
 )
 
 

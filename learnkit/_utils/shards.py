@@ -50,13 +50,20 @@ def like(values: Any, own: Any) -> Any:
     return distribute_tensor(values.detach(), own.device_mesh, own.placements, src_data_rank=None)
 
 
-def sum_over_shards(value: int, t: Any) -> int:
-    """`value` is about this process's part of `t`. Every process must call this."""
-    total = torch.tensor(value, device=t.device)
+def reduced(value: Tensor, t: Any, op: str) -> Tensor:
+    """The "sum" or "max" over all shards of `t`, from a `value` for this one. Every process must call this."""
     for axis, placement in enumerate(t.placements):
         if not placement.is_replicate():
-            torch.distributed.all_reduce(total, group=t.device_mesh.get_group(axis))
-    return int(total)
+            how = getattr(torch.distributed.ReduceOp, op.upper())
+            torch.distributed.all_reduce(value, how, t.device_mesh.get_group(axis))
+    return value
+
+
+def largest(found: list[Tensor]) -> Tensor:
+    """The largest absolute value in these tensors, some of which are shards. A shard may be empty."""
+    parts = [part.detach().abs().max().float() for part in map(local, found) if part.numel()]
+    own = torch.stack([torch.zeros((), device=found[0].device), *parts]).max().nan_to_num(torch.inf, torch.inf)
+    return reduced(own, next(filter(is_shard, found)), "max")
 
 
 def refuse_if_sharded(model: nn.Module, what: str, advice: str = "Do that before learn.shard().") -> None:

@@ -45,10 +45,12 @@ def tta(
     if any(kind.kind in ("points", "boxes") for kind in kinds_in(target)):
         raise ValueError("tta cannot average points or boxes, since augmentation moves them.")
     flips = flips or ("horizontal" if any(map(_is_dense, kinds_in(target))) else None)
+    if flips is None and not loader.augments and getattr(loader.setting.preprocess, "mirrored", False):
+        flips = "horizontal"
     if flips is None and not loader.augments:
         raise ValueError(
-            "These loaders have no training augmentation that tta can apply. For images, pass flips='horizontal'; "
-            "otherwise add the augmentation with dls.train.add_tfm(f)."
+            "These loaders have no training augmentation that tta can apply. For images, pass flips='horizontal', "
+            "or to predict_df tta={'flips': 'horizontal'}; otherwise add the augmentation with dls.train.add_tfm(f)."
         )
     activation = objective.activation()
 

@@ -114,9 +114,13 @@ def _tie(own: Mapping[str, Any], weights: dict[str, Any]) -> None:
     for key, p in own.items():
         if isinstance(p, nn.Parameter) and isinstance(weights.get(key), Tensor):
             other = first.setdefault(id(p), key)
-            if other != key and not weights[key].float().allclose(weights[other].float(), 0, 0, equal_nan=True):
+            if other != key and not _same(weights[key], weights[other]):
                 raise MismatchError([f"{other} and {key} are tied in the model, but differ in the file"])
     weights.update({key: weights[first[id(p)]] for key, p in own.items() if id(p) in first})
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return shards.local(a).float().allclose(shards.local(b).float(), 0, 0, equal_nan=True)
 
 
 def some(names: Sequence[str], between: str = ", ") -> str:

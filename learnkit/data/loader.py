@@ -332,7 +332,7 @@ def _as_source(batches: Any) -> Source:
         )
     if hasattr(batches, "__array__") or (isinstance(batches, Dataset) and not isinstance(batches, IterableDataset)):
         maker = "from_arrays(x, y)" if hasattr(batches, "__array__") else "from_dsets(train, valid)"
-        raise TypeError(f"A {name} holds items, not batches. Use DataLoaders.{maker}.")
+        raise TypeError(f"A {name} holds items, not batches. Use DataLoaders.{maker}, or dls.test_dl(items).")
     if not isinstance(batches, Iterable) or isinstance(batches, (str, bytes, Mapping)):
         raise TypeError(f"A loader is a torch DataLoader or another re-iterable of batches, not a {name}.")
     return Source(batches)

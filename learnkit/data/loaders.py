@@ -30,7 +30,7 @@ from learnkit.data.normalize import Normalize
 from learnkit.data.sampling import Weights, as_classes, classes_of, training_weights
 from learnkit.data.setting import Setting
 from learnkit.data.sources import EMPTY
-from learnkit.data.splits import Splits, chooses_rows, given_split, split_rows
+from learnkit.data.splits import Splits, check_aligned, chooses_rows, given_split, split_rows
 from learnkit.data.targets import Picture, Target, as_vocab, brief, other_numbers
 from learnkit.data.workers import NumWorkers
 from learnkit.display.results import check_count, results_figure
@@ -172,6 +172,7 @@ class DataLoaders:
         n, index = len(next(iter(xs.values()))), parts[0].index if hasattr(parts[0], "iloc") else None
         splits = split_rows(n, valid_pct, seed) if valid is None else given_split(valid, n, index)
         if weights is not None:
+            check_aligned(weights, index, "weights")
             classes = as_classes(next(iter(labels.values()), None), next(iter(kinds_in(target)), None))
             kwargs["weights"] = training_weights(weights, splits[0], n, classes)
         train, valid = (TensorDataset(*(t[rows] for t in columns.values())) for rows in splits)

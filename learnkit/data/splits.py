@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from learnkit._utils.collectives import current_group
+from learnkit._utils.notices import say
 
 Splits = tuple[Tensor, Tensor]
 """The positions of the training rows and of the validation rows, each in ascending order."""
@@ -62,7 +63,7 @@ def chooses_rows(valid: Any) -> bool:
 
 def given_split(valid: Any, n: int, index: Any = None) -> Splits:
     """`valid` is a mask over `n` rows, or the positions of the validation rows. `index` is that of their DataFrame."""
-    _check_aligned(valid, index)
+    check_aligned(valid, index, "valid")
     values = np.asarray(valid.cpu() if isinstance(valid, Tensor) else valid)
     values = np.asarray(values.tolist())  # pandas' nullable types arrive as objects.
     if values.ndim != 1 or (values.dtype.kind not in "biu" and len(values)):
@@ -82,21 +83,26 @@ def given_split(valid: Any, n: int, index: Any = None) -> Splits:
         )
     elif len(values) and not 0 <= values.min() <= values.max() < n:
         raise ValueError(f"valid has positions from {values.min()} to {values.max()}, but there are {n} rows.")
+    elif index is not None and index.dtype.kind in "iu" and not _is_positions(index) and np.isin(values, index).all():
+        say("valid= is taken as row positions. If it holds index labels, pass valid=df.index.isin(labels) instead.")
     if len(values) in (0, n):
         advice = "Leave some to train on." if len(values) else "To go without validation, pass valid_pct=0 instead."
         raise ValueError(f"The choice of validation rows takes {'all' if len(values) else 'none'} of the {n}. {advice}")
     return _holding_out(values, n)
 
 
-def _check_aligned(valid: Any, index: Any) -> None:
+def check_aligned(given: Any, index: Any, option: str) -> None:
     """pandas matches rows by label, and learnkit by position. Where the two differ, the user must say."""
     if index is None:
         return
-    if hasattr(valid, "iloc") and valid.dtype.kind == "b" and len(valid) == len(index):
-        if not valid.index.equals(index):
-            raise ValueError("valid has another index than the DataFrame. Make both from the same rows, in one order.")
-    elif hasattr(valid, "get_indexer") and not np.array_equal(index, np.arange(len(index))):
-        raise ValueError("valid holds index labels, which are not positions here. Pass valid=df.index.isin(labels).")
+    if hasattr(given, "iloc") and given.ndim == 1 and len(given) == len(index) and not given.index.equals(index):
+        raise ValueError(f"{option} has another index than the DataFrame. Make both from the same rows, in one order.")
+    if hasattr(given, "get_indexer") and not _is_positions(index):
+        raise ValueError(f"{option} holds index labels, which are not positions here. Pass df.index.isin(labels).")
+
+
+def _is_positions(index: Any) -> bool:
+    return np.array_equal(index, np.arange(len(index)))
 
 
 def _holding_out(positions: Any, n: int) -> Splits:

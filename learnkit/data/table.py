@@ -7,16 +7,16 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 from learnkit.data.csv_file import Line, read_csv
-from learnkit.data.splits import Splits, given_split
+from learnkit.data.splits import Splits, check_aligned, given_split
 from learnkit.data.targets import brief
 
 Column = int | str
-"""A heading, in any letter case, or a position."""
+"""A heading, in any letter case; or a position, unless a DataFrame has numbers as headings."""
 
 LABEL_HEADINGS = ("label", "labels", "class", "category", "tags", "target")
 SPREADSHEET_ERRORS = frozenset(("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"))
@@ -25,6 +25,10 @@ _YES, _NO = ("true", "yes"), ("false", "no", "")
 _PARTS = {"valid": True, "val": True, "validation": True, "train": False, "training": False}
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _DOTTED_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
+
+
+class _Position(int):
+    """A column's place, even in a DataFrame whose headings are numbers."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +53,18 @@ class Table:
         """Where row `i` is, for a message."""
         return f"{self.source}, {self.row(i)}"
 
+    @property
+    def positions(self) -> list[int]:
+        return list(map(_Position, range(len(self.header))))
+
     def position(self, column: Column) -> int:
-        if isinstance(column, int):
+        if isinstance(column, Integral) and type(column) is not _Position and self._has_numbers_as_headings:
+            column = str(column)
+        if isinstance(column, Integral):
+            column = int(column)
             found = [column % len(self.header)] if -len(self.header) <= column < len(self.header) else []
+        elif not isinstance(column, str):
+            raise TypeError(f"Expected one column's heading or position, but got {column!r}.")
         else:
             name = unicodedata.normalize("NFC", column)
             found = [at for at, title in enumerate(self.header) if title == name]
@@ -59,7 +72,11 @@ class Table:
         if len(found) != 1:
             how_many = "more than one" if found else "no"
             raise ValueError(f"{self.source} has {how_many} column {column!r}; it has {brief(self.header)}.")
-        return found[0]
+        return _Position(found[0])
+
+    @property
+    def _has_numbers_as_headings(self) -> bool:
+        return self.frame is not None and any(isinstance(name, Integral) for name in self.frame.columns)
 
     def title(self, column: Column) -> str:
         return self.header[self.position(column)]
@@ -70,7 +87,7 @@ class Table:
     def pick(self, option: str, headings: Collection[str], taken: Iterable[Column | None]) -> int:
         """The column with one of these headings, or else the only one that is not `taken`."""
         used = {self.position(column) for column in taken if column is not None}
-        free = [at for at in range(len(self.header)) if at not in used]
+        free = [at for at in self.positions if at not in used]
         headed = [at for at in free if self.header[at].casefold() in headings]
         # Not the row numbers that pandas writes under an empty heading.
         found = headed or [at for at in free if self.header[at]] or free
@@ -107,8 +124,9 @@ class Table:
                 "Pass decimal=',' for thousands, or decimal='.' for a fraction."
             )
 
-    def split(self, valid: Any, valid_col: Column | None) -> Splits | None:
-        """The split that one of these options asks for, if any."""
+    def split(self, valid: Any, valid_col: Column | None, weights: Any = None) -> Splits | None:
+        """The split that `valid` or `valid_col` asks for, if any. Refuses `weights` whose rows are in another order."""
+        check_aligned(weights, None if self.delimiter else self.row_names, "weights")
         if valid_col is None:
             return None if valid is None else given_split(valid, len(self), None if self.delimiter else self.row_names)
         if valid is not None:
@@ -196,4 +214,4 @@ def as_table(items: Any) -> Any:
 
 def listed(columns: Column | Iterable[Column] | None) -> list[Column]:
     """An option that takes a column or several."""
-    return [] if columns is None else [columns] if isinstance(columns, (int, str)) else list(columns)
+    return [] if columns is None else [columns] if isinstance(columns, (int, Integral, str)) else list(columns)

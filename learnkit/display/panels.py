@@ -56,7 +56,7 @@ def side_by_side(batches: list[Tensor]) -> Tensor | None:
     if len(batches) < 2:
         return batches[0] if batches else None
     n, height, width, _ = batches[0].shape
-    gap = torch.full((n, height, max(1, width // 16), 3), value_range(batches[0])[1], device="cpu")
+    gap = torch.full((n, height, max(1, width // 32), 3), value_range(batches[0])[1], device="cpu")
     parts = []
     for images in batches[:_MOST_VIEWS]:
         size = height, max(1, round(images.shape[2] * height / images.shape[1]))

@@ -116,8 +116,10 @@ def _add_points(fig: Figure, head: _Head, images: Any) -> None:
         overlays.draw_points(
             ax, images.shape[1:3], head.target, *(s if s is None else s[i] for s in (head.y, head.probs))
         )
+    if head.target.vocab:
+        panels.add_legend(fig, list(range(len(head.target.vocab))), head.target)
     if head.y is not None and head.probs is not None:
-        fig.supxlabel("○ target    × prediction", fontsize=9)
+        fig.suptitle("○ target    × prediction", fontsize=9)
 
 
 def _boxes_figure(images: Any, target: TargetLike, y: Any, probs: Any, titles: Sequence[str] | None) -> Figure:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from learnkit._utils.collectives import Group
 from learnkit._utils.shards import is_sharded, refuse_if_sharded
 from learnkit._utils.torch_private import reset_fsdp
@@ -31,6 +33,8 @@ class FullySharded(DataParallel):
             refuse_if_sharded(run.model, "A step of your own", "Train without learn.shard().")
         if run.fitting and any(map(needs_closure, parts_of(run.opt))):
             refuse_if_sharded(run.model, "An optimizer with a closure", "Use another, such as AdamW.")
+        if run.fitting and any(isinstance(part, torch.optim.Adafactor) for part in parts_of(run.opt)):
+            refuse_if_sharded(run.model, "Adafactor", "Use another optimizer, such as AdamW.")
         for cb in run.cbs:
             if cb.needs_whole_model:
                 refuse_if_sharded(run.model, type(cb).__name__, "Use Checkpoint, or call learn.save in every process.")

@@ -17,6 +17,8 @@ from learnkit._utils.tree import HALVES
 from learnkit.precision.record import Form, record
 from learnkit.precision.switch import stays_fp32
 
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # Renamed after torch 2.11.
+
 
 def gather_in_half(module: Any) -> None:
     if weights := gathered_weights(module):
@@ -33,7 +35,7 @@ class HalfGather:
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> Any:
         runs = self._runs()
         if input_tensor.dtype != torch.float32 or all(dtype == torch.float32 for dtype, _ in runs):
-            return dist.all_gather_into_tensor(output_tensor, input_tensor, group, async_op)
+            return all_gather(output_tensor, input_tensor, group, async_op)
         sizes = [n for _, n in runs]
         widths = [-(-n * dtype.itemsize // 4) * 4 for dtype, n in runs]  # In bytes, each aligned for fp32.
         wire = input_tensor.new_empty(group.size(), sum(widths), dtype=torch.uint8)
@@ -42,7 +44,7 @@ class HalfGather:
             torch.split(input_tensor, sizes), torch.split(own, widths), runs, strict=True
         ):
             place.view(dtype)[:n].copy_(part)
-        dist.all_gather_into_tensor(wire.view(-1), own, group)
+        all_gather(wire.view(-1), own, group)
         places = torch.split(output_tensor.view(group.size(), -1), sizes, 1)
         for place, part, (dtype, n) in zip(places, torch.split(wire, widths, 1), runs, strict=True):
             place.copy_(part.view(dtype)[:, :n])

@@ -63,8 +63,16 @@ def _stop_with_the_agent(pid: int) -> None:
     os.killpg(0, signal.SIGKILL)  # With its loaders' workers.
 
 
+def _pickled(result: object) -> bytes:
+    try:
+        return cloudpickle.dumps(result)  # type: ignore[no-any-return]
+    except (TypeError, pickle.PicklingError) as error:
+        raise TypeError(f"The return value cannot be sent back: {error}. Return learn.export(), for one.") from error
+
+
 def worker(folder: Path) -> None:
     threading.Thread(target=_stop_with_the_agent, args=(os.getppid(),), daemon=True).start()
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     rank, group = int(os.environ["RANK"]), None
     try:
@@ -73,7 +81,7 @@ def worker(folder: Path) -> None:
             function, args = pickle.load(file)
         result = function(*args)
         if rank == 0:
-            (folder / "result").write_bytes(cloudpickle.dumps(result))
+            (folder / "result").write_bytes(_pickled(result))
     except Exception as error:
         # Sorted by name, the first cause comes before the agent's report and before the errors that it led to.
         trace = "".join(traceback.format_exception(type(error), error, error.__traceback__.tb_next))  # type: ignore[union-attr]

@@ -71,7 +71,7 @@ def _write_job(file: Path, function: Callable[..., Any], args: Sequence[Any]) ->
 
 def _run(folder: Path, count: int) -> int:
     mark, path = uuid.uuid4().hex, os.pathsep.join(entry or os.getcwd() for entry in sys.path)
-    env = os.environ | {RELAY: mark, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+    env = os.environ | {RELAY: mark, "PYTHONPATH": path, "PYTHONUNBUFFERED": "", "PYTHONIOENCODING": "utf-8"}
     command = [sys.executable, "-m", "learnkit.distributed.launched", str(folder), str(count)]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     # In a session of its own, an interrupt reaches it only from here.

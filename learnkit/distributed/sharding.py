@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from learnkit._utils import shards
-from learnkit._utils.torch_private import prepare_fsdp, without_fsdp
+from learnkit._utils.torch_private import prepare_fsdp, view_base, without_fsdp
+from learnkit._utils.tree import map_tensors
 from learnkit.engine.model_call import has_forward
 from learnkit.precision import exact_weights, masters
 from learnkit.precision.pins import Selector, select
@@ -31,9 +32,15 @@ def shard(model: nn.Module, device: torch.device, blocks: Selector | Iterable[Se
         for p in model.parameters():
             vars(p).pop(masters.ARRIVED_AS, None)
         for module in (*_without_shared_weights(model, chosen), model):
+            module.register_forward_hook(_without_views)
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
             gather_in_half(module)
         prepare_fsdp(model)
+
+
+def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """An in-place op on a view would drop the hook by which FSDP2 gathers the block for its backward pass."""
+    return map_tensors(lambda t: t.clone() if t.requires_grad and view_base(t) is not None else t, output)
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from learnkit.data import Heads, Target
+from learnkit.data import Boxes, Heads, MultiCategory, Target
 from learnkit.data.losses import ignored_by, loss_family
 from learnkit.engine.events import Run
 from learnkit.metrics import Scorer
@@ -10,14 +10,19 @@ from learnkit.metrics.heads import Head
 
 
 def scorer_for(metrics: Any, run: Run) -> Scorer:
-    return Scorer(metrics, run.ignore_index, **_options(run.loss_func), heads=_heads(run))
+    target = run.dls.target
+    scorer = Scorer(metrics, run.ignore_index, **_options(target, run.loss_func), heads=_heads(run))
+    if isinstance(target, Boxes):
+        scorer.take_boxes_as_corners()
+    return scorer
 
 
-def _options(loss_func: Any) -> dict[str, Any]:
+def _options(target: Target | None, loss_func: Any) -> dict[str, Any]:
     family = loss_family(loss_func)
     return {
         "axis": getattr(loss_func, "axis", 1) if family in ("softmax", "exp") else None,
         "sigmoid": family == "sigmoid" if family in ("sigmoid", "probability") else None,
+        "thresh": target.threshold if isinstance(target, MultiCategory) else None,
     }
 
 
@@ -30,4 +35,4 @@ def _heads(run: Run) -> list[Head]:
 
 def _head(name: str, kind: Target, loss_func: Any) -> Head:
     ignored = ignored_by(loss_func) if kind.ignore_index == -100 else kind.ignore_index
-    return Head(name, kind.kind, kind.vocab or (), {"ignore_index": ignored, **_options(loss_func)})
+    return Head(name, kind.kind, kind.vocab or (), {"ignore_index": ignored, **_options(kind, loss_func)})

@@ -166,10 +166,20 @@ class JaccardCoeffMulti(MeanIoU):
 
 @dataclass(frozen=True, kw_only=True)
 class CohenKappa(ClassMetric):
-    """Agreement beyond chance. With `weights`, a mistake counts by how far apart its classes are in `vocab`."""
+    """Agreement beyond chance. With `weights`, a mistake counts by how far apart its classes are in `vocab`.
+
+    n_classes: for a regression, whose predictions are then rounded to the nearest of 0 to `n_classes - 1`.
+    """
 
     name = "cohen_kappa_score"
     weights: Literal["linear", "quadratic"] | None = None
+    n_classes: int | None = None
+
+    def _tally(self, pred: Tensor, y: Tensor) -> Tally:
+        if self.n_classes is not None:
+            pred, y = self._paired(pred, y)
+            pred = -(pred.float()[:, None] - torch.arange(self.n_classes, device=pred.device)).abs()
+        return super()._tally(pred, y)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -26,7 +26,7 @@ RESERVED = ("epoch", "train_loss", "valid_loss", "time")
 class Scorer:
     """Scores one pass: `update` with each batch, then read `result()`.
 
-    `metrics` is a metric, a sequence of them or a dict from names to them. `ignore_index`, `axis` and `sigmoid` are
+    `metrics` is a metric, a sequence of them or a dict from names to them. The other options are
     what is known of the data and the loss; they stand in for the options that a built-in class metric leaves unset.
     With several targets, `heads` has that for each, and a built-in metric scores those whose kind it suits.
     """
@@ -38,6 +38,7 @@ class Scorer:
         *,
         axis: int | None = None,
         sigmoid: bool | None = None,
+        thresh: float | None = None,
         heads: Sequence[Head] = (),
     ) -> None:
         named = _named([(name, _resolved(metric)) for name, metric in _listed(metrics)])
@@ -47,12 +48,20 @@ class Scorer:
         for name, metric in named.items():
             if isinstance(metric, OnHead) or (heads and isinstance(metric, Metric)):
                 self._parts.append(_per_head(name, metric, heads))
-            elif part := _running(name, metric, {"ignore_index": ignore_index, "axis": axis, "sigmoid": sigmoid}):
+            elif part := _running(
+                name, metric, {"ignore_index": ignore_index, "axis": axis, "sigmoid": sigmoid, "thresh": thresh}
+            ):
                 self._parts.append(part)
             else:
                 functions[name] = metric
         if functions:
             self._parts.append(KeptBatches(functions, spread=bool(heads)))
+
+    def take_boxes_as_corners(self) -> None:
+        """As batches and detectors give them, whatever format the labels were written in."""
+        for part in self._parts:
+            if isinstance(part, _TorchMetric) and hasattr(part.metric, "box_format"):
+                part.metric.box_format = "xyxy"
 
     @torch.no_grad()
     def update(self, pred: Any, y: Any) -> None:
@@ -157,7 +166,11 @@ class _TorchMetric:
             return as_numbers(self.name, value)
         # Mean average precision has fifteen results, most of them for objects of one size, and a list of the classes.
         prefix = "" if self.name == "mean_average_precision" else f"{self.name}_"
-        return Columns({prefix + key: float(value[key]) for key in ("map", "map_50", "map_75")})
+        columns = {key: float(value[key]) for key in ("map", "map_50", "map_75")}
+        if getattr(self.metric, "class_metrics", False):
+            each = zip(*(value[key].reshape(-1).tolist() for key in ("classes", "map_per_class")), strict=True)
+            columns |= {f"map_of_{index}": score for index, score in each}
+        return Columns({prefix + key: score for key, score in columns.items()})
 
 
 def _listed(metrics: Any) -> Iterator[tuple[str | None, Any]]:

@@ -95,11 +95,11 @@ class ClassMetric(Metric):
 
     ignore_index: int | None = None
     axis: int | None = None
-    thresh: float = 0.5
+    thresh: float | None = None  # The data's own, or else 0.5.
     sigmoid: bool | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.thresh <= 1 and self.sigmoid is not False:
+        if not 0 <= (self.thresh or 0) <= 1 and self.sigmoid is not False:
             raise ValueError(f"thresh is a probability, not {self.thresh}. To cut raw outputs, pass sigmoid=False too.")
 
     def finish(self, tally: Tally) -> float:
@@ -114,6 +114,8 @@ class ClassMetric(Metric):
         raise ValueError(
             f"{self.name} met {min(int(sums[0]) for sums in tally.values())} targets that are not the index of one "
             "of the model's classes. If they mark unlabelled items, name that value as the class to ignore."
+            + " If the model is a regression, pass CohenKappa(n_classes=...)."
+            * hasattr(self, "n_classes")
         )
 
     @abstractmethod
@@ -165,7 +167,7 @@ class ClassMetric(Metric):
         if outputs.shape[1] > 1:
             yield "scores", outputs, 0
             return
-        cut = torch.full_like(outputs, self.thresh)
+        cut = torch.full_like(outputs, 0.5 if self.thresh is None else self.thresh)
         if not self.sigmoid:
             outside = ((outputs < 0) | (outputs > 1)).sum() if self.sigmoid is None else 0
             yield "probabilities", torch.cat([cut, outputs], 1), outside

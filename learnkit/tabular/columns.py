@@ -17,7 +17,9 @@ Array: TypeAlias = "np.ndarray[Any, Any]"
 
 _BLANKS = frozenset(("", "na", "n/a", "nan", "null", "none", *(error.lower() for error in SPREADSHEET_ERRORS)))
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ].*)?")
-_OTHER_DATE = re.compile(r"\d{1,4}([./-])\d\d?\1\d{2,4}( .*)?")
+_OTHER_DATE = re.compile(
+    r"(\d{1,4}([./-])\d\d?\2\d{2,4}|\d\d?[ -][A-Za-z]{3,9},?[ -]\d{4}|[A-Za-z]{3,9} \d\d?, \d{4})( .*)?"
+)
 _ID_HEADING = re.compile(r"|Unnamed: \d+|(?i:index|(.*[ _-])?id)|.*[a-z](Id|ID)")
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d*,(\d{1,2}|\d{4,})|(0|\d{4,}),\d+|\d{1,3}(\.\d{3})+,\d+)([eE][-+]?\d+)?")
 _FEW_ROWS = 20  # In fewer, every value of a real category may be unique.
@@ -32,7 +34,8 @@ def with_decimal_mark(table: Table) -> Table:
 
 
 def series(table: Table, at: int) -> Any:
-    return pd.Series(table.cells(at), dtype=object) if table.frame is None else table.frame.iloc[:, at]
+    values = pd.Series(table.cells(at), dtype=object) if table.frame is None else table.frame.iloc[:, int(at)]
+    return values.dt.to_timestamp() if isinstance(values.dtype, pd.PeriodDtype) else values
 
 
 def kind_of(table: Table, at: int) -> Kind:
@@ -51,14 +54,16 @@ def kind_of(table: Table, at: int) -> Kind:
         """A few odd cells are then errors, not a reason to make thousands of categories."""
         fits = counts[[bool(pattern.fullmatch(text)) for text in counts.index]]
         n_odd = len(counts) - len(fits)
-        return len(fits) > 0 and (n_odd == 0 or (len(fits) > 3 * n_odd and fits.sum() > 0.8 * counts.sum()))
+        few = len(fits) > 10 * n_odd or (len(fits) > 3 * n_odd and fits.sum() > 0.8 * counts.sum())
+        return len(fits) > 0 and bool(few)
 
     if mostly(_ISO_DATE):
         return "date"
     if mostly(_OTHER_DATE):
         raise ValueError(
             f"The column {table.header[at]!r} holds dates such as {counts.index[0]!r}, in which the day or the month "
-            "may come first. Write them as 2024-01-31, or parse them with pd.to_datetime and use from_df."
+            "may come first. Write them as 2024-01-31, or parse them with pd.to_datetime and use from_df. If they "
+            "are no dates, name the column in cat_names=."
         )
     is_code = any(re.fullmatch(r"0\d+", text) for text in counts.index)  # Such as a postcode.
     return "number" if mostly(NUMERIC) and not is_code else "category"
@@ -99,20 +104,33 @@ def _blanked(cell: Any) -> Any:
     return "" if word in _BLANKS else np.inf if word.lstrip("+-") in ("inf", "infinity") else cell
 
 
-def date_parts(table: Table, at: int) -> dict[str, Array]:
-    """The moment itself, and its place in the calendar, by the clock of its own time zone."""
+def moments(table: Table, at: int) -> Any:
+    """Text with offsets from UTC becomes UTC."""
     values = series(table, at)
-    if values.dtype.kind != "M":
-        texts = pd.Series(
-            [re.sub(r"(?<=:\d\d)(\.\d+)?(Z|[+-]\d\d:?\d\d)$", "", str(_blanked(c))) for c in table.cells(at)]
-        )
-        values = pd.to_datetime(texts, format="ISO8601", errors="coerce")
-        if (bad := (values.isna() & (texts != "")).to_numpy()).any():
-            i, name = int(bad.argmax()), table.header[at]
-            raise ValueError(f"{table.place(i)}: {texts[i]!r} in the column {name!r} is not a date such as 2024-01-31.")
-    clock = values.dt.tz_localize(None).dt
+    if values.dtype.kind == "M":
+        return values
+    texts = pd.Series([str(_blanked(cell)) for cell in table.cells(at)])
+    has_zones = bool(texts.str.contains(r":\d\d(?:\.\d+)?(?:Z|[+-]\d\d:?\d\d)$").any())
+    values = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=has_zones)
+    if (bad := (values.isna() & (texts != "")).to_numpy()).any():
+        i, name = int(bad.argmax()), table.header[at]
+        raise ValueError(f"{table.place(i)}: {texts[i]!r} in the column {name!r} is not a date such as 2024-01-31.")
+    return values
+
+
+def zone_of(table: Table, at: int) -> str | None:
+    """By a name that an export can hold."""
+    zone = moments(table, at).dt.tz
+    return None if zone is None else getattr(zone, "key", None) or getattr(zone, "zone", None) or "UTC"
+
+
+def date_parts(table: Table, at: int, zone: str | None) -> dict[str, Array]:
+    """The moment, and its place in the calendar, by the clock of `zone`. One with no zone is by that clock already."""
+    values = moments(table, at)
+    values = (values.dt.tz_convert(zone) if zone and values.dt.tz is not None else values).dt.tz_localize(None)
+    clock = values.dt
     parts = {
-        "time": (values.dt.tz_localize(None) - pd.Timestamp(0)).dt.total_seconds(),
+        "time": (values - pd.Timestamp(0)).dt.total_seconds(),
         "day of the year": clock.day_of_year,
         "day of the month": clock.day,
         "weekday": clock.day_of_week,
@@ -122,11 +140,18 @@ def date_parts(table: Table, at: int) -> dict[str, Array]:
 
 
 def categories(table: Table, at: int) -> tuple[Array, list[str]]:
-    """Each row's place in a list of keys. 3 and 3.0 have one key, and so do "North" and "north "; a gap has ""."""
+    """Each row's place in a list of keys. "03" and 3.0 have one key, as do True and 1, or "North" and "north "."""
     try:
         places, values = pd.factorize(series(table, at), use_na_sentinel=True)
     except TypeError:
         raise TypeError(f"The column {table.header[at]!r} holds lists or dicts. Give each value a column.") from None
-    texts = (str(int(v) if isinstance(v, (float, np.floating)) and v.is_integer() else v).strip() for v in values)
-    keys = ["" if text in SPREADSHEET_ERRORS else text.casefold() if len(text) > 1 else text for text in texts]
-    return places % (len(keys) + 1), [*keys, ""]
+    return places % (len(values) + 1), [*map(_key, values), ""]
+
+
+def _key(value: Any) -> str:
+    """The same whether a value comes from a file, a DataFrame or JSON."""
+    text = str(value).strip()
+    if whole := re.fullmatch(r"(-?)0*(\d+)(\.0*)?", text):
+        return whole[1] + whole[2]
+    text = "" if text in SPREADSHEET_ERRORS else text.casefold() if len(text) > 1 else text
+    return {"true": "1", "false": "0"}.get(text, text)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from learnkit._utils.notices import say
 from learnkit.data import Target
 from learnkit.data.label_columns import targets_in
 from learnkit.data.table import Table, read_table
@@ -39,6 +40,7 @@ class Feature:
     knots: list[float] | None = None  # Ascending values, and
     ranks: list[float] | None = None  # what each becomes.
     levels: list[str] | None = None  # A category's keys. For a number, ["", "present"] if training had gaps.
+    zone: str | None = None  # A date's time zone.
 
 
 def fitted(table: Table, kinds: Mapping[int, Kind], train: Array) -> list[Feature]:
@@ -49,17 +51,18 @@ def fitted(table: Table, kinds: Mapping[int, Kind], train: Array) -> list[Featur
             places, keys = columns.categories(table, at)
             features.append(Feature(name, kind, levels=sorted({keys[i] for i in np.unique(places[train])})))
             continue
-        for i, (part, values) in enumerate(_parts(table, at, kind).items()):
+        zone = columns.zone_of(table, at) if kind == "date" else None
+        for i, (part, values) in enumerate(_parts(table, at, kind, zone).items()):
             known = np.sort(values[train])
             known = known[~np.isnan(known)]
             has_gaps = i == 0 and len(known) < len(train)
             if i == 0 or (len(known) and known[0] < known[-1]):
-                features.append(Feature(name, kind, part, *_knots(known), ["", "present"] if has_gaps else None))
+                features.append(Feature(name, kind, part, *_knots(known), ["", "present"] if has_gaps else None, zone))
     return features
 
 
-def _parts(table: Table, at: int, kind: Kind) -> dict[str, Array]:
-    return columns.date_parts(table, at) if kind == "date" else {"": columns.numbers(table, at)}
+def _parts(table: Table, at: int, kind: Kind, zone: str | None) -> dict[str, Array]:
+    return columns.date_parts(table, at, zone) if kind == "date" else {"": columns.numbers(table, at)}
 
 
 def _knots(ordered: Array) -> tuple[list[float], list[float]]:
@@ -81,8 +84,9 @@ def _knots(ordered: Array) -> tuple[list[float], list[float]]:
 class Encoding:
     """The `preprocess` of tabular loaders. Columns are matched by name, and others are passed over."""
 
-    def __init__(self, features: Sequence[Feature], y_names: Sequence[str]) -> None:
-        self.features, self.y_names = list(features), list(y_names)
+    def __init__(self, features: Sequence[Feature], y_names: Sequence[str], decimal: str | None = None) -> None:
+        self.features, self.y_names, self.decimal = list(features), list(y_names), decimal
+        self._mentioned: set[str] = set()
         self.columns = list(dict.fromkeys(feature.column for feature in features))
         self.of_numbers = [feature for feature in features if feature.knots is not None]
         self.of_codes = [feature for feature in features if feature.levels is not None]
@@ -110,7 +114,15 @@ class Encoding:
             if feature.levels is not None:
                 (places, keys), (column, known) = values, next(of_codes)
                 column[:] = np.array([known.get(key, 0) for key in keys])[places]
+                if feature.kind == "category" and 2 * np.count_nonzero(column) < len(column):
+                    self._mention_unknown(feature.column, keys[places[column.argmin()]])
         return torch.from_numpy(numbers), torch.from_numpy(codes)
+
+    def _mention_unknown(self, column: str, key: str) -> None:
+        """Where most values are new, they are often just spelt otherwise."""
+        if key and column not in self._mentioned:
+            self._mentioned.add(column)
+            say(f"Training had no {key!r:.40} in the column {column!r}. Such values count as unknown.")
 
     def _values(self, table: Table) -> Iterator[tuple[Feature, Any]]:
         parts: dict[str, Array] = {}
@@ -119,7 +131,7 @@ class Encoding:
             if feature.kind == "category":
                 yield feature, columns.categories(table, at)
             else:
-                parts = _parts(table, at, feature.kind) if feature.part in ("", "time") else parts
+                parts = _parts(table, at, feature.kind, feature.zone) if feature.part in ("", "time") else parts
                 yield feature, parts[feature.part]
 
     def __call__(self, item: Any) -> tuple[Tensor, ...]:
@@ -137,11 +149,16 @@ class Encoding:
         return groups
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": "table", "features": list(map(asdict, self.features)), "y_names": self.y_names}
+        return {
+            "kind": "table",
+            "features": list(map(asdict, self.features)),
+            "y_names": self.y_names,
+            "decimal": self.decimal,
+        }
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Encoding:
-        return cls([Feature(**feature) for feature in data["features"]], data["y_names"])
+        return cls([Feature(**feature) for feature in data["features"]], data["y_names"], data["decimal"])
 
     @cached_property
     def checksum(self) -> int:
@@ -152,7 +169,9 @@ class Encoding:
     def new_dataset(self, items: Any, target: Target | None) -> Rows:
         """For `test_dl`: a DataFrame, a CSV file or a list of rows. With a `target`, they have labels."""
         items = pd.DataFrame([dict(row) for row in items]) if isinstance(items, (list, tuple)) else items
-        table = columns.with_decimal_mark(read_table(items, self.columns))
+        table = read_table(items, self.columns)
+        table = replace(table, decimal=self.decimal) if table.delimiter not in (None, ",") else table
+        table = columns.with_decimal_mark(table)
         labels = [] if target is None else targets_in(table, self.y_names, target)[0]
         return Rows(table, self, np.arange(len(table)), *self.encode(table), *labels)
 

@@ -76,12 +76,15 @@ class TabularDataLoaders(DataLoaders):
         weights: Weights = None,
         target: Kinds | None = None,
         vocab: Sequence[Any] | None = None,
+        **unknown: Any,
     ) -> TabularDataLoaders:
+        for name in unknown:
+            raise TypeError(f"These loaders have no option {name}=. They need no procs, and valid= takes the split.")
         ys = [table.title(column) for column in listed(y_names) or [table.pick("y_names", LABEL_HEADINGS, ())]]
         kinds = _input_kinds(table, [*ys, *listed(valid_col), *listed(ignore)], listed(cat_names), listed(cont_names))
         labels, found = targets_in(table, ys, as_target(target), vocab)
-        splits = table.split(valid, valid_col) or split_rows(len(table), valid_pct, seed)
-        encoding = Encoding(fitted(table, kinds, splits[0].numpy()), ys)
+        splits = table.split(valid, valid_col, weights) or split_rows(len(table), valid_pct, seed)
+        encoding = Encoding(fitted(table, kinds, splits[0].numpy()), ys, table.decimal)
         drawn = training_weights(weights, splits[0], len(table), as_classes(labels[0], kinds_in(found)[0]))
         tensors, size = (*encoding.encode(table), *labels), bs or min(max(len(splits[0]) // 32, 16), 256)
 
@@ -104,7 +107,7 @@ def _input_kinds(table: Table, others: list[Column], cats: list[Column], conts: 
     if len(given) < len(cats) + len(conts) or taken & given.keys():
         raise ValueError("A column is named twice among y_names, cat_names, cont_names, ignore and valid_col.")
     kinds, left_out = {}, []
-    for at in sorted(set(range(len(table.header))) - taken):
+    for at in (at for at in table.positions if at not in taken):
         table.position(table.header[at])  # Refuses two columns of one name.
         kind = given.get(at) or columns.kind_of(table, at)
         if at not in given and (why := columns.why_useless(table, at, kind)):

@@ -2,7 +2,7 @@
 
 from learnkit._utils.extras import require
 
-require("text", "peft", "tokenizers", "transformers")
+require("text", "pandas", "peft", "tokenizers", "transformers")
 
 from learnkit.text import application as application
 from learnkit.text.classifier import text_classifier_learner

@@ -10,11 +10,13 @@ from typing import Any
 import peft
 import torch
 import transformers
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 from torch import nn
 
 from learnkit._utils.extras import require
 from learnkit.checkpoint.frozen import mark_as_published
 from learnkit.text.mean_pooled import MeanPooled
+from learnkit.text.saved_folder import base_of, file_in
 from learnkit.text.text_loaders import TextDataLoaders
 from learnkit.text.tokenize import Tokenize
 
@@ -31,10 +33,12 @@ _TASKS = {"text_classifier": "SEQ_CLS", "language_model": "CAUSAL_LM"}
 
 def load(kind: str, source: Any, lora: Any, load_in_4bit: bool, dtype: Any, **config: Any) -> tuple[Any, set[str]]:
     """The model, and the names of the weights that are new."""
-    if isinstance(source, transformers.PreTrainedModel):
+    if isinstance(source, (transformers.PreTrainedModel, peft.PeftModel)):
         return source, set()
     if not isinstance(source, (str, os.PathLike)):
         raise TypeError(f"Pass a model's name on the Hugging Face Hub, its folder, or the model; got {source!r:.60}.")
+    if base := base_of(source):
+        source, lora = base, True
     if load_in_4bit:
         if not lora:
             raise ValueError("4-bit weights cannot be trained. Pass lora=8 too.")
@@ -71,26 +75,27 @@ def _no_load_report() -> Iterator[None]:
         logging.set_verbosity(level)
 
 
-def prepared(
-    kind: str, model: Any, lora: Any, checkpointing: bool, published: bool, new_layers: list[str]
-) -> nn.Module:
-    """published: its weights came from a hub or a folder, from where they can be had again."""
+def prepared(kind: str, source: Any, model: Any, lora: Any, checkpointing: bool, new_layers: list[str]) -> Any:
+    """`model` is what `load` made of `source`. Adapters that came with that go on training."""
     for module in model.modules():
         if hasattr(module, "compute_type_is_set"):  # bitsandbytes' layers then compute in their input's dtype.
             module.compute_dtype, module.compute_type_is_set = None, True
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    if lora:
+    is_published = model is not source
+    if base_of(source):
+        model = peft.PeftModel.from_pretrained(model, source, is_trainable=True)
+    elif lora and not adapted(model):
         model = peft.get_peft_model(model, _lora_config(kind, model, lora, new_layers))
     if kind == "mean_pooled":
         model = MeanPooled(model, model.config.num_labels)
-    if lora and published:
+    if adapted(model) and is_published:
         mark_as_published(model, ["pooler.", *(f".{name}." for name in new_layers)])
     setattr(model, KIND, kind)
-    return model  # type: ignore[no-any-return]
+    return model
 
 
-def _lora_config(kind: str, model: nn.Module, lora: Any, new_layers: list[str]) -> Any:
+def _lora_config(kind: str, model: Any, lora: Any, new_layers: list[str]) -> Any:
     if isinstance(lora, peft.PeftConfig):
         return lora
     if type(lora) is not int or lora < 1:
@@ -99,14 +104,17 @@ def _lora_config(kind: str, model: nn.Module, lora: Any, new_layers: list[str]) 
         task_type=_TASKS.get(kind),
         r=lora,
         lora_alpha=2 * lora,
-        target_modules="all-linear",
+        target_modules=None
+        if model.config.model_type in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+        else "all-linear",
         exclude_modules=new_layers or None,
         modules_to_save=new_layers or None,
         fan_in_fan_out=any(isinstance(module, transformers.pytorch_utils.Conv1D) for module in model.modules()),
     )
 
 
-def tokenize_for(dls: TextDataLoaders, model: Any, tokenizer: Any) -> Tokenize:
+def tokenize_for(dls: TextDataLoaders, source: Any, model: Any, tokenizer: Any) -> Tokenize:
+    tokenizer = source if tokenizer is None and file_in(source, "tokenizer_config.json") else tokenizer
     if tokenizer is None and not model.name_or_path:
         raise ValueError("This model was not loaded by name, so pass its tokenizer=.")
     if tokenizer is None or isinstance(tokenizer, (str, os.PathLike)):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import json
+import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +15,8 @@ from learnkit.learner import take_options
 from learnkit.metrics import accuracy, accuracy_multi, rmse
 from learnkit.pretrained import Unfrozen
 from learnkit.text import backbone
-from learnkit.text.mean_pooled import MeanPooled, embeds_by_mean
+from learnkit.text.mean_pooled import MeanPooled
+from learnkit.text.saved_folder import CLASSES, embeds_by_mean, has_head_for
 from learnkit.text.text_learner import TextLearner, check_loaders
 from learnkit.text.text_loaders import TextDataLoaders
 
@@ -24,6 +28,11 @@ class TextClassifierLearner(TextLearner):
         """A decoder's head has no bias, and scores every token."""
         last = _last_linear(self.model)
         return last if last.bias is not None else None
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
+        path, names = super().save_pretrained(folder), json.dumps(self.model.config.id2label)  # type: ignore[union-attr]
+        self.world.once(f"classes {folder}", lambda: (path / CLASSES).write_text(names, "utf-8"))
+        return path
 
     def _unfrozen_defaults(self, head_is_solved: bool, base_lr: float | None) -> Unfrozen:
         # Embeddings that were trained for texts as a whole need little change.
@@ -61,18 +70,21 @@ def text_classifier_learner(
     config = {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
     config |= {"problem_type": _PROBLEMS[type(target)], **take_options(options)}
     kind = "mean_pooled" if (embeds_by_mean(model) if mean_pooled is None else mean_pooled) else "text_classifier"
+    is_tuned = has_head_for(model, names)
     net, new = backbone.load(kind, model, lora, load_in_4bit, dtype, **config)
     if net.config.num_labels != len(names):
         raise ValueError(f"The model has {net.config.num_labels} outputs, but the data needs {len(names)}.")
-    tokenize = backbone.tokenize_for(dls, net, tokenizer)
+    tokenize = backbone.tokenize_for(dls, model, net, tokenizer)
     if getattr(net.config, "pad_token_id", None) is None:  # A decoder looks for the last token that is not padding.
         net.config.pad_token_id = tokenize.pad_id
     top = _top_layers(net) if kind == "text_classifier" else {}
     has_new_head = not top or f"{list(top)[-1]}.weight" in new
     for layer in list(top.values())[:-1] if has_new_head else ():
         _pass_features_on(layer)
-    net = backbone.prepared(kind, net, lora, checkpointing, net is not model, list(top))
-    if has_new_head and isinstance(target, Number):
+    net = backbone.prepared(kind, model, net, lora, checkpointing, list(top))
+    if is_tuned and isinstance(net, MeanPooled):
+        net.load_head(model)
+    if has_new_head and not is_tuned and isinstance(target, Number):
         _start_from_the_mean(_last_linear(net), y.reshape(len(y), -1))
     metric = accuracy if isinstance(target, Category) else accuracy_multi if isinstance(target, MultiCategory) else rmse
     usual = {"loss_func": target.loss(), "lr": backbone.usual_rate(net), "splitter": body_and_head, "metrics": metric}

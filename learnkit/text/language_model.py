@@ -64,8 +64,13 @@ class LanguageModelLearner(TextLearner):
         probs = super().predict(item)[2][-1]
         return self.tokenizer.decode([int(probs.argmax())]), probs.argmax(), probs
 
+    def predict_df(self, items: Any = None, tta: Any = False) -> Any:
+        raise ValueError("A language model has no table of predictions. Use generate, which takes a list of prompts.")
+
     def generate(self, prompt: str | Sequence[str], max_new_tokens: int = 40, **options: Any) -> Any:
         """What the model writes after a prompt, or a list for several. The options are those of transformers."""
+        if hasattr(prompt, "keys") and getattr(prompt, "ndim", 2) != 1:
+            raise TypeError("generate takes a text, or a list of texts. It adds the chat template itself.")
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         rows = [self.tokenize(checked_text(text, f"Prompt {i}"))["input_ids"] for i, text in enumerate(prompts)]
         texts = self._continued(rows, max_new_tokens=max_new_tokens, **options)
@@ -75,7 +80,8 @@ class LanguageModelLearner(TextLearner):
         refuse_if_sharded(self.model, "Generating", "Write the model with save_pretrained, and load it in one process.")
         fills = ((prompts, self.tokenize.pad_id), (list(map(torch.ones_like, prompts)), 0))
         ids, mask = (pad_sequence(rows, True, fill, "left").to(self.device) for rows, fill in fills)
-        options = {"pad_token_id": self.tokenize.pad_id, "use_cache": True, **options}
+        options = {"pad_token_id": self.tokenize.pad_id, "use_cache": True, **options, "return_dict_in_generate": False}
+        options |= {"tokenizer": self.tokenizer} if "stop_strings" in options else {}
         checks = [_check_finite, *options.pop("logits_processor", ())]
         model: Any = self.model
         self._audit(prompts)
@@ -143,6 +149,6 @@ def language_model_learner(
     """
     check_loaders(dls, for_language_model=True)
     net, _ = backbone.load("language_model", model, lora, load_in_4bit, dtype, **take_options(options))
-    tokenized = dls.tokenized(backbone.tokenize_for(dls, net, tokenizer))
-    net = backbone.prepared("language_model", net, lora, checkpointing, net is not model, [])
+    tokenized = dls.tokenized(backbone.tokenize_for(dls, model, net, tokenizer))
+    net = backbone.prepared("language_model", model, net, lora, checkpointing, [])
     return LanguageModelLearner(tokenized, net, **{"lr": backbone.usual_rate(net), "metrics": Perplexity(), **options})

@@ -7,20 +7,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers.utils.hub import cached_file
 
-
-def embeds_by_mean(source: Any) -> bool:
-    """Whether this is a sentence-transformers model that says so."""
-    if not isinstance(source, (str, os.PathLike)):
-        return False
-    try:
-        pooling = json.loads(Path(cached_file(source, "1_Pooling/config.json") or "").read_text("utf-8"))
-    except OSError:
-        return False
-    return bool(pooling.get("pooling_mode_mean_tokens") or pooling.get("pooling_mode") == "mean")
+from learnkit.text.saved_folder import file_in
 
 
 class MeanPooled(nn.Module):
@@ -37,6 +27,10 @@ class MeanPooled(nn.Module):
         states = self.encoder(input_ids=input_ids, attention_mask=attention_mask, **types).last_hidden_state
         shares = attention_mask / attention_mask.sum(1, keepdim=True)
         return self.head((states * shares[..., None]).sum(1))  # type: ignore[no-any-return]
+
+    def load_head(self, source: Any) -> None:
+        if file := file_in(source, "2_Dense/model.safetensors"):
+            self.head.load_state_dict({name.removeprefix("linear."): t for name, t in load_file(file).items()})
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """In sentence-transformers' layout, since transformers' classifiers read only the first token."""

@@ -22,6 +22,7 @@ from learnkit.text.texts import Texts, TokenizedTexts
 from learnkit.text.tokenize import Task, Text, Tokenize, checked_text
 
 TEXT_HEADINGS = ("text", "sentence", "review", "content", "body", "message", "answer", "completion", "response")
+_PROMPTS = ("prompt", "question", "instruction")
 _VALID_FOLDERS = ("valid", "val", "validation")
 
 
@@ -81,12 +82,20 @@ class TextDataLoaders(DataLoaders):
         columns = listed(prompt_col) + (listed(text_col) or [table.pick("text_col", TEXT_HEADINGS, others)])
         if len(columns) > (1 if is_lm and prompt_col is None else 2):
             raise ValueError("text_col is one column, or two for a classifier of pairs. Join the others to those.")
-        labels = None
+        labels, used = None, set(map(table.position, columns))
+        prompts = [
+            table.header[at] for at in table.positions if at not in used and table.header[at].lower() in _PROMPTS
+        ]
+        if is_lm and prompt_col is None and prompts:
+            say(
+                f"Training on the column {table.title(columns[0])!r} alone. "
+                f"For answers to prompts, pass prompt_col={prompts[0]!r}."
+            )
         if not is_lm and prompt_col is None:
             of_labels = listed(label_col) or [table.pick("label_col", LABEL_HEADINGS, (*columns, valid_col))]
             labels, target = labels_in(table, of_labels, label_delim, target, options.get("vocab") is not None)
         cells = ([str(cell) for cell in table.cells(column)] for column in columns)
-        splits = table.split(valid, valid_col)
+        splits = table.split(valid, valid_col, options.get("weights"))
         titles = [table.title(column) for column in columns]
         return cls._build(
             list(zip(*cells, strict=True)),
@@ -164,6 +173,11 @@ class TextDataLoaders(DataLoaders):
             raise ValueError(f"seq_len is a number of tokens from 2 up; got {seq_len!r}.")
         texts = [checked_text(item, place(i)) for i, item in enumerate(items)]
         y, target = (None, None) if labels is None else encode_labels(labels, place, target, vocab)
+        if type(target) is Category and vocab is None and len(target.vocab or ()) > max(20, len(texts) / 2):
+            raise ValueError(
+                "Most labels occur only once, so they are hardly classes. For prompts and answers, pass prompt_col=; "
+                "else check label_col=, or name the classes with vocab=."
+            )
         task: Task = "classify" if y is not None else "continue" if isinstance(texts[0], str) else "answer"
         titles = titles or (
             ["text"] if isinstance(texts[0], str) else ["prompt", "answer"] if y is None else ["text", "text_pair"]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+import pandas as pd
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor
@@ -38,7 +40,9 @@ class Tokenize:
 
     def __call__(self, item: Any) -> dict[str, Tensor]:
         """A language model gets the item as a prompt."""
-        text = checked_text(tuple(item[name] for name in self.columns) if hasattr(item, "keys") else item, "The text")
+        if hasattr(item, "keys"):
+            (item,) = self.new_items(item if getattr(item, "ndim", 1) == 2 else pd.DataFrame([dict(item)]), False)
+        text = checked_text(item, "The text")
         (tokens,), n_cut = self.texts([text]) if self.task == "classify" else self.prompts([text])
         if n_cut and not self._mentioned:
             self._mentioned = True
@@ -48,7 +52,8 @@ class Tokenize:
     def texts(self, texts: Sequence[Any]) -> tuple[list[Tokens], int]:
         """Each text's or pair's tokens, and how many of them were cut to `seq_len`."""
         if (n_parts := max(1, len(self.columns))) != (1 if isinstance(texts[0], str) else len(texts[0])):
-            raise ValueError(f"The model takes {'a pair of texts' if n_parts > 1 else 'one text'} for each item.")
+            expected = "a pair of texts" if n_parts > 1 else "one text"
+            raise ValueError(f"The model takes {expected} for each item. For many, use predict_df.")
         sides = [list(texts)] if n_parts == 1 else list(map(list, zip(*texts, strict=True)))
         batch = self.tokenizer(*sides, truncation=True, max_length=self.seq_len, return_attention_mask=False)
         rows = [dict(zip(batch.keys(), row, strict=True)) for row in zip(*batch.values(), strict=True)]
@@ -119,10 +124,11 @@ class Tokenize:
         """For `test_dl`: the texts in a table or a list, having checked that none is empty."""
         if with_labels and self.task != "classify":
             raise ValueError("To score a language model on other texts, pass the `valid` of TextDataLoaders for those.")
-        if hasattr(items := as_table(items), "columns"):
+        is_file = isinstance(items, (str, os.PathLike)) and os.path.isfile(items)
+        if is_file or hasattr(items := as_table(items), "columns"):
             if with_labels:
                 raise TypeError("With with_labels=True, pass (text, label) pairs, such as zip(df.text, df.label).")
-            table = read_table(items)
+            table = read_table(items, self.columns)
             rows = zip(*map(table.cells, self.columns), strict=True)
             return [checked_text(row, table.place(i)) for i, row in enumerate(rows)]
         if with_labels or isinstance(items, str):

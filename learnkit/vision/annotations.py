@@ -180,7 +180,10 @@ def checked_annotations(labels: Sequence[Any], images: Sequence[str], target: Ta
 
 
 def as_points(label: Any, image: str) -> Tensor:
-    return _coordinates(label, 2, f"{image}: points are (x, y) or a list of those, with none missing")
+    points = _coordinates(label, 2, usage := f"{image}: points are (x, y) or a list of those, with none missing")
+    if (points == -1).all(1).any():
+        raise ValueError(f"{usage}; but it has (-1, -1), which often marks one that is.")
+    return points
 
 
 def as_boxes(label: Any, format: str, image: str) -> tuple[Tensor, list[Any]]:

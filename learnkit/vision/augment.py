@@ -18,7 +18,7 @@ from learnkit.vision.annotations import Annotation
 from learnkit.vision.geometry import Window, reframe, size_of
 from learnkit.vision.preprocess import ReadImage
 from learnkit.vision.reader import ImageError, ImageLike, Size, read_pixels
-from learnkit.vision.transforms import RandomView
+from learnkit.vision.transforms import RandomView, aug_transforms
 
 Batch = tuple[Tensor, ...]
 Augment: TypeAlias = bool | Callable[..., Any] | Sequence[Callable[..., Any]] | None
@@ -46,12 +46,19 @@ def augmenters(
         else [augment]
     )
     for step in _all_steps(steps):
-        if not callable(step) or isinstance(step, type):
-            raise TypeError(f"augment takes True, False or transforms such as [v2.RandomRotation(10)]; got {step!r}.")
+        if not callable(step) or isinstance(step, type) or step is aug_transforms:
+            raise TypeError(f"augment takes True, False or transforms such as aug_transforms(); got {step!r}.")
         if annotation is not None and type(step) in _V1_TRANSFORMS:
             raise TypeError(f"{type(step).__name__} cannot move a label with its image. Use torchvision.transforms.v2.")
     steps = [replace(step, read=read) if isinstance(step, RandomView) else step for step in steps]
     return None, PhotoAugment(steps, read, annotation)
+
+
+def mirrors(of_batches: Any, of_photos: PhotoAugment | None) -> bool:
+    """Whether these flip images from left to right."""
+    flips = (v2.RandomHorizontalFlip, transforms.RandomHorizontalFlip)
+    steps = _all_steps(of_photos.steps if of_photos else ())
+    return of_batches is shift_and_flip or any(isinstance(s, flips) or getattr(s, "do_flip", False) for s in steps)
 
 
 def _all_steps(steps: Sequence[Any]) -> Iterator[Any]:

@@ -18,11 +18,13 @@ from learnkit.data.sampling import Weights, as_classes, training_weights
 from learnkit.data.splits import Splits
 from learnkit.data.workers import NumWorkers
 from learnkit.vision.annotations import Annotation, Packed, annotation_for
-from learnkit.vision.augment import Augment, PhotoAugment, augmenters
+from learnkit.vision.augment import Augment, PhotoAugment, augmenters, mirrors
 from learnkit.vision.cache import ImageCache
-from learnkit.vision.preprocess import ReadImage
+from learnkit.vision.preprocess import ReadImage, stack_images
+from learnkit.vision.reader import as_float
 
 Loaders = TypeVar("Loaders", bound=DataLoaders)
+_STATISTICS_FROM = 128  # Images.
 
 
 @dataclass
@@ -91,13 +93,18 @@ def image_loaders(
     bs: int,
     augment: Augment = True,
     weights: Weights = None,
-    normalize: Normalize | None = None,
+    normalize: Normalize | bool | None = None,
     num_workers: NumWorkers = "auto",
     cache_mb: float = 512,
+    **unknown: Any,
 ) -> Loaders:
     """Loaders over the files `names` under `root`. The keywords are options of every image constructor."""
+    for name in unknown:
+        advice = " Pass size=224 for fastai's Resize, and augment=aug_transforms()." * name.endswith("_tfms")
+        raise TypeError(f"These loaders have no option {name}=.{advice}")
     annotation = annotation_for(target, read.channels)
     of_batches, of_photos = augmenters(augment, read, target, annotation)
+    read.mirrored = mirrors(of_batches, of_photos)
     classes = as_classes(labels, target) if annotation is None else None
     drawn = training_weights(weights, splits[0], len(names), classes)
     channels = read.channels or 3
@@ -125,6 +132,11 @@ def image_loaders(
 
     train, valid = (rows.tolist() for rows in splits)
     held_out = loader(valid, False) if valid else None
-    dls = cls(loader(train, True), held_out, normalize=normalize, target=target, preprocess=read)
+    training = loader(train, True)
+    if normalize is True:
+        sample = (training.dataset.images[i][0] for i in training.dataset.showcase(_STATISTICS_FROM))
+        normalize = Normalize.from_data(as_float(stack_images(list(sample))).movedim(1, -1).flatten(0, -2))
+        normalize.axis = -3
+    dls = cls(training, held_out, normalize=normalize or None, target=target, preprocess=read)
     dls.splits = splits
     return dls

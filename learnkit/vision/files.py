@@ -114,6 +114,8 @@ def named_files(path: Folder, files: Sequence[Folder]) -> list[str]:
     """The names of `files` relative to `path`. They may be given so, or as paths in their own right."""
     names, missing = [], []
     for file in files:
+        if not isinstance(file, str | os.PathLike):
+            raise TypeError(f"Each item is one image's path; got {file!r}. For pairs, use DataLoaders.from_dsets.")
         if os.path.isfile(os.path.normpath(os.path.join(path, file))) and not os.path.isabs(file):
             names.append(os.fspath(file))
         elif os.path.isfile(file):

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from learnkit.data import Boxes, Category, DataLoaders, Target
 from learnkit.data.labels import encode_labels
 from learnkit.data.splits import Splits, given_split, split_by_name
@@ -99,9 +101,14 @@ class ImageDataLoaders(DataLoaders):
         **options: Any,
     ) -> ImageDataLoaders:
         fn_col = image_table.names_column(table, images) if fn_col is None else fn_col
-        files, splits = image_table.files_in(table, fn_col, images, suff), table.split(valid, valid_col)
+        files, splits = (
+            image_table.files_in(table, fn_col, images, suff),
+            table.split(valid, valid_col, options.get("weights")),
+        )
         columns = listed(label_col) or [table.pick("label_col", LABEL_HEADINGS, (fn_col, valid_col))]
         if isinstance(target, Boxes):
+            if np.ndim(weights := options.get("weights")) == 1 and len(weights) == len(table):  # type: ignore[arg-type]
+                options["weights"] = image_table.largest_by_image(files, weights)
             files, labels, splits = image_table.boxes_by_image(table, files, columns, target, splits)
         else:
             image_table.check_unique(table, files)

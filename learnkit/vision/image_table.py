@@ -27,7 +27,7 @@ def names_column(table: Table, images: FileIndex) -> int:
         found = sum(bool(images.matches(name)) for name in set(map(str, table.cells(at)[:_SAMPLE])))
         return found, table.header[at].casefold() in NAME_HEADINGS, bool(table.header[at])
 
-    return max(range(len(table.header)), key=score)
+    return max(table.positions, key=score)
 
 
 def files_in(table: Table, column: Column, images: FileIndex, suffix: str) -> list[str]:
@@ -95,6 +95,14 @@ def boxes_by_image(
             raise ValueError(f"{table.place(unnamed[0])} has a box but no class.")
         labels.append(([coordinates[i] for i in boxed], [_whole(names[i]) for i in boxed]))
     return list(rows), labels, splits and _by_image(splits, rows, len(table))
+
+
+def largest_by_image(files: list[str], weights: Any) -> list[float]:
+    """From a weight for each box."""
+    largest: dict[str, float] = {}
+    for file, weight in zip(files, weights, strict=True):
+        largest[file] = max(weight, largest.get(file, weight))
+    return list(largest.values())
 
 
 def _whole(name: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from learnkit._utils.notices import say
 from learnkit.data import Boxes, Category, DataLoaders, Mask, MultiCategory, Normalize, Number, Picture, Points, Target
+from learnkit.data.losses import loss_family
 from learnkit.learner import take_options
 from learnkit.metrics import accuracy, accuracy_multi, rmse
 from learnkit.pretrained import PretrainedLearner, Unfrozen
@@ -63,7 +64,11 @@ def vision_learner(
     if isinstance(target, Points):
         model = PointFinder(arch, x.shape[1], y[0].numel() // 2, size_of(x), pretrained, of_timm)
         return _learner(dls, model, x, target, bool(pretrained), options)
-    n_out = n_out or (_n_classes(target) if isinstance(target, Category) else y[0].numel())
+    family = loss_family(options.get("loss_func"))
+    if isinstance(target, Category) and family == "regression" and not n_out:
+        raise ValueError("The labels are classes, but the loss is for numbers. Pass target=Number() to the loaders.")
+    one_logit = isinstance(target, Category) and family == "sigmoid" and _n_classes(target) == 2
+    n_out = n_out or (_n_classes(target) if isinstance(target, Category) and not one_logit else y[0].numel())
     labels = getattr(dls.train.dataset, "labels", None) if isinstance(target, Number) else None
     scaled = isinstance(labels, Tensor) and labels[0].numel() == n_out
     model = Classifier(arch, x.shape[1], n_out, size_of(x), pretrained, of_timm, scaled)

@@ -29,6 +29,8 @@ class ReadImage:
     """
 
     pixels = True
+    mirrored = False
+    """Training had left-right flips, so `tta` may use them where the augmentation itself is gone, as in an export."""
 
     def __init__(self, size: int | Sequence[int], resize: Resize = "crop", channels: int | None = None) -> None:
         if resize not in ("crop", "stretch", "pad"):
@@ -114,7 +116,8 @@ class ReadImage:
         return stack_images(images), *(_stack_labels(list(column)) for column in others)
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": "image", "size": list(self.size), "resize": self.resize, "channels": self.channels}
+        sizing = {"kind": "image", "size": list(self.size), "resize": self.resize}
+        return {**sizing, "channels": self.channels, "mirrored": self.mirrored}
 
     def __repr__(self) -> str:
         channels = f", channels={self.channels}" if self.channels else ""
@@ -123,9 +126,11 @@ class ReadImage:
 
 def preprocess_from_json(data: Mapping[str, Any]) -> ReadImage:
     """Undo `dls.preprocess.to_json()`."""
-    if data.get("kind") != "image" or set(data) - {"channels"} != {"kind", "size", "resize"}:
+    if data.get("kind") != "image" or set(data) - {"channels", "mirrored"} != {"kind", "size", "resize"}:
         raise ValueError(f"This version of learnkit does not know the image preprocessing {dict(data)}.")
-    return ReadImage(data["size"], data["resize"], data.get("channels", 3))
+    read = ReadImage(data["size"], data["resize"], data.get("channels", 3))
+    read.mirrored = bool(data.get("mirrored"))
+    return read
 
 
 def as_size(size: Any) -> Size:

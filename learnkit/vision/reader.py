@@ -10,10 +10,11 @@ from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
-import tifffile
 import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
+
+from learnkit.vision import tiff
 
 ImageLike: TypeAlias = "str | os.PathLike[str] | bytes | Image.Image | np.ndarray[Any, Any] | Tensor"
 Size = tuple[int, int]
@@ -51,20 +52,21 @@ def read_pixels(image: ImageLike, shrink_to: int | None = None, channels: int | 
 
     With `shrink_to`, a JPEG may be decoded smaller than that, with no side below `shrink_to`, which is much quicker.
     """
-    if channels not in (None, 1, 3):
+    size, takes_all = None, channels not in (None, 1, 3)
+    with _errors_naming(image):
+        bands = tiff.read_bands(image, 4 * MAX_PIXELS, always=takes_all) if tiff.is_tiff(image) else None
+    if takes_all or bands is not None:
         with _errors_naming(image):
-            pixels = _bands(image, channels)
-        return pixels, (pixels.shape[1], pixels.shape[2])
-    size = None
-    if isinstance(image, np.ndarray | Tensor):
+            pixels = _bands(_stored_pixels(image) if bands is None else bands, channels)
+    elif isinstance(image, np.ndarray | Tensor):
         pixels = _from_array(image)
     elif isinstance(image, Image.Image):
         with _errors_naming(image):
-            _check_bands(image, channels)
+            if image.format == "TIFF" and image.mode == "RGBA":
+                return read_pixels(_bands(np.asarray(image), channels), channels=channels)
             pixels = _rgb_pixels(ImageOps.exif_transpose(image))
     else:
         with _opened(image) as opened:
-            _check_bands(opened, channels)
             if shrink_to and min(opened.size) >= 2 * shrink_to and opened.format in ("JPEG", "MPO"):
                 size = _upright_size(opened)
                 opened.draft(None, (shrink_to, shrink_to))
@@ -105,39 +107,25 @@ def _stored_values(mask: Any) -> Any:
         return np.array(_upright(opened))
 
 
-def _bands(image: Any, channels: int) -> Tensor:
-    """All channels as they are stored, with none taken for transparency."""
+def _stored_pixels(image: Any) -> Any:
     if isinstance(image, Image.Image | np.ndarray | Tensor):
-        values = np.asarray(image) if isinstance(image, Image.Image) else image
-    else:
-        values = _tiff_bands(io.BytesIO(image) if isinstance(image, bytes) else image)
-        if values is None:
-            with _opened(image) as opened:
-                values = np.array(_upright(opened))
-    return _in_range(_channels_first(values, (channels,)))
+        return np.asarray(image) if isinstance(image, Image.Image) else image
+    with _opened(image) as opened:
+        return np.array(_upright(opened))
 
 
-def _tiff_bands(file: Any) -> Any:
-    """None for a file of another format. Pillow drops a TIFF's further bands, and the depth of its colours."""
-    if hasattr(file, "seek"):
-        file.seek(0)
-    try:
-        tiff = tifffile.TiffFile(file)
-    except tifffile.TiffFileError:
-        return None
-    with tiff:
-        if tiff.series[0].size > 4 * MAX_PIXELS:
-            raise Image.DecompressionBombError
-        return tiff.asarray()
-
-
-def _check_bands(image: Image.Image, channels: int | None) -> None:
-    bands = getattr(image, "tag_v2", {}).get(ExifTags.Base.SamplesPerPixel, 1)
-    if channels is None and bands > 3 and image.mode != "CMYK":
+def _bands(values: Any, channels: int | None) -> Tensor:
+    """As they are stored, with none taken for transparency. For colour or grey, the first three."""
+    if channels is None and (count := values.shape[-1]) > 3:
         raise ValueError(
-            f"it has {bands} bands, and the last could be transparency or data, such as infrared. Pass "
-            f"channels={bands} to train on all of them, or channels=3 for colour alone"
+            f"it has {count} bands, and the last could be transparency or data, such as infrared. Pass "
+            f"channels={count} to train on all of them, or channels=3 for the first three"
         )
+    if isinstance(values, np.ndarray) and values.dtype == np.int16 and values.min() >= 0:
+        values = values.astype(np.uint16)
+    if channels is None or channels in (1, 3):
+        return _in_range(torch.from_numpy(values[..., :3].copy()).movedim(-1, 0))
+    return _in_range(_channels_first(values, (channels,)))
 
 
 def _grey(pixels: Tensor) -> Tensor:
@@ -179,8 +167,7 @@ def _cause(error: Exception, name: str) -> str:
     if isinstance(error, UnidentifiedImageError):
         if name.lower().endswith((".heic", ".heif")):
             return "HEIC photos need a decoder. Run `pip install pillow-heif` and restart Python"
-        bands = " If it has many bands, pass their number as channels=." * name.lower().endswith((".tif", ".tiff"))
-        return f"it is corrupt, or not an image.{bands} Replace or remove it"
+        return "it is corrupt, or not an image. Replace or remove it"
     return str(error).rstrip(".") if isinstance(error, ValueError) else f"{error}. Replace or remove it"
 
 

@@ -150,6 +150,8 @@ class RandomLighting:
             raise ValueError(f"Expected a max_lighting from 0 to under 1, and a probability; got {self}.")
 
     def __call__(self, *parts: Any) -> Any:
+        if sum(isinstance(part, tv_tensors.Image) for part in parts) > 1:
+            return parts  # A depth map must not change with the light, and a sharper copy must not differ in it.
         draws = torch.rand(2, 2, device="cpu").tolist()
         brightness, contrast = (2 * amount - 1 if chance < self.p else 0 for chance, amount in draws)
         shift, gain = 2 * math.atanh(brightness * self.max_lighting), (1 - self.max_lighting) ** contrast

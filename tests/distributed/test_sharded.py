@@ -1,3 +1,4 @@
+import math
 import pickle
 from pathlib import Path
 from unittest.mock import patch
@@ -10,7 +11,15 @@ from torch import nn
 from learnkit import CancelBatchException, CheckpointError, DataLoaders, Learner, ProcessError, load_learner
 from learnkit._utils import shards
 from learnkit._utils.collectives import own_device
-from learnkit.callbacks import EMA, Checkpoint, GradientAccumulation, GradientClip, SaveModelCallback
+from learnkit.callbacks import (
+    EMA,
+    Checkpoint,
+    GradientAccumulation,
+    GradientClip,
+    SaveModelCallback,
+    TerminateOnNaNCallback,
+)
+from learnkit.distributed import half_gather
 from learnkit.engine.optim import default_optimizer
 from tests.distributed.sharded import Transformer, assert_matches_one_process, learner, weights
 from tests.distributed.shared import assert_alike, everyone
@@ -51,10 +60,8 @@ def test_a_model_that_the_user_has_sharded_is_taken_as_it_is(rank):
 def test_matrices_are_gathered_in_half_unless_they_are_pinned(rank):
     def bytes_gathered(learn):
         learn.fit(1)
-        sizes, gather = [], dist.all_gather_into_tensor
-        with patch.object(
-            dist, "all_gather_into_tensor", lambda out, *args: sizes.append(out.nbytes) or gather(out, *args)
-        ):
+        sizes, gather = [], half_gather.all_gather
+        with patch.object(half_gather, "all_gather", lambda out, *args: sizes.append(out.nbytes) or gather(out, *args)):
             learn.model(torch.zeros(1, 5, dtype=torch.int64))
         return sizes
 
@@ -187,3 +194,22 @@ def test_a_pass_that_one_process_leaves_out_is_an_error_and_not_a_hang(rank):
 
 def test_in_one_process_shard_does_nothing():
     assert not shards.is_sharded(learner().shard().model)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_one_output_batchnorm_ties_and_in_place_layers_train_as_unsharded_and_resume(rank, precision):
+    def fitted(shard, *cbs):
+        torch.manual_seed(0)
+        body = [nn.Linear(4, 4), nn.ReLU(True), nn.Linear(4, 4), nn.ReLU(True), nn.Linear(4, 4), nn.BatchNorm1d(3)]
+        body[4].weight = body[2].weight
+        dls = DataLoaders.from_arrays(torch.randn(40, 3, 4), torch.randn(40), bs=8)
+        model = nn.Sequential(*body, nn.Flatten(), nn.Linear(12, 1))
+        learn = getattr(Learner(dls, model, opt_func=torch.optim.SGD, lr=0.1), f"to_{precision}")()
+        (learn.shard() if shard else learn).fit(
+            2, cbs=[EMA(0.5), GradientClip(0.1, math.inf), TerminateOnNaNCallback(), *cbs]
+        )
+        return weights(learn)
+
+    first = fitted(True, Checkpoint("run.pth"))
+    torch.testing.assert_close(first, fitted(False), atol=1e-5 if precision == "fp32" else 2e-3, rtol=0)
+    assert_same_bits(fitted(True, Checkpoint("run.pth")), first)

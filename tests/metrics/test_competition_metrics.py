@@ -77,9 +77,18 @@ def test_scores_for_several_labels(metric, reference, average):
 
 
 def test_in_a_half_learner(device):
-    dls = DataLoaders.from_arrays(*tags(), 0.5, bs=16, target=MultiCategory(list("abcd")))
+    dls = DataLoaders.from_arrays(*tags(), 0.5, bs=16, target=MultiCategory(list("abcd"), threshold=0.2))
     learn = Learner(dls, nn.Linear(4, 4), metrics=[RocAuc, F1ScoreMulti], device=device).to_fp16()
     learn.fit(3, 0.1)
     (logits, y), scores = learn.get_preds(act=lambda out: out), learn.recorder.history[-1]
     assert scores["roc_auc_score"] == pytest.approx(sk.roc_auc_score(y, logits))
-    assert scores["f1_score"] == pytest.approx(sk.f1_score(y, logits > 0, average="macro"))
+    assert scores["f1_score"] == pytest.approx(sk.f1_score(y, logits.sigmoid() > 0.2, average="macro"))
+
+
+def test_cohens_kappa_rounds_a_regressions_predictions():
+    y = torch.randint(5, (200,)).float()
+    pred = y[:, None] + torch.randn(200, 1)
+    expected = sk.cohen_kappa_score(y, pred.round().clamp(0, 4), weights="quadratic")
+    assert scored(CohenKappa(weights="quadratic", n_classes=5), pred, y) == pytest.approx(expected)
+    with pytest.raises(ValueError, match="n_classes="):
+        scored(CohenKappa(), pred, y)

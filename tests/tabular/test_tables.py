@@ -241,3 +241,31 @@ def test_a_small_noisy_table_is_level_with_boosted_trees():
 @pytest.mark.real_data
 def test_housing_is_level_with_boosted_trees(real_data):
     assert rmse_over_the_trees(pd.read_csv(real_data("housing.csv")), "median_house_value") < 46_000 / 46_479
+
+
+def test_numbers_as_headings_are_not_taken_for_positions():
+    df = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 4)), columns=[1, 2, 3, 0])
+    dls = TabularDataLoaders.from_df(df, np.int64(0), ignore=2, valid=[0])
+    assert dls.preprocess.columns == ["1", "3"] and dls.valid.dataset.tensors[2].item() == pytest.approx(df[0][0])
+
+
+def test_a_category_and_a_moment_are_the_same_however_they_arrive(capsys):
+    df = DF.assign(zip=np.where(DF.area > 99, "01234", "05678"), sold=DF.sold.dt.tz_localize("America/New_York"))
+    encode, row = TabularDataLoaders.from_df(df, "price").preprocess, df.iloc[0].to_dict()
+    utc = row["sold"].tz_convert("UTC")
+    for change in (
+        {"garden": int(row["garden"])},
+        {"zip": float(row["zip"])},
+        {"sold": utc},
+        {"sold": utc.isoformat()},
+    ):
+        assert_same_bits(encode(row | change), encode(row))
+    assert not capsys.readouterr().out
+    for _ in range(2):
+        encode(row | {"town": "N"})
+    assert capsys.readouterr().out == "Training had no 'N' in the column 'town'. Such values count as unknown.\n"
+
+
+def test_a_number_column_with_many_question_marks_is_not_made_into_categories():
+    with pytest.raises(ValueError, match="'\\?' is not a plain number"):
+        TabularDataLoaders.from_df(DF.assign(area=DF.area.astype(object).mask(DF.garden, "?")), "price")

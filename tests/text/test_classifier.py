@@ -146,3 +146,27 @@ def test_a_decoder_can_classify_too():
     learn = text_classifier_learner(TextDataLoaders.from_df(DF, bs=16), tiny.decoder()).to_fp16()
     learn.fine_tune(3, 6e-3)
     assert learn.validate()["accuracy"] > 0.95
+
+
+@pytest.mark.parametrize("lora", [None, 4])
+@pytest.mark.parametrize("mean_pooled", [False, True])
+def test_a_saved_folder_comes_back_with_its_head_and_its_order_of_classes(mean_pooled, lora):
+    learn = learner(mean_pooled=mean_pooled, lora=lora)
+    learn.fine_tune(1)
+    folder = learn.save_pretrained("tuned")
+    again = text_classifier_learner(TextDataLoaders.from_df(DF, bs=16), folder)
+    assert torch.equal(again.get_preds()[0], learn.get_preds()[0])
+    with pytest.raises(ValueError, match=r"vocab=\['cards', 'loans', 'travel'\]"):
+        text_classifier_learner(TextDataLoaders.from_df(DF, vocab=["travel", "loans", "cards"]), folder)
+
+
+def test_a_row_and_a_file_are_matched_by_their_headings():
+    learn = learner()
+    DF[:3].to_csv("new.csv")
+    expected = learn.predict(DF.text[0])[2].tolist()
+    for found in (
+        learn.predict(DF[:1])[2],
+        learn.predict({"Text": DF.text[0]})[2],
+        learn.predict_df("new.csv").iloc[0, 2:],
+    ):
+        assert found.tolist() == pytest.approx(expected)

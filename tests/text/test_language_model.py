@@ -17,6 +17,7 @@ from tests.helpers import assert_same_bits, at, exact_state, switch, throw
 from tests.text import tiny
 
 DF = tiny.questions(160)
+ALL_LAYERS = peft.LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear")
 PROMPTS = ["Please help with my card pin", "Hotel trip"]
 
 
@@ -42,7 +43,7 @@ def test_perplexity_is_over_all_tokens_whatever_the_batches(make):
         assert scores["perplexity"] == pytest.approx(math.exp(scores["valid_loss"]), rel=1e-5)
 
 
-@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("gpt2", {}), ("llama", {"lora": 8})])
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("gpt2", {}), ("llama", {"lora": ALL_LAYERS})])
 def test_a_model_learns_to_answer_in_fp16_and_shows_it(family, options, device):
     learn = answering(tiny.decoder(family=family, chat=True), device=device, **options).to_fp16()
     learn.fine_tune(20, 5e-3)
@@ -201,3 +202,22 @@ def test_the_example_script(pytestconfig, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["lora.py", "pairs.csv", "--prompt-col", "text", "--model", tiny.decoder()])
     runpy.run_path(str(pytestconfig.rootpath / "examples/lora.py"), run_name="__main__")
     assert "perplexity" in capsys.readouterr().out and peft.PeftConfig.from_pretrained("adapters").r == 8
+
+
+def test_training_goes_on_from_saved_adapters_and_from_a_peft_model():
+    learn = continuing(tiny.decoder(), lora=4)
+    learn.fit(1, 1e-2)
+    folder, loss = learn.save_pretrained("first"), learn.validate()["valid_loss"]
+    given = peft.AutoPeftModelForCausalLM.from_pretrained(folder, is_trainable=True)
+    for again in (continuing(folder), continuing(folder, lora=4), continuing(given)):
+        assert again.validate()["valid_loss"] == loss
+        again.unfreeze().fit(1, 1e-2)
+        assert continuing(again.save_pretrained("second")).validate() == again.validate()
+
+
+def test_generate_stops_at_a_string_and_refuses_a_table():
+    learn = continuing(tiny.decoder())
+    first = learn.generate("my card", 1)
+    assert learn.generate("my card", 5, stop_strings=[first], return_dict_in_generate=True) == first
+    with pytest.raises(TypeError, match="list of texts"):
+        learn.generate(DF)

@@ -106,3 +106,11 @@ def test_a_table_of_texts_stays_text():
         page = table._repr_html_()
         assert "&lt;script&gt;x&lt;/script&gt; $a$ [2J Card" in page and "<b>" not in page and "mathjax_ignore" in page
         assert "\x1b" not in repr(table) and "Loan" in repr(table)
+
+
+def test_questions_and_answers_with_no_prompt_col_do_not_pass_in_silence(capsys):
+    df = pd.DataFrame({"question": [f"q {i}" for i in range(30)], "answer": [f"a {i}" for i in range(30)]})
+    with pytest.raises(ValueError, match="prompt_col="):
+        TextDataLoaders.from_df(df)
+    TextDataLoaders.from_df(df, is_lm=True)
+    assert "prompt_col='question'" in capsys.readouterr().out

@@ -108,3 +108,9 @@ def test_lighting_keeps_black_and_white_and_the_order_between(save, pixels):
     lighting = aug_transforms(do_flip=False, p_affine=0, p_lighting=1)
     x = copies(save("ramp.png", pixels), 50, size=(1, 4), augment=lighting).one_batch()[0][:, 0, 0]
     assert (x[:, 0] < 1e-3).all() and (x[:, 3] > 0.999).all() and (x.diff() > 0).all() and 0.02 < x[:, 1].std() < 0.1
+
+
+def test_lighting_leaves_a_picture_and_its_input_alone(save):
+    grey = save("grey.png", (100, 100, 100))
+    for part in copies(grey, 20, grey, target=Picture(), augment=aug_transforms()).one_batch():
+        assert (255 * part).round().unique().tolist() == [100]

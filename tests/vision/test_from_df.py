@@ -129,3 +129,23 @@ def test_the_largest_losses_name_their_files(df):
     interp = Interpretation.from_learner(learn)
     assert interp.top_losses(1, items=True)[2] == ["red/red3.png"]
     assert interp.plot_top_losses(2).axes[0].get_title().startswith("red/red3.png, loss")
+
+
+def test_an_export_flips_for_tta_only_if_training_did(df):
+    served = load_learner(Learner(loaders(df), model()).export(), model())
+    expected = served.predict_df("photos", tta={"flips": "horizontal"})
+    assert served.predict_df("photos", tta=True).equals(expected) and not served.predict_df("photos").equals(expected)
+    with pytest.raises(ValueError, match=r"tta=\{'flips'"):
+        load_learner(Learner(loaders(df, augment=False), model()).export(), model()).predict_df("photos", tta=True)
+
+
+def test_weights_in_another_order_are_refused_and_positions_that_may_be_labels_get_a_line(df, capsys):
+    with pytest.raises(ValueError, match="weights has another index"):
+        loaders(df, weights=df.fold.sort_index())
+    loaders(df, valid=[0, 1])
+    assert "taken as row positions" in capsys.readouterr().out
+
+
+def test_statistics_can_come_from_the_training_images(df):
+    x = torch.cat([x for x, _ in loaders(df, normalize=True, augment=False).train])
+    torch.testing.assert_close(torch.std_mean(x, (0, 2, 3)), (torch.ones(3), torch.zeros(3)), atol=1e-2, rtol=0)

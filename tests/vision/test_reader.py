@@ -131,14 +131,21 @@ def test_a_bad_size_is_refused(size):
         reader(size)
 
 
-@pytest.mark.parametrize("options", [{"photometric": "rgb"}, {"photometric": "rgb", "extrasamples": [0]}])
+@pytest.mark.parametrize(
+    "options", [{"photometric": "rgb"}, {"photometric": "rgb", "extrasamples": [0]}, {"photometric": "minisblack"}]
+)
 def test_a_fourth_band_gets_a_question(options):
     bands = np.random.default_rng(0).integers(256, size=(6, 7, 4), dtype=np.uint8)
-    tifffile.imwrite("scene.tif", bands, **options)
+    tifffile.imwrite("scene.tif", bands if options["photometric"] == "rgb" else bands.transpose(2, 0, 1), **options)
     with pytest.raises(ImageError, match=r"scene\.tif: it has 4 bands.*channels=4"):
         load_image("scene.tif")
     assert torch.equal(load_image("scene.tif", 4), torch.from_numpy(bands).permute(2, 0, 1) / 255)
-    assert load_image("scene.tif", 3).shape == (3, 6, 7)
+    assert torch.equal(load_image("scene.tif", 3), load_image("scene.tif", 4)[:3])
+
+
+def test_colour_of_16_bits_keeps_its_depth():
+    tifffile.imwrite("scene.tif", np.full((4, 5, 3), (200, 900, 4000), np.uint16), photometric="rgb")
+    assert (load_image("scene.tif")[:, 0, 0] * 65535).round().tolist() == [200, 900, 4000]
 
 
 @pytest.mark.parametrize("planar", ["contig", "separate"])

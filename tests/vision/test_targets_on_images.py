@@ -56,12 +56,15 @@ def detector(n_classes):
 def test_a_torchvision_detector_trains_in_fp16_and_is_scored_and_drawn(squares, device):
     dls = ImageDataLoaders.from_df(squares, "squares", label_col=BOX, target=Boxes(format="xywh"), size=(48, 64), bs=8)
     assert [text.get_text() for text in dls.show_batch(1).axes[0].texts] in (["red"], ["green"])
-    learn = Learner(dls, detector(len(dls.vocab)), metrics=MeanAveragePrecision(), device=device).to_fp16()
+    learn = Learner(
+        dls, detector(len(dls.vocab)), metrics=MeanAveragePrecision("xywh", class_metrics=True), device=device
+    ).to_fp16()
     learn.fit_one_cycle(12, 5e-3)
     reference = MeanAveragePrecision()
     reference.update(*learn.get_preds())
     scores = learn.validate()
     assert scores["map_50"] > 0.9 and scores["map"] == pytest.approx(float(reference.compute()["map"]))
+    assert (scores["map_of_1"] + scores["map_of_2"]) / 2 == pytest.approx(scores["map"], abs=1e-6)
     row = squares.iloc[int(dls.splits[1][0])]
     for each in (learn, load_learner(learn.export(), detector(3))):
         found, _, _ = each.predict(f"squares/{row.id}.png")
@@ -94,6 +97,7 @@ def test_a_table_has_a_row_for_each_box_and_an_empty_one_for_none(squares):
         (([[1, 2, 3, 4]], ["a", "b"]), Boxes(), "1 boxes and 2 classes"),
         ([[1, 2, 3, 4]], Boxes(), r"is \(boxes, classes\)"),
         ((10, float("nan")), Points(), "none missing"),
+        ((-1, -1), Points(), "often marks"),
         ((10, 127), Points(), r"x \(across\) and then y"),
         ((10, 20), Points(["left eye", "right eye"]), "1 points, not 2"),
         ("nowhere.png", Picture(), "do not exist"),

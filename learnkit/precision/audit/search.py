@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from learnkit._utils.notices import say
-from learnkit._utils.shards import is_shard, whole
+from learnkit._utils.shards import is_shard, largest
 from learnkit._utils.tree import HALVES, count_rows, take_rows, tensors
 from learnkit.precision.audit import thresholds, together
 from learnkit.precision.audit.faults import Fault, first_fault, noise_fault, peak_of
@@ -116,7 +116,7 @@ def weight_pins(model: nn.Module) -> dict[str, str]:
 
 def _ends(p: Tensor) -> Sequence[Tensor]:
     if is_shard(p):
-        return [whole(torch.linalg.vector_norm(p.detach(), math.inf))]
+        return [largest([p])]
     parts = (exact_rows(p, rows) for rows in row_blocks(p)) if p.ndim and p.dtype in HALVES else [exact_values(p)]
     return [end for part in parts for end in part.aminmax()]
 
