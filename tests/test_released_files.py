@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torchvision.transforms import v2
 
 from learnkit import CheckpointError, DataLoaders, Learner, callbacks, load_learner
 from tests.fixtures import released
@@ -33,6 +34,16 @@ def test_a_checkpoint_with_every_callback_resumes(expected):
     torch.testing.assert_close(exact_state(learn), expected["weights"], atol=2e-3, rtol=0)
     assert len(Path("history.csv").read_text().splitlines()) == 1 + 4
     assert [cb.batches for cb in learn.cbs if isinstance(cb, released.Noise)] == [16]
+
+
+@pytest.mark.parametrize(("name", "augment"), [("flips", True), ("turns", v2.RandomRotation(10))])
+def test_a_checkpoint_of_augmented_images_resumes(name, augment):
+    shutil.copy(FIXTURES / f"masks-{name}-0.1.0.pth", "run.pth")
+    steps = []
+    released.train_on_masks(".", augment, at(after_step=lambda run: steps.append(run.step)))
+    assert steps == [6, 7, 8]
+    with pytest.raises(CheckpointError, match="the augmentation"):
+        released.train_on_masks(".", v2.RandomRotation(20))
 
 
 def test_a_checkpoint_gives_its_average_to_load():

@@ -20,6 +20,8 @@ _SEED_IT = "(if it is split or made at random, seed that)"
 
 def differences(then: State, now: State, ignored: Collection[Entry] = ()) -> list[str]:
     """How the signature `now` departs from the signature `then`. What only follows from an earlier line is left out."""
+    if then["facts"][probes.AUGMENTATION] is None:  # Unknown, after a migration.
+        ignored = {*ignored, ("facts", probes.AUGMENTATION), ("probes", probes.AUGMENTATION)}
     entries = [entry for entry in changed(then, now, BEHAVIOUR) if entry not in ignored]
     found = [text.partition(". ")[0] for text in conflicts(then["meaning"], now["meaning"])]
     found += [

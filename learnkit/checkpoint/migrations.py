@@ -2,11 +2,22 @@
 
 from typing import Any
 
+_AUGMENTATION = "the augmentation"
+
 
 def migrated(state: dict[str, Any]) -> dict[str, Any]:
     if state["version"] == 1:
         state = _to_version_2(state)
+    for signature in state.get("fits", ()):
+        _forget_batch_augmentation(signature)
     return state
+
+
+def _forget_batch_augmentation(signature: dict[str, Any]) -> None:
+    """These two names stand for transforms of resized batches. Those of whole photos cannot be compared with them."""
+    steps = signature.get("facts", {}).get(_AUGMENTATION) or ()  # A later fit stores only the parts that changed.
+    if any(step.startswith(("flip_with_masks", "EachItem(")) for step in steps):
+        signature["facts"][_AUGMENTATION] = None
 
 
 def _to_version_2(state: dict[str, Any]) -> dict[str, Any]:

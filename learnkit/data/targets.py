@@ -171,9 +171,22 @@ class Number(Target):
 
 
 class Picture(Target):
-    """An image for each item, with values in 0..1 if it is to be drawn in colour."""
+    """An image for each item, with values in 0..1 if it is to be drawn in colour.
+
+    channels: how many to read from a file, if not as many as the input has: 1 for a depth map, 3 to colour grey photos.
+    """
 
     kind = "picture"
+    channels: int | None = None
+
+    def __init__(
+        self, vocab: Iterable[Any] | None = None, ignore_index: int = -100, channels: int | None = None
+    ) -> None:
+        super().__init__(vocab, ignore_index)
+        if channels is not None:
+            if type(channels) is not int or channels < 1:
+                raise ValueError(f"channels is 1 for grey, 3 for colour, or the number of bands; got {channels!r}.")
+            self.channels = channels
 
     def loss(self, reduction: str = "mean") -> nn.Module:
         return NumberLoss(reduction=reduction)

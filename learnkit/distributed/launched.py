@@ -1,5 +1,6 @@
 """The programs that `notebook_launcher` starts: an agent, which runs torch's elastic launcher, and its workers."""
 
+import linecache
 import logging
 import os
 import pickle
@@ -78,7 +79,8 @@ def worker(folder: Path) -> None:
     try:
         group = current_group()  # Which also makes this process's GPU the current one.
         with (folder / "job").open("rb") as file:
-            function, args = pickle.load(file)
+            function, args, cells = pickle.load(file)
+        linecache.cache.update(cells)
         result = function(*args)
         if rank == 0:
             (folder / "result").write_bytes(_pickled(result))

@@ -1,5 +1,7 @@
 """Run a notebook's function in several processes."""
 
+import linecache
+import marshal
 import os
 import pickle
 import signal
@@ -10,6 +12,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -60,9 +63,15 @@ def _write_job(file: Path, function: Callable[..., Any], args: Sequence[Any]) ->
     """New processes can use the GPU even if this one has. They get copies of whatever the function names."""
     import cloudpickle
 
+    # For tracebacks: code keeps the name of its cell, which cloudpickle would drop, and the cells' source goes along.
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, obj: Any) -> Any:
+            return (marshal.loads, (marshal.dumps(obj),)) if type(obj) is CodeType else super().reducer_override(obj)
+
+    cells = {name: entry for name, entry in list(linecache.cache.items()) if entry[1:2] == (None,)}
     try:
         with file.open("wb") as stream:
-            cloudpickle.dump((function, tuple(args)), stream)
+            Pickler(stream).dump((function, tuple(args), cells))
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(
             f"The function uses something that cannot be copied to another process: {error}. Make that inside it."

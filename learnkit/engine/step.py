@@ -15,6 +15,7 @@ from learnkit._utils.cancel import (
     SkipBatchException,
 )
 from learnkit._utils.notices import add_context
+from learnkit.data import Boxes
 from learnkit.engine.events import Run
 from learnkit.engine.loss_call import loss_and_parts
 from learnkit.engine.model_call import ModelCall
@@ -268,7 +269,10 @@ class Step:
             if len(run.xb) > 1 and "positional argument" in str(error):
                 add_context(error, f"The batch has {len(run.xb)} inputs. If some are targets, give the data n_inp=.")
             raise
-        except RuntimeError as error:
+        except (RuntimeError, IndexError) as error:
+            if isinstance(run.dls.target, Boxes) and re.search("out of bounds|device-side assert", str(error)):
+                n = len(run.dls.vocab or ())
+                add_context(error, f"With the background there are {n} classes. Has the detector num_classes={n}?")
             if re.search(r"(dtype|Input type|scalar type).*(Long|Byte|Int|Char|Bool|long|char|\bint)", str(error)):
                 add_context(error, "Integer inputs stay integers, since they may be ids. Make any others floats.")
             raise

@@ -17,7 +17,7 @@ from torch import Tensor
 from torchvision import tv_tensors
 from torchvision.ops import box_convert
 
-from learnkit.data import Boxes, Mask, Target
+from learnkit.data import Boxes, Mask, Picture, Target
 from learnkit.data.labels import class_indices, sorted_names
 from learnkit.vision.geometry import Window
 from learnkit.vision.reader import ImageError, Size, read_mask, read_pixels
@@ -97,16 +97,28 @@ class MaskAnnotation(Annotation):
 
 @dataclass
 class PictureAnnotation(Annotation):
-    channels: int | None = None
+    target: Picture
+    input_channels: int | None = None
 
     def load(self, label: Any, size: Size, image: str) -> Any:
-        pixels, own = read_pixels(label, channels=self.channels)
+        pixels, own = self._read(label, image)
         if abs(own[0] * size[1] - own[1] * size[0]) > max(own) + max(size):
             raise ImageError(
                 f"The target of {image} is {own[1]} wide and {own[0]} high, and the image {size[1]} and {size[0]}. "
                 "They may differ in size, but must show the same view."
             )
         return tv_tensors.Image(pixels)
+
+    def _read(self, label: Any, image: str) -> tuple[Tensor, Size]:
+        if self.target.channels or self.input_channels != 1:
+            return read_pixels(label, channels=self.target.channels or self.input_channels)
+        pixels, size = read_pixels(label)
+        if (pixels != pixels[0]).any():
+            raise ImageError(
+                f"{image} is read as grey, but its target is in colour. Is the model to predict the colours? Then pass "
+                "target=Picture(channels=3); else Picture(channels=1)."
+            )
+        return pixels[:1], size
 
     def on_photo(self, decoded: Any, probs: Any, window: Window, size: Size, photo: Size) -> Tensor:
         return F.interpolate(decoded[None], photo, mode="bicubic", antialias=True)[0]
@@ -150,7 +162,7 @@ def annotation_for(target: Target | None, channels: int | None = None) -> Annota
     """None for labels that belong to the image as a whole."""
     if target is None:
         return None
-    if target.kind == "picture":
+    if isinstance(target, Picture):
         return PictureAnnotation(target, channels)
     kinds: dict[str, Any] = {"mask": MaskAnnotation, "points": PointAnnotation, "boxes": BoxAnnotation}
     return kinds[target.kind](target) if target.kind in kinds else None

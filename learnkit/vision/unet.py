@@ -50,17 +50,16 @@ class UNet(nn.Module):
     def enlarged(self, x: Tensor) -> Tensor:
         return x if self.scale == 1 else F.interpolate(x, scale_factor=self.scale, mode="bicubic")
 
-    def features(self, x: Tensor) -> Tensor:
+    def levels(self, x: Tensor) -> list[Tensor]:
         levels = self.encoder(resized(x, self.fixed_size))
-        if self.channels_last:
-            levels = [level.permute(0, 3, 1, 2) for level in levels]
-        return self.decoder(x, levels)  # type: ignore[no-any-return]
+        return [level.permute(0, 3, 1, 2) if self.channels_last else level for level in levels]
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.enlarged(x)
-        features = self.features(x)
-        out = resized(self.decoder.head(features), x.shape[-2:])
-        return out + self.detail(x, features) if self.has_detail else out
+        if not self.has_detail:
+            return resized(self.decoder(x, self.levels(x)), x.shape[-2:])
+        out, features = self.decoder(x, self.levels(x), with_features=True)
+        return resized(out, x.shape[-2:]) + self.detail(x, features)  # type: ignore[no-any-return]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """The weights of a U-Net without the detail stage leave that at 0."""
@@ -92,7 +91,7 @@ class PointFinder(UNet):
         self.recipe["kind"] = "points"
 
     def forward(self, x: Tensor) -> Tensor:
-        scores = self.decoder.head(self.features(x))
+        scores = self.decoder(x, self.levels(x))
         heat = scores.flatten(2).float().softmax(-1).view_as(scores)
         centres = []
         for profile in (heat.sum(2), heat.sum(3)):
@@ -125,7 +124,7 @@ class Decoder(nn.Module):
     def last_norm(self) -> nn.BatchNorm2d:
         return [m for m in self.modules() if isinstance(m, nn.BatchNorm2d)][-1]
 
-    def forward(self, x: Tensor, levels: list[Tensor]) -> Tensor:
+    def forward(self, x: Tensor, levels: list[Tensor], with_features: bool = False) -> Any:
         fine = []
         for layer in self.stem:
             fine.append(x := layer(x))
@@ -133,7 +132,7 @@ class Decoder(nn.Module):
         x = self.bottom(coarsest)
         for block, skip in zip(self.blocks, skips, strict=True):
             x = block(torch.cat([F.interpolate(x, size=skip.shape[-2:]), skip], dim=1))
-        return x  # type: ignore[no-any-return]
+        return (self.head(x), x) if with_features else self.head(x)
 
 
 class Detail(nn.Module):

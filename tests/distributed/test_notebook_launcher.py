@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from IPython.core.compilerop import CachingCompiler
 
 from learnkit import ProcessError, notebook_launcher
 from tests.distributed import shared
@@ -52,6 +53,13 @@ def test_a_failure_ends_every_process_and_shows_its_cause(fault, message):
     with pytest.raises(ProcessError, match=message):
         notebook_launcher(train, 2)
     assert_all_ended()
+
+
+def test_a_traceback_shows_the_line_of_a_cell():
+    source, names = "def train():\n    return {}['no such key'] + 1", {}
+    exec(compile(source, CachingCompiler().cache(source), "exec"), names)
+    with pytest.raises(ProcessError, match=r"return \{\}\['no such key'\] \+ 1"):
+        notebook_launcher(names["train"], 2)
 
 
 def test_an_interrupt_ends_every_process_and_the_next_launch_works():

@@ -76,6 +76,12 @@ def test_a_torchvision_detector_trains_in_fp16_and_is_scored_and_drawn(squares, 
     assert len(Interpretation.from_learner(learn).plot_top_losses(2).axes) == 4
 
 
+def test_a_detector_with_no_class_for_the_background_is_told_so(squares):
+    dls = ImageDataLoaders.from_df(squares, "squares", label_col=BOX, target=Boxes(format="xywh"), size=(48, 64), bs=8)
+    with pytest.raises(IndexError, match="num_classes=3"):
+        Learner(dls, detector(2), device="cpu").fit(1)
+
+
 def test_a_table_has_a_row_for_each_box_and_an_empty_one_for_none(squares):
     text = 'image_id,bbox\n0,"[1, 2, 30, 40]"\n1,\n0,"[50.5, 2, 30, 40]"\n2,"[5, 6, 7, 8]"\n'
     with open("squares/labels.csv", "w") as file:
@@ -112,6 +118,27 @@ def test_a_label_that_cannot_be_right_is_named(squares, label, target, message):
 def test_columns_of_widths_are_not_taken_for_corners(squares):
     with pytest.raises(ValueError, match="format='xywh'"):
         ImageDataLoaders.from_df(squares, "squares", label_col=BOX, target=Boxes())
+
+
+@pytest.mark.parametrize(("given", "wanted"), [(1, 3), (3, 1)])
+def test_a_picture_may_have_other_channels_than_its_image(squares, given, wanted):
+    target = Picture(channels=wanted)
+    dls = ImageDataLoaders.from_path_func("squares", lambda file: file, target=target, channels=given, size=32, bs=8)
+    learn = unet_learner(dls, TINY, False).to_fp16()
+    learn.fit(1)
+    x, y = dls.valid.first(1)
+    assert (x.shape[1], y.shape[1]) == (given, wanted)
+    assert load_learner(learn.export()).predict("squares/0.png")[0].shape == (wanted, 32, 32)
+    assert len(learn.show_results(1).axes) == 3
+
+
+def test_a_target_in_colour_for_a_grey_image_gets_a_question(squares, save):
+    options = {"target": Picture(), "channels": 1, "size": 16}
+    with pytest.raises(ImageError, match=r"Picture\(channels=3\)"):
+        ImageDataLoaders.from_path_func("squares", lambda file: file, **options).one_batch()
+    grey = save("grey.png", np.full((96, 128), 51, np.uint8))
+    y = ImageDataLoaders.from_path_func("squares", lambda file: grey, **options).valid.first(1)[1]
+    torch.testing.assert_close(y, torch.full((1, 1, 16, 16), 0.2))
 
 
 def blurred(y):
