@@ -81,7 +81,9 @@ def prepared(kind: str, source: Any, model: Any, lora: Any, checkpointing: bool,
         if hasattr(module, "compute_type_is_set"):  # bitsandbytes' layers then compute in their input's dtype.
             module.compute_dtype, module.compute_type_is_set = None, True
     if checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        # transformers 5 renamed it midway.
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
     is_published = model is not source
     if base_of(source):
         model = peft.PeftModel.from_pretrained(model, source, is_trainable=True)
@@ -100,13 +102,12 @@ def _lora_config(kind: str, model: Any, lora: Any, new_layers: list[str]) -> Any
         return lora
     if type(lora) is not int or lora < 1:
         raise TypeError(f"lora is the adapters' rank, such as 8, or a peft.LoraConfig; got {lora!r}.")
+    is_known = model.config.model_type in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
     return peft.LoraConfig(
         task_type=_TASKS.get(kind),
         r=lora,
         lora_alpha=2 * lora,
-        target_modules=None
-        if model.config.model_type in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-        else "all-linear",
+        target_modules=None if is_known else "all-linear",
         exclude_modules=new_layers or None,
         modules_to_save=new_layers or None,
         fan_in_fan_out=any(isinstance(module, transformers.pytorch_utils.Conv1D) for module in model.modules()),

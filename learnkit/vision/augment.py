@@ -106,7 +106,7 @@ class PhotoAugment:
         return self.apply(self.source(image)[0])
 
     def apply(self, pixels: Tensor) -> Tensor:
-        image = tv_tensors.Image(pixels)
+        image = pixels.as_subclass(tv_tensors.Image)
         for step in self.steps:
             image = step(image)
         return self.read.fit(self._checked(image))

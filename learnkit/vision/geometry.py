@@ -55,7 +55,8 @@ def with_coordinates(like: Tensor, xy: Tensor, size: Size) -> Tensor:
 
 
 def size_of(pixels: Tensor) -> Size:
-    return pixels.shape[-2], pixels.shape[-1]
+    *_, height, width = pixels.shape
+    return height, width
 
 
 def stretch(pixels: Tensor, size: Size) -> Tensor:

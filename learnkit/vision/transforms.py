@@ -19,6 +19,8 @@ from learnkit.vision.geometry import COORDINATES, size_of, with_coordinates
 from learnkit.vision.preprocess import ReadImage
 from learnkit.vision.reader import Size
 
+_LEVELS = np.linspace(0, 1, 256, dtype=np.float32)
+
 
 def aug_transforms(
     mult: float = 1.0,
@@ -82,7 +84,7 @@ class RandomView:
             if isinstance(part, tv_tensors.Mask):
                 return tv_tensors.Mask(_sample(plain[None], grid, "nearest", mirrors)[0])
             is_image = isinstance(part, tv_tensors.Image) or part is found[0]
-            return tv_tensors.Image(_sample(plain, grid, "bilinear", mirrors)) if is_image else part
+            return _sample(plain, grid, "bilinear", mirrors).as_subclass(tv_tensors.Image) if is_image else part
 
         return map_tensors(move, parts if len(parts) > 1 else parts[0])
 
@@ -107,19 +109,19 @@ class RandomView:
         turn = np.array([[cos, -sin / aspect, 0], [sin * aspect, cos, 0], [*tilt, 1]])
         flips = [-1 if wanted and next(draws) < 0.5 else 1 for wanted in (self.do_flip, self.flip_vert)]
         transposes = self.flip_vert and self.do_flip and aspect == 1 and next(draws) < 0.5
-        return crop @ turn @ np.diag([*flips, 1])[[1, 0, 2] if transposes else [0, 1, 2]]
+        return (crop @ turn)[:, [1, 0, 2] if transposes else slice(None)] * [*flips, 1]
 
 
-@lru_cache(maxsize=4)
-def _pixel_centres(size: Size) -> Tensor:
-    down, across = ((2 * torch.arange(n, device="cpu") + 1).float() / n - 1 for n in size)
-    y, x = torch.meshgrid(down, across, indexing="ij")
-    return torch.stack([x, y, torch.ones_like(x)]).flatten(1)
+@lru_cache(maxsize=8)
+def _pixel_centres(n: int) -> Any:
+    return (2 * np.arange(n, dtype=np.float32) + 1) / n - 1
 
 
 def _grid(matrix: Any, size: Size) -> Tensor:
-    places = torch.from_numpy(matrix).float() @ _pixel_centres(size)
-    return (places[:2] / places[2]).view(1, 2, *size).permute(0, 2, 3, 1)
+    """In NumPy, whose operations on small arrays take a fraction of torch's time."""
+    of_x, of_y, constant = matrix.astype(np.float32).T[..., None, None]
+    places = of_x * _pixel_centres(size[1]) + (of_y * _pixel_centres(size[0])[:, None] + constant)
+    return torch.from_numpy((places[:2] / places[2]).transpose(1, 2, 0)[None])
 
 
 def _sample(pixels: Tensor, grid: Tensor, mode: str, mirrors: bool) -> Tensor:
@@ -156,15 +158,18 @@ class RandomLighting:
         brightness, contrast = (2 * amount - 1 if chance < self.p else 0 for chance, amount in draws)
         shift, gain = 2 * math.atanh(brightness * self.max_lighting), (1 - self.max_lighting) ** contrast
 
-        def curve(values: Tensor) -> Tensor:
-            return values.logit().add_(shift).mul_(gain).sigmoid_()
+        def curve(values: Any) -> Any:
+            """sigmoid((logit(values) + shift) * gain), in a form that has no infinities."""
+            light = (values * math.exp(shift)) ** gain
+            return light / (light + (1 - values) ** gain)
 
         def change(part: Tensor) -> Any:
             if not isinstance(part, tv_tensors.Image) and part is not parts[0]:
                 return part
-            if part.dtype != torch.uint8:
-                return tv_tensors.Image(curve(part.as_subclass(Tensor)))
-            table = curve(torch.arange(256, device="cpu") / 255).mul_(255).round_().byte().numpy()
-            return tv_tensors.Image(torch.from_numpy(table.take(part.as_subclass(Tensor).numpy())))
+            pixels = part.as_subclass(Tensor)
+            if pixels.dtype != torch.uint8:
+                return tv_tensors.Image(curve(pixels.clamp(0, 1)))
+            table = (255 * curve(_LEVELS) + 0.5).astype(np.uint8)
+            return torch.from_numpy(table.take(pixels.numpy())).as_subclass(tv_tensors.Image)
 
         return map_tensors(change, parts if len(parts) > 1 else parts[0])

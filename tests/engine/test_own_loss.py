@@ -168,8 +168,7 @@ def test_a_torchvision_detector_trains_validates_and_predicts(precision):
     assert len(found) == len(targets) == len(Interpretation.from_learner(learn).losses) == 5
     close(found[0]["scores"][:3], plain.eval()(data[0][0])[0]["scores"][:3].detach(), precision)
     assert learn.summary().layers and learn.export().exists()
-    with pytest.raises(ValueError, match="Use get_preds"):
-        learn.show_results()
+    assert len(learn.show_results(1).axes[0].patches) == 3
 
 
 @BOTH

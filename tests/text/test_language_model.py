@@ -2,6 +2,7 @@ import math
 import runpy
 import sys
 import warnings
+from dataclasses import replace
 
 import peft
 import pytest
@@ -43,7 +44,7 @@ def test_perplexity_is_over_all_tokens_whatever_the_batches(make):
         assert scores["perplexity"] == pytest.approx(math.exp(scores["valid_loss"]), rel=1e-5)
 
 
-@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("gpt2", {}), ("llama", {"lora": ALL_LAYERS})])
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("gpt2", {}), ("llama", {"lora": replace(ALL_LAYERS)})])
 def test_a_model_learns_to_answer_in_fp16_and_shows_it(family, options, device):
     learn = answering(tiny.decoder(family=family, chat=True), device=device, **options).to_fp16()
     learn.fine_tune(20, 5e-3)
@@ -85,7 +86,10 @@ def overflowing(model):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_a_residual_stream_past_65504_trains_and_generates_as_in_fp32(family, device):
     folder = tiny.decoder(family=family, edit=overflowing, num_hidden_layers=6, dtype=torch.bfloat16)
-    full, half = (switch(continuing(folder, lora=4, device=device), precision) for precision in ("fp32", "fp16"))
+    full, half = (
+        switch(continuing(folder, lora=replace(ALL_LAYERS, r=4, lora_alpha=8), device=device), precision)
+        for precision in ("fp32", "fp16")
+    )
     states = full.model(**full.dls.valid.first(2), output_hidden_states=True).hidden_states
     assert states[2].abs().max() > 65504
     untrained = continuing(folder, lora=4, device=device).to_fp16()
@@ -217,6 +221,7 @@ def test_training_goes_on_from_saved_adapters_and_from_a_peft_model():
 
 def test_generate_stops_at_a_string_and_refuses_a_table():
     learn = continuing(tiny.decoder())
+    learn.tokenizer.add_tokens(["abcdef"])  # transformers' stop strings need a tokenizer that can write this.
     first = learn.generate("my card", 1)
     assert learn.generate("my card", 5, stop_strings=[first], return_dict_in_generate=True) == first
     with pytest.raises(TypeError, match="list of texts"):

@@ -53,7 +53,8 @@ def decoder(folder="decoder", family="llama", chat=False, edit=lambda model: Non
     sizes = (
         SIZES | {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.1} | sizes
     )
-    sizes = SIZES | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0) if family == "gpt2" else sizes
+    if family == "gpt2":
+        sizes = SIZES | {"initializer_range": 0.1} | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes, **IDS))
     with torch.no_grad():
         edit(model)
