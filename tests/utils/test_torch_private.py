@@ -335,3 +335,40 @@ def test_the_device_leaves_a_fused_step_out(kind, device):
     w.grad = torch.ones_like(w)
     private.step_unless(opt, torch.zeros((), device=device))
     assert w.tolist() == pytest.approx([0.5, 0.5]) and opt.state[w]["step"] == 1 and not hasattr(opt, "found_inf")
+
+
+@pytest.fixture
+def sharded():
+    """One of two ranks, in a process group that sends nothing."""
+    from torch.distributed.fsdp import fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
+    model = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 2))
+    yield fully_shard(nn.Sequential(fully_shard(model[0], mesh=mesh), model[1]), mesh=mesh)
+    torch.distributed.destroy_process_group()
+
+
+def test_fsdp_tells_its_shards_and_the_order_of_its_gather(sharded):
+    layer = sharded[0]
+    assert private.local_shard(layer.weight) is private.local_shard(layer.weight)
+    assert private.local_shard(layer.weight).shape == (2, 4)
+    assert private.gathered_weights(layer) == [([layer], 2, 8), ([layer], 1, 2)]
+
+
+def test_fsdp_frees_the_weights_of_a_pass_that_had_no_backward(sharded):
+    private.prepare_fsdp(sharded)
+    shard = sharded[1].weight
+    sharded(torch.ones(1, 4))
+    assert sharded[1].weight is not shard
+    private.reset_fsdp(sharded)
+    assert sharded[1].weight is shard
+
+
+def test_fsdps_class_and_hooks_are_told_from_the_users(sharded):
+    (layer := sharded[0]).register_forward_hook(print)
+    assert [private.is_fsdp_hook(hook) for hook in layer._forward_hooks.values()] == [True, False]
+    kind, attributes = private.without_fsdp(layer)
+    assert kind is nn.Linear and attributes.keys() == vars(nn.Linear(1, 1)).keys()
+    assert list(attributes["_forward_hooks"].values()) == [print] and not attributes["_forward_pre_hooks"]

@@ -1,5 +1,7 @@
 """Points, boxes and pictures, from their labels to predictions in the photo's pixels."""
 
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +11,7 @@ from torch import nn
 from torchmetrics.detection import MeanAveragePrecision
 from torchvision.models.detection import FCOS
 from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.ops import nms
 
 from learnkit import Boxes, DataLoaders, Interpretation, Learner, Normalize, Picture, Points, load_learner
 from learnkit.vision import ImageDataLoaders, ImageError, get_image_files, load_image, unet_learner, vision_learner
@@ -53,7 +56,16 @@ def detector(n_classes):
     return FCOS(backbone, n_classes, 48, 64, anchor_generator=AnchorGenerator(((8,),), ((1.0,),)))
 
 
-def test_a_torchvision_detector_trains_in_fp16_and_is_scored_and_drawn(squares, device):
+@pytest.fixture
+def nms_on_any_device(monkeypatch):
+    """A simulated GPU lacks torchvision's own CUDA kernels."""
+    if "stand_in_gpu" in sys.modules:
+        monkeypatch.setattr(
+            "torchvision.ops.boxes.nms", lambda b, s, iou: nms(b.cpu().float(), s.cpu().float(), iou).to(b.device)
+        )
+
+
+def test_a_torchvision_detector_trains_in_fp16_and_is_scored_and_drawn(squares, device, nms_on_any_device):
     dls = ImageDataLoaders.from_df(squares, "squares", label_col=BOX, target=Boxes(format="xywh"), size=(48, 64), bs=8)
     assert [text.get_text() for text in dls.show_batch(1).axes[0].texts] in (["red"], ["green"])
     learn = Learner(
