@@ -42,7 +42,9 @@ def agent(folder: Path, count: int) -> None:
         with suppress(SignalException):
             elastic_launch(config, sys.executable)("-m", "learnkit.distributed.launched", str(folder))
     except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
+        # The others follow a crash within one poll: by an error of their own, or by the agent's SIGTERM.
+        crashes = (item for item in error.failures.items() if item[1].exitcode not in (1, -signal.SIGTERM))
+        rank, failure = next(crashes, error.get_first_failure())
         cause = f"signal {failure.signal_name()}" if failure.exitcode < 0 else f"status {failure.exitcode}"
         hint = " It may have run out of memory." * (failure.exitcode == -signal.SIGKILL)
         (folder / "error-1").write_text(f"Process {rank} ended with {cause}.{hint}", "utf-8")

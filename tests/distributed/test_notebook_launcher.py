@@ -26,9 +26,9 @@ def test_a_local_function_trains_as_one_process_would_and_only_on_loopback(capsy
         torch.manual_seed(0)
         learn = shared.learner(bs=bs)
         learn.fit(2)
-        agent = psutil.Process().parent()
-        sockets = [c for p in (agent, *agent.children()) for c in p.net_connections() if c.status == "LISTEN"]
-        return exact_state(learn), learn.world.size, {c.laddr.ip for c in sockets if learn.world.size > 1}
+        launched = [agent := psutil.Process().parent(), *agent.children()] if learn.world.size > 1 else []
+        sockets = [c for p in launched for c in p.net_connections() if c.status == "LISTEN"]
+        return exact_state(learn), learn.world.size, {c.laddr.ip for c in sockets}
 
     state, size, hosts = notebook_launcher(train, 2, args=[16])
     printed = capsys.readouterr().out.splitlines()
