@@ -2,13 +2,15 @@
 
     torchrun --nproc-per-node 2 benchmarks/fsdp.py [--precision fp16]
 
-The state is the weights, their gradients and AdamW's moments. The two loops take turns, and the ratio is the median
-over the rounds. On a CPU the hand-written one gets learnkit's kernels, since torch's own half ones are far slower.
+The state is the weights, their gradients and AdamW's moments. The two loops take turns. Each round's time is its
+median step, which leaves out the audits at the start of a fit, and the ratio is the median over the rounds. On a CPU
+the hand-written loop gets learnkit's kernels, since torch's own half ones are far slower.
 """
 
 import argparse
 import statistics
 import time
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +24,7 @@ from learnkit.callbacks import ProgressCallback
 from learnkit.precision.autocast import half_scope
 from learnkit.precision.record import DTYPES
 
-WIDTH, DEPTH, BS, TOKENS, STEPS = 256, 4, 8, 64, 6
+WIDTH, DEPTH, BS, TOKENS, STEPS = 256, 4, 8, 64, 8
 
 
 def transformer():
@@ -73,6 +75,10 @@ def by_hand(device, dtype, size):
     return epoch
 
 
+def median_step(times):
+    return statistics.median(b - a for a, b in pairwise(times))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--precision", choices=DTYPES, default="fp16")
@@ -89,9 +95,9 @@ def main():
     epoch = by_hand(learn.device, DTYPES[args.precision], learn.world.size)
     for _ in range(args.rounds):
         learn.fit(steps=STEPS)
-        theirs = epoch(batches[:STEPS])
-        ratios.append((probe.times[-1] - probe.times[0]) / (theirs[-1] - theirs[0]))
-    share, step = max(learn.world.gather(probe.bytes)) / whole, (theirs[-1] - theirs[0]) / (STEPS - 1)
+        step = median_step(epoch(batches[:STEPS]))
+        ratios.append(median_step(probe.times) / step)
+    share = max(learn.world.gather(probe.bytes)) / whole
     if learn.world.rank == 0:
         print(f"State: {share:.2f} of one process's. Step: {statistics.median(ratios):.2f} of the loop's {step:.3f} s.")
 

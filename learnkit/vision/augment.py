@@ -18,7 +18,7 @@ from learnkit.vision.annotations import Annotation
 from learnkit.vision.geometry import Window, reframe, size_of
 from learnkit.vision.preprocess import ReadImage
 from learnkit.vision.reader import ImageError, ImageLike, Size, read_pixels
-from learnkit.vision.transforms import RandomView, aug_transforms
+from learnkit.vision.transforms import RandomLighting, RandomView, aug_transforms
 
 Batch = tuple[Tensor, ...]
 Augment: TypeAlias = bool | Callable[..., Any] | Sequence[Callable[..., Any]] | None
@@ -26,6 +26,7 @@ Augment: TypeAlias = bool | Callable[..., Any] | Sequence[Callable[..., Any]] | 
 # They take one image. A user's subclass may take a mask too, so only these exact classes are refused.
 _V1_TRANSFORMS = {getattr(module, name) for module in (transforms, autoaugment) for name in module.__all__}
 _RESIZING = (transforms.Resize, v2.Resize, v2.RandomResize, v2.RandomShortestSize, v2.ScaleJitter, v2.RandomIoUCrop)
+_SMALL = 64 * 64  # Pixels. A batch of larger images outgrows the processor's cache, and is no quicker.
 _FLIP = v2.RandomHorizontalFlip()
 _CROP = RandomView(do_flip=False, min_scale=0.8)  # For points: in a mirror, the left eye would be the right one.
 
@@ -110,6 +111,18 @@ class PhotoAugment:
         for step in self.steps:
             image = step(image)
         return self.read.fit(self._checked(image))
+
+    def apply_to_each(self, photos: list[Tensor]) -> list[Tensor]:
+        """Small photos of one size go through `aug_transforms` together, which spares most of their time."""
+        steps: list[Any] = self.steps
+        are_alike = len({(photo.shape, photo.dtype) for photo in photos}) == 1
+        is_small = max(math.prod(self.read.size), math.prod(size_of(photos[0]))) <= _SMALL
+        if not (are_alike and is_small and all(type(step) in (RandomView, RandomLighting) for step in steps)):
+            return list(map(self.apply, photos))
+        images = torch.stack(photos)
+        for step in steps:
+            images = step.on_batch(images)
+        return list(map(self.read.fit, images))
 
     def apply_with_label(self, pixels: Tensor, label: Any, photo: Size) -> tuple[Tensor, Any]:
         assert self.annotation is not None

@@ -73,6 +73,12 @@ class Images:
             return self.transform.apply_with_label(pixels, label, photo)
         return pixels, self.read.fit_label(self.annotation, label, photo)
 
+    def __getitems__(self, indices: list[int]) -> list[tuple[Tensor, Any]]:
+        if self.transform is None or self.annotation is not None:
+            return [self[i] for i in indices]
+        images = self.transform.apply_to_each([self.images[i][0] for i in indices])
+        return [(image, self.labels[i]) for image, i in zip(images, indices, strict=True)]
+
 
 def _contents(label: Any) -> Any:
     """A mask that was painted over often keeps its size."""

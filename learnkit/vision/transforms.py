@@ -73,7 +73,7 @@ class RandomView:
         photo = size_of(found[0])
         read = self.read or ReadImage(photo, "stretch")
         matrix = self._draw(read, photo)
-        grid = _grid(matrix, read.size)
+        grid = _grids(matrix[None], read.size)
         # A mirrored margin looks natural, but would show objects that have no box or point.
         mirrors = read.resize != "pad" and not any(isinstance(part, COORDINATES) for part in found)
 
@@ -82,11 +82,20 @@ class RandomView:
             if isinstance(part, COORDINATES):
                 return with_coordinates(part, _moved(plain, matrix, photo, read.size), read.size)
             if isinstance(part, tv_tensors.Mask):
-                return tv_tensors.Mask(_sample(plain[None], grid, "nearest", mirrors)[0])
+                return tv_tensors.Mask(_sample(plain[None, None], grid, "nearest", mirrors)[0, 0])
             is_image = isinstance(part, tv_tensors.Image) or part is found[0]
-            return _sample(plain, grid, "bilinear", mirrors).as_subclass(tv_tensors.Image) if is_image else part
+            return (
+                _sample(plain[None], grid, "bilinear", mirrors)[0].as_subclass(tv_tensors.Image) if is_image else part
+            )
 
         return map_tensors(move, parts if len(parts) > 1 else parts[0])
+
+    def on_batch(self, images: Tensor) -> Tensor:
+        """Each of these photos, which have no label to move, gets a view of its own."""
+        photo = size_of(images)
+        read = self.read or ReadImage(photo, "stretch")
+        grids = _grids(np.stack([self._draw(read, photo) for _ in range(len(images))]), read.size)
+        return _sample(images, grids, "bilinear", read.resize != "pad")
 
     def _draw(self, read: ReadImage, photo: Size) -> Any:
         """The homography from the view to the photo, each running from -1 to 1."""
@@ -117,16 +126,16 @@ def _pixel_centres(n: int) -> Any:
     return (2 * np.arange(n, dtype=np.float32) + 1) / n - 1
 
 
-def _grid(matrix: Any, size: Size) -> Tensor:
+def _grids(matrices: Any, size: Size) -> Tensor:
     """In NumPy, whose operations on small arrays take a fraction of torch's time."""
-    of_x, of_y, constant = matrix.astype(np.float32).T[..., None, None]
+    of_x, of_y, constant = matrices.astype(np.float32).T[..., None, None]
     places = of_x * _pixel_centres(size[1]) + (of_y * _pixel_centres(size[0])[:, None] + constant)
-    return torch.from_numpy((places[:2] / places[2]).transpose(1, 2, 0)[None])
+    return torch.from_numpy((places[:2] / places[2]).transpose(1, 2, 3, 0))
 
 
-def _sample(pixels: Tensor, grid: Tensor, mode: str, mirrors: bool) -> Tensor:
-    view = F.grid_sample(pixels[None].float(), grid, mode, "reflection" if mirrors else "zeros", align_corners=False)[0]
-    return view if pixels.is_floating_point() else view.round_().to(pixels.dtype)
+def _sample(images: Tensor, grids: Tensor, mode: str, mirrors: bool) -> Tensor:
+    views = F.grid_sample(images.float(), grids, mode, "reflection" if mirrors else "zeros", align_corners=False)
+    return views if images.is_floating_point() else views.round_().to(images.dtype)
 
 
 def _moved(xy: Tensor, matrix: Any, photo: Size, size: Size) -> Tensor:
@@ -154,22 +163,26 @@ class RandomLighting:
     def __call__(self, *parts: Any) -> Any:
         if sum(isinstance(part, tv_tensors.Image) for part in parts) > 1:
             return parts  # A depth map must not change with the light, and a sharper copy must not differ in it.
-        draws = torch.rand(2, 2, device="cpu").tolist()
-        brightness, contrast = (2 * amount - 1 if chance < self.p else 0 for chance, amount in draws)
-        shift, gain = 2 * math.atanh(brightness * self.max_lighting), (1 - self.max_lighting) ** contrast
-
-        def curve(values: Any) -> Any:
-            """sigmoid((logit(values) + shift) * gain), in a form that has no infinities."""
-            light = (values * math.exp(shift)) ** gain
-            return light / (light + (1 - values) ** gain)
 
         def change(part: Tensor) -> Any:
             if not isinstance(part, tv_tensors.Image) and part is not parts[0]:
                 return part
-            pixels = part.as_subclass(Tensor)
-            if pixels.dtype != torch.uint8:
-                return tv_tensors.Image(curve(pixels.clamp(0, 1)))
-            table = (255 * curve(_LEVELS) + 0.5).astype(np.uint8)
-            return torch.from_numpy(table.take(pixels.numpy())).as_subclass(tv_tensors.Image)
+            return self.on_batch(part.as_subclass(Tensor)[None])[0].as_subclass(tv_tensors.Image)
 
         return map_tensors(change, parts if len(parts) > 1 else parts[0])
+
+    def on_batch(self, images: Tensor) -> Tensor:
+        chances, amounts = torch.rand(2, 2, len(images), 1, device="cpu").numpy()
+        brightness, contrast = (2 * amounts - 1) * (chances < self.p)
+        shift, gain = 2 * np.arctanh(brightness * self.max_lighting), (1 - self.max_lighting) ** contrast
+
+        def curve(values: Any) -> Any:
+            """sigmoid((logit(values) + shift) * gain), in a form that has no infinities."""
+            light = (values * np.exp(shift)) ** gain
+            return light / (light + (1 - values) ** gain)
+
+        rows = images.flatten(1).numpy()
+        if images.dtype != torch.uint8:
+            return torch.from_numpy(curve(rows.clip(0, 1)).reshape(images.shape))
+        tables = (255 * curve(_LEVELS) + 0.5).astype(np.uint8)
+        return torch.from_numpy(np.stack(list(map(np.take, tables, rows))).reshape(images.shape))
