@@ -33,7 +33,7 @@ from learnkit.data import (
 from learnkit.distributed.launcher import notebook_launcher
 from learnkit.engine.events import Callback, Run
 from learnkit.export import ExportError
-from learnkit.learner import Learner, load_learner
+from learnkit.learner import Learner
 from learnkit.metrics import (
     CohenKappa,
     Dice,
@@ -56,6 +56,7 @@ from learnkit.metrics import (
     top_k_accuracy,
 )
 from learnkit.precision import NonFiniteError
+from learnkit.serving import load_learner
 
 __version__ = "0.1.0"
 

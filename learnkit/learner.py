@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import inspect
-import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +19,7 @@ from learnkit._utils import shards
 from learnkit._utils.collectives import own_device
 from learnkit._utils.notices import say
 from learnkit._utils.shards import is_sharded, refuse_if_sharded
-from learnkit._utils.torch_private import all_modules, prepare_fsdp, uncompiled
+from learnkit._utils.torch_private import all_modules, uncompiled
 from learnkit.analysis.benchmark import Benchmark, benchmark
 from learnkit.analysis.overview import overview
 from learnkit.analysis.predictions import check_tabular, predictions_frame
@@ -35,10 +33,8 @@ from learnkit.checkpoint import file_format, save_load, stand_in
 from learnkit.checkpoint.meaning import conflicts, meaning_of
 from learnkit.checkpoint.optimizer_state import load_optimizer_state, optimizer_state
 from learnkit.checkpoint.state_dicts import some
-from learnkit.data import DataLoaders, Loader, Normalize, Target
-from learnkit.data.heads import Kinds
+from learnkit.data import DataLoaders, Loader, Target
 from learnkit.data.normalize import same_statistics
-from learnkit.data.setting import Transform
 from learnkit.data.targets import other_numbers
 from learnkit.display.text import listing
 from learnkit.distributed import replicas, sharding
@@ -56,20 +52,20 @@ from learnkit.engine.objective import LossFunc, Objective
 from learnkit.engine.optim import PerGroup
 from learnkit.engine.optimizers import Optimizers, as_optimizer, parts_of
 from learnkit.engine.outline import outline
+from learnkit.engine.placement import Placement, default_device, on_device
 from learnkit.engine.step_mistakes import check_step
 from learnkit.engine.world import World
 from learnkit.export.as_weights import export_as_state
 from learnkit.export.container import is_export
-from learnkit.export.load import read_export
 from learnkit.export.onnx.writer import export_onnx
 from learnkit.export.save import export
 from learnkit.lr_find import Suggest, Sweep, lr_find, valley
 from learnkit.precision import Precision, by_hand, exact_weights, pins_of, precision_of, set_precision
 from learnkit.precision.pins import Selector, module_at, select
-from learnkit.precision.record import DTYPES, lock_of
+from learnkit.precision.record import lock_of
 from learnkit.precision.switch import sync, sync_if_changed
 from learnkit.state import rng
-from learnkit.state.modules import device_of, in_mode
+from learnkit.state.modules import in_mode
 
 Self = TypeVar("Self", bound="Learner")
 
@@ -124,8 +120,8 @@ class Learner:
         self._built_with: tuple[Any, Any] | None = None  # None for an optimizer that the user made.
         self._second_stage = False
         self._mentioned_loss: nn.Module | None = None
-        plain = _on_device(uncompiled(model), device or _default_device(model, dls, self.world))
-        self._placement = _Placement(plain, loss_func)
+        plain = on_device(uncompiled(model), device or default_device(model, dls, self.world))
+        self._placement = Placement(plain, loss_func)
         self._dls = dls.view(self._placement)
         self.model = model
         self.add_cbs(cbs)
@@ -146,7 +142,7 @@ class Learner:
     @model.setter
     def model(self, model: nn.Module) -> None:
         _check_types(self._dls, model)
-        plain = _on_device(uncompiled(model), self.device)
+        plain = on_device(uncompiled(model), self.device)
         sync(plain)
         self._placement.model = plain
         self._compiled: Callable[..., Any] | None = None if plain is model else model
@@ -685,64 +681,10 @@ class Learner:
         return self
 
 
-def load_learner(
-    file: str | os.PathLike[str],
-    model: nn.Module | None = None,
-    *,
-    device: torch.device | str = "cpu",
-    precision: Precision | None = None,
-    preprocess: Callable[[Any], Any] | None = None,
-    tfms: Transform | Iterable[Transform] | None = None,
-    normalize: Normalize | None = None,
-    target: Kinds | None = None,
-    loss_func: LossFunc | None = None,
-    check: bool = True,
-    **options: Any,
-) -> Learner:
-    """Read a file that `learn.export` wrote. No code in it is run, and nothing is downloaded.
-
-        learn = load_learner("model.safetensors", model=Net())
-        label, index, probs = learn.predict(item)
-
-    model: a new instance of your own class, which gets the weights. Models that learnkit built need none.
-    precision: None is the file's on a GPU or for a `model` that is in it already, and else fp32.
-    preprocess, tfms, normalize, target, loss_func: for what `export` named as not stored, or to replace what was.
-    check: refuse a model that computes something else than the exported one did, or whose classes do not fit.
-    Other arguments, such as `metrics` and `cbs`, go to `Learner`.
-    """
-    given = {"preprocess": preprocess, "tfms": tfms, "normalize": normalize, "target": target}
-    found = read_export(Path(file).expanduser(), model, torch.device(device), precision, given, check)
-    make = Learner if found.application is None else found.application.make_learner
-    with torch.inference_mode(False):
-        learn: Learner = make(
-            found.dls, found.model, found.loss_func if loss_func is None else loss_func, device=device, **options
-        )
-    learn.dls.bind_normalization(learn.dls.normalize)
-    if missing := [name for name in found.callbacks if name not in {type(cb).__name__ for cb in learn.cbs}]:
-        say(f"{file} predicted with the callback {', '.join(missing)}. If that changes predictions, pass it as cbs=.")
-    return learn
-
-
 def take_options(options: dict[str, Any]) -> dict[str, Any]:
     """Take out of an application's `options` those that are not the Learner's."""
     own = inspect.signature(Learner).parameters
     return {name: options.pop(name) for name in list(options) if name not in own}
-
-
-@dataclass(eq=False)
-class _Placement:
-    """What a learner's loaders follow. They do not refer to the learner, so a dropped one is freed at once."""
-
-    model: nn.Module
-    loss_func: LossFunc | None
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return DTYPES[precision_of(self.model)]
-
-    @property
-    def device(self) -> torch.device:
-        return device_of(self.model)
 
 
 def _check_types(dls: Any, model: Any) -> None:
@@ -750,22 +692,3 @@ def _check_types(dls: Any, model: Any) -> None:
         raise TypeError(f"The data must be DataLoaders(train, valid), not a {type(dls).__name__}.")
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an instance of torch.nn.Module, not {model!r}.")
-
-
-def _on_device(model: nn.Module, device: torch.device | str) -> nn.Module:
-    """A model that the user has sharded stays where it is."""
-    if is_sharded(model):
-        prepare_fsdp(model)
-        return model
-    if any(map(shards.is_shard, model.parameters())):
-        raise ValueError("Only parts of this model are sharded. Call fully_shard on the whole model too.")
-    return model.to(device)
-
-
-def _default_device(model: nn.Module, dls: DataLoaders, world: World) -> torch.device:
-    """Where the user put the data or the model, or else the best there is."""
-    if world.size > 1 and dls.device != torch.device("cpu"):  # A script's `.cuda()` would put all on one GPU.
-        return own_device()
-    if dls.device is not None or device_of(model).type != "cpu":
-        return dls.device or device_of(model)
-    return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")
