@@ -28,7 +28,7 @@ EPOCHS = 6
 
 
 def train(pairs, valid, size, epochs, precision, encoder="resnet18", pretrained=True):
-    """Changes of light and scale help the model on streets that it has not seen."""
+    """Changes of light and scale help the model at a time of day that it has not seen."""
     augment = aug_transforms(min_scale=0.6, max_lighting=0.5, max_rotate=3, max_warp=0)
     dls = SegmentationDataLoaders.from_pairs(pairs, valid, codes=CODES, ignore="void", size=size, augment=augment)
     learn = getattr(unet_learner(dls, encoder, pretrained), f"to_{precision}")()
