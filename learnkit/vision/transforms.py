@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -20,6 +20,7 @@ from learnkit.vision.preprocess import ReadImage
 from learnkit.vision.reader import Size
 
 _LEVELS = np.linspace(0, 1, 256, dtype=np.float32)
+_TRIES = 10  # At a view that shows every point.
 
 
 def aug_transforms(
@@ -72,7 +73,8 @@ class RandomView:
         found = tensors(parts)
         photo = size_of(found[0])
         read = self.read or ReadImage(photo, "stretch")
-        matrix = self._draw(read, photo)
+        points = [part.as_subclass(Tensor) for part in found if isinstance(part, tv_tensors.KeyPoints)]
+        matrix = self._draw_showing(points, read, photo)
         grid = _grids(matrix[None], read.size)
         # A mirrored margin looks natural, but would show objects that have no box or point.
         mirrors = read.resize != "pad" and not any(isinstance(part, COORDINATES) for part in found)
@@ -96,6 +98,15 @@ class RandomView:
         read = self.read or ReadImage(photo, "stretch")
         grids = _grids(np.stack([self._draw(read, photo) for _ in range(len(images))]), read.size)
         return _sample(images, grids, "bilinear", read.resize != "pad")
+
+    def _draw_showing(self, points: list[Tensor], read: ReadImage, photo: Size) -> Any:
+        """A model cannot learn a point that it does not see. If the tries all lose one, nothing is cut or turned."""
+        for _ in range(_TRIES):
+            matrix = self._draw(read, photo)
+            shares = (_moved(xy, matrix, photo, (1, 1)) for xy in points)
+            if all(((share >= 0) & (share <= 1)).all() for share in shares):
+                return matrix
+        return replace(self, p=0, min_scale=1)._draw(read, photo)
 
     def _draw(self, read: ReadImage, photo: Size) -> Any:
         """The homography from the view to the photo, each running from -1 to 1."""

@@ -131,3 +131,13 @@ def test_small_photos_get_changes_of_their_own_as_they_do_one_by_one(save, steps
     assert found[0][0].mean() > 0.02
     torch.testing.assert_close(found[0], found[1], atol=0.07, rtol=0)
     torch.testing.assert_close(found[0][0].mean(), found[1][0].mean(), rtol=0.15, atol=0)
+
+
+@pytest.mark.parametrize("augment", [True, aug_transforms(min_scale=0.3)])
+@pytest.mark.parametrize(("points", "moves"), [([[2, 20], [30, 3]], True), ([[0, 0], [64, 48]], False)])
+def test_no_point_is_cut_out_of_the_view(save, augment, points, moves):
+    file = save("dots.png", np.zeros((48, 64, 3), np.uint8))
+    found = copies(file, 100, points, target=Points(), augment=augment).one_batch()[1].cpu()
+    assert found.abs().max() <= 1 + 1e-5
+    if moves:
+        assert len(found.flatten(1).unique(dim=0)) > 50
