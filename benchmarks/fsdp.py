@@ -1,10 +1,10 @@
 """`learn.shard()` under torchrun: each process's training state, and a step beside a hand-written FSDP2 loop's.
 
-    torchrun --nproc-per-node 2 benchmarks/fsdp.py [--precision fp16]
+    torchrun --nproc-per-node 2 benchmarks/fsdp.py [--precision fp16] [--steps 8]
 
-The state is the weights, their gradients and AdamW's moments. The two loops take turns. Each round's time is its
-median step, which leaves out the audits at the start of a fit, and the ratio is the median over the rounds. On a CPU
-the hand-written loop gets learnkit's kernels, since torch's own half ones are far slower.
+The state is the weights, their gradients and AdamW's moments. The two loops take turns, and each ratio is a median over
+the rounds. One is of the median step; the other is of the whole fit, with the audits at its start. On a CPU the
+hand-written loop gets learnkit's kernels, since torch's own half ones are far slower.
 """
 
 import argparse
@@ -24,12 +24,16 @@ from learnkit.callbacks import ProgressCallback
 from learnkit.precision.autocast import half_scope
 from learnkit.precision.record import DTYPES
 
-WIDTH, DEPTH, BS, TOKENS, STEPS = 256, 4, 8, 64, 8
+WIDTH, DEPTH, BS, TOKENS = 256, 4, 8, 64
 
 
 def transformer():
     blocks = (nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.0, batch_first=True) for _ in range(DEPTH))
     return nn.Sequential(nn.Embedding(1000, WIDTH), *blocks, nn.Flatten(), nn.Linear(TOKENS * WIDTH, 10))
+
+
+def random_batches(n):
+    return [(torch.randint(1000, (BS, TOKENS)), torch.randint(10, (BS,))) for _ in range(n)]
 
 
 def now(device):
@@ -83,23 +87,30 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--precision", choices=DTYPES, default="fp16")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=8)
     args, probe = parser.parse_args(), Probe()
     torch.manual_seed(0)
-    batches = [(torch.randint(1000, (BS, TOKENS)), torch.randint(10, (BS,))) for _ in range(8 * STEPS)]
+    batches = random_batches(8 * args.steps)
     learn = Learner(DataLoaders(batches), transformer(), nn.CrossEntropyLoss(), cbs=probe).remove_cb(ProgressCallback)
     getattr(learn, f"to_{args.precision}")()
     with learn.alone():
         learn.fit(steps=1)
-    whole, ratios = probe.bytes, []
+    whole, steps, fits = probe.bytes, [], []
     learn.shard()
     epoch = by_hand(learn.device, DTYPES[args.precision], learn.world.size)
     for _ in range(args.rounds):
-        learn.fit(steps=STEPS)
-        step = median_step(epoch(batches[:STEPS]))
-        ratios.append(median_step(probe.times) / step)
+        batches[:] = random_batches(len(batches))  # After a batch that it knows by heart, the next one would overflow.
+        start = now(learn.device)
+        learn.fit(steps=args.steps)
+        end = now(learn.device)
+        times = epoch(batches[: args.steps])
+        step = median_step(times)
+        steps.append(median_step(probe.times) / step)
+        fits.append((end - start) / (times[-1] - end))
     share = max(learn.world.gather(probe.bytes)) / whole
     if learn.world.rank == 0:
-        print(f"State: {share:.2f} of one process's. Step: {statistics.median(ratios):.2f} of the loop's {step:.3f} s.")
+        print(f"State: {share:.2f} of one process's. Step: {statistics.median(steps):.2f} of the loop's {step:.3f} s.")
+        print(f"A whole fit of {args.steps} steps: {statistics.median(fits):.2f} of the loop's.")
 
 
 if __name__ == "__main__":
