@@ -281,10 +281,15 @@ def restarting_workers(loaders: list[DataLoader[Any]]) -> Iterator[None]:
             vars(loader).update(persistent_workers=True, _iterator=workers)
 
 
-def forget_recurrent_traces() -> None:
-    """A first export leaves its LSTM and GRU kernels cached, and they fix the sequence length in the next."""
+@contextmanager
+def recurrent_layers_of_any_length() -> Iterator[None]:
+    """Trace LSTMs and GRUs as loops. torch 2.11's ONNX exporter unrolls them, which fixes the sequence length."""
+    from torch.export import _patches
+
     for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
-        op._dispatch_cache.clear()
+        op._dispatch_cache.clear()  # An earlier export leaves the unrolling kernels cached.
+    with _patches.register_lstm_while_loop_decomposition(), _patches.register_gru_while_loop_decomposition():
+        yield
 
 
 def watching_results(note: Callable[[Any, Any], None]) -> Any:

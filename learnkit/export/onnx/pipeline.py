@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learnkit._utils.torch_private import forget_recurrent_traces
+from learnkit._utils.torch_private import recurrent_layers_of_any_length
 from learnkit._utils.tree import cast_floats, tensors
 from learnkit.data import Normalize
 from learnkit.export.audited import Audited
@@ -63,9 +63,8 @@ class Pipeline(nn.Module):
         batch, by_row = self.batch(2), self._by_row()
         free = {name: {0, *dynamic_axes} if name in by_row else set() for name in batch}
         shapes = [{axis: torch.export.Dim.DYNAMIC for axis in free[name] if axis < t.ndim} for name, t in batch.items()]
-        forget_recurrent_traces()
         try:
-            with _quiet(), dry_run(self.model):
+            with _quiet(), dry_run(self.model), recurrent_layers_of_any_length():
                 program = torch.onnx.export(
                     self,
                     tuple(batch.values()),
