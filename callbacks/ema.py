@@ -146,7 +146,7 @@ class EMA(Callback):
         """Average what is being trained now. What has no average yet starts from its value."""
         install(run.model)  # A weight that arrived in half may have been unfrozen.
         params = {name: p for name, p in run.model.named_parameters() if p.layout == torch.strided}
-        in_turns = self.average if run.own_step else ()  # A GAN's step may freeze each network while the other trains.
+        in_turns = self.average if run.custom_step else ()  # A GAN may freeze each network in turn.
         self._params = {name: p for name, p in params.items() if p.requires_grad or name in in_turns}
         self._frozen = [p for name, p in params.items() if name not in self._params]
         saved = run.model.state_dict().keys()

@@ -11,10 +11,10 @@ from learnkit._utils.shards import local
 from learnkit._utils.torch_private import scale_each
 from learnkit._utils.tree import tensors
 from learnkit.data.batches import count_items
-from learnkit.data.losses import option_of
+from learnkit.data.targets.losses import option_of
+from learnkit.engine.calls.loss_call import counted_targets
 from learnkit.engine.events import Callback, Run
-from learnkit.engine.loss_call import counted_targets
-from learnkit.engine.optimizers import refuse_closure
+from learnkit.engine.optim.optimizers import refuse_closure
 
 
 @dataclass

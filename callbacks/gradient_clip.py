@@ -8,7 +8,7 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from learnkit._utils import shards
 from learnkit.engine.events import Callback, Run
-from learnkit.engine.optimizers import refuse_closure
+from learnkit.engine.optim.optimizers import refuse_closure
 
 
 @dataclass(eq=False)

@@ -7,9 +7,9 @@ from learnkit._utils.notices import say
 from learnkit.engine.events import Callback, Run
 from learnkit.precision import LossScaler, Precision
 from learnkit.precision.pins import Selector
-from learnkit.precision.scaler import new_scaler
-from learnkit.precision.settings import HalfSettings
-from learnkit.precision.skipped_batches import SkippedBatches
+from learnkit.precision.scaling.scaler import new_scaler
+from learnkit.precision.scaling.skipped_batches import SkippedBatches
+from learnkit.precision.training.settings import HalfSettings
 
 _SCALER_STATE = ("scale", "calibrated", "clean", "probing", "doubted", "correction")
 
@@ -17,7 +17,7 @@ _SCALER_STATE = ("scale", "calibrated", "clean", "probing", "doubted", "correcti
 class MixedPrecision(Callback):
     """What `learn.to_fp16()` adds. Passed to a single call, it switches the model for that call.
 
-    While it is on, the loop runs with `learnkit.precision.half_policy.HalfPolicy`.
+    While it is on, the loop runs with `learnkit.precision.training.half_policy.HalfPolicy`.
 
     loss_scale: where the scale starts. None works it out from the first batch.
     dynamic: halve the scale at an overflow, and double it after `growth_interval` clean steps.

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from learnkit._utils.tree import count_rows, map_tensors, tensors
 from learnkit.data.batches import to_device
-from learnkit.data.losses import loss_family
+from learnkit.data.targets.losses import loss_family
+from learnkit.engine.calls.loss_call import loss_and_parts
+from learnkit.engine.calls.model_loss import ModelLoss
 from learnkit.engine.events import Callback, Run
-from learnkit.engine.loss_call import loss_and_parts
-from learnkit.engine.own_loss import OwnLoss
 
 
 class Mixing(Callback):
@@ -30,12 +30,12 @@ class Mixing(Callback):
         raise NotImplementedError
 
     def before_fit(self, run: Run) -> None:
-        if run.own_step is not None:
+        if run.custom_step is not None:
             raise ValueError(
                 f"{type(self).__name__} mixes targets through the Learner's loss, which a custom step need not use. "
                 "Mix the batch in your step instead."
             )
-        if isinstance(run.loss_func, OwnLoss):
+        if isinstance(run.loss_func, ModelLoss):
             raise ValueError(
                 f"{type(self).__name__} cannot mix a loss that the model works out itself. "
                 "Pass loss_func=nn.CrossEntropyLoss(), or another, to the Learner."

@@ -15,7 +15,7 @@ from learnkit.callbacks.scores import Scores
 from learnkit.data.batches import count_items
 from learnkit.display import plots
 from learnkit.engine.events import Callback, Run
-from learnkit.engine.optim import rate_of
+from learnkit.engine.optim.groups import rate_of
 from learnkit.metrics import Scorer
 
 if TYPE_CHECKING:

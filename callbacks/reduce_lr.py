@@ -6,7 +6,7 @@ from typing import Any
 from learnkit._utils.notices import say
 from learnkit.callbacks.tracker import TrackerCallback, checked_patience
 from learnkit.engine.events import Run
-from learnkit.engine.optim import rate_of, set_rate
+from learnkit.engine.optim.groups import rate_of, set_rate
 
 
 class ReduceLROnPlateau(TrackerCallback):

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from learnkit.engine.events import Callback, Run
 from learnkit.engine.feed import total_steps
-from learnkit.engine.optim import PerGroup, per_group, set_rate
+from learnkit.engine.optim.groups import PerGroup, per_group, set_rate
 
 Schedule = Callable[[float], Any]
 """From the fit's progress, 0 to 1, to a value or to one for each parameter group."""

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from learnkit.callbacks.means import Means
+from learnkit.engine.calls.loss_call import counted_targets
 from learnkit.engine.events import Callback, Run
-from learnkit.engine.loss_call import counted_targets
 from learnkit.engine.scoring import scorer_for
 from learnkit.metrics import Scorer
 
@@ -40,7 +40,7 @@ class Scores(Callback):
             self._counts.append(counted_targets(run.loss_func, run.xb, run.yb))
             if len(self._losses) == 64:
                 self._read(run)
-        if run.has_loss or (run.own_step and run.pred is not None):
+        if run.has_loss or (run.custom_step and run.pred is not None):
             self._scorer.update(run.pred, run.yb[0] if len(run.yb) == 1 else run.yb)
 
     def after_validate(self, run: Run) -> None:

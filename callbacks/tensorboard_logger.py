@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from learnkit.engine.events import Callback, Run
-from learnkit.engine.optim import rate_of
+from learnkit.engine.optim.groups import rate_of
 
 READ_EVERY = 50  # Batches. Reading a loss makes the host wait for the device.
 

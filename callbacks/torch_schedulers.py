@@ -14,8 +14,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from learnkit._utils.tree import map_tensors
 from learnkit.engine.events import Callback, Run, hook_table
 from learnkit.engine.feed import total_steps
-from learnkit.engine.optim import rate_of, set_rate
-from learnkit.engine.optimizers import named_parts, parts_of
+from learnkit.engine.optim.groups import rate_of, set_rate
+from learnkit.engine.optim.optimizers import named_parts, parts_of
 from learnkit.state.hooks import reachable
 
 Scheduler = LRScheduler | Callable[[Optimizer, int], LRScheduler]
@@ -153,7 +153,7 @@ class KeepScheduledRates(Callback):
 def schedulers_at_work(run: Run) -> list[LRScheduler]:
     """Those of the run's optimizer that a callback or the step function holds or names."""
     own = [cb for cb in run.cbs if not isinstance(cb, (SteppedSchedulers, KeepScheduledRates))]
-    code = [run.own_step, *(hook for hooks in hook_table(own).values() for _, hook in hooks)]
+    code = [run.custom_step, *(hook for hooks in hook_table(own).values() for _, hook in hooks)]
     given = [s for cb in run.cbs if isinstance(cb, SteppedSchedulers) for s in cb.instances()]
     return [found for found in (*given, *reachable(code)) if _belongs_to(found, run.opt)]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from learnkit._utils.notices import say
-from learnkit.data.losses import loss_family
+from learnkit.data.targets.losses import loss_family
 from learnkit.engine.events import Callback, Run
 
 _LOWER = re.compile(r"loss|error|perplexity|distance|(?<![a-z])(err|r?ms[pl]?e|s?map?e|[wc]er|ppl|nll)(?![a-z])")
@@ -60,7 +60,7 @@ class TrackerCallback(Callback):
         name, self._watching = type(self).__name__, True
         # What a step or a loss of the user's own logs, and a metric's several columns, show only once they have run.
         known = any(self.monitor == score or self.monitor.startswith(f"{score}_") for score in run.names)
-        if not known and run.own_step is None and loss_family(run.loss_func) is not None:
+        if not known and run.custom_step is None and loss_family(run.loss_func) is not None:
             self._refuse(run)
         if self._guessed:
             self._guessed = False

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from learnkit._utils import shards
 from learnkit._utils.collectives import own_device
 from learnkit._utils.notices import say
+from learnkit._utils.params import params_of
 from learnkit._utils.shards import is_sharded, refuse_if_sharded
 from learnkit._utils.torch_private import all_modules, uncompiled
 from learnkit.analysis.benchmark import Benchmark, benchmark
@@ -30,30 +31,31 @@ from learnkit.callbacks.schedule import flat_cos, one_cycle
 from learnkit.callbacks.scores import Scores
 from learnkit.callbacks.torch_schedulers import KeepScheduledRates, Scheduler, SteppedSchedulers
 from learnkit.checkpoint import file_format, save_load, stand_in
-from learnkit.checkpoint.meaning import conflicts, meaning_of
+from learnkit.checkpoint.meaning import conflicts, data_schema
 from learnkit.checkpoint.optimizer_state import load_optimizer_state, optimizer_state
 from learnkit.checkpoint.state_dicts import some
 from learnkit.data import DataLoaders, Loader, Target
 from learnkit.data.normalize import same_statistics
-from learnkit.data.targets import other_numbers
+from learnkit.data.targets.kinds import other_numbers
 from learnkit.display.text import listing
 from learnkit.distributed import replicas, sharding
 from learnkit.distributed.batchnorm import synchronize
 from learnkit.distributed.fully_sharded import strategy_for
 from learnkit.distributed.processes import current_world
-from learnkit.engine import inference, optim
+from learnkit.engine import inference
+from learnkit.engine.calls.model_call import ModelCall
+from learnkit.engine.calls.objective import LossFunc, Objective
 from learnkit.engine.compiling import compiled
 from learnkit.engine.dispatch import as_predicted
 from learnkit.engine.events import Callback, Callbacks, Run, StepFunction, as_callbacks, half_settings, hooks
 from learnkit.engine.feed import check_length
 from learnkit.engine.loop import Loop
-from learnkit.engine.model_call import ModelCall
-from learnkit.engine.objective import LossFunc, Objective
-from learnkit.engine.optim import PerGroup
-from learnkit.engine.optimizers import Optimizers, as_optimizer, parts_of
+from learnkit.engine.optim import groups as optim
+from learnkit.engine.optim.groups import PerGroup
+from learnkit.engine.optim.optimizers import Optimizers, as_optimizer, parts_of
 from learnkit.engine.outline import outline
 from learnkit.engine.placement import Placement, default_device, on_device
-from learnkit.engine.step_mistakes import check_step
+from learnkit.engine.step.mistakes import check_step
 from learnkit.engine.world import World
 from learnkit.export.as_weights import export_as_state
 from learnkit.export.container import is_export
@@ -86,6 +88,7 @@ class Learner:
     train_bn: norm layers go on training in frozen groups.
     step: a function of the `Run` that replaces the forward pass, the loss and the update. See `Run.update`.
     keep_eval: modules that stay in eval mode during training, by name, pattern or class.
+    independent_rows: the model can run on any subset of a batch's rows, so the audit may take just a few.
     """
 
     def __init__(
@@ -105,13 +108,14 @@ class Learner:
         train_bn: bool = True,
         step: StepFunction | None = None,
         keep_eval: Selector | Iterable[Selector] = (),
+        independent_rows: bool = False,
     ) -> None:
         _check_types(dls, model)
         self.opt_func, self.wd, self.splitter, self.path, self.train_bn = opt_func, wd, splitter, Path(path), train_bn
         self.lr = optim.own_rate(opt_func) if lr is None else lr
         if step is not None:
             check_step(step)
-        self.step, self.keep_eval = step, keep_eval
+        self.step, self.keep_eval, self.independent_rows = step, keep_eval, independent_rows
         select(model, keep_eval, "keep_eval")  # Refuses a wrong name now.
         self.world = current_world()
         self.recorder = Recorder(metrics)
@@ -144,6 +148,7 @@ class Learner:
         _check_types(self._dls, model)
         plain = on_device(uncompiled(model), self.device)
         sync(plain)
+        self.independent_rows &= plain is self.model  # It was declared of the earlier model.
         self._placement.model = plain
         self._compiled: Callable[..., Any] | None = None if plain is model else model
         self._reset_objective()
@@ -160,7 +165,7 @@ class Learner:
         known = {name: i for i, name in enumerate(self._dls.vocab or ())}
         if any(known.get(name, i) != i for i, name in enumerate(dls.vocab or ())):
             raise ValueError(f"{other_numbers(self._dls.vocab, dls.vocab)} For a new task, make a new Learner.")
-        if faults := conflicts(meaning_of(self._dls) | {"vocab": None}, meaning_of(dls)):
+        if faults := conflicts(data_schema(self._dls) | {"vocab": None}, data_schema(dls)):
             raise ValueError(f"The model cannot take this data: {faults[0]}. For a new task, make a new Learner.")
         old, new = self._dls, dls.view(self._placement, normalize=self._dls.normalize)
         if old.normalization_is_bound or (old.normalize and self.recorder.losses):
@@ -269,17 +274,18 @@ class Learner:
             own = [cb for cb in self.cbs if fitting or cb is not self.recorder]
         if half_settings(given):
             own = [cb for cb in own if cb.half_settings is None]
-        guests = [cb for cb in given if not any(cb is other for other in own)]
+        per_call_callbacks = [cb for cb in given if not any(cb is other for other in own)]
         run = Run(
             model,
             self._dls,
-            own + guests,
+            own + per_call_callbacks,
             device,
             path=self.path,
+            independent_rows=self.independent_rows,
             world=World() if single and not is_sharded(model) else self.world,
         )
-        run.own_step = self.step if loss else None
-        if run.own_step is not None and not objective.has_loss:
+        run.custom_step = self.step if loss else None
+        if run.custom_step is not None and not objective.has_loss:
             objective = objective.for_predictions()
         elif loss:
             run.loss_func, run.ignore_index = objective.for_scoring(device)
@@ -291,7 +297,7 @@ class Learner:
         else:
             stand_in.unused.discard(model)
         net = model if single or self._compiled is None else self._compiled
-        return Loop(run, objective, net, modules, guests, strategy_for)
+        return Loop(run, objective, net, modules, per_call_callbacks, strategy_for)
 
     def loader(self, dl: Iterable[Any] | None = None) -> Loader:
         """`dl` as one of this learner's loaders, or the validation loader."""
@@ -322,7 +328,7 @@ class Learner:
     def _mention_untrained(self, loss_func: Any, opt: Optimizer) -> None:
         """A loss's parameters may be meant to train, as in ArcFace, or not, as in a perceptual loss."""
         if isinstance(loss_func, nn.Module) and loss_func is not self._mentioned_loss:
-            held = {*by_hand.params_of(opt), *self.model.parameters()}
+            held = {*params_of(opt), *self.model.parameters()}
             if any(p.requires_grad and p not in held for p in loss_func.parameters()):
                 self._mentioned_loss = loss_func
                 say(

@@ -16,10 +16,10 @@ from learnkit.callbacks.schedule import SchedExp
 from learnkit.checkpoint.trial import trial
 from learnkit.display.figures import finish, new_figure
 from learnkit.display.plots import BLUE, ORANGE, RED
-from learnkit.engine import optim
 from learnkit.engine.events import Callback, Run
 from learnkit.engine.loop import Loop
-from learnkit.engine.optimizers import named_parts
+from learnkit.engine.optim import groups as optim
+from learnkit.engine.optim.optimizers import named_parts
 from learnkit.precision import NonFiniteError
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ def lr_find(
     funcs = [suggest_funcs] if callable(suggest_funcs) else list(suggest_funcs or ())
     finder, cause = LRFinder(start_lr, end_lr, num_it, stop_div), None
     run = loop.run
-    if run.own_step is not None and len(names := named_parts(run.opt)) > 1:
+    if run.custom_step is not None and len(names := named_parts(run.opt)) > 1:
         raise ValueError(
             f"lr_find follows one loss, but this step has one for each of {', '.join(map(repr, names))}, and they "
             "depend on each other. Choose the rates by hand: lr={name: rate}."

@@ -14,13 +14,13 @@ from learnkit._utils import shards
 from learnkit._utils.cancel import CancelTrainException
 from learnkit._utils.tree import cast_floats
 from learnkit.data import Category, Loader, MultiCategory, Number
-from learnkit.data.indexed import Indexed
-from learnkit.data.losses import loss_family
+from learnkit.data.sources.indexed import Indexed
+from learnkit.data.targets.losses import loss_family
 from learnkit.engine import inference
+from learnkit.engine.calls.loss_call import compute_loss
 from learnkit.engine.events import Callback, Callbacks, Run, as_callbacks
 from learnkit.engine.feed import check_length
 from learnkit.engine.linear_probe import solve
-from learnkit.engine.loss_call import compute_loss
 from learnkit.learner import Learner
 from learnkit.precision import masters
 from learnkit.precision.pins import Selector

@@ -12,9 +12,9 @@ from torch import nn
 
 from learnkit._utils.notices import say
 from learnkit.data import Normalize
-from learnkit.data.heads import Kinds
 from learnkit.data.setting import Transform
-from learnkit.engine.objective import LossFunc
+from learnkit.data.targets.heads import Kinds
+from learnkit.engine.calls.objective import LossFunc
 from learnkit.export.load import read_export
 from learnkit.learner import Learner
 from learnkit.precision import Precision

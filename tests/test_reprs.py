@@ -2,8 +2,8 @@ import torch
 
 from learnkit import DataLoaders, Learner, accuracy
 from learnkit.callbacks import EMA
+from tests.custom_steps import Gan, learner_for
 from tests.helpers import learner, mlp
-from tests.own_steps import Gan, learner_for
 
 
 def words(thing):

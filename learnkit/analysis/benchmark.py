@@ -18,9 +18,9 @@ from learnkit._utils.torch_private import watching_results
 from learnkit._utils.tree import count_rows, tensors
 from learnkit.callbacks import MixedPrecision
 from learnkit.checkpoint.trial import trial
-from learnkit.engine import optim
 from learnkit.engine.events import Callback, Run
 from learnkit.engine.loop import Loop
+from learnkit.engine.optim import groups as optim
 from learnkit.precision import NonFiniteError, Precision, pins_of, precision_of, set_precision
 from learnkit.precision.audit.trace import is_out_of_memory
 from learnkit.precision.cpu_kernels.overrides import has_cpu_arithmetic

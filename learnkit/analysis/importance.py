@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from learnkit.data import DataLoaders, Loader
-from learnkit.data.indexed import Indexed
+from learnkit.data.sources.indexed import Indexed
 
 Places = list[tuple[int, int]]
 """Those that hold one column: which of the inputs, and where in that."""

@@ -15,17 +15,17 @@ from learnkit._utils.tree import count_rows, take_rows
 from learnkit.analysis.importance import permutation_importance
 from learnkit.data import Category, DataLoaders, Heads, Loader, MultiCategory
 from learnkit.data.batches import count_items, has_rows, is_list_of_images
-from learnkit.data.heads import kinds_in
-from learnkit.data.losses import ignored_by
+from learnkit.data.targets.heads import kinds_in
+from learnkit.data.targets.losses import ignored_by
 from learnkit.display.captions import number, true_classes
 from learnkit.display.confusion import confusion_figure
 from learnkit.display.plots import importance_figure
 from learnkit.display.results import check_count
 from learnkit.engine import inference
+from learnkit.engine.calls.loss_call import compute_loss, counted_targets
+from learnkit.engine.calls.model_loss import ModelLoss
 from learnkit.engine.events import Callbacks, Run
 from learnkit.engine.loop import Loop
-from learnkit.engine.loss_call import compute_loss, counted_targets
-from learnkit.engine.own_loss import OwnLoss
 from learnkit.metrics import confusion, main_output, main_target
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Interpretation:
         def read() -> Iterator[Any]:
             for batch in run.dl.exact():
                 losses.append([])
-                if isinstance(run.loss_func, OwnLoss):  # The model gives only a mean, so it gets one item at a time.
+                if isinstance(run.loss_func, ModelLoss):  # The model gives only a mean, so it gets one item at a time.
                     run.n_iter = None
                     yield from _items(batch)
                 else:

@@ -8,8 +8,8 @@ from torch import nn
 from learnkit.data import DataLoaders
 from learnkit.display.text import name_of
 from learnkit.engine.events import Callback
-from learnkit.engine.optim import default_optimizer
-from learnkit.engine.optimizers import Optimizers
+from learnkit.engine.optim.groups import default_optimizer
+from learnkit.engine.optim.optimizers import Optimizers
 from learnkit.metrics import Scorer
 from learnkit.precision.pins import describe, pins_of
 

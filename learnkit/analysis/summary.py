@@ -17,17 +17,17 @@ from learnkit._utils.notices import without_math
 from learnkit._utils.torch_private import current_saved_tensor_hooks
 from learnkit._utils.tree import HALVES, map_tensors, tensors
 from learnkit.data.batches import count_items
+from learnkit.engine.calls.model_call import has_forward
 from learnkit.engine.carried_state import explaining_state
 from learnkit.engine.events import half_settings
 from learnkit.engine.loop import Loop
-from learnkit.engine.model_call import has_forward
 from learnkit.precision import masters, pins_of, precision_of
 from learnkit.precision.audit.search import audit
 from learnkit.precision.audit.trace import Batch, Job, traceless
 from learnkit.precision.audit.weight_access import is_weight_copy
 from learnkit.precision.autocast import half_forward
-from learnkit.precision.record import INPUT, NAMES, Form
-from learnkit.precision.switch import in_form
+from learnkit.precision.record import INPUT, NAMES, WeightMode
+from learnkit.precision.switch import weight_mode
 from learnkit.state.modules import device_of, in_mode
 
 COLUMNS = ("layer", "type", "output", "parameters", "trains", "weights", "computed in", "kept in fp32 because")
@@ -83,14 +83,14 @@ def summarize(loop: Loop, batch: Batch, opt: Optimizer | None) -> Summary:
     if not (runs := has_forward(model)):
         job = Job(model, lambda xb, yb: None)
     with (
-        in_form(model, Form.TRAINING),
+        weight_mode(model, WeightMode.MASTER),
         in_mode(model, training=True),
         explaining_state(model),
     ):
         if runs and settings is not None and settings.audit:
             audit(job, batch)
         now = _Watch(job, batch)
-        with in_form(model, Form.REFERENCE):
+        with weight_mode(model, WeightMode.REFERENCE):
             exact = now if precision == "fp32" else _Watch(job, batch)
     pins, counted = pins_of(model), set[Tensor]()
     layers = []

@@ -11,11 +11,11 @@ from torch import Tensor
 from learnkit._utils.tree import map_tensors, tensors
 from learnkit.data import Loader, Mask, Picture, Target
 from learnkit.data.batches import as_one, join_batch
-from learnkit.data.heads import kinds_in
+from learnkit.data.targets.heads import kinds_in
+from learnkit.engine.calls.objective import Objective
 from learnkit.engine.events import Callbacks, as_callbacks
 from learnkit.engine.inference import get_preds
 from learnkit.engine.loop import Loop
-from learnkit.engine.objective import Objective
 
 Flips = Literal["horizontal", "vertical", "both"]
 _AXES: dict[str, list[tuple[int, ...]]] = {"horizontal": [(-1,)], "vertical": [(-2,)], "both": [(-1,), (-2,), (-2, -1)]}

@@ -18,7 +18,7 @@ from learnkit._utils.torch_private import plain_name
 from learnkit._utils.tree import map_tensors, tensors
 from learnkit.checkpoint import sharded
 from learnkit.checkpoint.file_format import State
-from learnkit.checkpoint.meaning import meaning_of
+from learnkit.checkpoint.meaning import data_schema
 from learnkit.checkpoint.rng_state import rng_state_of, set_rng_state
 from learnkit.checkpoint.run_signature import SCALARS, is_setting, modules_of
 from learnkit.checkpoint.save_load import apply_state, by_name, callback_states, load_callback_states, state_of
@@ -70,7 +70,7 @@ def fit_state_of(
     if not first:
         return None
     state["callbacks"] = {name: parts.pop(name) for name in by_name(run.cbs)}
-    state["meaning"] = meaning_of(run.dls)
+    state["meaning"] = data_schema(run.dls)
     state["moment"] = {
         "position": {"epoch": epoch, "iter": run.iter, "seen": run.seen, "step": run.step, "stop": bool(run.stop)},
         "n_train": run.n_train,
@@ -152,7 +152,7 @@ def _state_outside_state_dict(run: Run, weights: State) -> State:
 
 def _stateful_attributes(run: Run) -> dict[str, Any]:
     """The loss, and the schedulers and other models of callbacks that do not say themselves what their state is."""
-    found: dict[str, Any] = {"the loss function": run.loss_func, "the step": state_holder(run.own_step)}
+    found: dict[str, Any] = {"the loss function": run.loss_func, "the step": state_holder(run.custom_step)}
     for name, cb in by_name(run.cbs).items():
         if type(cb).state_dict is Callback.state_dict:
             found |= {f"{name}.{key}": value for key, value in vars(cb).items() if key[0] != "_"}

@@ -11,12 +11,12 @@ import numpy as np
 from learnkit.checkpoint.file_format import CheckpointError, State
 from learnkit.data import DataLoaders, Heads, Normalize
 from learnkit.data.normalize import same_statistics
-from learnkit.data.targets import brief
+from learnkit.data.targets.kinds import brief
 
 ROUNDED_VALUES = 64  # A checkpoint of version 1 has this many means and stds at most, to five digits.
 
 
-def meaning_of(dls: DataLoaders) -> State:
+def data_schema(dls: DataLoaders) -> State:
     """As JSON. A file of an earlier version lacks some of the keys."""
     normalize, target = dls.normalize, dls.target
     meaning = {

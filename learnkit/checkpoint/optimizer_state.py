@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from learnkit._utils import shards
+from learnkit._utils.params import params_of
 from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import plain_name
 from learnkit._utils.tree import map_tensors
 from learnkit.checkpoint.file_format import CheckpointError, State
-from learnkit.engine.optim import align_state
-from learnkit.engine.optimizers import Optimizers
-from learnkit.precision.by_hand import params_of
-from learnkit.precision.record import Form
-from learnkit.precision.switch import in_form
+from learnkit.engine.optim.groups import align_state
+from learnkit.engine.optim.optimizers import Optimizers
+from learnkit.precision.record import WeightMode
+from learnkit.precision.switch import weight_mode
 
 # These say how a step is computed on this machine, or which parameters a group has.
 _LOCAL = {"params", "param_names", "fused", "foreach", "capturable", "differentiable", "group", "n_groups", "decays"}
@@ -114,7 +114,7 @@ def load_optimizer_state(opt: Optimizer, model: nn.Module, saved: State | None, 
             if name in saved["outside"]:
                 p.data.copy_(saved["outside"][name].view_as(p))
     groups = list(opt.param_groups)
-    with in_form(model, Form.TRAINING):  # torch rounds the state to the weights' dtype.
+    with weight_mode(model, WeightMode.MASTER):  # torch rounds the state to the weights' dtype.
         opt.load_state_dict(own)
     for group, loaded in zip(groups, opt.param_groups, strict=True):  # Callbacks may hold the groups.
         group.update(loaded)

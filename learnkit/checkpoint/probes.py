@@ -25,16 +25,16 @@ from learnkit.checkpoint.made_up_weights import made_up_weights
 from learnkit.checkpoint.rng_state import generators_of, rng_state_of, seed_all, set_rng_state
 from learnkit.data import Loader
 from learnkit.data.digest import pattern
-from learnkit.data.losses import loss_family
+from learnkit.data.targets.losses import loss_family
+from learnkit.engine.calls.loss_call import compute_loss
+from learnkit.engine.calls.model_call import ModelCall
+from learnkit.engine.calls.model_loss import ModelLoss
 from learnkit.engine.events import Run
-from learnkit.engine.loss_call import compute_loss
-from learnkit.engine.model_call import ModelCall
-from learnkit.engine.own_loss import OwnLoss
-from learnkit.engine.rehearsal import Rehearsal
+from learnkit.engine.step.dry_run import DryRunStep
 from learnkit.precision.audit.trace import Job, trace
 from learnkit.precision.hardware import card_name
-from learnkit.precision.record import Form, lock_of
-from learnkit.precision.switch import exact_dtype, in_form
+from learnkit.precision.record import WeightMode, lock_of
+from learnkit.precision.switch import exact_dtype, weight_mode
 from learnkit.state import rng
 from learnkit.state.modules import in_mode
 from learnkit.state.snapshot import Snapshot, dry_run
@@ -165,14 +165,14 @@ class _Probes:
         held = [run.loss_func, *(value for cb in run.cbs for value in vars(cb).values())]
         others = [part for part in held if isinstance(part, nn.Module) and part is not model]
         tolerance = MODEL_TOLERANCE if run.device.type == "cpu" else GPU_TOLERANCE
-        with lock_of(model).writing(), in_form(model, Form.REFERENCE), made_up_weights([model, *others]):
+        with lock_of(model).writing(), weight_mode(model, WeightMode.REFERENCE), made_up_weights([model, *others]):
             given = _described((xb, yb))
-            if run.own_step is not None:
+            if run.custom_step is not None:
                 self.add(STEP, partial(self.step, xb, yb), given, tolerance, local=True)
             self.add(MODEL, partial(self.forward, xb, yb, False), given, tolerance)
             # The batch statistics of so few rows magnify rounding.
             self.add(TRAINING, partial(self.forward, xb, yb, True), given, tolerance, local=True)
-            if self.pred is not None and not isinstance(run.loss_func, OwnLoss):
+            if self.pred is not None and not isinstance(run.loss_func, ModelLoss):
                 self.add_loss(yb, others)
 
     def forward(self, xb: tuple[Any, ...], yb: tuple[Any, ...], training: bool) -> Values:
@@ -192,7 +192,7 @@ class _Probes:
                         after = partial(lambda place, _, args, out: note(place, out), f"the output of {layer}")
                         stack.enter_context(module.register_forward_pre_hook(before))
                         stack.enter_context(module.register_forward_hook(after))
-                pred = ModelCall(model, isinstance(self.run.loss_func, OwnLoss))(model, xb, yb)
+                pred = ModelCall(model, isinstance(self.run.loss_func, ModelLoss))(model, xb, yb)
             values.update({f"its output{key}": value for key, value in _summaries(pred).items()})
             self.pred = map_tensors(_outline, pred)
             return pred
@@ -208,12 +208,12 @@ class _Probes:
         for run.epoch, run.step in MOMENTS:
             run.seen = run.step
             for training in (False, True):  # As in an audit.
-                rehearsal = Rehearsal(run, ModelCall(run.model, isinstance(run.loss_func, OwnLoss)), training)
+                dry_step = DryRunStep(run, ModelCall(run.model, isinstance(run.loss_func, ModelLoss)), training)
                 with in_mode(run.model, training=True), self.seeded():
-                    trace(replace(rehearsal.job(), loss=None), (xb, yb))
-                if not rehearsal.gave_no_loss:
+                    trace(replace(dry_step.job(), loss=None), (xb, yb))
+                if not dry_step.gave_no_loss:
                     break
-            values |= {f"loss {i + 1} at step {run.step}": _summary(t) for i, (_, t) in enumerate(rehearsal.losses)}
+            values |= {f"loss {i + 1} at step {run.step}": _summary(t) for i, (_, t) in enumerate(dry_step.losses)}
         return values
 
     def add_loss(self, yb: tuple[Any, ...], others: list[nn.Module]) -> None:

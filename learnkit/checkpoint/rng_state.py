@@ -66,7 +66,7 @@ def fresh_workers(run: Run) -> Iterator[None]:
 
 def _holders(run: Run) -> dict[str, Any]:
     """Generators, and samplers and streams, which may count their epochs; each named by its attribute path."""
-    roots: dict[str, Any] = {"loss": run.loss_func, "step": run.own_step}
+    roots: dict[str, Any] = {"loss": run.loss_func, "step": run.custom_step}
     for role, dl in (("train", run.dls.train), ("valid", run.dls.valid)):
         roots[role] = dl and (dl.source, dl.tfms)
     for name, module in run.model.named_modules():

@@ -22,7 +22,7 @@ from learnkit._utils.torch_private import plain_name, uncompiled
 from learnkit._utils.tree import tensors
 from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.made_up_weights import held_tensors
-from learnkit.checkpoint.meaning import meaning_of
+from learnkit.checkpoint.meaning import data_schema
 from learnkit.checkpoint.optimizer_state import hypers_of
 from learnkit.checkpoint.probes import probes_of
 from learnkit.checkpoint.rng_state import rng_state_of, set_rng_state
@@ -31,7 +31,7 @@ from learnkit.checkpoint.step_variables import StepVariables, state_holder
 from learnkit.data import Loader
 from learnkit.data.digest import digest, digests_of
 from learnkit.engine.events import Callback, Run, hooks
-from learnkit.engine.optimizers import parts_of
+from learnkit.engine.optim.optimizers import parts_of
 from learnkit.precision import precision_of
 from learnkit.state.modules import is_stock, own_attributes
 
@@ -74,12 +74,12 @@ def signature_of(run: Run) -> State:
     if run.n_steps is not None:
         del facts["the number of epochs"]
         facts |= {"the number of steps": int(run.n_steps), "valid_every": int(run.valid_every)}
-    if run.own_step is not None:
+    if run.custom_step is not None:
         facts["a step function"] = True
     if run.keep_eval:
         facts["keep_eval"] = [name for name, module in run.model.named_modules() if module in run.keep_eval]
     parts = mutable_signature_of(run)
-    fixed = {"facts": facts | parts["facts"], "meaning": meaning_of(run.dls), "varies": []}
+    fixed = {"facts": facts | parts["facts"], "meaning": data_schema(run.dls), "varies": []}
     return parts | fixed | behaviour_of(run)
 
 
@@ -156,7 +156,7 @@ def mutable_signature_of(run: Run) -> State:
             facts[f"the callback {name}"] = _options(cb)
     settings = {name: _settings(own_attributes(module)) for name, module in modules_of(run).items()}
     settings.setdefault("loss.", _arguments(loss))
-    if isinstance(variables := state_holder(run.own_step), StepVariables):
+    if isinstance(variables := state_holder(run.custom_step), StepVariables):
         settings["the step"] = _settings(variables.state_dict())
     return {"facts": facts, "settings": settings | {name: _settings(vars(cb)) for name, cb in by_name(run.cbs).items()}}
 

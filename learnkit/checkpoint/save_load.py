@@ -16,7 +16,7 @@ from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import plain_name
 from learnkit.checkpoint import file_format, frozen, sharded, stand_in
 from learnkit.checkpoint.file_format import CheckpointError, State
-from learnkit.checkpoint.meaning import conflicts, meaning_of, normalization_for
+from learnkit.checkpoint.meaning import conflicts, data_schema, normalization_for
 from learnkit.checkpoint.optimizer_state import kind_of, load_optimizer_state, optimizer_state
 from learnkit.checkpoint.state_dicts import MismatchError, load_constants, load_weights, some, weights_of
 from learnkit.data import DataLoaders, Normalize
@@ -57,7 +57,7 @@ def save_state(
 
     if stand_in.may_write(model, path):
         with lock_of(model).reading():
-            about = {"meaning": {} if dls is None else meaning_of(dls), "writer": writer}
+            about = {"meaning": {} if dls is None else data_schema(dls), "writer": writer}
             file_format.write(path, (state or state_of(model, opt, cbs, with_frozen)) | about, replaces)
     return path
 
@@ -83,7 +83,7 @@ def load_state(
             state["optimizer"] = None
         notes += apply_state(state, model, opt, strict=strict)
         load_callback_states(state.get("callbacks", {}), cbs)
-        faults = [] if dls is None else conflicts(meaning, meaning_of(dls))
+        faults = [] if dls is None else conflicts(meaning, data_schema(dls))
         take_normalization = None
         if dls is not None and meaning.keys() & {"normalize", "rounded_statistics"}:
             try:

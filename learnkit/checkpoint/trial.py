@@ -10,8 +10,8 @@ from learnkit._utils.notices import quietly
 from learnkit._utils.tree import map_tensors
 from learnkit.checkpoint.rng_state import fresh_workers, rng_state_of, set_rng_state
 from learnkit.engine.loop import Loop
-from learnkit.precision.record import Form
-from learnkit.precision.switch import in_form
+from learnkit.precision.record import WeightMode
+from learnkit.precision.switch import weight_mode
 from learnkit.state.snapshot import Snapshot
 
 
@@ -19,11 +19,11 @@ from learnkit.state.snapshot import Snapshot
 def trial(loop: Loop) -> Iterator[None]:
     """However the block ends, restore the model, the optimizer, the Learner's callbacks and the RNGs."""
     run = loop.run
-    run.trial, own = True, [cb for cb in run.cbs if not any(cb is guest for guest in loop.guests)]
+    run.trial, own = True, [cb for cb in run.cbs if not any(cb is guest for guest in loop.per_call_callbacks)]
     with ExitStack() as stack:
         stack.callback(set_rng_state, run, rng_state_of(run))
         stack.enter_context(fresh_workers(run))
-        stack.enter_context(in_form(run.model, Form.TRAINING))  # So that the snapshot keeps no half copies alive.
+        stack.enter_context(weight_mode(run.model, WeightMode.MASTER))  # The snapshot then keeps no half copies.
         stack.enter_context(Snapshot(on_host=True).add_object([run.model, run.opt, run.loss_func, own]))
         for cb in own:  # Its state may be in objects that a snapshot does not look into.
             with suppress(AttributeError):  # It may have none until its first fit.

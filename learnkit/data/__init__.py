@@ -28,14 +28,14 @@ To build loaders for a new kind of file, such as images:
 """
 
 from learnkit.data.batches import split_batch, to_half
-from learnkit.data.heads import Heads, target_from_json
 from learnkit.data.items import ArrayItem
 from learnkit.data.loader import Loader
 from learnkit.data.loaders import DataLoaders
-from learnkit.data.losses import HeadsLoss
 from learnkit.data.normalize import Normalize
 from learnkit.data.splits import split_rows
-from learnkit.data.targets import Boxes, Category, Mask, MultiCategory, Number, Picture, Points, Target
+from learnkit.data.targets.heads import Heads, target_from_json
+from learnkit.data.targets.kinds import Boxes, Category, Mask, MultiCategory, Number, Picture, Points, Target
+from learnkit.data.targets.losses import HeadsLoss
 
 __all__ = [
     "ArrayItem",

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from learnkit._utils.notices import add_context
-from learnkit.data.heads import Heads
-from learnkit.data.targets import Category, MultiCategory, Target, brief, check_labels
+from learnkit.data.targets.heads import Heads
+from learnkit.data.targets.kinds import Category, MultiCategory, Target, brief, check_labels
 
 
 def column_names(table: Any) -> list[str] | None:

@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from learnkit._utils.tree import HALVES, map_tensors, tensors
-from learnkit.data import torch_loader
 from learnkit.data.batches import as_batch, inputs_and_targets, join_batch, split_batch, target_key, to_device, to_half
-from learnkit.data.heads import Heads
-from learnkit.data.indexed import Indexed, Reader
-from learnkit.data.losses import ignored_by
 from learnkit.data.setting import Setting, Transform
-from learnkit.data.sources import Source
-from learnkit.data.targets import Category, Picture, Target, check_labels
-from learnkit.data.workers import NumWorkers, Workers
+from learnkit.data.sources import torch_loader
+from learnkit.data.sources.base import Source
+from learnkit.data.sources.indexed import Indexed, Reader
+from learnkit.data.sources.workers import NumWorkers, Workers
+from learnkit.data.targets.heads import Heads
+from learnkit.data.targets.kinds import Category, Picture, Target, check_labels
+from learnkit.data.targets.losses import ignored_by
 from learnkit.state.rng import CPU, repeatably
 
 

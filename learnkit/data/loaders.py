@@ -21,18 +21,18 @@ from learnkit.data.arrays import (
     target_arrays,
 )
 from learnkit.data.batches import as_batch, as_one, split_batch
-from learnkit.data.heads import Heads, Kinds, as_target, kinds_in
-from learnkit.data.infer import heads_in, infer_heads, infer_target
 from learnkit.data.items import ArrayItem, Input, add_batch_axis, prepare_item
 from learnkit.data.loader import Loader
 from learnkit.data.new_items import batch_is_stacked_items, items_loader, unknown_preprocess
 from learnkit.data.normalize import Normalize
-from learnkit.data.sampling import Weights, as_classes, classes_of, training_weights
 from learnkit.data.setting import Setting
-from learnkit.data.sources import EMPTY
+from learnkit.data.sources.base import EMPTY
+from learnkit.data.sources.sampling import Weights, as_classes, classes_of, training_weights
+from learnkit.data.sources.workers import NumWorkers
 from learnkit.data.splits import Splits, check_aligned, chooses_rows, given_split, split_rows
-from learnkit.data.targets import Picture, Target, as_vocab, brief, other_numbers
-from learnkit.data.workers import NumWorkers
+from learnkit.data.targets.heads import Heads, Kinds, as_target, kinds_in
+from learnkit.data.targets.infer import heads_in, infer_heads, infer_target
+from learnkit.data.targets.kinds import Picture, Target, as_vocab, brief, other_numbers
 from learnkit.display.results import check_count, results_figure
 from learnkit.display.text import listing, name_of
 

@@ -12,12 +12,12 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_co
 
 from learnkit.data.arrays import as_targets, as_tensor, check_lengths
 from learnkit.data.batches import as_batch, has_rows, split_batch
-from learnkit.data.heads import Heads, kinds_in
-from learnkit.data.indexed import Indexed
 from learnkit.data.items import ArrayItem, prepare_item
 from learnkit.data.loader import Loader
 from learnkit.data.setting import Setting
-from learnkit.data.targets import Category, Target
+from learnkit.data.sources.indexed import Indexed
+from learnkit.data.targets.heads import Heads, kinds_in
+from learnkit.data.targets.kinds import Category, Target
 from learnkit.state.rng import repeatably
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from learnkit.data.normalize import Normalize
-from learnkit.data.targets import Target
+from learnkit.data.targets.kinds import Target
 
 Transform = Callable[[Any], Any]
 

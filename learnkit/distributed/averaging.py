@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from learnkit._utils.collectives import Group
+from learnkit._utils.params import params_of
 from learnkit._utils.torch_private import is_reentrant_checkpoint
 from learnkit.engine.events import Run
-from learnkit.precision.by_hand import params_of
-from learnkit.precision.gradients import graph_nodes
+from learnkit.precision.scaling.gradients import graph_nodes
 
 BUCKET = 2**23  # Elements in one all-reduce or broadcast.
 

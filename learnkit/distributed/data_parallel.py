@@ -8,13 +8,13 @@ from torch import nn
 
 from learnkit._utils.cancel import Signal
 from learnkit._utils.collectives import Group, forget_passing_on
+from learnkit._utils.params import params_of
 from learnkit.distributed import replicas
 from learnkit.distributed.averaging import Averager, leaves_of
 from learnkit.distributed.lockstep import LockstepEvents
 from learnkit.distributed.loss_shares import Shares
 from learnkit.engine.events import Run
 from learnkit.engine.strategy import Strategy
-from learnkit.precision.by_hand import params_of
 
 _running: list[nn.Module] = []  # A callback may call a learner in mid-fit.
 
@@ -88,7 +88,9 @@ class DataParallel(Strategy):
         """First agree on whether there is a step, on the loss, and on how the gradients are to be averaged."""
         run, averager = self.run, self.averager
         self.averaged.discard(run.opt_name)
-        whole_step = wanted and run.will_step and not run.own_step and all(p.grad is None for p in params_of(run.opt))
+        whole_step = (
+            wanted and run.will_step and not run.custom_step and all(p.grad is None for p in params_of(run.opt))
+        )
         offered = self.shares.offer()
         leaves = leaves_of(run.loss) if whole_step and not averager.sparse else None
         flags = [bool(run.will_step), not wanted, leaves is None, not (leaves and averager.wraps(leaves))]

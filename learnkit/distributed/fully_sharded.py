@@ -13,7 +13,7 @@ from learnkit.data.batches import to_device
 from learnkit.distributed.data_parallel import DataParallel
 from learnkit.distributed.processes import Processes
 from learnkit.engine.events import Run
-from learnkit.engine.optimizers import needs_closure, parts_of
+from learnkit.engine.optim.optimizers import needs_closure, parts_of
 from learnkit.engine.strategy import Strategy
 
 
@@ -29,7 +29,7 @@ class FullySharded(DataParallel):
     def __init__(self, run: Run, group: Group) -> None:
         super().__init__(run, group)
         self.events.replicated = False
-        if run.own_step is not None:
+        if run.custom_step is not None:
             refuse_if_sharded(run.model, "A step of your own", "Train without learn.shard().")
         if run.fitting and any(map(needs_closure, parts_of(run.opt))):
             refuse_if_sharded(run.model, "An optimizer with a closure", "Use another, such as AdamW.")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from learnkit._utils.torch_private import gathered_weights
 from learnkit._utils.tree import HALVES
-from learnkit.precision.record import Form, record
+from learnkit.precision.record import WeightMode, record
 from learnkit.precision.switch import stays_fp32
 
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # Renamed after torch 2.11.
@@ -58,5 +58,5 @@ class HalfGather:
 
 def _wire_dtype(owners: list[nn.Module], ndim: int) -> torch.dtype:
     own = record(owners[0])
-    is_half = own.dtype in HALVES and own.form < Form.REFERENCE and ndim > 1 and not any(map(stays_fp32, owners))
+    is_half = own.dtype in HALVES and own.form < WeightMode.REFERENCE and ndim > 1 and not any(map(stays_fp32, owners))
     return own.dtype if is_half else torch.float32

@@ -6,11 +6,11 @@ from contextlib import contextmanager, nullcontext
 from learnkit._utils import cancel
 from learnkit._utils.cancel import Signal
 from learnkit._utils.collectives import Group, was_passed_on
+from learnkit._utils.params import params_of
 from learnkit.distributed import replicas
 from learnkit.engine.dispatch import Dispatcher
 from learnkit.engine.events import EVENTS, IN_A_BATCH, Run, unpredictable_events
-from learnkit.precision.by_hand import params_of
-from learnkit.precision.gradients import changed_gradients, gradient_marks
+from learnkit.precision.scaling.gradients import changed_gradients, gradient_marks
 
 # Where two ranks raise different ones at once, the later in this list holds.
 SIGNALS = (

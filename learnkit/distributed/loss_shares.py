@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from learnkit.data.losses import option_of
+from learnkit.data.targets.losses import option_of
+from learnkit.engine.calls.loss_call import counted_targets
 from learnkit.engine.events import Run
-from learnkit.engine.loss_call import counted_targets
 
 
 class Shares:

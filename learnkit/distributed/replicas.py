@@ -10,14 +10,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from learnkit._utils.collectives import Group
+from learnkit._utils.params import params_of
 from learnkit._utils.torch_private import own_buffers, plain_name, unsaved_buffers
 from learnkit._utils.tree import HALVES, tensors
 from learnkit.distributed.averaging import BUCKET, flattened
 from learnkit.distributed.processes import Processes
 from learnkit.engine.events import Run
-from learnkit.engine.optim import align_state
+from learnkit.engine.optim.groups import align_state
 from learnkit.precision import masters, precision_of
-from learnkit.precision.by_hand import params_of
 from learnkit.state import rng
 from learnkit.state.checksum import checksum
 

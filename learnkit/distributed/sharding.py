@@ -11,7 +11,7 @@ from torch import nn
 from learnkit._utils import shards
 from learnkit._utils.torch_private import prepare_fsdp, view_base, without_fsdp
 from learnkit._utils.tree import map_tensors
-from learnkit.engine.model_call import has_forward
+from learnkit.engine.calls.model_call import has_forward
 from learnkit.precision import exact_weights, masters
 from learnkit.precision.pins import Selector, select
 

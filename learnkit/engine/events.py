@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from learnkit._utils.params import params_of
 from learnkit._utils.storable import is_storable
 from learnkit.data import DataLoaders, Loader
 from learnkit.engine.world import World
-from learnkit.precision.by_hand import params_of
-from learnkit.precision.settings import HalfSettings
+from learnkit.precision.training.settings import HalfSettings
 
 ReadBatches = Callable[[], Iterator[Any]]
 """Starts reading the batches of `run.dl`, from `run.iter` on."""
@@ -57,7 +57,8 @@ class Run:
     path: Path = Path()
     world: World = field(default_factory=World)
     ignore_index: int | None = None
-    own_step: StepFunction | None = None  # The Learner's `step`, in a call that has a loss.
+    custom_step: StepFunction | None = None  # The Learner's `step`, in a call that has a loss.
+    independent_rows: bool = False  # The Learner's.
     fitting: bool = False  # False in `validate`, `get_preds`, `predict` and `show_results`.
     trial: bool = False  # A fit that will be undone, such as `lr_find`. Nothing of it should be kept.
     resumed: bool = False  # The fit goes on from a checkpoint. Callbacks get their state after `before_fit`.

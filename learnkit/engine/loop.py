@@ -20,7 +20,9 @@ from learnkit._utils.cancel import (
 )
 from learnkit._utils.signals import at_safe_points, safe_point
 from learnkit.data import Loader
-from learnkit.data.losses import loss_family
+from learnkit.data.targets.losses import loss_family
+from learnkit.engine.calls.model_call import splitter
+from learnkit.engine.calls.objective import Objective
 from learnkit.engine.eval_view import eval_view, has_eval_view
 from learnkit.engine.events import (
     INFERENCE_EVENTS,
@@ -33,18 +35,16 @@ from learnkit.engine.events import (
     unpredictable_events,
 )
 from learnkit.engine.feed import Feed, divide_into_epochs
-from learnkit.engine.model_call import splitter
-from learnkit.engine.objective import Objective
-from learnkit.engine.optim import align_state
-from learnkit.engine.optimizers import in_train_mode, parts_of
-from learnkit.engine.own_step import OwnStep
-from learnkit.engine.step import Step
+from learnkit.engine.optim.groups import align_state
+from learnkit.engine.optim.optimizers import in_train_mode, parts_of
+from learnkit.engine.step.custom_step import CustomStep
+from learnkit.engine.step.step import Step
 from learnkit.engine.strategy import Strategy
 from learnkit.precision.audit.trace import is_out_of_memory
-from learnkit.precision.half_policy import HalfPolicy
-from learnkit.precision.policy import Policy
 from learnkit.precision.record import lock_of
 from learnkit.precision.switch import exact_dtype, precision_held
+from learnkit.precision.training.half_policy import HalfPolicy
+from learnkit.precision.training.policy import Policy
 from learnkit.state import rng
 from learnkit.state.modules import in_mode
 
@@ -57,7 +57,7 @@ class Loop:
     objective: Objective
     net: Callable[..., Any]  # What the forward pass calls: the model, or a compiled wrapper of it.
     modules: list[nn.Module]  # The model's. Walking it once matters to a single prediction.
-    guests: Sequence[Callback] = ()  # Those of `run.cbs` that were passed for this call only.
+    per_call_callbacks: Sequence[Callback] = ()  # Those of `run.cbs` that were passed for this call only.
     make_strategy: Callable[[Run], Strategy] = Strategy
 
     def fit(self) -> None:
@@ -119,7 +119,11 @@ class Loop:
         """A callback that takes part in predictions may reach the model by a reference of its own."""
         table = hook_table(self.run.cbs)
         bystanders = all(cb.training_only for event in INFERENCE_EVENTS for cb, _ in table[event])
-        is_plain = self.net is self.run.model and self.run.own_step is None and half_settings(self.guests) is None
+        is_plain = (
+            self.net is self.run.model
+            and self.run.custom_step is None
+            and half_settings(self.per_call_callbacks) is None
+        )
         return bystanders and is_plain and has_eval_view(self.modules)
 
     @contextmanager
@@ -140,23 +144,23 @@ class Loop:
         if (settings := half_settings(run.cbs)) is not None:
             of_loss = list(run.loss_func.modules()) if isinstance(run.loss_func, nn.Module) else []
             gather = run.world.gather if run.world.size > 1 else None
-            predictable = run.fitting and run.own_step is None and not unpredictable_events(hook_table(run.cbs))
+            predictable = run.fitting and run.custom_step is None and not unpredictable_events(hook_table(run.cbs))
             policy = HalfPolicy(settings, run.model, self.modules + of_loss, gather, predictable)
-        make_step = Step if run.own_step is None else OwnStep
+        make_step = Step if run.custom_step is None else CustomStep
         self._step = run.stepper = make_step(run, self.objective.call, self.net, policy, strategy)
         self._fire, self._within, self._dtype = strategy.events.fire, strategy.events.within, exact_dtype(run.model)
         self._read = read or strategy.batches
         for cb in run.cbs:
             self._read = partial(cb.wrap_batch_reader, run, self._read)
         try:
-            with policy.running(parts_of(run.opt) if run.fitting else [], bool(run.own_step)), strategy.running():
+            with policy.running(parts_of(run.opt) if run.fitting else [], bool(run.custom_step)), strategy.running():
                 yield
         finally:
             del run.stepper  # It refers to the run, and the cycle would keep the model alive.
 
     def _fit_and_leave(self, train: Loader, valid: Loader | None) -> None:
         self._within("around_run", lambda: self._fit(train, valid))
-        for cb in self.guests:
+        for cb in self.per_call_callbacks:
             cb.leave_learner(self.run)
 
     def _fit(self, train: Loader, valid: Loader | None) -> None:

@@ -10,7 +10,7 @@ from learnkit._utils.collectives import own_device
 from learnkit._utils.shards import is_sharded
 from learnkit._utils.torch_private import prepare_fsdp
 from learnkit.data import DataLoaders
-from learnkit.engine.objective import LossFunc
+from learnkit.engine.calls.objective import LossFunc
 from learnkit.engine.world import World
 from learnkit.precision import precision_of
 from learnkit.precision.record import DTYPES

@@ -3,7 +3,7 @@
 from typing import Any
 
 from learnkit.data import Boxes, Heads, MultiCategory, Target
-from learnkit.data.losses import ignored_by, loss_family
+from learnkit.data.targets.losses import ignored_by, loss_family
 from learnkit.engine.events import Run
 from learnkit.metrics import Scorer
 from learnkit.metrics.heads import Head

@@ -11,15 +11,15 @@ from torch import nn
 
 from learnkit._utils.tree import cast_floats
 from learnkit.data import DataLoaders
+from learnkit.engine.calls.model_call import ModelCall
 from learnkit.engine.dispatch import as_predicted
 from learnkit.engine.loop import Loop
-from learnkit.engine.model_call import ModelCall
 from learnkit.export.stored_data import LoadedData
 from learnkit.precision import Precision, pins_of, set_pins, set_precision
 from learnkit.precision.audit.search import announce, audit, weight_pins
 from learnkit.precision.audit.trace import Batch, Job
-from learnkit.precision.record import DTYPES, Form, lock_of
-from learnkit.precision.switch import exact_dtype, half_weights, in_form, precision_held
+from learnkit.precision.record import DTYPES, WeightMode, lock_of
+from learnkit.precision.switch import exact_dtype, half_weights, precision_held, weight_mode
 from learnkit.state.modules import in_mode
 from learnkit.state.snapshot import Snapshot
 
@@ -62,7 +62,7 @@ def audited(loop: Loop, precision: Precision, dl: Iterable[Any] | None) -> Itera
             elif precision != "fp32":
                 set_pins(model, pins_of(model) | (pins := weight_pins(model)))
                 announce(model, pins)
-            with in_form(model, Form.REFERENCE), torch.no_grad():
+            with weight_mode(model, WeightMode.REFERENCE), torch.no_grad():
                 yield Audited(model, call, precision, pins_of(model), half_weights(model), batch and batch[0])
 
 

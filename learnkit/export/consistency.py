@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from learnkit._utils.outputs import head_outputs
 from learnkit._utils.tree import cast_floats
 from learnkit.data import Category, Heads, MultiCategory, Normalize, Target
-from learnkit.engine.loss_call import takes_scores
-from learnkit.engine.model_call import ModelCall
+from learnkit.engine.calls.loss_call import takes_scores
+from learnkit.engine.calls.model_call import ModelCall
 from learnkit.export.contents import fp32_pass
 from learnkit.export.fingerprint import made_up
 from learnkit.export.stored_loss import GoneActivatingLoss

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from learnkit._utils.torch_private import plain_name, version
 from learnkit._utils.tree import map_tensors, take_rows, tensors
-from learnkit.engine.model_call import ModelCall
+from learnkit.engine.calls.model_call import ModelCall
 from learnkit.precision.audit.weight_access import widened_on_use
 from learnkit.state.snapshot import dry_run
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from learnkit._utils.torch_private import plain_name
 from learnkit._utils.tree import cast_floats, tensors
-from learnkit.engine.model_call import ModelCall
+from learnkit.engine.calls.model_call import ModelCall
 from learnkit.export.contents import fp32_pass, loose_tensors
 from learnkit.precision.audit.faults import relative_error
 from learnkit.precision.switch import exact_dtype

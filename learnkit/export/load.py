@@ -12,7 +12,7 @@ from torch import nn
 
 from learnkit._utils.notices import say
 from learnkit._utils.torch_private import plain_name, uncompiled
-from learnkit.checkpoint.meaning import conflicts, meaning_of, vocabularies
+from learnkit.checkpoint.meaning import conflicts, data_schema, vocabularies
 from learnkit.data import DataLoaders, Normalize
 from learnkit.data.normalize import same_statistics
 from learnkit.export import ExportError, applications, consistency, container, stored_weights
@@ -20,8 +20,8 @@ from learnkit.export.migrations import migrated
 from learnkit.export.stored_data import loaded_data, stored_parts
 from learnkit.export.stored_loss import loss_from_json
 from learnkit.precision import Precision, masters, precision_of, set_pins, set_precision
-from learnkit.precision.record import DTYPES, INPUT, LAYOUT, Form, lock_of
-from learnkit.precision.switch import in_form
+from learnkit.precision.record import DTYPES, INPUT, LAYOUT, WeightMode, lock_of
+from learnkit.precision.switch import weight_mode
 from learnkit.state.snapshot import Snapshot
 
 _NONE = type(None)
@@ -107,9 +107,9 @@ def read_contents(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 def _check_meaning(path: Path, meaning: Mapping[str, Any], dls: DataLoaders) -> None:
     """Parts that were passed again may have been made from other data."""
     with _reading(path):
-        faults, then = conflicts(meaning, meaning_of(dls), renaming=True), meaning.get("normalize")
+        faults, then = conflicts(meaning, data_schema(dls), renaming=True), meaning.get("normalize")
         trained_with = None if then is None else Normalize.from_json(then)
-        for old, new in zip(vocabularies(meaning), vocabularies(meaning_of(dls)), strict=False):
+        for old, new in zip(vocabularies(meaning), vocabularies(data_schema(dls)), strict=False):
             if old and new and len(new) != len(old):
                 faults.append(f"the vocabulary has {len(new)} names, but it was trained on {len(old)}")
     if faults:
@@ -167,7 +167,7 @@ def _into_own_model(
     check: bool,
     check_outputs: Callable[[nn.Module], None],
 ) -> None:
-    in_fp32 = nullcontext() if precision_of(model) == "fp32" else in_form(model, Form.REFERENCE)
+    in_fp32 = nullcontext() if precision_of(model) == "fp32" else weight_mode(model, WeightMode.REFERENCE)
     with lock_of(model).writing(), Snapshot(on_host=True).add_model(model).restored_on_error(), in_fp32:
         if found := stored_weights.restore(model, state, description, check):
             hint = " If that is meant, pass check=False." if found.startswith("on a test input") else ""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from learnkit.checkpoint.meaning import meaning_of
+from learnkit.checkpoint.meaning import data_schema
 from learnkit.data import (
     ArrayItem,
     DataLoaders,
@@ -21,7 +21,7 @@ from learnkit.data import (
 )
 from learnkit.data.new_items import unknown_preprocess
 from learnkit.data.setting import Transform
-from learnkit.data.targets import KINDS
+from learnkit.data.targets.kinds import KINDS
 from learnkit.export.applications import application, can_rebuild
 
 PARTS = {"preprocess": "preprocessing", "tfms": "batch transform", "normalize": "normalization", "target": "target"}
@@ -93,7 +93,7 @@ def data_to_json(dls: DataLoaders, target: Target) -> dict[str, Any]:
     if isinstance(dls, LoadedData):
         gone = [part.argument for part in (preprocess, *tfms) if isinstance(part, Gone)]
         not_stored |= {key: dls.not_stored[key] for key in gone}
-    return {**found, "not_stored": not_stored, "meaning": meaning_of(dls), "n_inp": dls.n_inp}
+    return {**found, "not_stored": not_stored, "meaning": data_schema(dls), "n_inp": dls.n_inp}
 
 
 def _as_json(part: Any) -> Any:

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from learnkit.data import Heads, Target
-from learnkit.data.heads import kinds_in
-from learnkit.data.losses import ClassLoss, HeadsLoss, MultiLabelLoss, NumberLoss, loss_family
-from learnkit.engine.loss_call import takes_scores
-from learnkit.engine.own_loss import OwnLoss, own_loss
+from learnkit.data.targets.heads import kinds_in
+from learnkit.data.targets.losses import ClassLoss, HeadsLoss, MultiLabelLoss, NumberLoss, loss_family
+from learnkit.engine.calls.loss_call import takes_scores
+from learnkit.engine.calls.model_loss import ModelLoss, own_loss
 from learnkit.export.stored_data import Gone, name_of
 from learnkit.metrics import main_output
 
@@ -70,7 +70,7 @@ def loss_to_json(loss: Any, target: Target) -> dict[str, Any] | None:
     if loss is None:
         return None
     name = name_of(loss)
-    if isinstance(loss, OwnLoss):
+    if isinstance(loss, ModelLoss):
         return {"name": name, "options": {"shifts": True} if loss.shifts else None}
     if type(loss) is HeadsLoss and len(loss.losses) == len(kinds_in(target)):
         heads = dict(zip(loss.names, map(loss_to_json, loss.losses, kinds_in(target)), strict=True))
@@ -110,7 +110,7 @@ def loss_from_json(data: Mapping[str, Any] | None) -> Any:
     if "heads" in data:
         return HeadsLoss(dict(zip(data["names"], map(loss_from_json, data["heads"]), strict=True)), data["weights"])
     if data["name"] == own_loss.__name__ and "options" in data:
-        return OwnLoss(shifts=True) if data["options"] else own_loss
+        return ModelLoss(shifts=True) if data["options"] else own_loss
     if data.keys() == {"name"}:
         return GoneLoss(str(data["name"]))
     if "options" not in data:

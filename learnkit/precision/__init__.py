@@ -3,11 +3,11 @@
 from learnkit.precision import old_pickles
 from learnkit.precision.audit.inference import call_by_hand
 from learnkit.precision.autocast import HalfForward
-from learnkit.precision.mixed_training import MixedTraining
 from learnkit.precision.pins import pins_of, set_pins
 from learnkit.precision.record import Precision
-from learnkit.precision.scaler import LossScaler, NonFiniteError
+from learnkit.precision.scaling.scaler import LossScaler, NonFiniteError
 from learnkit.precision.switch import exact_weights, precision_of, set_precision
+from learnkit.precision.training.mixed_training import MixedTraining
 
 HalfForward.call_by_hand = call_by_hand
 old_pickles.register()

@@ -19,8 +19,8 @@ from learnkit.precision.record import (
     INPUT,
     LAYOUT,
     OWNER,
-    Form,
     Record,
+    WeightMode,
     begin_training,
     checked_owners,
     half_modules,
@@ -49,7 +49,7 @@ def autocast(device_type: str, dtype: torch.dtype) -> Iterator[None]:
 def half_forward(model: nn.Module, device_type: str, forward: Callable[[Any], Any], xb: Any) -> Any:
     """`forward(xb)` as a half model computes a batch: half inputs, autocast, and fp32 outputs."""
     root = record(model)
-    if root.dtype not in HALVES or root.form >= Form.REFERENCE:
+    if root.dtype not in HALVES or root.form >= WeightMode.REFERENCE:
         return widen(forward(xb), contiguous=True)
     if INPUT not in root.pins:
         xb = cast_floats(xb, root.dtype)
@@ -140,7 +140,7 @@ class HalfForward(WeakMethod):
         own = self.record
         if own.is_root and not torch.compiler.is_compiling() and not own.lock.is_held() and not own.in_a_fit:
             return HalfForward.call_by_hand(self.module, args, kwargs)
-        if own.form >= Form.REFERENCE:
+        if own.form >= WeightMode.REFERENCE:
             return self._call_module(args, kwargs)
         in_half = torch.is_autocast_enabled(own.device_type) and torch.get_autocast_dtype(own.device_type) == own.dtype
         if not torch.compiler.is_compiling():
@@ -162,10 +162,10 @@ class HalfForward(WeakMethod):
 
     def _from_outside(self, args: Any, kwargs: Any) -> Any:
         own, module = self.record, self.module
-        if own.form is Form.RESTING:
+        if own.form is WeightMode.HALF:
             refresh_half_copies(torch_private.all_modules(module))
         may_begin_training = (
-            own.form is Form.RESTING and torch.is_grad_enabled() and torch_private.can_hook_saved_tensors()
+            own.form is WeightMode.HALF and torch.is_grad_enabled() and torch_private.can_hook_saved_tensors()
         )
         with (
             self._compile_scope(),

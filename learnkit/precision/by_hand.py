@@ -9,17 +9,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from learnkit._utils.params import params_of
 from learnkit._utils.torch_private import hide_from_compiler, step_hooks
 from learnkit._utils.tree import HALVES
-from learnkit.precision.gradients import any_not_finite
 from learnkit.precision.record import OWNER, begin_training, checked_owners
-from learnkit.precision.scaler import NonFiniteError
+from learnkit.precision.scaling.gradients import any_not_finite
+from learnkit.precision.scaling.scaler import NonFiniteError
 
 _prepared: WeakSet[Optimizer] = WeakSet()
-
-
-def params_of(opt: Optimizer) -> list[Tensor]:
-    return [p for group in opt.param_groups for p in group["params"]]
 
 
 @cache

@@ -26,20 +26,23 @@ checked_owners: set[int] = set()
 """The half models whose gradients all come from backward passes that learnkit has made and found finite."""
 
 
-class Form(IntEnum):
+class WeightMode(IntEnum):
     """What the parameters of a half model hold, and how its modules compute."""
 
-    RESTING = 0  # Half copies.
-    TRAINING = 1  # The masters, and a half copy is made for each op. Frozen weights that arrived in half stay half.
+    HALF = 0  # Half copies.
+    MASTER = 1  # The masters, and a half copy is made for each op. Frozen weights that arrived in half stay half.
     REFERENCE = 2  # The masters, and the modules compute in fp32. No weight that arrived in half is widened for this.
     EXACT = 3  # A plain fp32 model.
+
+
+Form = WeightMode  # The name in pickled models of 0.2.0.
 
 
 @dataclass(eq=False)
 class Record:
     dtype: torch.dtype = torch.float32
     device_type: str = "cpu"
-    form: Form = Form.RESTING
+    form: WeightMode = WeightMode.HALF
     in_scope: bool = False  # A `with` block has set the form, and only its end changes that.
     owner: int = 0  # The id of the model that this module was last switched with. A copy keeps its original's.
     pins: dict[str, str] = field(default_factory=dict)  # Why the module (""), or a root's INPUT or LAYOUT, is pinned.
@@ -78,8 +81,8 @@ def weights_of(module: nn.Module) -> list[Tensor]:
 def begin_training(owner: int) -> None:
     """Put the masters into a half model, and into its deep copies: a teacher may follow it by very small steps."""
     for module in list(half_modules):
-        if (own := record(module)).owner == owner and own.form <= Form.TRAINING:
-            own.form = Form.TRAINING
+        if (own := record(module)).owner == owner and own.form <= WeightMode.MASTER:
+            own.form = WeightMode.MASTER
             for p in weights_of(module):
                 if p.requires_grad or not masters.arrived_half(p):
                     masters.widen(p)

@@ -31,8 +31,8 @@ from learnkit.precision.record import (
     NAMES,
     OWNER,
     RECORD,
-    Form,
     Precision,
+    WeightMode,
     half_modules,
     lock_of,
     record,
@@ -72,7 +72,7 @@ def set_precision(model: nn.Module, precision: Precision) -> None:
 
 def _switch(model: nn.Module, precision: Precision) -> None:
     before, root = precision_of(model), record(model)
-    if root.in_scope and root.form >= Form.REFERENCE:
+    if root.in_scope and root.form >= WeightMode.REFERENCE:
         return
     if precision != before:
         if root.in_a_fit:
@@ -83,7 +83,7 @@ def _switch(model: nn.Module, precision: Precision) -> None:
             say(f"{precision}: the model was float64; its master weights are fp32 from here on.")
             model.float()
         root.inferred = 0
-    root.owner, root.is_root, root.form = id(model), True, root.form if root.in_scope else Form.RESTING
+    root.owner, root.is_root, root.form = id(model), True, root.form if root.in_scope else WeightMode.HALF
     try:
         root.dtype = DTYPES[precision]
         install(model)
@@ -104,18 +104,18 @@ def sync(model: nn.Module) -> None:
 def sync_if_changed(model: nn.Module, modules: list[nn.Module]) -> None:
     """A `sync` that reads no weight unless one of the model's `modules` is new, or was cast or trained by hand."""
     root, owner = record(model), id(model)
-    dtype, form = root.dtype, root.form if root.in_scope else Form.RESTING
+    dtype, form = root.dtype, root.form if root.in_scope else WeightMode.HALF
     for module in modules:
         own = module.__dict__.get(RECORD)
         if own is None or own.dtype is not dtype or own.form is not form or own.owner != owner:
             root.inferred = 0
             return sync(model)
-    if dtype in HALVES and form is Form.RESTING:
+    if dtype in HALVES and form is WeightMode.HALF:
         refresh_half_copies(modules)
 
 
 @contextmanager
-def in_form(model: nn.Module, form: Form) -> Iterator[None]:
+def weight_mode(model: nn.Module, form: WeightMode) -> Iterator[None]:
     """Inside, the model is in this form. One that computes in fp32 already goes on doing so."""
     root = record(model)
     with root.lock.writing(), at_safe_points():
@@ -123,7 +123,7 @@ def in_form(model: nn.Module, form: Form) -> Iterator[None]:
             sync(model)
         outer = root.form, root.in_scope
         try:
-            root.form, root.in_scope = form if root.form <= Form.TRAINING else max(form, root.form), True
+            root.form, root.in_scope = form if root.form <= WeightMode.MASTER else max(form, root.form), True
             install(model)
             yield
         finally:
@@ -133,7 +133,7 @@ def in_form(model: nn.Module, form: Form) -> Iterator[None]:
 
 def exact_weights(model: nn.Module) -> AbstractContextManager[None]:
     """Inside, the model is a plain fp32 model that holds its masters. Edits made there carry over to half."""
-    return in_form(model, Form.EXACT)
+    return weight_mode(model, WeightMode.EXACT)
 
 
 @contextmanager
@@ -178,7 +178,7 @@ def install(model: nn.Module, widen_pinned: bool = True) -> None:
         for p in filterfalse(is_shard, weights_of(module)):  # A shard is its master, and is gathered in half.
             if p in half and not _holds_master(p, root.form):
                 masters.narrow(p, root.dtype)
-            elif p in half or widen_pinned or isinstance(module, NORMS) or _holds_master(p, Form.REFERENCE):
+            elif p in half or widen_pinned or isinstance(module, NORMS) or _holds_master(p, WeightMode.REFERENCE):
                 masters.widen(p)
             if p in half or OWNER in vars(p):
                 vars(p)[OWNER] = root.owner if p in half else 0
@@ -188,7 +188,7 @@ def install(model: nn.Module, widen_pinned: bool = True) -> None:
             if buffer is not None and buffer.dtype in HALVES:
                 buffer.data = buffer.data.float()
         # The root's wrapper also makes another thread's call wait for the end of an audit.
-        last_wrapped = Form.REFERENCE if own.is_root else Form.TRAINING
+        last_wrapped = WeightMode.REFERENCE if own.is_root else WeightMode.MASTER
         if root.dtype in HALVES and root.form <= last_wrapped and uncompiled(module) is module:
             forward.install()
             half_modules.add(module)
@@ -198,10 +198,10 @@ def install(model: nn.Module, widen_pinned: bool = True) -> None:
         by_hand.watch_optimizers()
 
 
-def _holds_master(p: Tensor, form: Form) -> bool:
-    if form in (Form.RESTING, Form.EXACT):
-        return form is Form.EXACT
-    is_trained = p.requires_grad and (form is Form.TRAINING or p.dtype == torch.float32)
+def _holds_master(p: Tensor, form: WeightMode) -> bool:
+    if form in (WeightMode.HALF, WeightMode.EXACT):
+        return form is WeightMode.EXACT
+    is_trained = p.requires_grad and (form is WeightMode.MASTER or p.dtype == torch.float32)
     return is_trained or not masters.arrived_half(p)
 
 
@@ -236,7 +236,7 @@ class _SavePretrained(WeakMethod):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self.module
-        with in_form(module, Form.REFERENCE):
+        with weight_mode(module, WeightMode.REFERENCE):
             return type(module).save_pretrained(module, *args, **kwargs)
 
 

@@ -38,7 +38,7 @@ class _Attributes:
 
 
 @contextmanager
-def notes_undone(
+def restore_hook_state(
     code: Iterable[Any], keep: Callable[[Any], Undo | None], unless: Callable[[], bool] = bool
 ) -> Iterator[None]:
     """Afterwards, the variables that these callables name, and the objects in those, are as they were.

@@ -26,7 +26,7 @@ from learnkit._utils.torch_private import (
     own_parameters,
 )
 from learnkit.state import rng
-from learnkit.state.hooks import notes_undone
+from learnkit.state.hooks import restore_hook_state
 from learnkit.state.modules import MODULE_FIELDS, device_of, is_stock, own_attributes
 
 SMALL_PARAMETER = 2**16  # A dry run copies those up to this size, for layers that set them from their first batch.
@@ -230,7 +230,9 @@ def dry_run(
         if not rng.is_shared():
             stack.enter_context(rng.forked(device_of(model)))
         stack.enter_context(
-            notes_undone([*filterfalse(is_fsdp_hook, module_hooks(modules)), *code], _own_contents, unless=threads)
+            restore_hook_state(
+                [*filterfalse(is_fsdp_hook, module_hooks(modules)), *code], _own_contents, unless=threads
+            )
         )
         yield stack.enter_context(snapshot)
 

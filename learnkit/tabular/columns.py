@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import pandas as pd
 
-from learnkit.data.label_columns import NUMERIC
-from learnkit.data.table import SPREADSHEET_ERRORS, Table
+from learnkit.data.tables.label_columns import NUMERIC
+from learnkit.data.tables.table import SPREADSHEET_ERRORS, Table
 
 Kind: TypeAlias = Literal["number", "date", "category"]
 Array: TypeAlias = "np.ndarray[Any, Any]"

@@ -21,8 +21,8 @@ from torch.utils.data import TensorDataset
 
 from learnkit._utils.notices import say
 from learnkit.data import Target
-from learnkit.data.label_columns import targets_in
-from learnkit.data.table import Table, read_table
+from learnkit.data.tables.label_columns import targets_in
+from learnkit.data.tables.table import Table, read_table
 from learnkit.tabular import columns
 from learnkit.tabular.columns import Array, Kind
 

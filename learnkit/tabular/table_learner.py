@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from learnkit.data import Category, DataLoaders, Heads, HeadsLoss, Loader, MultiCategory, Number, Target
-from learnkit.data.heads import kinds_in
+from learnkit.data.targets.heads import kinds_in
 from learnkit.learner import Learner
 from learnkit.metrics import accuracy, accuracy_multi, rmse
 from learnkit.tabular.table_loaders import TabularDataLoaders, encoded_anew

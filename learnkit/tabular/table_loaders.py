@@ -11,12 +11,12 @@ from torch import Tensor
 
 from learnkit._utils.notices import say
 from learnkit.data import DataLoaders, Loader
-from learnkit.data.heads import Kinds, as_target, kinds_in
-from learnkit.data.indexed import Indexed
-from learnkit.data.label_columns import targets_in
-from learnkit.data.sampling import Weights, as_classes, training_weights
+from learnkit.data.sources.indexed import Indexed
+from learnkit.data.sources.sampling import Weights, as_classes, training_weights
 from learnkit.data.splits import split_rows
-from learnkit.data.table import LABEL_HEADINGS, Column, Table, listed, read_table
+from learnkit.data.tables.label_columns import targets_in
+from learnkit.data.tables.table import LABEL_HEADINGS, Column, Table, listed, read_table
+from learnkit.data.targets.heads import Kinds, as_target, kinds_in
 from learnkit.tabular import columns
 from learnkit.tabular.columns import Kind
 from learnkit.tabular.encoding import Encoding, Rows, fitted

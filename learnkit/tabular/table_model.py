@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learnkit.data.losses import NumberLoss
+from learnkit.data.targets.losses import NumberLoss
 
 
 class TabularModel(nn.Module):

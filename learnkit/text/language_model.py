@@ -13,9 +13,9 @@ from learnkit._utils.shards import refuse_if_sharded
 from learnkit.data import DataLoaders, Loader
 from learnkit.display.results import check_count
 from learnkit.display.text_table import TextTable
+from learnkit.engine.calls.model_loss import ModelLoss
 from learnkit.engine.events import Callback, Callbacks, Run
 from learnkit.engine.inference import each_batch
-from learnkit.engine.own_loss import OwnLoss
 from learnkit.learner import take_options
 from learnkit.precision import NonFiniteError
 from learnkit.precision.record import lock_of
@@ -35,7 +35,7 @@ class DropLogits(Callback):
     predictable = training_only = True
 
     def around_phase(self, run: Run) -> Iterator[None]:
-        if not (run.training and isinstance(run.loss_func, OwnLoss) and run.own_step is None):
+        if not (run.training and isinstance(run.loss_func, ModelLoss) and run.custom_step is None):
             yield
             return
         with run.model.register_forward_hook(_loss_alone):
@@ -52,7 +52,7 @@ class _NotFinite(Exception):
 
 class LanguageModelLearner(TextLearner):
     def __init__(self, dls: DataLoaders, model: Any, loss_func: Any = None, *args: Any, **options: Any) -> None:
-        super().__init__(dls, model, loss_func or OwnLoss(shifts=True), *args, **options)
+        super().__init__(dls, model, loss_func or ModelLoss(shifts=True), *args, **options)
         self.add_cb(DropLogits())
 
     def fine_tune(self, epochs: int, base_lr: float | None = None, cbs: Callbacks = (), **options: Any) -> None:  # type: ignore[override]

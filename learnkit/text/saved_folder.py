@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers.utils.hub import cached_file
 
-from learnkit.data.targets import brief
+from learnkit.data.targets.kinds import brief
 
 CLASSES = "classes.json"  # peft writes no configuration, which is where transformers has them.
 

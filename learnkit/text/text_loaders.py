@@ -12,12 +12,12 @@ import torch
 
 from learnkit._utils.notices import say
 from learnkit.data import Category, DataLoaders, Loader, Target
-from learnkit.data.indexed import Indexed
-from learnkit.data.label_columns import labels_in
-from learnkit.data.labels import Place, check_spelling, encode_labels
-from learnkit.data.sampling import Weights, as_classes, training_weights
+from learnkit.data.sources.indexed import Indexed
+from learnkit.data.sources.sampling import Weights, as_classes, training_weights
 from learnkit.data.splits import Splits, count_valid, given_split, split_by_name
-from learnkit.data.table import LABEL_HEADINGS, Column, Table, as_table, listed, read_table
+from learnkit.data.tables.label_columns import labels_in
+from learnkit.data.tables.table import LABEL_HEADINGS, Column, Table, as_table, listed, read_table
+from learnkit.data.targets.labels import Place, check_spelling, encode_labels
 from learnkit.text.texts import Texts, TokenizedTexts
 from learnkit.text.tokenize import Task, Text, Tokenize, checked_text
 

@@ -17,7 +17,7 @@ from torch.utils.data import default_collate
 from transformers import PreTrainedTokenizerFast
 
 from learnkit._utils.notices import say
-from learnkit.data.table import as_table, read_table
+from learnkit.data.tables.table import as_table, read_table
 
 Text: TypeAlias = "str | tuple[str, str]"
 """A text; a pair of texts to classify; or a prompt and its answer."""

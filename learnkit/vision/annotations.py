@@ -18,7 +18,7 @@ from torchvision import tv_tensors
 from torchvision.ops import box_convert
 
 from learnkit.data import Boxes, Mask, Picture, Target
-from learnkit.data.labels import class_indices, sorted_names
+from learnkit.data.targets.labels import class_indices, sorted_names
 from learnkit.vision.geometry import Window
 from learnkit.vision.reader import ImageError, Size, read_mask, read_pixels
 

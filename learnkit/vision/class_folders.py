@@ -6,7 +6,7 @@ import re
 import warnings
 from pathlib import Path
 
-from learnkit.data.labels import check_spelling
+from learnkit.data.targets.labels import check_spelling
 from learnkit.vision.files import Folder, first_few, image_names
 
 _VALID = ("valid", "val", "validation")

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from learnkit.data import DataLoaders, Loader, Normalize, Target
 from learnkit.data.digest import names_and_sizes
-from learnkit.data.sampling import Weights, as_classes, training_weights
+from learnkit.data.sources.sampling import Weights, as_classes, training_weights
+from learnkit.data.sources.workers import NumWorkers
 from learnkit.data.splits import Splits
-from learnkit.data.workers import NumWorkers
 from learnkit.vision.annotations import Annotation, Packed, annotation_for
 from learnkit.vision.augment import Augment, PhotoAugment, augmenters, mirrors
 from learnkit.vision.cache import ImageCache

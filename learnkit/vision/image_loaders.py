@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from learnkit.data import Boxes, Category, DataLoaders, Target
-from learnkit.data.labels import encode_labels
 from learnkit.data.splits import Splits, given_split, split_by_name
-from learnkit.data.table import LABEL_HEADINGS, Column, Table, listed, read_table
+from learnkit.data.tables.table import LABEL_HEADINGS, Column, Table, listed, read_table
+from learnkit.data.targets.labels import encode_labels
 from learnkit.vision import image_table
 from learnkit.vision.annotations import annotation_for, checked_annotations
 from learnkit.vision.class_folders import class_folders

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from learnkit.data import Boxes, Target
-from learnkit.data.label_columns import labels_in
 from learnkit.data.splits import Splits, given_split
-from learnkit.data.table import Column, Table
+from learnkit.data.tables.label_columns import labels_in
+from learnkit.data.tables.table import Column, Table
 from learnkit.vision.files import FileIndex, first_few
 
 NAME_HEADINGS = ("name", "file", "filename", "fname", "image", "image_id", "id", "path")

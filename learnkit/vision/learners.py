@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from learnkit._utils.notices import say
 from learnkit.data import Boxes, Category, DataLoaders, Mask, MultiCategory, Normalize, Number, Picture, Points, Target
-from learnkit.data.losses import loss_family
+from learnkit.data.targets.losses import loss_family
 from learnkit.learner import take_options
 from learnkit.metrics import accuracy, accuracy_multi, rmse
 from learnkit.pretrained import PretrainedLearner, Unfrozen

@@ -138,7 +138,7 @@ def test_regression_with_a_loss_that_has_no_reduction_option():
         Interpretation.from_learner(learn, learn.dls.test_dl(torch.randn(3, 5)))
 
 
-class OwnLoss(nn.Linear):
+class ModelLoss(nn.Linear):
     def forward(self, x, labels=None):
         logits = super().forward(x)
         return {"loss": None if labels is None else F.cross_entropy(logits, labels), "logits": logits}
@@ -162,7 +162,7 @@ class Turns(World):
 
 @pytest.mark.parametrize("n", [7, 21])
 def test_a_models_own_loss_and_the_parts_of_several_processes(n):
-    x, y, model = torch.randn(n, 5), torch.randint(4, (n,)), OwnLoss(5, 4)
+    x, y, model = torch.randn(n, 5), torch.randint(4, (n,)), ModelLoss(5, 4)
     data = [{"x": a, "labels": b} for a, b in zip(x, y, strict=True)]
     learn = Learner(DataLoaders.from_dsets(data, data, bs=4), model, device="cpu")
     learn.world = Turns()

@@ -20,7 +20,7 @@ from learnkit.callbacks import (
     TerminateOnNaNCallback,
 )
 from learnkit.distributed import half_gather
-from learnkit.engine.optim import default_optimizer
+from learnkit.engine.optim.groups import default_optimizer
 from tests.distributed.sharded import Transformer, assert_matches_one_process, learner, weights
 from tests.distributed.shared import assert_alike, everyone
 from tests.helpers import assert_same_bits, at, throw

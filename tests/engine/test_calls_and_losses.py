@@ -23,7 +23,7 @@ class Whole(nn.Linear):
         return super().forward(torch.cat([batch["left"], batch["right"]], 1))
 
 
-class OwnLoss(nn.Linear):
+class ModelLoss(nn.Linear):
     def forward(self, left, right, labels=None):
         logits = super().forward(torch.cat([left, right], 1))
         return {"logits": logits, "loss": None if labels is None else F.cross_entropy(logits, labels)}
@@ -39,7 +39,7 @@ FORMS = {
     "dict and target": (ByName, lambda x, y: (halves(x), y)),
     "dict whole": (Whole, lambda x, y: {**halves(x), "y": y}),
     "dict of one input": (nn.Linear, lambda x, y: {"image": x, "target": y}),
-    "own loss": (OwnLoss, lambda x, y: {**halves(x), "labels": y}),
+    "own loss": (ModelLoss, lambda x, y: {**halves(x), "labels": y}),
 }
 
 
@@ -190,7 +190,7 @@ def test_outputs_that_cannot_be_joined_come_back_batch_by_batch():
 
 def test_a_learner_on_dict_batches_can_be_copied():
     data = [FORMS["own loss"][1](x, y) for x, y in batches(*blobs())]
-    learn = Learner(DataLoaders(data, data), OwnLoss(8, 3)).to_fp16()
+    learn = Learner(DataLoaders(data, data), ModelLoss(8, 3)).to_fp16()
     learn.fit(1)
     assert copy.deepcopy(learn).validate() == learn.validate()
 
@@ -205,6 +205,6 @@ def test_a_torchscript_model_can_be_pinned():
 
 def test_a_models_own_nan_loss_is_not_taken_for_divergence():
     x, y = blobs(16)
-    learn = Learner(DataLoaders([{**halves(x), "labels": torch.full_like(y, -100)}] * 3), OwnLoss(8, 3)).to_fp16()
+    learn = Learner(DataLoaders([{**halves(x), "labels": torch.full_like(y, -100)}] * 3), ModelLoss(8, 3)).to_fp16()
     with pytest.raises(FloatingPointError, match="no counted target"):
         learn.fit(1)

@@ -25,7 +25,7 @@ from learnkit import (
     on_head,
 )
 from learnkit.callbacks import Checkpoint, CutMix, MixUp
-from learnkit.engine.loss_call import loss_and_parts
+from learnkit.engine.calls.loss_call import loss_and_parts
 from tests.any_batch import (
     BOTH,
     NAMES,
@@ -328,7 +328,7 @@ def test_cutmix_pastes_masks_and_blends_labels(precision):
 @pytest.mark.parametrize("kind", [MixUp, CutMix])
 def test_mixing_refuses_a_custom_step(kind):
     loop = mask_and_label()[0].new_loop(kind(), fitting=True)
-    loop.run.own_step, loop.run.n_epochs = lambda run: None, 1
+    loop.run.custom_step, loop.run.n_epochs = lambda run: None, 1
     with pytest.raises(ValueError, match="custom step"):
         loop.fit()
     assert loop.run.seen == 0

@@ -63,7 +63,7 @@ def test_the_default_optimizer_is_fused_adamw_without_decay_on_norms_and_biases(
         groups[1]["weight_decay"] = 0
         return torch.optim.AdamW(groups, lr, fused=True)
 
-    default = learnkit.engine.optim.default_optimizer
+    default = learnkit.engine.optim.groups.default_optimizer
     torch.manual_seed(0)
     data, model = batches(*blobs()), mlp()
     twin = copy.deepcopy(model)

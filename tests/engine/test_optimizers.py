@@ -14,8 +14,8 @@ from torch.optim import lr_scheduler as sched
 
 from learnkit import Callback, CheckpointError, DataLoaders, Learner
 from learnkit.callbacks import Checkpoint, GradientAccumulation, GradientClip, ReduceLROnPlateau
+from tests.custom_steps import DATA, SGD, Gan, gap, learner_for, mlp
 from tests.helpers import assert_same_bits, at, exact_state, switch
-from tests.own_steps import DATA, SGD, Gan, gap, learner_for, mlp
 from tests.resuming import Break, Crash, assert_resumes
 
 

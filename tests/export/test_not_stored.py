@@ -13,7 +13,7 @@ from tests.export.models import VOCAB, assert_agree, mlp, probs, table, trained
 pytestmark = pytest.mark.filterwarnings("error:.*holds no code")
 
 
-class OwnLoss:
+class ModelLoss:
     def __init__(self, activation=None):
         if activation:
             self.activation = activation
@@ -33,10 +33,10 @@ LOSSES = {
     "weighted": nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0])),
     "subclass": Focal(),
     "nll": nn.NLLLoss(),
-    "no activation": OwnLoss(),
-    "own softmax": OwnLoss(lambda pred: F.softmax(pred, dim=-1)),
-    "own sigmoid": OwnLoss(torch.sigmoid),
-    "own identity": OwnLoss(lambda pred: pred),
+    "no activation": ModelLoss(),
+    "own softmax": ModelLoss(lambda pred: F.softmax(pred, dim=-1)),
+    "own sigmoid": ModelLoss(torch.sigmoid),
+    "own identity": ModelLoss(lambda pred: pred),
 }
 
 
@@ -82,7 +82,7 @@ class Clipping(Normalize):
     [
         ("preprocess", parse, "preprocessing parse"),
         ("tfms", doubled, "batch transform doubled"),
-        ("loss_func", OwnLoss(lambda pred: (pred / 2).softmax(-1)), "activation of the loss OwnLoss"),
+        ("loss_func", ModelLoss(lambda pred: (pred / 2).softmax(-1)), "activation of the loss ModelLoss"),
         ("normalize", Clipping(20, 5), "normalization Clipping"),
         ("target", Shouting(VOCAB), "target Shouting"),
         ("target", Category([(0, 1), (0, 2), (1, 1)]), "target Category"),

@@ -15,8 +15,8 @@ from learnkit import DataLoaders, Learner, load_learner
 from learnkit.callbacks import EMA
 from learnkit.precision import exact_weights, masters, set_precision
 from learnkit.precision.audit.weight_access import widened_on_use
-from learnkit.precision.record import Form
-from learnkit.precision.switch import in_form
+from learnkit.precision.record import WeightMode
+from learnkit.precision.switch import weight_mode
 from tests.helpers import assert_same_bits, at, batches, blobs, relative, switch
 from tests.precision.hard_models import Code
 
@@ -188,7 +188,7 @@ def test_the_audit_reads_a_large_weight_exactly_a_block_at_a_time(precision, mon
     plain, ids = copy.deepcopy(model).float(), torch.arange(30)
     set_precision(model, precision)
     x, same = (torch.eye(8, requires_grad=True) for _ in range(2))
-    with in_form(model, Form.REFERENCE), widened_on_use(model.parameters()):
+    with weight_mode(model, WeightMode.REFERENCE), widened_on_use(model.parameters()):
         found = model[0](ids), model[1](x)
         found[1][:, 22].sum().backward()
     plain[1](same)[:, 22].sum().backward()

@@ -18,7 +18,7 @@ from learnkit.precision.audit.auditor import can_be_rescued, is_due, needs_audit
 from learnkit.precision.audit.search import audit
 from learnkit.precision.audit.together import all_ranks_failed, on_any_rank
 from learnkit.precision.audit.trace import Batch, Job
-from learnkit.precision.record import Form, record
+from learnkit.precision.record import WeightMode, record
 from learnkit.state import rng
 from learnkit.state.modules import device_of, is_stock
 from learnkit.state.snapshot import Snapshot
@@ -94,7 +94,7 @@ def call_by_hand(model: nn.Module, args: Any, kwargs: Any) -> Any:
     with root.lock.reading(), rng.sharing():
         if not root.audited or is_sharded(model) or not is_eager(tensors(batch), root.device_type):
             return job.forward(*batch)
-        if root.form is Form.TRAINING and torch.is_grad_enabled():  # A training loop must not wait for the device.
+        if root.form is WeightMode.MASTER and torch.is_grad_enabled():  # A training loop must not wait for the device.
             _audit_if_due(job, batch, [])
             return job.forward(*batch)
         if not _is_immutable([*args, *kwargs.values()]):

@@ -19,9 +19,9 @@ from learnkit.precision.audit.regression import Amounts, coarse_amounts
 from learnkit.precision.audit.trace import Batch, Job, Trace, trace
 from learnkit.precision.masters import exact_rows, exact_values, row_blocks
 from learnkit.precision.pins import describe, module_at, pins_of, set_pins, subtree
-from learnkit.precision.record import DTYPES, INPUT, LAYOUT, OWNER, Form, lock_of, record, weights_of
-from learnkit.precision.scaler import scale_for
-from learnkit.precision.switch import half_weights, in_form, precision_of
+from learnkit.precision.record import DTYPES, INPUT, LAYOUT, OWNER, WeightMode, lock_of, record, weights_of
+from learnkit.precision.scaling.scaler import scale_for
+from learnkit.precision.switch import half_weights, precision_of, weight_mode
 
 Cause = Literal["data", "model", "loss", "gradient"]
 Depth = Literal["glance", "halves", "whole"]
@@ -183,7 +183,7 @@ class _Audit:
         return fault
 
     def _exact(self, batch: Batch) -> Trace:
-        with in_form(self.model, Form.REFERENCE):
+        with weight_mode(self.model, WeightMode.REFERENCE):
             return together.agreed(trace(self.job, batch), self.model)
 
     def _pin(self, pins: dict[str, str]) -> None:

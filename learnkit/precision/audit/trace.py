@@ -21,8 +21,8 @@ from learnkit.precision.audit.replay import Choices, Replay
 from learnkit.precision.audit.thresholds import SAMPLE_SIZE
 from learnkit.precision.audit.weight_access import CopyOnWrite, widened_on_use
 from learnkit.precision.autocast import half_forward, half_scope, widen
-from learnkit.precision.gradients import GradientsAside
-from learnkit.precision.record import INPUT, RECORD, Form, record, weights_of
+from learnkit.precision.record import INPUT, RECORD, WeightMode, record, weights_of
+from learnkit.precision.scaling.gradients import GradientsAside
 from learnkit.precision.switch import half_weights, stays_fp32
 from learnkit.state import rng
 from learnkit.state.modules import device_of, is_stock, own_attributes, state_tensors
@@ -44,6 +44,7 @@ class Job:
     by_hand: bool = False  # The user's own call: its inputs are not rounded, and it is in their grad mode.
     code: tuple[Any, ...] = ()  # Callables of the user's that may collect things as they run.
     optimizer: Callable[[], str] = str  # The name of the one that the loss is for, once the job has run.
+    independent_rows: bool = False  # Declared: the model and the loss can run on any subset of a batch's rows.
 
 
 class Spot(NamedTuple):
@@ -79,7 +80,7 @@ def traceless(job: Job) -> Iterator[None]:
     """The scope of a pass of the model as it is now, which changes nothing and runs no collective."""
     model, root, device_type = job.model, record(job.model), device_of(job.model).type
     params = [p for part in (model, *job.others) for p in part.parameters() if not nn.parameter.is_lazy(p)]
-    in_fp32 = [m for m in model.modules() if root.form >= Form.REFERENCE or stays_fp32(m)]
+    in_fp32 = [m for m in model.modules() if root.form >= WeightMode.REFERENCE or stays_fp32(m)]
     with ExitStack() as stack:
         stack.enter_context(root.lock.writing())
         stack.enter_context(torch.autocast(device_type, enabled=False))  # The user may have turned it on.
@@ -88,7 +89,7 @@ def traceless(job: Job) -> Iterator[None]:
         if job.backward:
             stack.callback(GradientsAside(params).drop)
         for module in model.modules():
-            if root.form >= Form.REFERENCE and not is_stock(module):  # What a half pass left for the next is half.
+            if root.form >= WeightMode.REFERENCE and not is_stock(module):  # A half pass leaves half tensors.
                 carried = {key: value for key, value in own_attributes(module).items() if key != RECORD}
                 vars(module).update(map_tensors(lambda t: t if isinstance(t, nn.Parameter) else widen(t), carried))
             if isinstance(module, nn.SyncBatchNorm) and module.training:  # It then normalizes by this rank's rows.
@@ -119,7 +120,7 @@ def _trace(job: Job, batch: Batch, scale: float, choices: Choices | None) -> Tra
     with traceless(job), torch.set_grad_enabled(job.backward or (job.by_hand and torch.is_grad_enabled())):
         try:
             with replay:
-                with notes, notes.layers if record(model).form >= Form.REFERENCE else largest:
+                with notes, notes.layers if record(model).form >= WeightMode.REFERENCE else largest:
                     pred = forward(xb) if job.by_hand else half_forward(model, device_type, forward, xb)
                 notes.note_predictions(pred)
                 if job.loss is not None:

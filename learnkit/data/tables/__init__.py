@@ -1,0 +1,1 @@
+"""CSV files and DataFrames, for all three applications."""

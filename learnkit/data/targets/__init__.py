@@ -1,0 +1,1 @@
+"""Kinds of target, their labels and their usual losses."""

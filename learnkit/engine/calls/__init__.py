@@ -1,0 +1,1 @@
+"""How the model and the loss are called, and how their outputs are read."""

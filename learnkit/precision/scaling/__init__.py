@@ -1,0 +1,1 @@
+"""The loss scale, and the backward pass that uses it."""

@@ -1,0 +1,1 @@
+"""Training in half precision: in a fit, and in a hand-written loop."""
