@@ -221,9 +221,12 @@ class Loader:
                 check_labels(labels, n_classes, ignore_index, "item {} of the loader's dataset")
         check_labels(y, n_classes, ignore_index)
 
-    def first(self, n: int) -> Any:
-        """An exact batch of the first `n` items, or of one batch if that is less. No random state changes."""
-        if n < 1:
+    def first(self, n: int | None = None) -> Any:
+        """The first whole batch, in item order and never rounded to half; or its first `n` items.
+
+        No RNG state changes. Run a model only on the whole batch, unless its rows are known to be independent.
+        """
+        if n is not None and n < 1:
             raise ValueError(f"The number of items must be at least 1, not {n}.")
         return self._prepare_seeded(self.source.first(n))
 

@@ -90,9 +90,11 @@ class Source:
     def generators(self) -> list[torch.Generator]:
         return []
 
-    def first(self, n: int) -> Any:
+    def first(self, n: int | None = None) -> Any:
+        """The first whole batch, or its first `n` items."""
         with self.position_kept():
-            return first_rows(repeatably(self._first_batch, generators=self.generators()), n)
+            batch = repeatably(self._first_batch, generators=self.generators())
+        return batch if n is None else first_rows(batch, n)
 
     def _first_batch(self) -> Any:
         batches = iter(self.iterable)

@@ -161,10 +161,10 @@ class Indexed(Source):
     def augmented(self) -> "Indexed":
         return replace(self.ordered(), augmenting=True)
 
-    def first(self, n: int) -> Any:
+    def first(self, n: int | None = None) -> Any:
         if not self.n_items:
             raise ValueError(EMPTY)
-        return self.take(range(min(n, self.size, self.n_items)))
+        return self.take(range(min(n or self.size, self.size, self.n_items)))
 
     def take(self, indices: Sequence[int]) -> Any:
         check_indices(indices, self.n_items)

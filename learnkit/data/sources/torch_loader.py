@@ -101,8 +101,8 @@ class _IterableStyle(_TorchSource):
             return self
         return _IterableStyle(self._in_order(self.bs))
 
-    def first(self, n: int) -> Any:
-        loader = altered_loader(self._in_order(self.bs and min(n, self.bs)), generator=torch.Generator())
+    def first(self, n: int | None = None) -> Any:
+        loader = altered_loader(self._in_order(self.bs and min(n or self.bs, self.bs)), generator=torch.Generator())
         with self.position_kept():
             return Source(loader).first(n)
 
@@ -165,8 +165,11 @@ class _MapStyle(_TorchSource):
             return self
         return _FixedBatches(self, self._ordered_plan())
 
-    def first(self, n: int) -> Any:
-        plan = [batch if self.batcher is None else batch[:n] for batch in islice(self._ordered_plan(), 1)]
+    def first(self, n: int | None = None) -> Any:
+        # A custom batch sampler may group items that belong together, such as the pairs of a contrastive loss.
+        as_sampled = n is None and self.own_batcher and not isinstance(self, _FixedBatches)
+        batches = self._drawn[0] if as_sampled else self._ordered_plan()
+        plan = [batch if self.batcher is None else batch[:n] for batch in islice(batches, 1)]
         if not plan:
             raise ValueError(EMPTY)
         return Source(self._in_process(plan)).first(n)
