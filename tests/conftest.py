@@ -1,6 +1,8 @@
+import gc
 import os
 import random
 import re
+import signal
 import sys
 import tarfile
 from functools import cache
@@ -13,12 +15,34 @@ import torch
 
 matplotlib.use("Agg")
 
+# A shell starts background jobs with SIGINT ignored, and the scripts that the tests start would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# TF32 keeps only fp16's 10 bits of mantissa, which is too coarse for a reference.
+torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+# Many tests start a new Python. Where PYTHONDONTWRITEBYTECODE is set, each would compile all of learnkit again.
+sys.dont_write_bytecode = False
+# Inductor's pool of compile workers takes longer to start than these small graphs take to compile.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 HAS_CUDA, HAS_MPS = torch.cuda.is_available(), torch.backends.mps.is_available()
 if HAS_CUDA:
     torch.zeros(1, device="cuda")  # CUDA reads CUDA_VISIBLE_DEVICES as it starts.
 if IS_SIMULATED := "stand_in_gpu" in sys.modules:
     torch.standin.get_amp_supported_dtype = lambda: [torch.float16]  # The compiler asks every backend.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make a million objects that live to the end. The garbage collector need never look at them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):
