@@ -21,14 +21,15 @@ class CutMix(Mixing):
         super().__init__(alpha, p)
 
     def mix(self, run: Run, partners: Tensor, share: float) -> None:
-        image = next((x for x in tensors(run.xb) if x.ndim >= 4), None)
+        image = next((x for x in tensors(run.xb) if x.ndim >= 4 and len(x) == len(partners)), None)
         if image is None:
             raise ValueError("CutMix needs images of shape (batch, channels, height, width).")
         size = image.shape[2:]
         box: list[Any] = [_span(length, (1 - share) ** (1 / len(size))) for length in size]
 
         def fits(t: Tensor) -> bool:
-            return t.ndim > len(size) and t.shape[-len(size) :] == size
+            """A tensor that the whole batch shares, such as a grid, has no rows for `partners` to index."""
+            return t.ndim > len(size) and t.shape[-len(size) :] == size and len(t) == len(partners)
 
         def paste(t: Tensor) -> Tensor:
             pasted = t.clone()

@@ -10,6 +10,7 @@ from torch import Tensor
 from learnkit._utils.shards import local
 from learnkit._utils.torch_private import scale_each
 from learnkit._utils.tree import tensors
+from learnkit.callbacks.mixing import unmixed_targets
 from learnkit.data.batches import count_items
 from learnkit.data.targets.losses import option_of
 from learnkit.engine.calls.loss_call import counted_targets
@@ -62,7 +63,7 @@ class GradientAccumulation(Callback):
     def before_backward(self, run: Run) -> None:
         if self._loss_is_a_sum:
             return
-        counted, name = counted_targets(self._loss_func, run.xb, run.yb), run.opt_name
+        counted, name = counted_targets(self._loss_func, run.xb, unmixed_targets(run)), run.opt_name
         if name not in self._sums:
             rows, size = self._full
             self._sums[name] = _Sum(size * self._class_weight if isinstance(counted, Tensor) else rows)

@@ -57,6 +57,8 @@ class Mixing(Callback):
         rows = count_rows(run.xb)
         if run.yb and {y.shape[:1] for y in tensors(run.yb)} != {(rows,)}:
             raise ValueError(f"{type(self).__name__} needs targets that are tensors with a row for each item.")
+        if any(t.layout != torch.strided and t.shape[:1] == (rows,) for t in tensors((run.xb, run.yb))):
+            raise ValueError(f"{type(self).__name__} cannot mix the rows of a sparse tensor.")
         alpha = torch.tensor(self.alpha, dtype=torch.float64, device="cpu")
         share = float(torch.distributions.Beta(alpha, alpha).sample())
         self.mix(run, to_device((torch.randperm(rows, device="cpu"),), run.device)[0], share)
@@ -80,6 +82,14 @@ def mix_targets(run: Run, partners: Tensor, share: float, is_mixed: Callable[[Te
     elif run.yb:
         run.yb += map_tensors(lambda y: y if is_mixed and is_mixed(y) else y[partners], run.yb)
         run.loss_func = MixedLoss(run.loss_func, share)
+
+
+def unmixed_targets(run: Run) -> tuple[Any, ...]:
+    """`run.yb` without the partners' targets that `mix_targets` has appended."""
+    loss_func, yb = run.loss_func, run.yb
+    while isinstance(loss_func, MixedLoss):
+        loss_func, yb = loss_func.loss_func, yb[: len(yb) // 2]
+    return yb
 
 
 @dataclass

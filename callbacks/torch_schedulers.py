@@ -24,6 +24,15 @@ Scheduler = LRScheduler | Callable[[Optimizer, int], LRScheduler]
 SAMPLED_STEPS = 20_000  # A checkpoint compares this much of a schedule, which takes a fraction of a second.
 
 
+def add_schedulers(run: Run, scheduler: Scheduler | Mapping[str, Scheduler] | None, rate_given: bool) -> None:
+    """Give a fit the callback for its torch schedulers, if it has any. Call this before the fit sets its rates."""
+    run.cbs += [SteppedSchedulers(scheduler)] if scheduler else []
+    if keep_rates := KeepScheduledRates(run, rate_given):
+        run.cbs.append(keep_rates)
+    if (keep_rates or scheduler) and any("lr" in getattr(cb, "schedules", ()) for cb in run.cbs):
+        raise ValueError("Both a torch scheduler and a schedule of learnkit's would set the rate. Use plain fit.")
+
+
 class SteppedSchedulers(Callback):
     """Steps each after its optimizer, or `ReduceLROnPlateau` after each epoch, by the loss."""
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from learnkit._utils.asserts import AssertGuard, BadProbabilityError
 from learnkit._utils.cancel import CancelEpochException, CancelFitException
 from learnkit._utils.notices import say
 from learnkit.callbacks.schedule import SchedExp
@@ -19,7 +21,6 @@ from learnkit.display.plots import BLUE, ORANGE, RED
 from learnkit.engine.events import Callback, Run
 from learnkit.engine.loop import Loop
 from learnkit.engine.optim import groups as optim
-from learnkit.engine.optim.optimizers import named_parts
 from learnkit.precision import NonFiniteError
 
 if TYPE_CHECKING:
@@ -101,19 +102,15 @@ def lr_find(
             f"but they are {start_lr}, {end_lr} and {num_it}."
         )
     funcs = [suggest_funcs] if callable(suggest_funcs) else list(suggest_funcs or ())
-    finder, cause = LRFinder(start_lr, end_lr, num_it, stop_div), None
-    run = loop.run
-    if run.custom_step is not None and len(names := named_parts(run.opt)) > 1:
-        raise ValueError(
-            f"lr_find follows one loss, but this step has one for each of {', '.join(map(repr, names))}, and they "
-            "depend on each other. Choose the rates by hand: lr={name: rate}."
-        )
+    run, cause = loop.run, None
+    # A CPU raises ordinary errors, and compiled code cannot be guarded.
+    finder = LRFinder(start_lr, end_lr, num_it, stop_div, guarded=run.device.type != "cpu" and loop.net is run.model)
     with trial(loop):
         optim.set_hypers(run.opt, start_lr, wd)
         run.n_epochs, run.cbs = 2 * num_it, [*run.cbs, finder]
         try:
             loop.fit()
-        except NonFiniteError as error:
+        except (NonFiniteError, BadProbabilityError) as error:  # The loss has diverged.
             cause = error
     if len(finder.losses) < FEWEST_STEPS:
         raise cause or ValueError(
@@ -132,18 +129,34 @@ def lr_find(
 
 
 class LRFinder(Callback):
-    """One rate for each optimizer step, however many batches that takes. It overrules any schedule."""
+    """Sets one rate for each optimizer step, however many batches that takes. It overrules any schedule.
+
+    guarded: keep the NaNs and bad indices that diverged weights can produce from ending in a device-side assert.
+    """
 
     predictable = True
 
-    def __init__(self, start_lr: float, end_lr: float, num_it: int, stop_div: bool) -> None:
-        self.schedule, self.num_it, self.stop_div = SchedExp(start_lr, end_lr), num_it, stop_div
+    def __init__(self, start_lr: float, end_lr: float, num_it: int, stop_div: bool, guarded: bool) -> None:
+        self.schedule, self.num_it, self.stop_div, self.guarded = SchedExp(start_lr, end_lr), num_it, stop_div, guarded
         self.lrs: list[float] = []
         self.losses: list[float] = []
         self._batches: list[float] = []
         self._recent: list[float] = []
+        self._opt_names: set[str] = set()
+
+    def around_batch(self, run: Run) -> AbstractContextManager[Any]:
+        self._guard = AssertGuard()
+        return self._guard if self.guarded else nullcontext()
 
     def after_backward(self, run: Run) -> None:
+        if error := self._guard.error():
+            raise error
+        self._opt_names.add(run.opt_name)
+        if len(self._opt_names) > 1:
+            raise ValueError(
+                f"lr_find follows one loss, but this step has one for each of {sorted(self._opt_names)}, and they "
+                "depend on each other. Choose the rates by hand: lr={name: rate}."
+            )
         self._batches.append(run.loss.item())
 
     def prepare_grads(self, run: Run) -> None:

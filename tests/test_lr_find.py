@@ -198,6 +198,50 @@ def test_a_loss_that_is_never_finite_is_an_error(precision):
     assert_same_bits(exact_state(learn), before)
 
 
+class Probability(nn.Module):
+    """Gives NaN once a step has made `scale` negative."""
+
+    def __init__(self, loss_inside):
+        super().__init__()
+        self.scale, self.loss_inside = nn.Parameter(torch.ones(())), loss_inside
+
+    def forward(self, x):
+        p = (x[:, 0] * 0 + self.scale.sqrt()).sigmoid()
+        return nn.functional.binary_cross_entropy(p, torch.zeros_like(p)) if self.loss_inside else p
+
+
+@pytest.mark.cuda
+@both
+@pytest.mark.parametrize("loss_inside", [False, True])
+def test_a_nan_probability_ends_the_search_and_not_the_process(precision, loss_inside):
+    loss_func = (lambda loss, y: loss) if loss_inside else nn.BCELoss()
+    data = DataLoaders([(torch.ones(4, 1), torch.zeros(4))] * 40)
+    learn = switch(Learner(data, Probability(loss_inside), loss_func, torch.optim.SGD, device="cuda"), precision)
+    found = learn.lr_find(1e-3, 1e3, 30, show_plot=False)
+    scale, steps = torch.ones((), requires_grad=True), 0
+    while scale > 0:
+        gradient = torch.autograd.grad(nn.functional.softplus(scale.sqrt()), scale)[0]
+        scale, steps = scale - np.geomspace(1e-3, 1e3, 30)[steps] * gradient, steps + 1
+    assert len(found.lrs) == steps and learn.model.scale.item() == 1
+
+
+@pytest.mark.cuda
+def test_an_index_from_diverged_weights_is_an_error_that_leaves_the_gpu_usable():
+    class Lookup(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.place, self.table = nn.Parameter(torch.zeros(())), nn.Embedding(4, 1)
+
+        def forward(self, x):
+            return self.table(self.place.long().expand(len(x))).detach() * 0 + self.place
+
+    data = DataLoaders([(torch.ones(4, 1), torch.full((4, 1), 100.0))] * 40)
+    learn = Learner(data, Lookup(), nn.L1Loss(), torch.optim.SGD, device="cuda")
+    with pytest.raises(ValueError, match="embedding was given the id"):
+        learn.lr_find(num_it=20, show_plot=False)
+    assert learn.model.place.item() == 0
+
+
 @pytest.mark.parametrize("options", [{"start_lr": 0}, {"start_lr": 1, "end_lr": 0.1}, {"num_it": 1}])
 def test_a_senseless_range_is_refused(options):
     with pytest.raises(ValueError, match="0 < start_lr < end_lr"):

@@ -102,6 +102,57 @@ def test_before_or_after_accumulation_is_the_same(precision):
     assert_same_bits(*states)
 
 
+@pytest.mark.parametrize("mixers", [[MixUp], [MixUp, MixUp]])
+def test_mixed_and_unmixed_batches_accumulate_by_their_counted_targets(mixers):
+    """All rows of a batch are alike, so mixing them changes nothing."""
+    data = []
+    for count in (80, 5, 40, 1, 60, 20) * 3:
+        y = torch.randint(6, (80,))
+        y[count:] = -100
+        data.append((torch.randn(1, 6, 8, 10).repeat(2, 1, 1, 1), y.view(1, 8, 10).repeat(2, 1, 1)))
+    model, found = nn.Conv2d(6, 6, 1), []
+    x, y = map(torch.cat, zip(*data, strict=True))
+    (truth,) = torch.autograd.grad(F.cross_entropy(model(x), y), model.weight)
+    spies = at(
+        after_loss=lambda run: found.append(len(run.yb)), before_step=lambda run: found.append(run.params[0].grad)
+    )
+    cbs = [*(mixer(p=0.5) for mixer in mixers), GradientAccumulation(36), spies]
+    Learner(DataLoaders(data), model, nn.CrossEntropyLoss()).fit(1, 0.0, cbs=cbs)
+    assert set(found[:-1]) == {2**n for n in range(len(mixers) + 1)}
+    torch.testing.assert_close(found[-1], truth)
+
+
+class WithExtra(nn.Module):
+    """Takes an input that does not have a row for each image."""
+
+    def __init__(self, use):
+        super().__init__()
+        self.net, self.use = classifier(6), use
+
+    def forward(self, x, extra):
+        return self.use(self.net(x), extra)
+
+
+EXTRAS = {
+    "edges": (torch.tensor([[0, 1, 5, 3], [5, 4, 0, 2]]), lambda out, edges: out.index_add(0, edges[1], out[edges[0]])),
+    "shared grid": (torch.arange(160.0).view(2, 8, 10) / 160, lambda out, grid: out * grid.mean()),
+    "support images": (marked()[:3], lambda out, support: out * support.mean()),
+}
+
+
+@either
+@pytest.mark.parametrize("name", EXTRAS)
+def test_inputs_that_the_batch_shares_are_left_whole(mixer, name, device):
+    (extra, use), found = EXTRAS[name], []
+    data = [(marked(), extra, torch.arange(6))] * 4  # Each label is a row's number, as in a contrastive loss.
+    learn = Learner(DataLoaders(data), WithExtra(use), nn.CrossEntropyLoss(), device=device)
+    learn.fit(1, cbs=[mixer, at(after_batch=lambda run: found.append([t.detach().cpu() for t in (*run.xb, run.pred)]))])
+    for (x, given, pred), loss in zip(found, learn.recorder.losses, strict=True):
+        assert torch.equal(given, extra)
+        assert loss == pytest.approx(F.cross_entropy(pred, x.mean((2, 3))).item(), rel=1e-4)
+    assert any(not torch.equal(x, marked()) for x, *_ in found)
+
+
 @either
 def test_validation_is_not_mixed(mixer):
     data = [(marked(), LABELS)]
@@ -124,6 +175,7 @@ def test_p_is_the_chance_of_mixing(mixer):
         (CutMix, (torch.rand(6, 4), LABELS), "needs images"),
         (CutMix, (marked(), torch.zeros(6, 4, 5)), "images' size"),
         (MixUp, (marked(), ["a"] * 6), "a row for each item"),
+        (MixUp, (torch.eye(6).to_sparse(), LABELS), "sparse"),
     ],
 )
 def test_what_cannot_be_mixed_is_refused(mixer, data, message):
