@@ -1,10 +1,16 @@
 """Small models with one awkward trait each. `CASES[name]` is `(make_model, make_x)`; all have 3 classes."""
 
+import json
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
+from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import nn
 
 from learnkit import DataLoaders, Learner
+from learnkit.export import container
 
 VOCAB = ["cat", "NA", "été"]
 
@@ -160,3 +166,14 @@ def probs(learn, x):
 
 def assert_agree(found, expected, within):
     torch.testing.assert_close(torch.as_tensor(found).double(), expected.double(), rtol=0, atol=within)
+
+
+def description_of(file):
+    with safe_open(file, "pt") as opened:
+        return json.loads(opened.metadata()["learnkit.description"])
+
+
+def rewritten(file, description):
+    """A file with another description and a checksum to match."""
+    container.write(Path("edited"), load_file(file), description)
+    return "edited"

@@ -6,26 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import nn
 
 from learnkit import ExportError, load_learner
-from learnkit.export import container
-from tests.export.models import VOCAB, assert_agree, mlp, trained
+from tests.export.models import VOCAB, assert_agree, description_of, mlp, rewritten, trained
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "export_v1.safetensors"
-
-
-def description_of(file):
-    with safe_open(file, "pt") as opened:
-        return json.loads(opened.metadata()["learnkit.description"])
-
-
-def rewritten(file, description):
-    """A file with another description and a checksum to match."""
-    container.write(Path("edited"), load_file(file), description)
-    return "edited"
 
 
 def test_the_first_format_still_loads():
