@@ -1,4 +1,4 @@
-"""The callbacks that come with learnkit, one feature a file."""
+"""The callbacks that come with learnkit, one in each file."""
 
 from learnkit.callbacks.checkpoint import Checkpoint
 from learnkit.callbacks.csv_logger import CSVLogger

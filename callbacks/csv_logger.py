@@ -11,6 +11,8 @@ from typing import Any
 from learnkit.checkpoint.atomic import atomic_write, check_writable
 from learnkit.engine.events import Callback, Run
 
+Row = dict[str, str]
+
 
 class CSVLogger(Callback):
     """Write a row for each epoch to `fname` in the Learner's `path`, as soon as the epoch is done.
@@ -22,39 +24,34 @@ class CSVLogger(Callback):
     def __init__(self, fname: str | Path = "history.csv", append: bool = False) -> None:
         self.fname, self.append = fname, append
         self.path = Path(fname)
-        self._rows: list[Mapping[str, Any]] = []  # All that the file is to hold.
-        self._columns: list[str] | None = None  # Of the file, if it is known to hold all rows but the newest.
-        self._size = 0  # Of the file, as this logger left it.
-        self._active = self._started = self._resumed = False
+        self._rows: list[Row] = []  # All that the file should hold.
+        self._columns: list[str] = []  # Those of the file, once this fit has written it.
+        self._size = 0  # Of the file after the last write. Another size means that someone else has written to it.
+        self._has_written = self._is_resuming = False
 
     def around_run(self, run: Run) -> Iterator[None]:
-        if not run.fitting or run.trial or run.world.rank:
+        if not _is_logged(run):
             yield
             return
-        self.path, self._columns = run.path / Path(self.fname).expanduser(), None
+        self.path, self._columns = run.path / Path(self.fname).expanduser(), []
         check_writable(self.path)
         self.path.open("a").close()  # A path that cannot be written fails now, and not after an epoch.
         rows = self._read()
-        self._rows = rows if self.append or self._started else []
+        self._rows = rows if self.append or self._has_written else []
         try:
-            self._active, self._resumed = True, run.resumed
+            self._is_resuming = run.resumed
             yield
         finally:
-            self._active = False
-
-    def after_epoch(self, run: Run) -> None:
-        if self._active:
-            self._rows.append(run.record)
+            self._is_resuming = False
 
     def epoch_done(self, run: Run) -> None:
-        if not self._active:
+        if not _is_logged(run):
             return
-        row = _cells(run.record)
-        if self._columns is not None and not (self.path.exists() and self.path.stat().st_size == self._size):
-            self._columns = None  # Another fit has written to it.
-            if self.append and self.path.exists():
-                self._rows = [*self._read(), run.record]
-        if self._columns is None or row.keys() - self._columns:
+        is_untouched = self.path.exists() and self.path.stat().st_size == self._size
+        if self.append and self.path.exists() and not is_untouched:
+            self._rows = self._read()
+        self._rows.append(row := _cells(run.record))
+        if not is_untouched or row.keys() - self._columns:
             return self._rewrite()
         with self.path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns).writerow(row)
@@ -65,62 +62,56 @@ class CSVLogger(Callback):
         return importlib.import_module("pandas").read_csv(self.path)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": [_cells(row) for row in self._rows]}
+        return {"rows": list(self._rows)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A resumed fit takes the file back to its checkpoint. After a skipped fit, the next one adds to it."""
-        self._started |= bool(state["rows"])
-        if self._active and self._resumed:
+        """A resumed fit takes the file back to its checkpoint. After a skipped fit, the next one adds to the file."""
+        self._has_written |= bool(state["rows"])
+        if self._is_resuming:
             self._rows = list(state["rows"])
             self._rewrite()
 
-    def _read(self) -> list[Mapping[str, Any]]:
-        try:
-            with self.path.open(newline="", encoding="utf-8-sig") as file:
-                rows = list(reader := csv.DictReader(file))
-                fits = not reader.line_num or (
-                    "epoch" in (reader.fieldnames or ()) and all(None not in r for r in rows)
-                )
-        except (UnicodeDecodeError, csv.Error):
-            fits = False
-        if not fits:
-            raise ValueError(
-                f"Cannot log to {self.path}: it is not a UTF-8 table with commas and an 'epoch' column. "
-                "Save it as one, or give CSVLogger another file."
-            )
-        return list(rows)
+    def _read(self) -> list[Row]:
+        with suppress(UnicodeDecodeError, csv.Error), self.path.open(newline="", encoding="utf-8-sig") as file:
+            rows = list(reader := csv.DictReader(file))
+            if not reader.line_num or ("epoch" in (reader.fieldnames or ()) and all(None not in row for row in rows)):
+                return [_cells(row) for row in rows]
+        raise ValueError(
+            f"Cannot log to {self.path}: it is not a UTF-8 table with commas and an 'epoch' column. "
+            "Save it as one, or give CSVLogger another file."
+        )
 
     def _rewrite(self) -> None:
-        rows = [_cells(row) for row in self._rows]
-        columns = list(dict.fromkeys(name for row in rows for name in row))
-
-        def holds_no_other_rows(file: Path) -> bool:
-            with suppress(ValueError):
-                old = [_filled(_cells(row)) for row in self._read()]
-                return old == [_filled(row) for row in rows[: len(old)]]
-            return False
-
-        with (
-            atomic_write(self.path, holds_no_other_rows) as draft,
-            draft.open("w", newline="", encoding="utf-8") as file,
-        ):
-            if rows:
+        columns = list(dict.fromkeys(name for row in self._rows for name in row))
+        with atomic_write(self.path, self._is_subset) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+            if self._rows:
                 writer = csv.DictWriter(file, columns)
                 writer.writeheader()
-                writer.writerows(rows)
-        self._columns, self._started, self._size = columns, True, self.path.stat().st_size
+                writer.writerows(self._rows)
+        self._columns, self._has_written, self._size = columns, True, self.path.stat().st_size
+
+    def _is_subset(self, file: Path) -> bool:
+        """Whether the file holds only rows that are about to be written again, so that it need not be kept."""
+        with suppress(ValueError):
+            old = [_filled(row) for row in self._read()]
+            return old == [_filled(row) for row in self._rows[: len(old)]]
+        return False
 
 
-def _filled(row: Mapping[str, str]) -> dict[str, str]:
+def _is_logged(run: Run) -> bool:
+    return run.fitting and not run.trial and run.world.rank == 0
+
+
+def _filled(row: Row) -> Row:
     return {name: cell for name, cell in row.items() if cell}
 
 
-def _cells(record: Mapping[str, Any]) -> dict[str, str]:
+def _cells(record: Mapping[str, Any]) -> Row:
     return {_cell(name): _cell(value) for name, value in record.items()}
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet would run text that starts like a formula, unless an apostrophe comes first."""
+    """Text that starts like a formula gets a leading apostrophe, or a spreadsheet would run it."""
     if getattr(value, "ndim", None) == 0:
         value = value.item()
     text = "" if value is None else str(value)

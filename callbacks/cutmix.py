@@ -12,9 +12,9 @@ from learnkit.engine.events import Run
 
 
 class CutMix(Mixing):
-    """With chance `p`, paste a box from another row into each image, its area drawn from Beta(alpha, alpha).
+    """With probability `p`, paste a box from another row into each image, its area drawn from Beta(alpha, alpha).
 
-    A label counts by the area that is left of its image. A mask, or any target of the image's size, gets the box too.
+    Labels are weighted by area. A mask, or any target of the image's size, gets the box too.
     """
 
     def __init__(self, alpha: float = 1.0, p: float = 1.0) -> None:

@@ -1,4 +1,4 @@
-"""End a fit that has stopped getting better."""
+"""End a fit whose score has stopped improving."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from learnkit.engine.events import Run
 
 
 class EarlyStoppingCallback(TrackerCallback):
-    """Stop after `patience` epochs in a row without a gain in `monitor`. See `TrackerCallback` for the rest."""
+    """Stop after `patience` epochs in a row in which `monitor` does not improve. See `TrackerCallback`."""
 
     def __init__(
         self,
@@ -24,7 +24,7 @@ class EarlyStoppingCallback(TrackerCallback):
         self.patience = checked_patience(patience)
 
     def before_epoch(self, run: Run) -> None:
-        if self.wait >= self.patience and not run.trial:  # The fit was resumed from its last epoch.
+        if self.wait >= self.patience and not run.trial:  # The fit was resumed, perhaps with a lower patience.
             raise CancelFitException
 
     def judge(self, run: Run, improved: bool) -> None:
@@ -32,5 +32,5 @@ class EarlyStoppingCallback(TrackerCallback):
 
     def after_fit(self, run: Run) -> None:
         if self.wait >= self.patience and run.epoch < run.n_epochs and not run.trial:
-            epochs = f"{self.wait} epoch{'s' * (self.wait > 1)}"
+            epochs = "1 epoch" if self.wait == 1 else f"{self.wait} epochs"
             say(f"Stopped early: {self.monitor} has not improved for {epochs}.")

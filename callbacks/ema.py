@@ -23,13 +23,13 @@ _STATISTICS = ("running_mean", "running_var")
 class EMA(Callback):
     """Keep an exponential moving average of the trained weights and of norm layers' running statistics, in fp32.
 
-    Other buffers, such as masks, queues and codebooks, are used as they are. Spectral norm's vectors are worked out
+    Other buffers, such as masks, queues and codebooks, are used as they are. Spectral norm's vectors are recomputed
     for the averaged weights.
 
-    On the Learner, it serves validation, prediction and export, while the model keeps the weights that training goes
-    on from. Passed to one fit, it leaves the average in the model. Loading or editing the weights starts it anew.
+    On the Learner, the average is used for validation, prediction and export, and the model keeps the trained weights.
+    Passed to one fit, it leaves the average in the model. Loading or editing the weights resets the average.
 
-    warmup: use a lower decay early on, so that the average soon forgets the untrained weights.
+    warmup: use a lower decay early on, so that the initial weights fade quickly.
     """
 
     predictable = in_run_signature = True
@@ -41,9 +41,9 @@ class EMA(Callback):
         self.average: dict[str, Tensor] = {}  # By the names in the model's state_dict.
         self.updates = 0
         self._updates_of: dict[str, int] = {}  # For each optimizer that a step names.
-        self._follows: dict[str, int] = {}  # Checksums of the weights that the average was left with.
+        self._follows: dict[str, int] = {}  # Checksums of the weights at the average's last update.
         self._training: Run | None = None
-        self._shown: dict[str, int] | None = None
+        self._last_seen: dict[str, int] | None = None  # Checksums of the half copies at the last check for edits.
         self._fitting = self._swapped = False
 
     def around_run(self, run: Run) -> Iterator[None]:
@@ -56,7 +56,7 @@ class EMA(Callback):
             self._track(run)
             yield
         finally:
-            self._fitting, self._shown = False, None
+            self._fitting, self._last_seen = False, None
 
     def around_phase(self, run: Run) -> Iterator[None]:
         if not run.training or run.trial:
@@ -69,8 +69,8 @@ class EMA(Callback):
         finally:
             self._training, self._follows = None, self._checksums(run.model)
         if run.world.size > 1:
-            own = {name: self.average[name].cpu() for name in self._buffers}
-            self.average |= {name: value.to(run.device) for name, value in run.world.gather(own)[0].items()}
+            statistics = {name: self.average[name].cpu() for name in self._buffers}
+            self.average |= {name: value.to(run.device) for name, value in run.world.gather(statistics)[0].items()}
 
     @torch.no_grad()
     def after_step(self, run: Run) -> None:
@@ -137,17 +137,17 @@ class EMA(Callback):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.average = {name: value.clone() for name, value in state["average"].items()}
-        self.updates, self._follows, self._shown = state["updates"], dict(state["follows"]), None
+        self.updates, self._follows, self._last_seen = state["updates"], dict(state["follows"]), None
         self._updates_of = dict(state.get("updates_of", {}))
         if self._training is not None:
             self._track(self._training)
 
     def _track(self, run: Run) -> None:
-        """Average what is being trained now. What has no average yet starts from its value."""
+        """Choose the tensors to average. One that has no average yet starts from its current value."""
         install(run.model)  # A weight that arrived in half may have been unfrozen.
         params = {name: p for name, p in run.model.named_parameters() if p.layout == torch.strided}
-        in_turns = self.average if run.custom_step else ()  # A GAN may freeze each network in turn.
-        self._params = {name: p for name, p in params.items() if p.requires_grad or name in in_turns}
+        kept = self.average if run.custom_step else ()  # A GAN may freeze each network in turn.
+        self._params = {name: p for name, p in params.items() if p.requires_grad or name in kept}
         self._frozen = [p for name, p in params.items() if name not in self._params]
         saved = run.model.state_dict().keys()
         places = _buffer_places(run.model).items()
@@ -163,16 +163,16 @@ class EMA(Callback):
         self._follows = self._checksums(run.model)
 
     def _usable(self, model: nn.Module) -> dict[str, Tensor]:
-        """The average, and the state that goes with it."""
+        """The averages that fit the model, and spectral norm's vectors for them."""
         statistics = {name: t for name, t in model.named_buffers() if name.rpartition(".")[2] in _STATISTICS}
-        own: dict[str, Tensor] = dict(model.named_parameters()) | statistics
+        current: dict[str, Tensor] = dict(model.named_parameters()) | statistics
         values = {
-            name: shards.like(value, own[name])
+            name: shards.like(value, current[name])
             for name, value in self.average.items()
-            if name in own and value.shape == own[name].shape
+            if name in current and value.shape == current[name].shape
         }
         values |= {name: values[name].to(t, copy=True) for name, t in statistics.items() if name in values}
-        vectors = fitting_vectors(model, {own[name]: value for name, value in values.items()})
+        vectors = fitting_vectors(model, {current[name]: value for name, value in values.items()})
         return values | {name: vectors[t] for name, t in model.named_buffers() if t in vectors}
 
     def _checksums(self, model: nn.Module) -> dict[str, int]:
@@ -182,15 +182,15 @@ class EMA(Callback):
     def _forget_if_edited(self, model: nn.Module) -> None:
         if self._fitting:
             return
-        # The half copies are quicker to read than their masters, and show any edit since the last look.
-        shown = {name: checksum(p) for name, p in model.named_parameters() if name in self.average}
-        if shown not in (self._follows, self._shown) and self._follows != self._checksums(model):
+        # The half copies are quicker to read than their masters, and show any edit since the last check.
+        seen = {name: checksum(p) for name, p in model.named_parameters() if name in self.average}
+        if seen not in (self._follows, self._last_seen) and self._follows != self._checksums(model):
             self.average, self.updates, self._updates_of, self._follows = {}, 0, {}, {}
-        self._shown = shown
+        self._last_seen = seen
 
 
 def _buffer_places(model: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
-    """For each buffer, the table that holds it and its key there. A model may put another tensor in its place."""
+    """For each buffer, the dict that holds it and its key, since a model may replace the tensor."""
     return {
         f"{prefix}.{key}".removeprefix("."): (own_buffers(module), key)
         for prefix, module in model.named_modules()

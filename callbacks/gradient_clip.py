@@ -1,4 +1,4 @@
-"""Limit the size of a step's gradient."""
+"""Clip gradients by their norm."""
 
 import math
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class GradientClip(Callback):
         clip_grads_with_norm_(params, self.max_norm, gradient_norm(params, self.norm_type))
 
     def state_dict(self) -> dict[str, float]:
-        return {}
+        return {}  # Its attributes are options, which a checkpoint must not overwrite.
 
 
 def gradient_norm(params: list[Tensor], norm_type: float) -> Tensor:

@@ -16,7 +16,7 @@ from learnkit.engine.events import Callback, Run
 
 
 class Mixing(Callback):
-    """A batch has one ratio, so any loss will do. Its draws come from torch's global generator."""
+    """All rows of a batch share one ratio, which works with any loss. The draws come from torch's global RNG."""
 
     predictable = training_only = in_run_signature = True
 
@@ -37,7 +37,7 @@ class Mixing(Callback):
             )
         if isinstance(run.loss_func, ModelLoss):
             raise ValueError(
-                f"{type(self).__name__} cannot mix a loss that the model works out itself. "
+                f"{type(self).__name__} cannot mix a loss that the model computes itself. "
                 "Pass loss_func=nn.CrossEntropyLoss(), or another, to the Learner."
             )
 
@@ -68,13 +68,13 @@ class Mixing(Callback):
             run.loss_func = self._loss_func
 
     def state_dict(self) -> dict[str, Any]:
-        return {}
+        return {}  # Its attributes are options, which a checkpoint must not overwrite.
 
 
 def mix_targets(run: Run, partners: Tensor, share: float, is_mixed: Callable[[Tensor], bool] | None = None) -> None:
-    """Numbers are blended. For any other target, the partners' are added to `yb` and the two losses are blended.
+    """Blend regression targets. For other targets, append the partners' to `yb` and blend the two losses.
 
-    is_mixed: tells the targets that need no mixing any more.
+    is_mixed: true for targets that have been mixed already.
     """
     assert run.loss_func is not None
     if loss_family(run.loss_func) == "regression":

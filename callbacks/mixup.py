@@ -8,7 +8,7 @@ from learnkit.engine.events import Run
 
 
 class MixUp(Mixing):
-    """With chance `p`, blend each row of a training batch with another, in a ratio drawn from Beta(alpha, alpha).
+    """With probability `p`, blend each row of a training batch with another, in a ratio drawn from Beta(alpha, alpha).
 
     Every float input is blended. Integer inputs stay those of the row with the larger share.
     """

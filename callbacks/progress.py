@@ -22,7 +22,7 @@ class _Display:
 
 
 class ProgressCallback(Callback):
-    """A pass that is over before the first redraw shows no bar at all."""
+    """A pass that ends before the first redraw shows no bar."""
 
     predictable = training_only = True
 

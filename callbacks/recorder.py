@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from learnkit.callbacks.means import Means
+from learnkit.callbacks.scalars import Means
 from learnkit.callbacks.scores import Scores
 from learnkit.data.batches import count_items
 from learnkit.display import plots
@@ -26,7 +26,7 @@ _STATE = ("history", "lrs", "moms", "loss_scales", "skipped", "epoch_ends", "_lo
 
 
 class Recorder(Callback):
-    """`losses`, `lrs` and `moms` have a value for each training batch but the bad ones; `history` a dict an epoch.
+    """`history` has a dict for each epoch. `losses`, `lrs` and `moms` have a value for each training batch with a loss.
 
     `loss_scales` has a value for every batch, and `skipped` lists the numbers of those that were skipped.
     """
@@ -48,7 +48,7 @@ class Recorder(Callback):
         self._losses: list[float] = []
         self._rows: list[int] = []  # Of each batch in this epoch.
         self._batches, self._has_scored = 0, False
-        # Reading a loss would make the host wait for the device, so they stay there until someone asks.
+        # Reading a loss would make the host wait for the device, so losses stay there until they are needed.
         self._unread: list[Tensor] = []
         self._packed: list[Tensor] = []
         self._elapsed, self._started = 0.0, time.perf_counter()
@@ -96,7 +96,7 @@ class Recorder(Callback):
         self._batches += 1
         if run.has_loss:
             if run.logged:
-                self._logged.add(run)
+                self._logged.add_logged(run)
             if run.pred is None and self._batches == 1 and run.dls.valid is not None and not run.trial:
                 self._scores.check_prediction(run)
             group, first = run.hypers or run.opt.param_groups[-1], (run.yb or run.xb)[0]
@@ -119,7 +119,7 @@ class Recorder(Callback):
             **self._logged.result(run),
             **self._scores.values,
         }
-        # Only now is it known what was logged, and which metrics give several columns.
+        # The logged names and the metrics with several columns are known only after an epoch.
         before = self._names[:-1] if self._has_scored else []
         names = [*dict.fromkeys([*before, *values, *(() if self._scores.values else self._names[:-1])]), "time"]
         run.names[:] = [*names, *(name for name in run.names if name not in (*names, *self._names))]

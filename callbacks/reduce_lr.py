@@ -1,4 +1,4 @@
-"""Lower the learning rate when a fit stops getting better."""
+"""Lower the learning rate when a score stops improving."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,9 +10,9 @@ from learnkit.engine.optim.groups import rate_of, set_rate
 
 
 class ReduceLROnPlateau(TrackerCallback):
-    """Divide each group's rate by `factor`, down to `min_lr`, after `patience` epochs without a gain in `monitor`.
+    """Divide each group's rate by `factor`, down to `min_lr`, when `monitor` has not improved for `patience` epochs.
 
-    It holds for the rest of the fit, and applies on top of a schedule. See `TrackerCallback` for the other options.
+    The reduction lasts for the rest of the fit, on top of any schedule. See `TrackerCallback` for the other options.
     """
 
     def __init__(

@@ -1,7 +1,9 @@
 """Change hyper-parameters with the progress of a fit."""
 
+import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate
 from typing import Any
 
@@ -28,41 +30,52 @@ class ParamScheduler(Callback):
     def __init__(self, schedules: Mapping[str, Schedule | Sequence[Schedule]]) -> None:
         self.schedules = {name: _as_one(name, schedule) for name, schedule in schedules.items()}
 
-    def around_run(self, run: Run) -> Iterator[None]:
+    def around_run(self, run: Run) -> AbstractContextManager[None]:
         if not run.fitting:
-            yield
-            return
-        self._keys = [(name, _keys(run.opt, name), schedule) for name, schedule in self.schedules.items()]
-        self._filters = [cb for cb in run.cbs if type(cb).filter_scheduled_lr is not Callback.filter_scheduled_lr]
+            return nullcontext()
+        self._keys = {name: _keys(run.opt, name) for name in self.schedules}
+        self._filters = lr_filters(run)
         total_steps(run)  # Progress needs the length of the data.
-        groups = run.opt.param_groups
-        before = [(g, key, g[key]) for _, keys, _ in self._keys for g, key in zip(groups, keys, strict=True) if key]
-        try:
-            yield
-        finally:
-            for group, key, value in before:
-                group[key] = value
+        return hypers_restored(run.opt, {key for keys in self._keys.values() for key in keys if key})
 
     def before_batch(self, run: Run) -> None:
         if not run.training:
             return
         progress, groups = run.progress, run.opt.param_groups
-        for name, keys, schedule in self._keys:
-            values = schedule(progress)
-            if type(values) is not _Spread:
-                whole = type(groups[0][name]) is tuple if name in groups[0] else False  # Such as Adam's two betas.
-                whole |= type(values) is float and 0 <= values < math.inf
-                values = [values] * len(groups) if whole else per_group(run.opt, values, name)
-            for cb in self._filters if name == "lr" else ():
-                values = [cb.filter_scheduled_lr(value) for value in values]
-            for group, key, value in zip(groups, keys, values, strict=True):
+        for name, schedule in self.schedules.items():
+            values = _for_each_group(run.opt, name, schedule(progress))
+            for group, key, value in zip(groups, self._keys[name], values, strict=True):
                 if key == "lr":
-                    set_rate(group, value)
+                    set_scheduled_lr(group, value, self._filters)
                 elif key:
                     group[key] = (value, *group[key][1:]) if (name, key) == ("mom", "betas") else value
 
     def sample_schedules(self, run: Run) -> dict[str, list[Any]]:
         return {name: [schedule(i / 16) for i in range(17)] for name, schedule in self.schedules.items()}
+
+
+def lr_filters(run: Run) -> list[Callback]:
+    """The callbacks that define `filter_scheduled_lr`."""
+    return [cb for cb in run.cbs if type(cb).filter_scheduled_lr is not Callback.filter_scheduled_lr]
+
+
+def set_scheduled_lr(group: dict[str, Any], lr: float, filters: list[Callback]) -> None:
+    for cb in filters:
+        lr = cb.filter_scheduled_lr(lr)
+    set_rate(group, lr)
+
+
+@contextmanager
+def hypers_restored(opt: Optimizer, keys: Set[str]) -> Iterator[None]:
+    """Afterwards, each group has its old values for these keys, and none that it did not have."""
+    before = [{key: copy.deepcopy(group[key]) for key in group.keys() & keys} for group in opt.param_groups]
+    try:
+        yield
+    finally:
+        for group, values in zip(opt.param_groups, before, strict=False):
+            for key in keys - values.keys():
+                group.pop(key, None)
+            group.update(values)
 
 
 def _as_one(name: str, schedule: Schedule | Sequence[Schedule]) -> Schedule:
@@ -74,26 +87,36 @@ def _as_one(name: str, schedule: Schedule | Sequence[Schedule]) -> Schedule:
 
 
 def _keys(opt: Optimizer, name: str) -> list[str]:
-    """Each group's key for a hyper-parameter, or "" where it is to be left alone."""
+    """Each group's key for a hyper-parameter, or "" for a group that is left alone."""
     groups = opt.param_groups
     keys = [{"wd": "weight_decay", "mom": "betas" if "betas" in g else "momentum"}.get(name, name) for g in groups]
     if name == "params" or not any(key in group for key, group in zip(keys, groups, strict=True)):
         known = ", ".join(key for key, value in opt.defaults.items() if type(value) in (int, float, tuple))
         raise ValueError(f"{type(opt).__name__} has no hyper-parameter {name!r} to schedule. It has {known}.")
-    spare_plain = name == "mom" and any(map(_has_momentum, groups))  # Plain SGD beside another optimizer stays plain.
-    unused = [
-        key not in g or (key == "weight_decay" and not g.get("decays", True)) or (spare_plain and not _has_momentum(g))
-        for key, g in zip(keys, groups, strict=True)
-    ]
-    return ["" if is_unused else key for key, is_unused in zip(keys, unused, strict=True)]
+
+    def applies(key: str, group: Mapping[str, Any]) -> bool:
+        if name == "mom" and any(map(_has_momentum, groups)):  # Plain SGD beside another optimizer stays plain.
+            return _has_momentum(group)
+        return key in group and (key != "weight_decay" or group.get("decays", True))
+
+    return [key if applies(key, group) else "" for key, group in zip(keys, groups, strict=True)]
 
 
 def _has_momentum(group: Mapping[str, Any]) -> bool:
     return "betas" in group or bool(group.get("momentum"))
 
 
-class _Spread(list[float]):
-    """A value for each of the optimizer's own groups."""
+class _GroupValues(list[float]):
+    """A value for each of `opt.param_groups`, where a plain list has one for each of the splitter's groups."""
+
+
+def _for_each_group(opt: Optimizer, name: str, value: Any) -> list[Any]:
+    if type(value) is _GroupValues:
+        return value
+    groups = opt.param_groups
+    is_valid_float = type(value) is float and 0 <= value < math.inf  # The usual case, in which `per_group` is slow.
+    takes_tuple = type(groups[0].get(name)) is tuple  # Such as Adam's betas.
+    return [value] * len(groups) if is_valid_float or takes_tuple else per_group(opt, value, name)
 
 
 def SchedLin(start: float, end: float) -> Schedule:
@@ -142,13 +165,13 @@ def combined_cos(pct: float, start: float, middle: float, end: float) -> Schedul
     return combine_scheds([pct, 1 - pct], [SchedCos(start, middle), SchedCos(middle, end)])
 
 
-def shaped(opt: Optimizer, peak: PerGroup | None, shape: Schedule) -> Schedule:
-    """Each group's own `peak`, times `shape`."""
+def _scaled(opt: Optimizer, peak: PerGroup | None, shape: Schedule) -> Schedule:
+    """Each group's `peak`, times `shape`."""
     peaks = per_group(opt, peak)
 
     def schedule(progress: float) -> list[float]:
         factor = shape(progress)
-        return _Spread([value * factor for value in peaks])
+        return _GroupValues([value * factor for value in peaks])
 
     return schedule
 
@@ -161,14 +184,14 @@ def one_cycle(
     pct_start: float,
     moms: tuple[float, ...] | None,
 ) -> ParamScheduler:
-    """An optimizer that was given no momentum is not given any."""
+    """The schedule of `fit_one_cycle`. An optimizer without momentum does not get any."""
     if not (div > 0 and div_final > 0):
         raise ValueError(f"The rate is divided by div and div_final, which cannot be {div} and {div_final}.")
-    schedules = {"lr": shaped(opt, lr_max, combined_cos(pct_start, 1 / div, 1.0, 1 / div_final))}
+    schedules = {"lr": _scaled(opt, lr_max, combined_cos(pct_start, 1 / div, 1.0, 1 / div_final))}
     if moms is not None and any(map(_has_momentum, opt.param_groups)):
         schedules["mom"] = combined_cos(pct_start, *moms)
     return ParamScheduler(schedules)
 
 
 def flat_cos(opt: Optimizer, lr: PerGroup | None, div_final: float, pct_start: float) -> ParamScheduler:
-    return ParamScheduler({"lr": shaped(opt, lr, combined_cos(pct_start, 1.0, 1.0, 1 / div_final))})
+    return ParamScheduler({"lr": _scaled(opt, lr, combined_cos(pct_start, 1.0, 1.0, 1 / div_final))})

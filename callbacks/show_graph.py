@@ -1,17 +1,15 @@
-"""Draw the losses in a notebook while a fit goes on."""
+"""Plot the losses live in a notebook."""
 
 import math
 import time
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from learnkit.callbacks.scalars import Scalar, to_floats
 from learnkit.display import plots
 from learnkit.display.figures import finish, in_notebook, new_figure
 from learnkit.engine.events import Callback, Run
 
-REDRAW = 2.0  # Seconds. Drawing takes about a tenth of one.
+REDRAW = 2.0  # Seconds between redraws, each of which takes about 0.1 s.
 
 
 class ShowGraphCallback(Callback):
@@ -20,46 +18,37 @@ class ShowGraphCallback(Callback):
     predictable = True
 
     def __init__(self) -> None:
-        self._losses: list[float] = []
-        self._unread: list[Tensor] = []
+        self._losses: list[Scalar] = []
         self._valid: list[tuple[int, float]] = []
 
     def before_fit(self, run: Run) -> None:
         self._figure = new_figure(figsize=(6, 3.6)) if in_notebook() and not run.trial and not run.world.rank else None
-        self._losses, self._unread, self._valid = [], [], []
-        self._due = time.monotonic() + REDRAW
+        self._losses, self._valid, self._due = [], [], time.monotonic() + REDRAW
 
     def after_batch(self, run: Run) -> None:
         if run.training and run.has_loss and self._figure is not None:
-            self._unread.append(run.loss.detach())
-            if time.monotonic() >= self._due:
-                self._draw(run)
+            self._losses.append(run.loss.detach())
+            self._draw(run)
 
     def epoch_done(self, run: Run) -> None:
         if self._figure is not None and math.isfinite(loss := run.record.get("valid_loss", math.nan)):
-            self._valid.append((len(self._losses) + len(self._unread), loss))
-            if time.monotonic() >= self._due:
-                self._draw(run)
+            self._valid.append((len(self._losses), loss))
+            self._draw(run)
 
     def after_fit(self, run: Run) -> None:
         self._draw(run, last=True)
         self._figure = None
 
     def state_dict(self) -> dict[str, Any]:
-        self._read()
-        return {"_losses": list(self._losses), "_valid": list(self._valid)}
-
-    def _read(self) -> None:
-        self._losses = self._losses + torch.stack(self._unread).tolist() if self._unread else self._losses
-        self._unread = []
+        return {"_losses": to_floats(self._losses), "_valid": list(self._valid)}
 
     def _draw(self, run: Run, last: bool = False) -> None:
-        self._read()
-        if self._figure is None or not self._losses:
+        if self._figure is None or not self._losses or (time.monotonic() < self._due and not last):
             return
+        self._losses[:] = losses = to_floats(self._losses)
         self._figure.clear()
         ax = self._figure.subplots()
-        plots.draw_losses(ax, self._losses, self._valid)
+        plots.draw_losses(ax, losses, self._valid)
         ax.set(xlabel="batch", ylabel="loss")
         ax.spines[["top", "right"]].set_visible(False)
         if run.n_train and not last:

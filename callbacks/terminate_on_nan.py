@@ -15,7 +15,7 @@ from learnkit.state.snapshot import Snapshot
 class TerminateOnNaNCallback(Callback):
     """Stop at the first training batch whose loss or gradient is NaN or infinite, with the model as it was before it.
 
-    An overflow that a lower loss scale or a pin mends is no reason to stop.
+    An fp16 overflow does not stop the fit if a lower loss scale or an fp32 pin fixes it.
     """
 
     predictable = training_only = in_run_signature = True

@@ -18,8 +18,8 @@ class TrackerCallback(Callback):
     """Subclasses define `judge(run, improved)`, which is called after each epoch.
 
     monitor: a column of the table of epochs.
-    comp: `comp(new, best)` is true if `new` is better. None takes lower for losses and errors, and else higher.
-    min_delta: a gain that is no larger does not count.
+    comp: `comp(new, best)` is true if `new` is better. None means lower for losses and errors, otherwise higher.
+    min_delta: an improvement must be larger than this.
     reset_on_fit: False makes a later fit beat the best of the earlier ones.
     """
 
@@ -41,7 +41,7 @@ class TrackerCallback(Callback):
         self.comp = comp or (operator.lt if lower else operator.gt)
         self.monitor, self.min_delta, self.reset_on_fit = monitor, min_delta, reset_on_fit
         self.best: float | None = None
-        self.wait = 0  # Epochs since the last gain.
+        self.wait = 0  # Epochs since the last improvement.
         self._watching = False  # A subclass that needs no score does not call `before_train`.
 
     def judge(self, run: Run, improved: bool) -> None: ...
@@ -58,7 +58,7 @@ class TrackerCallback(Callback):
         if run.trial:
             return
         name, self._watching = type(self).__name__, True
-        # What a step or a loss of the user's own logs, and a metric's several columns, show only once they have run.
+        # Columns that a custom step or loss logs, and those of a metric with several, appear only after an epoch.
         known = any(self.monitor == score or self.monitor.startswith(f"{score}_") for score in run.names)
         if not known and run.custom_step is None and loss_family(run.loss_func) is not None:
             self._refuse(run)

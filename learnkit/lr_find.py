@@ -187,7 +187,7 @@ def _smoothed(losses: list[float]) -> list[float]:
 
 
 def _falls(raw: list[float], smoothed: list[float]) -> bool:
-    """Whether the descent is more than the batches differ anyway."""
+    """Whether the loss fell by more than the noise between batches."""
     falling = smoothed[: int(np.argmin(smoothed)) + 1]
     noise = median(abs(a - b) for a, b in pairwise(raw[: max(len(falling), FEWEST_STEPS)]))
     return _plateau(falling) - falling[-1] > 1.5 * noise

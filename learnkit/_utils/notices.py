@@ -13,7 +13,7 @@ _quiet = ContextVar("quiet", default=False)
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Inside, `say` says nothing."""
+    """Inside, `say` prints nothing."""
     token = _quiet.set(True)
     try:
         yield
@@ -22,7 +22,7 @@ def quietly() -> Iterator[None]:
 
 
 def say(line: str) -> None:
-    """Print a line, once among the processes of a job, over whatever progress bar a terminal is showing."""
+    """Print a message on rank 0. In a terminal it replaces any progress bar on the current line."""
     rank = str(dist.get_rank()) if dist.is_available() and dist.is_initialized() else os.environ.get("RANK", "0")
     if rank == "0" and not _quiet.get():
         erase = "\r\x1b[K" if sys.stdout.isatty() and "ipykernel" not in sys.modules else ""
@@ -30,7 +30,7 @@ def say(line: str) -> None:
 
 
 def add_context(error: BaseException, where: str) -> None:
-    """Say where an error arose, in its own message where that is plain text. Its type and traceback stay."""
+    """Say where an error arose, in its message if that is plain text. Its type and traceback are kept."""
     if len(error.args) == 1 and isinstance(error.args[0], str) and str(error) == error.args[0]:
         error.args = (f"{error.args[0]}\n{where}",)
     else:

@@ -1,6 +1,6 @@
 """Defer Ctrl-C and SIGTERM to a point where the state of training is consistent.
 
-No `finally` is proof against an exception between any two lines, and one in mid-step would update half the weights.
+A signal can raise between any two lines, where no `finally` helps, and could leave only some of the weights updated.
 """
 
 import os
@@ -17,14 +17,14 @@ _LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names}
 
 
 class DeferredSignals:
-    """Inside `deferring()`, a signal that lands where `may_wait(frame)` is only noted, for a later `deliver()`.
+    """Inside `deferring()`, a signal that lands where `may_wait(frame)` is only recorded, for a later `deliver()`.
 
     A second Ctrl-C never waits.
     """
 
     def __init__(self, *numbers: int, may_wait: Callable[[FrameType | None], bool] = lambda frame: True) -> None:
         self.numbers, self.may_wait = numbers, may_wait
-        self.received = 0  # The number of the signal that waits.
+        self.received = 0  # The number of the pending signal.
         self._handlers: dict[int, Any] = {}
         self._pid = 0
 
@@ -43,7 +43,7 @@ class DeferredSignals:
                 _deferring.remove(self)
             while self._handlers:
                 number, handler = self._handlers.popitem()
-                if signal.getsignal(number) in (self.receive, signal.SIG_DFL):  # Else the user has set one since.
+                if signal.getsignal(number) in (self.receive, signal.SIG_DFL):  # Otherwise the user has set one since.
                     signal.signal(number, handler)
 
     def receive(self, number: int, frame: FrameType | None) -> None:
@@ -55,7 +55,7 @@ class DeferredSignals:
             self.deliver(number)
         else:
             self.received = number
-            # The signal may end a loader's workers too, at which torch would raise wherever the step then is.
+            # The signal may kill a loader's workers too, and torch's SIGCHLD handler would then raise in mid-step.
             if hasattr(signal, "SIGCHLD") and callable(handler := signal.getsignal(signal.SIGCHLD)):
                 self._handlers.setdefault(signal.SIGCHLD, handler)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -98,7 +98,7 @@ _ctrl_c = DeferredSignals(signal.SIGINT, may_wait=_in_bookkeeping)
 
 @contextmanager
 def at_safe_points() -> Iterator[None]:
-    """Inside, Ctrl-C strikes at once in the user's code, a pass of the model or a loader, and if it is pressed twice.
+    """Inside, Ctrl-C raises at once in the user's code, in the model or a loader, or if it is pressed twice.
 
     Anywhere else it waits for `safe_point` or the end of the block.
     """

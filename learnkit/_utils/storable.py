@@ -15,7 +15,7 @@ _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list,
 
 
 def is_storable(value: Any) -> bool:
-    """Whether the value would come back as the very type it is."""
+    """Whether the value would be loaded with exactly the same type."""
     kind = type(value)
     if kind in (list, tuple, set, deque):
         return all(map(is_storable, value))
@@ -43,6 +43,8 @@ def storable(value: Any, owner: str) -> Any:
 
 
 def encoded(value: Any) -> Any:
+    """Replace the types that `torch.load(weights_only=True)` refuses with tagged tuples."""
+
     def leaf(item: Any) -> Any:
         if not _is_numeric(item):
             return item
@@ -63,6 +65,8 @@ def encoded(value: Any) -> Any:
 
 
 def decoded(value: Any) -> Any:
+    """The inverse of `encoded`."""
+
     def container(item: Any) -> Any:
         if type(item) is not tuple or not item or type(item[0]) is not str or item[0] != TAG:
             return item
