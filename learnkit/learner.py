@@ -29,8 +29,8 @@ from learnkit.analysis.tta import tta
 from learnkit.callbacks import MixedPrecision, ProgressCallback, Recorder
 from learnkit.callbacks.schedule import flat_cos, one_cycle
 from learnkit.callbacks.scores import Scores
-from learnkit.callbacks.torch_schedulers import KeepScheduledRates, Scheduler, SteppedSchedulers
-from learnkit.checkpoint import file_format, save_load, stand_in
+from learnkit.callbacks.torch_schedulers import Scheduler, add_schedulers
+from learnkit.checkpoint import file_format, save_load
 from learnkit.checkpoint.meaning import conflicts, data_schema
 from learnkit.checkpoint.optimizer_state import load_optimizer_state, optimizer_state
 from learnkit.checkpoint.state_dicts import some
@@ -294,8 +294,6 @@ class Learner:
             run.keep_eval = [module_at(model, name) for name in select(model, self.keep_eval, "keep_eval")]
             self._check_all_are_trained(run.opt)
             self._mention_untrained(objective.known_loss, run.opt)
-        else:
-            stand_in.unused.discard(model)
         net = model if single or self._compiled is None else self._compiled
         return Loop(run, objective, net, modules, per_call_callbacks, strategy_for)
 
@@ -381,15 +379,11 @@ class Learner:
         scheduler: such as `lambda opt, steps: CosineAnnealingLR(opt, steps)`. Without one the rate is constant.
         """
         check_length(n_epoch, steps, valid_every)
-        loop = self.new_loop([*as_callbacks(cbs), *([SteppedSchedulers(scheduler)] if scheduler else [])], fitting=True)
+        loop = self.new_loop(cbs, fitting=True)
         run = loop.run
-        if keep_rates := KeepScheduledRates(run, rate_given=lr is not None):
-            run.cbs.append(keep_rates)
-        if (keep_rates or scheduler) and any("lr" in getattr(cb, "schedules", ()) for cb in run.cbs):
-            raise ValueError("Both a torch scheduler and a schedule of learnkit's would set the rate. Use plain fit.")
+        add_schedulers(run, scheduler, rate_given=lr is not None)
         optim.set_hypers(run.opt, self.lr if lr is None else lr, self.wd if wd is None else wd)
         run.n_epochs, run.n_steps, run.valid_every = n_epoch or 0, steps, valid_every or 0
-        stand_in.clear(self.model)
         loop.fit()
 
     def fit_one_cycle(

@@ -160,7 +160,7 @@ class Callback:
     all ranks or on none. That saves a search of the batch's graph, and a barrier."""
     training_only: ClassVar[bool] = False
     """It changes no batch and no prediction outside training, so an export does not lack it."""
-    in_run_signature: ClassVar[bool] = False
+    in_run_signature: bool = False
     """If it acts on batches or steps, a checkpoint resumes only with it, and with the same options."""
     weighs_batches: ClassVar[bool] = False
     """It gives each batch its share of the step through `run.loss_weight`, across ranks too."""
