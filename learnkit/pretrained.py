@@ -1,4 +1,4 @@
-"""A Learner for a pretrained encoder under a new linear head, as the image and text applications build it."""
+"""The applications' Learners: their defaults, and fine-tuning a pretrained encoder under a new linear head."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from learnkit._utils import shards
 from learnkit._utils.cancel import CancelTrainException
 from learnkit._utils.tree import cast_floats
-from learnkit.data import Category, Loader, MultiCategory, Number
+from learnkit.data import Category, DataLoaders, HeadsLoss, Loader, MultiCategory, Number, Target
 from learnkit.data.sources.indexed import Indexed
 from learnkit.data.targets.losses import loss_family
 from learnkit.engine import inference
@@ -22,12 +22,28 @@ from learnkit.engine.events import Callback, Callbacks, Run, as_callbacks
 from learnkit.engine.feed import check_length
 from learnkit.engine.linear_probe import solve
 from learnkit.learner import Learner
+from learnkit.metrics import accuracy, accuracy_multi, rmse
 from learnkit.precision import masters
-from learnkit.precision.pins import Selector
 from learnkit.state.rng import seeded
 
 MOST_ROWS = 20_000  # A head gains little from more, and their features take 160 MB at a width of 2,048.
 FEW_ROWS = 2_000  # Up to here, a second pass with augmentation is cheap, and gains about 0.007 in accuracy.
+LIBRARIES = ("torch", "torchvision", "timm", "transformers", "peft", "bitsandbytes", "learnkit")
+
+
+def usual_metric(target: Target) -> Any:
+    return accuracy if isinstance(target, Category) else accuracy_multi if isinstance(target, MultiCategory) else rmse
+
+
+class ApplicationLearner(Learner):
+    """It declares `independent_rows`, unless code of the user's sees the batch: a layer, the loss or a custom step."""
+
+    def __init__(self, dls: DataLoaders, model: nn.Module, loss_func: Any = None, **options: Any) -> None:
+        losses = loss_func.losses if isinstance(loss_func, HeadsLoss) else [] if loss_func is None else [loss_func]
+        parts = [*model.modules(), *(getattr(loss, "func", loss) for loss in losses)]
+        is_library_code = all(str(getattr(part, "__module__", "")).partition(".")[0] in LIBRARIES for part in parts)
+        options.setdefault("independent_rows", is_library_code and options.get("step") is None)
+        super().__init__(dls, model, loss_func, **options)
 
 
 class Unfrozen(NamedTuple):
@@ -35,10 +51,10 @@ class Unfrozen(NamedTuple):
 
     base_lr: float = 2e-3
     lr_mult: float = 100
-    keep_eval: tuple[Selector, ...] = ()
+    keep_eval: tuple[type[nn.Module], ...] = ()
 
 
-class PretrainedLearner(Learner):
+class PretrainedLearner(ApplicationLearner):
     """Its model ends in an `nn.Linear`, the head."""
 
     pretrained = True
@@ -91,12 +107,13 @@ class PretrainedLearner(Learner):
     def _why_not_solvable(self) -> str | None:
         head, target = self._head(), self.target
         if not isinstance(head, nn.Linear) or self.step is not None:
-            return "a linear head, and no step of your own"
+            return "a linear head, and no custom step"
         if type(target) not in (Category, MultiCategory, Number):
             return "classes or numbers as the target"
         if loss_family(self.loss_func) in ("exp", "probability") or isinstance(self.loss_func, nn.PoissonNLLLoss):
             return "a loss that takes scores or amounts"
-        y, train = self._objective.sample(1)[1][0], self.dls.train
+        train = self.dls.train
+        y = train.inputs_and_targets(train.first(1))[1][0]
         wanted = len(target.vocab or ()) if isinstance(target, Category) else y[0].numel()
         if head.out_features != wanted and loss_family(self.loss_func) not in ("softmax", "sigmoid"):
             return "one output for each class or number"
@@ -107,7 +124,10 @@ class PretrainedLearner(Learner):
         head, target = self._head(), self.target
         assert isinstance(head, nn.Linear)
         features, y = self._features(head)
-        loss_func = self._objective.for_scoring(self.device)[0]
+        loss_func, ignored = self._objective.for_scoring(self.device)
+        if isinstance(target, Category):
+            self.dls.train.check_labels(y, max(head.out_features, 2), ignored)
+        features, y = features.to(self.device), y.to(self.device)
         # The model may give its outputs the targets' mean and spread, so that the head deals in numbers near 1.
         mean, std = (getattr(self.model, name, default) for name, default in (("y_mean", 0.0), ("y_std", 1.0)))
         if isinstance(target, Number):
@@ -121,10 +141,14 @@ class PretrainedLearner(Learner):
             for p, values in ((head.weight, weight), (head.bias, bias)):
                 masters.assign(p, shards.like(values, p))
                 state.pop(p, None)
-            return float(compute_loss(loss_func, (features @ weight.T + bias) * std + mean, (y,)))
+            # A loss of the user's may depend on the batch, as one with in-batch labels does.
+            bs = len(y) if loss_family(loss_func) else self.dls.bs or len(y)
+            batches = zip(torch.split((features @ weight.T + bias) * std + mean, bs), torch.split(y, bs), strict=True)
+            losses = [compute_loss(loss_func, pred, (part,)) * (len(part) / len(y)) for pred, part in batches]
+            return float(sum(losses))
 
     def _features(self, head: nn.Linear) -> tuple[Tensor, Tensor]:
-        """What the head gets for each training item, and their targets."""
+        """What the head gets for each training item, and their targets, on the CPU."""
         train, seen = self.dls.train, list[Tensor]()
 
         def of(dl: Loader) -> tuple[Tensor, Tensor]:
@@ -137,9 +161,7 @@ class PretrainedLearner(Learner):
             passes = [of(rows)]
             if len(passes[0][1]) <= FEW_ROWS and train.source.augments:
                 passes.append(of(rows.augmented()))
-        features, y = (
-            torch.cat([part[repeats] for part in parts]).to(self.device) for parts in zip(*passes, strict=True)
-        )
+        features, y = (torch.cat([part[repeats] for part in parts]) for parts in zip(*passes, strict=True))
         return features, cast_floats(y, torch.float32)
 
 

@@ -1,16 +1,20 @@
 """Pair (N, 1) predictions with (N,) targets row by row, where torch would broadcast them to (N, N)."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from learnkit._utils.tree import map_tensors, tensors
 
-# These read only the shape or the dtype of their second tensor.
-_CONVERSIONS = (Tensor.view_as, Tensor.reshape_as, Tensor.type_as, Tensor.to)
+Op = Callable[..., Any]
+
+_known_ops: dict[tuple[Any, ...], bool] = {}
 
 
 def differ_in_unit_axes(pred: Any, y: Any) -> bool:
@@ -36,63 +40,91 @@ def _squeezed(shape: Sequence[int]) -> list[int]:
     return [n for n in shape if n != 1]
 
 
-class WouldBroadcast(Exception):
-    """An op was given tensors of the predictions' shape and of the targets'."""
+@contextmanager
+def rows_paired(pred: Any, yb: Any, pair_in: Any = None) -> Iterator[None]:
+    """For a user's loss: an elementwise op on an output and a target gets both in the output's shape.
 
-
-class BroadcastGuard(TorchFunctionMode):
-    """Catches the ops of a user's function in which the shape of `pred` meets that of `y`.
-
-    Reshaping beforehand would break the functions that line the two up themselves, some of them silently.
-
-    By default such an op raises `WouldBroadcast`, and the caller starts again with equal shapes. A function that must
-    run only once, such as a loss, gives `pair_in` instead: the ops that it selects get both sides in `pred`'s shape.
-    Tensors that the function has reshaped, or that come from one side only, still broadcast, as ranking losses intend.
+    Reshaping beforehand would break the losses that line the two up themselves, some of them silently. Tensors that
+    the loss has reshaped, or that come from one side only, still broadcast, as ranking losses intend.
     """
+    outputs, targets = tensors(pred), tensors(yb)
+    shapes = dict.fromkeys((p.shape, y.shape) for p in outputs for y in targets if differ_in_unit_axes(p, y))
+    with ExitStack() as stack:
+        for pair in shapes:
+            stack.enter_context(_PairRows(pair, (t for t in (*outputs, *targets) if t.shape in pair)))
+        yield
 
-    def __init__(
-        self, pred: Tensor, y: Tensor, pair_in: Callable[[Any], bool] | None = None, others: Iterable[Tensor] = ()
-    ) -> None:
-        """others: further predictions and targets, of those two shapes."""
-        self.shapes, self.pair_in = (pred.shape, y.shape), pair_in
-        # For each tensor, the shape of the side that it was computed from.
-        self.origins = {t: t.shape for t in (pred, y, *others)} if pair_in else {}
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        sources = args[:1] if func is Tensor.__getitem__ else (args, kwargs)  # A mask only chooses rows.
+class _PairRows(TorchFunctionMode):
+    def __init__(self, shapes: tuple[torch.Size, torch.Size], given: Iterable[Tensor]) -> None:
+        self.shapes = shapes  # The output's and the target's.
+        self.origins = {t: t.shape for t in given}  # For each tensor, the shape of the side that it comes from.
+
+    def __torch_function__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        sources = args[:1] if func is Tensor.__getitem__ else (args, kwargs)  # An index only chooses rows.
         origins = {t: self.origins[t] for t in tensors(sources) if t in self.origins}
-        given = {arg.shape for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, Tensor)}
-        if self.pair_in is None:
-            if given.issuperset(self.shapes) and func not in _CONVERSIONS:
-                raise WouldBroadcast
-        elif self.pair_in(func):
-            args, kwargs = self._paired(origins, (args, kwargs))
-        result = func(*args, **(kwargs or {}))
+        rows = {t: origin for t, origin in origins.items() if _has_rows_of(t, origin)}
+        both_sides = len(set(rows.values())) == 2 and len({t.numel() for t in rows}) == 1
+        if both_sides and _is_elementwise(func, args, kwargs, rows):
+            shape = next(t.shape for t, origin in rows.items() if origin == self.shapes[0])
+            args, kwargs = map_tensors(lambda t: t.reshape(shape) if t in rows else t, (args, kwargs))
+        result = func(*args, **kwargs)
         if origins and isinstance(result, Tensor):
             sides = [side for side in self.shapes if side in origins.values()]
             self.origins[result] = next((side for side in sides if _has_rows_of(result, side)), sides[0])
         return result
 
-    def _paired(self, origins: dict[Tensor, Any], arguments: Any) -> Any:
-        rows = {t: origin for t, origin in origins.items() if _has_rows_of(t, origin)}
-        if len(set(rows.values())) < 2 or len({t.numel() for t in rows}) > 1:
-            return arguments
-        like = next(t for t, origin in rows.items() if origin == self.shapes[0])
-        return map_tensors(lambda t: t.reshape(like.shape) if t in rows else t, arguments)
-
-
-@contextmanager
-def rows_paired(pred: Any, yb: Any, pair_in: Callable[[Any], bool]) -> Iterator[None]:
-    """A `BroadcastGuard` for each shape of an output that differs from that of a target in unit axes alone."""
-    outputs, targets = tensors(pred), tensors(yb)
-    pairs = {(p.shape, y.shape): (p, y) for p in outputs for y in targets if differ_in_unit_axes(p, y)}
-    with ExitStack() as stack:
-        for p, y in pairs.values():
-            others = [t for t in outputs if t.shape == p.shape] + [t for t in targets if t.shape == y.shape]
-            stack.enter_context(BroadcastGuard(p, y, pair_in, others))
-        yield
-
 
 def _has_rows_of(t: Tensor, shape: Sequence[int]) -> bool:
     """Whether `t` is laid out as `shape` is, perhaps with only some of its rows."""
     return t.ndim == len(shape) and t.shape[1:] == shape[1:]
+
+
+class WouldBroadcast(Exception):
+    """An op was given tensors of the predictions' shape and of the targets'."""
+
+
+class BroadcastGuard(TorchFunctionMode):
+    """For a function that can be called again with equal shapes, as a metric can: raises where the two shapes meet."""
+
+    def __init__(self, pred: Tensor, y: Tensor) -> None:
+        self.shapes = {pred.shape, y.shape}
+
+    def __torch_function__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = {t for t in tensors((args, kwargs)) if t.shape in self.shapes}
+        meet = {t.shape for t in given} == self.shapes
+        if meet and (func is Tensor.__getitem__ or _is_elementwise(func, args, kwargs, given)):
+            raise WouldBroadcast
+        return func(*args, **kwargs)
+
+
+def _is_elementwise(op: Op, args: Any, kwargs: Any, operands: Collection[Tensor]) -> bool:
+    """Whether `op` broadcasts these operands against each other, or needs them in one shape.
+
+    An op broadcasts if expanding its operands beforehand does not change the shape of its result. That is tried once
+    for each op, on tiny CPU tensors. torch's `pointwise` tag would miss aliases, and ops that go on to reduce.
+    """
+    small = {t: [min(n, 2) for n in t.shape] for t in tensors((args, kwargs))}
+
+    def result_shapes(operand_shape: Sequence[int] | None) -> list[torch.Size] | None:
+        def ones(t: Tensor) -> Tensor:
+            shape = operand_shape if operand_shape is not None and t in operands else small[t]
+            return torch.ones(shape, dtype=torch.float32 if t.is_floating_point() else t.dtype, device="cpu")
+
+        small_args, small_kwargs = map_tensors(ones, (args, kwargs))
+        try:
+            result = op(*small_args, **small_kwargs)
+        except (IndexError, RuntimeError, TypeError, ValueError):
+            return None
+        return None if result is None else [t.shape for t in tensors(result)]
+
+    key = (op, *((t.dtype, t in operands, *shape) for t, shape in small.items()))
+    if key not in _known_ops:
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+            warnings.simplefilter("ignore")
+            full_shape = np.broadcast_shapes(*(tuple(small[t]) for t in operands))
+            as_given, expanded = result_shapes(None), result_shapes(full_shape)
+        _known_ops[key] = expanded is not None and as_given in (None, expanded)
+    return _known_ops[key]

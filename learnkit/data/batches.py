@@ -110,12 +110,16 @@ def to_half(batch: Any, dtype: torch.dtype = torch.float16) -> Any:
     return map_tensors(cast, batch)
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Move a batch without making the host wait for a GPU."""
+def to_device(batch: Any, device: torch.device, may_refill: bool = True) -> Any:
+    """Move a batch without making the host wait for a GPU.
+
+    may_refill: its owner may write to it again. The GPU reads pinned memory later, so it then gets a private copy.
+    """
 
     def move(tensor: Tensor) -> Tensor:
         if device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
-            tensor = tensor.contiguous() if 0 in tensor.stride() else tensor  # An expanded one cannot be pinned.
+            if 0 in tensor.stride() or (may_refill and tensor.is_pinned()):  # An expanded tensor cannot be pinned.
+                tensor = tensor.clone()
             return tensor.pin_memory().to(device, non_blocking=True)
         if device.type == "mps" and tensor.dtype == torch.float64:
             tensor = tensor.float()

@@ -10,10 +10,20 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from learnkit._utils.tree import HALVES, map_tensors, tensors
-from learnkit.data.batches import as_batch, inputs_and_targets, join_batch, split_batch, target_key, to_device, to_half
+from learnkit.data.batches import (
+    as_batch,
+    first_rows,
+    inputs_and_targets,
+    join_batch,
+    split_batch,
+    target_key,
+    to_device,
+    to_half,
+)
+from learnkit.data.model_limits import check_ids, check_labels_for_own_loss, has_tables
 from learnkit.data.setting import Setting, Transform
 from learnkit.data.sources import torch_loader
-from learnkit.data.sources.base import Source
+from learnkit.data.sources.base import Source, pick_rows
 from learnkit.data.sources.indexed import Indexed, Reader
 from learnkit.data.sources.workers import NumWorkers, Workers
 from learnkit.data.targets.heads import Heads
@@ -149,10 +159,13 @@ class Loader:
         """One epoch's batches from number `skip` on, never rounded to half. The epoch's seed is drawn by this call."""
         device = self.setting.live.device
         batches = self.source.batches(skip, seed, pin=device is not None and device.type == "cuda")
+        if has_tables(self.setting.model):
+            batches = map(self._checked_against_model, batches)
         nothing_to_apply = not (self.tfms or self.setting.normalize or self.setting.pixels)
         if nothing_to_apply and (device is None or device.type == "cpu"):
-            return (batch if _on_host(batch) else self.prepare(batch) for batch in batches)
-        return (self.prepare(batch) for batch in batches)
+            return (batch if _on_host(batch) else self._prepare(batch) for batch in batches)
+        may_refill = self.source.may_refill
+        return (self._prepare(batch, may_refill=may_refill) for batch in batches)
 
     def __iter__(self) -> Iterator[Any]:
         dtype = self.setting.live.dtype
@@ -161,7 +174,19 @@ class Loader:
         return map(to_half, self.exact()) if to_half in self.tfms else self.exact()
 
     def prepare(self, batch: Any, for_loss: bool = True) -> Any:
-        """Make a source's batch exact: on the device, scaled, transformed and normalized."""
+        """Make a source's batch exact: checked, on the device, scaled, transformed and normalized."""
+        return self._prepare(self._checked_against_model(batch) if has_tables(self.setting.model) else batch, for_loss)
+
+    def _checked_against_model(self, batch: Any) -> Any:
+        if all(f is to_half for f in self.tfms):  # Any other may change the ids.
+            parts = as_batch(batch)
+            inputs, y = split_batch(parts, self._has_target(parts), self.setting.n_inp)
+            check_ids(self.setting.model, inputs)
+            if isinstance(batch, Mapping) or self.setting.owner.loss_func is None:  # The model then gets the labels.
+                check_labels_for_own_loss(self.setting.model, y)
+        return batch
+
+    def _prepare(self, batch: Any, for_loss: bool = True, may_refill: bool = True) -> Any:
         setting, batch = self.setting, as_batch(batch)
         device, normalize, labelled = setting.live.device, setting.normalize, self._has_target(batch)
         tfms = [f for f in self.tfms if f is not to_half]
@@ -172,7 +197,7 @@ class Loader:
         on_mps = device is not None and device.type == "mps"
         move_last = on_mps and any(t.dtype == torch.float64 for t in tensors(batch))
         if device is not None and not move_last and not (device.type == "cpu" and _on_host(batch)):
-            batch = to_device(batch, device)
+            batch = to_device(batch, device, may_refill)
         if setting.pixels:
             inputs, y = self.split(batch)
             y = _each_target(_from_pixels, setting.target, y)
@@ -228,7 +253,10 @@ class Loader:
         """
         if n is not None and n < 1:
             raise ValueError(f"The number of items must be at least 1, not {n}.")
-        return self._prepare_seeded(self.source.first(n))
+        if not self.tfms:
+            return self.prepare(self.source.first(n), for_loss=False)
+        batch = self._prepare_seeded(self.source.first())
+        return batch if n is None else first_rows(batch, n)
 
     def showcase(self, n: int) -> Any:
         """Like `first`, but a dataset may choose the items with a `showcase(n)` that returns their indices."""
@@ -247,11 +275,16 @@ class Loader:
         """An exact batch of the items at these places in `ordered()`."""
         if not len(indices):
             raise ValueError("take needs at least one index.")
-        return self._prepare_seeded(self.source.take([int(i) for i in indices]))
+        places = [int(i) for i in indices]
+        if not self.tfms:
+            return self.prepare(self.source.take(places), for_loss=False)
+        if self.source.collate:  # It makes a whole batch of any items.
+            return self._prepare_seeded(self.source.take(places))
+        batches = repeatably(lambda: list(self.source.batches_holding(places)), generators=self.generators())
+        return pick_rows(((held, self._prepare_seeded(batch)) for held, batch in batches), places)
 
     def _prepare_seeded(self, batch: Any) -> Any:
-        if not self.tfms:
-            return self.prepare(batch, for_loss=False)
+        """Transforms get only whole batches: on a GPU, an index past the end of a slice would be fatal."""
         return repeatably(lambda: self.prepare(batch, for_loss=False), device=self.setting.live.device or CPU)
 
     def ordered(self) -> "Loader":

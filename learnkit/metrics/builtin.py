@@ -8,7 +8,17 @@ from typing import Any, ClassVar, Literal, get_args
 import torch
 from torch import Tensor
 
-from learnkit.metrics.tally import ClassMetric, Metric, Tally, count_values, main_target, read_labels
+from learnkit.metrics.tally import (
+    NO_BAD_LABEL,
+    ClassMetric,
+    Metric,
+    Tally,
+    bad_label_message,
+    count_values,
+    in_float64,
+    main_target,
+    read_labels,
+)
 
 Average = Literal["auto", "binary", "macro", "micro", "weighted"]
 
@@ -207,9 +217,7 @@ class MeanSquaredError(Metric):
 
     def _tally(self, pred: Tensor, y: Tensor) -> Tally:
         pred, y = self._paired(pred, y)
-        if pred.is_mps:  # It has no float64.
-            pred, y = pred.cpu(), y.cpu()
-        total = (pred.double() - y).abs_().pow_(self._power).sum()
+        total = (in_float64(pred) - in_float64(y)).abs_().pow_(self._power).sum()
         return {"values": torch.stack([total, torch.full_like(total, len(y))])}
 
     def finish(self, tally: Tally) -> float:
@@ -252,11 +260,12 @@ def confusion(pred: Any, y: Any, n_classes: int, ignore_index: int | None = None
         predicted, targets = matrix._paired(pred.long(), main_target(y).to(pred.device))
         if ((predicted < 0) | (predicted >= n_classes)).any():
             raise ValueError(f"confusion was given predicted classes outside 0 to {n_classes - 1}.")
-        labels, kept, n_invalid = read_labels(targets, n_classes, ignore_index)
-        tally = {"indices": torch.cat([n_invalid[None], matrix._count(predicted, labels, kept, n_classes)])}
+        labels, kept, bad = read_labels(targets, n_classes, ignore_index)
+        if bad != NO_BAD_LABEL:
+            raise ValueError(bad_label_message(matrix.name, bad))
+        counts = matrix._count(predicted, labels, kept, n_classes).cpu()
     else:
-        tally = matrix.tally(pred, y)
-    counts = matrix.counts(tally)
+        counts = matrix.counts(matrix.tally(pred, y))
     found = math.isqrt(len(counts))
     if found > n_classes:
         raise ValueError(f"confusion was given n_classes={n_classes}, but the predictions have {found} classes.")

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from learnkit.metrics.tally import PADDING, Metric, Tally
+from learnkit.metrics.tally import PADDING, Metric, Tally, bad_label_message
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +63,8 @@ class RocAuc(Metric):
         scores, y = rows.tensor_split([-1 if has_classes else rows.shape[1] // 2], 1)
         counted = (y != PADDING) & (y != (PADDING if self.ignore_index is None else self.ignore_index))
         classes = torch.arange(scores.shape[1] if has_classes else 2, device="cpu")
-        if invalid := int((counted & ~torch.isin(y, classes.double())).sum()):
-            raise ValueError(f"{self.name} met {invalid} targets that are not the index of one of the model's classes.")
+        if len(bad := y[counted & ~torch.isin(y, classes.double())]):
+            raise ValueError(bad_label_message(self.name, bad.max()))
         if not has_classes:
             return scores, y == 1, counted
         if not ((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-2).all()):

@@ -18,7 +18,7 @@ from learnkit._utils.shapes import differ_in_unit_axes
 from learnkit._utils.tree import map_tensors
 from learnkit.metrics.heads import Head, OnHead, PerHead
 from learnkit.metrics.kept_batches import Columns, KeptBatches, Score, as_columns, as_numbers
-from learnkit.metrics.tally import Metric, Tally, main_output
+from learnkit.metrics.tally import NO_BAD_LABEL, Metric, Tally, bad_label_message, main_output
 
 RESERVED = ("epoch", "train_loss", "valid_loss", "time")
 
@@ -131,6 +131,7 @@ class _TorchMetric:
         for member in self.members:
             member.distributed_available_fn = lambda: False
         self.device: torch.device | None = None
+        self.bad_label = torch.tensor(NO_BAD_LABEL, device="cpu")
 
     def update(self, pred: Any, y: Any) -> None:
         output = main_output(pred)
@@ -140,14 +141,32 @@ class _TorchMetric:
         y = map_tensors(lambda t: t.to(self.device), y)
         if isinstance(y, Tensor):
             pred = output.reshape(y.shape) if differ_in_unit_axes(output, y) else output
+            y = self._valid_labels(y)
         self.metric.update(pred, y)
 
+    def _valid_labels(self, y: Tensor) -> Tensor:
+        """torchmetrics passes labels on to `one_hot` and `bincount`, where a bad one is fatal on a GPU."""
+        counts = (getattr(member, "num_classes", None) for member in self.members)
+        n_classes = next((n for n in counts if isinstance(n, int) and n > 1), None)
+        if n_classes is None or y.is_floating_point() or y.dtype == torch.bool or not y.numel():
+            return y
+        is_valid = (y >= 0) & (y.long() < n_classes)
+        for member in self.members:
+            if isinstance(ignored := getattr(member, "ignore_index", None), int):
+                is_valid |= y.long() == ignored
+        self.bad_label = y.float().masked_fill(is_valid, NO_BAD_LABEL).amax().maximum(self.bad_label)
+        return y.where(is_valid, 0)
+
     def state(self) -> Any:
-        return map_tensors(Tensor.cpu, [member.metric_state for member in self.members]) if self.device else None
+        states = [member.metric_state for member in self.members]
+        return map_tensors(Tensor.cpu, (self.bad_label, states)) if self.device else None
 
     def scores(self, states: list[Any]) -> dict[str, Score]:
         if not states:
             return {self.name: math.nan}
+        if (bad := max(label for label, _ in states)) != NO_BAD_LABEL:
+            raise ValueError(bad_label_message(self.name, bad))
+        states = [state for _, state in states]
         if len(states) == 1 and self.device:
             return {self.name: self._as_score(self.metric.compute())}
         merged = copy.deepcopy(self.metric).cpu()

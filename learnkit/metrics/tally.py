@@ -17,6 +17,8 @@ Tally = dict[str, Tensor]
 """Sums for each interpretation of the output (class axis; logits or probabilities), the preferred one first."""
 
 PADDING = -100  # The target that torch's losses skip by default.
+BAD_LABEL = "bad label"  # In a tally: the largest target that is neither a class nor ignored.
+NO_BAD_LABEL = -math.inf
 
 
 def main_output(pred: Any) -> Tensor:
@@ -69,10 +71,10 @@ class Metric(ABC):
 
     def add(self, a: Tally, b: Tally) -> Tally:
         """The sums for two batches together."""
-        both = {key: a[key] + b[key] for key in a if key in b and a[key].shape == b[key].shape}
-        if not both:
+        shared = [key for key in a if key in b and a[key].shape == b[key].shape]
+        if shared in ([], [BAD_LABEL]):
             raise ValueError(f"{self.name} needs the same classes, on the same axis, in every batch's predictions.")
-        return both
+        return {key: a[key].maximum(b[key]) if key == BAD_LABEL else a[key] + b[key] for key in shared}
 
     @abstractmethod
     def finish(self, tally: Tally) -> float:
@@ -108,15 +110,11 @@ class ClassMetric(Metric):
 
     def counts(self, tally: Tally) -> Tensor:
         """The counts under the first interpretation that was valid for every item."""
-        for sums in tally.values():
-            if sums[0] == 0:
+        for key, sums in tally.items():
+            if key != BAD_LABEL and sums[0] == 0:
                 return sums[1:].cpu()
-        raise ValueError(
-            f"{self.name} met {min(int(sums[0]) for sums in tally.values())} targets that are not the index of one "
-            "of the model's classes. If they mark unlabelled items, name that value as the class to ignore."
-            + " If the model is a regression, pass CohenKappa(n_classes=...)."
-            * hasattr(self, "n_classes")
-        )
+        advice = " If the model is a regression, pass CohenKappa(n_classes=...)." if hasattr(self, "n_classes") else ""
+        raise ValueError(bad_label_message(self.name, tally[BAD_LABEL]) + advice)
 
     @abstractmethod
     def _count(self, predicted: Tensor, labels: Tensor, kept: Tensor, n_classes: int) -> Tensor:
@@ -135,14 +133,15 @@ class ClassMetric(Metric):
     def _tally(self, pred: Tensor, y: Tensor) -> Tally:
         if not pred.is_floating_point():
             raise TypeError(f"{self.name} takes the model's scores for each class, but got {pred.dtype} predictions.")
-        tally = {}
+        tally: Tally = {}
         for layout, outputs, targets in self._layouts(pred, y):
             n_classes = max(outputs.shape[1], 2)
-            labels, kept, n_invalid = read_labels(targets, n_classes, self.ignore_index)
+            labels, kept, bad = read_labels(targets, n_classes, self.ignore_index)
+            tally.setdefault(BAD_LABEL, bad)
             for kind, scores, n_out_of_range in self._interpretations(outputs):
                 predicted = self._predict(scores, labels)
                 counts = self._count(self._arranged(predicted), self._arranged(labels), self._arranged(kept), n_classes)
-                tally[f"{layout} {kind}"] = torch.cat([(n_invalid + n_out_of_range)[None], counts])
+                tally[f"{layout} {kind}"] = torch.cat([((bad != NO_BAD_LABEL).long() + n_out_of_range)[None], counts])
         return tally
 
     def _layouts(self, pred: Tensor, y: Tensor) -> list[tuple[str, Tensor, Tensor]]:
@@ -176,13 +175,26 @@ class ClassMetric(Metric):
 
 
 def read_labels(y: Tensor, n_classes: int, ignore_index: int | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Targets as valid indices, which of them count, and how many are neither a class nor to be ignored."""
+    """Targets as indices that any kernel can take, which of them count, and the tally's `BAD_LABEL`."""
     whole = y.long()
     labels = whole.clamp(0, n_classes - 1)
     kept = whole != PADDING
     if ignore_index is not None:
         kept &= whole != ignore_index
-    return labels, kept, (kept & (labels != (y if y.is_floating_point() else whole))).sum()
+    bad = y.float().where(kept & (labels != (y if y.is_floating_point() else whole)), NO_BAD_LABEL)
+    return labels, kept, bad.amax() if bad.numel() else bad.new_full((), NO_BAD_LABEL)
+
+
+def bad_label_message(name: str, label: Tensor | float) -> str:
+    return (
+        f"{name} met the target {float(label):.7g}, which is not the index of one of the model's classes. Number the "
+        "classes from 0. If it marks unlabelled items, pass it as ignore_index."
+    )
+
+
+def in_float64(t: Tensor) -> Tensor:
+    """On its device, unless that is MPS, which has no float64."""
+    return (t.cpu() if t.is_mps else t).double()
 
 
 def count_values(index: Tensor, where: Tensor, size: int) -> Tensor:

@@ -8,18 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from learnkit.data import Category, DataLoaders, Heads, HeadsLoss, Loader, MultiCategory, Number, Target
+from learnkit.data import Category, DataLoaders, Heads, HeadsLoss, Loader, Number, Target
 from learnkit.data.targets.heads import kinds_in
 from learnkit.learner import Learner
-from learnkit.metrics import accuracy, accuracy_multi, rmse
+from learnkit.pretrained import ApplicationLearner, usual_metric
 from learnkit.tabular.table_loaders import TabularDataLoaders, encoded_anew
 from learnkit.tabular.table_model import StandardizedLoss, TabularModel
 
 RATE = 5e-3
-_METRICS = {Category: accuracy, MultiCategory: accuracy_multi, Number: rmse}
 
 
-class TabularLearner(Learner):
+class TabularLearner(ApplicationLearner):
     """It encodes any TabularDataLoaders that it is given as its own training rows were."""
 
     def _accept(self, dls: DataLoaders) -> DataLoaders:
@@ -60,7 +59,7 @@ def tabular_learner(
             std.copy_(spread.where(spread > 0, 1.0))
     # Strong decay lets a small table's useless columns fade. On a large one it would only blur the details.
     decay = min(max((6000 / len(numbers)) ** 3, 0.02), 2.5)
-    metrics = list(dict.fromkeys(_METRICS[type(kind)] for kind in kinds))
+    metrics = list(dict.fromkeys(map(usual_metric, kinds)))
     return make_learner(dls, model, options.pop("loss_func", None), **{"metrics": metrics, "wd": decay, **options})
 
 

@@ -13,8 +13,10 @@ import transformers
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 from torch import nn
 
+from learnkit._utils.collectives import own_device
 from learnkit._utils.extras import require
 from learnkit.checkpoint.frozen import mark_as_published
+from learnkit.data.model_limits import RESIZE, count_embeddings, count_positions
 from learnkit.text.mean_pooled import MeanPooled
 from learnkit.text.saved_folder import base_of, file_in
 from learnkit.text.text_loaders import TextDataLoaders
@@ -31,7 +33,9 @@ AUTO_CLASSES = {
 _TASKS = {"text_classifier": "SEQ_CLS", "language_model": "CAUSAL_LM"}
 
 
-def load(kind: str, source: Any, lora: Any, load_in_4bit: bool, dtype: Any, **config: Any) -> tuple[Any, set[str]]:
+def load(
+    kind: str, source: Any, lora: Any, load_in_4bit: bool, dtype: Any, device: Any, **config: Any
+) -> tuple[Any, set[str]]:
     """The model, and the names of the weights that are new."""
     if isinstance(source, (transformers.PreTrainedModel, peft.PeftModel)):
         return source, set()
@@ -46,6 +50,9 @@ def load(kind: str, source: Any, lora: Any, load_in_4bit: bool, dtype: Any, **co
         config["quantization_config"] = transformers.BitsAndBytesConfig(  # type: ignore[no-untyped-call]
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
         )
+        # These weights are quantized where they are loaded, and transformers would choose GPU 0 on every rank.
+        is_any_gpu = device is None or torch.device(device) == torch.device("cuda")
+        config.setdefault("device_map", {"": own_device() if is_any_gpu else torch.device(device)})
     # A frozen base stays as it was published. Weights that are to be trained need fp32 masters anyway.
     config["dtype"] = dtype or ("auto" if lora else torch.float32)
     config.setdefault("use_kernels", False)  # On a GPU, transformers would download code that ignores autocast.
@@ -122,13 +129,15 @@ def tokenize_for(dls: TextDataLoaders, source: Any, model: Any, tokenizer: Any) 
         tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer or model.name_or_path)
     if not getattr(tokenizer, "is_fast", False):
         raise TypeError(f"learnkit needs a tokenizer that is backed by `tokenizers`, not a {type(tokenizer).__name__}.")
-    if len(tokenizer) > (n_rows := model.get_input_embeddings().num_embeddings) + 1:
-        raise ValueError(f"The tokenizer has {len(tokenizer):,} tokens, but the model knows only {n_rows:,}.")
-    limit = min(tokenizer.model_max_length, getattr(model.config.get_text_config(), "max_position_embeddings", 2**24))
+    # One more is let through, since it is usually a pad token or an image's placeholder, which needs no embedding.
+    if len(tokenizer) > (n_rows := count_embeddings(model) or len(tokenizer)) + 1:
+        raise ValueError(f"The tokenizer has {len(tokenizer):,} tokens, but the model knows only {n_rows:,}. {RESIZE}")
+    trained_on = getattr(model.config.get_text_config(), "max_position_embeddings", 2**24)
+    limit = min(tokenizer.model_max_length, count_positions(model) or trained_on)
     if (dls.seq_len or 0) > limit:
         raise ValueError(f"seq_len={dls.seq_len} is past this model's limit of {limit} tokens.")
     seq_len = dls.seq_len or min(limit, BLOCK if dls.task == "continue" else LONGEST)
-    return Tokenize(tokenizer, seq_len, dls.task, list(dls.columns))
+    return Tokenize(tokenizer, seq_len, dls.task, list(dls.columns), n_rows)
 
 
 def adapted(model: nn.Module) -> Any:

@@ -12,8 +12,7 @@ from torch import nn
 
 from learnkit.data import Category, MultiCategory, Number
 from learnkit.learner import take_options
-from learnkit.metrics import accuracy, accuracy_multi, rmse
-from learnkit.pretrained import Unfrozen
+from learnkit.pretrained import Unfrozen, usual_metric
 from learnkit.text import backbone
 from learnkit.text.mean_pooled import MeanPooled
 from learnkit.text.saved_folder import CLASSES, embeds_by_mean, has_head_for
@@ -71,11 +70,12 @@ def text_classifier_learner(
     config |= {"problem_type": _PROBLEMS[type(target)], **take_options(options)}
     kind = "mean_pooled" if (embeds_by_mean(model) if mean_pooled is None else mean_pooled) else "text_classifier"
     is_tuned = has_head_for(model, names)
-    net, new = backbone.load(kind, model, lora, load_in_4bit, dtype, **config)
+    net, new = backbone.load(kind, model, lora, load_in_4bit, dtype, options.get("device"), **config)
     if net.config.num_labels != len(names):
         raise ValueError(f"The model has {net.config.num_labels} outputs, but the data needs {len(names)}.")
     tokenize = backbone.tokenize_for(dls, model, net, tokenizer)
-    if getattr(net.config, "pad_token_id", None) is None:  # A decoder looks for the last token that is not padding.
+    # A decoder looks for the last token that is not padding.
+    if (pad_id := getattr(net.config, "pad_token_id", None)) is None or pad_id >= tokenize.n_embeddings:
         net.config.pad_token_id = tokenize.pad_id
     top = _top_layers(net) if kind == "text_classifier" else {}
     has_new_head = not top or f"{list(top)[-1]}.weight" in new
@@ -86,9 +86,8 @@ def text_classifier_learner(
         net.load_head(model)
     if has_new_head and not is_tuned and isinstance(target, Number):
         _start_from_the_mean(_last_linear(net), y.reshape(len(y), -1))
-    metric = accuracy if isinstance(target, Category) else accuracy_multi if isinstance(target, MultiCategory) else rmse
-    usual = {"loss_func": target.loss(), "lr": backbone.usual_rate(net), "splitter": body_and_head, "metrics": metric}
-    return TextClassifierLearner(dls.tokenized(tokenize), net, **usual | options)
+    usual = {"loss_func": target.loss(), "lr": backbone.usual_rate(net), "splitter": body_and_head}
+    return TextClassifierLearner(dls.tokenized(tokenize), net, **{"metrics": usual_metric(target), **usual, **options})
 
 
 def _top_layers(model: Any) -> dict[str, nn.Linear]:

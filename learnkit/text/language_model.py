@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from learnkit._utils.shards import refuse_if_sharded
 from learnkit.data import DataLoaders, Loader
+from learnkit.data.model_limits import check_ids, count_positions
 from learnkit.display.results import check_count
 from learnkit.display.text_table import TextTable
 from learnkit.engine.calls.model_loss import ModelLoss
@@ -51,8 +53,8 @@ class _NotFinite(Exception):
 
 
 class LanguageModelLearner(TextLearner):
-    def __init__(self, dls: DataLoaders, model: Any, loss_func: Any = None, *args: Any, **options: Any) -> None:
-        super().__init__(dls, model, loss_func or ModelLoss(shifts=True), *args, **options)
+    def __init__(self, dls: DataLoaders, model: Any, loss_func: Any = None, **options: Any) -> None:
+        super().__init__(dls, model, loss_func or ModelLoss(shifts=True), **options)
         self.add_cb(DropLogits())
 
     def fine_tune(self, epochs: int, base_lr: float | None = None, cbs: Callbacks = (), **options: Any) -> None:  # type: ignore[override]
@@ -78,18 +80,32 @@ class LanguageModelLearner(TextLearner):
 
     def _continued(self, prompts: list[Tensor], **options: Any) -> list[str]:
         refuse_if_sharded(self.model, "Generating", "Write the model with save_pretrained, and load it in one process.")
-        fills = ((prompts, self.tokenize.pad_id), (list(map(torch.ones_like, prompts)), 0))
-        ids, mask = (pad_sequence(rows, True, fill, "left").to(self.device) for rows, fill in fills)
         options = {"pad_token_id": self.tokenize.pad_id, "use_cache": True, **options, "return_dict_in_generate": False}
         options |= {"tokenizer": self.tokenizer} if "stop_strings" in options else {}
-        checks = [_check_finite, *options.pop("logits_processor", ())]
-        model: Any = self.model
+        options["logits_processor"] = [_check_finite, *options.get("logits_processor", ())]
+        fills = ((prompts, self.tokenize.pad_id), (list(map(torch.ones_like, prompts)), 0))
+        ids, mask = (pad_sequence(rows, True, fill, "left") for rows, fill in fills)
+        check_ids(self.model, {"input_ids": ids})
+        if options["pad_token_id"] is not None:  # A row that has ended is fed this.
+            check_ids(self.model, {"input_ids": torch.as_tensor(options["pad_token_id"]).view(1, 1)})
+        if limit := count_positions(self.model):
+            options["stopping_criteria"] = [partial(_is_past, limit), *options.get("stopping_criteria", ())]
         self._audit(prompts)
+        written = self._generate(ids.to(self.device), mask.to(self.device), options)[:, ids.shape[1] :]
+        if limit and ids.shape[1] + written.shape[1] > limit and written.shape[1] != options["max_new_tokens"]:
+            raise ValueError(
+                f"The model has only {limit} positions, and had not finished after a prompt of {ids.shape[1]} tokens. "
+                f"Shorten the prompt, or pass max_new_tokens={written.shape[1]} or less."
+            )
+        return [self.tokenizer.decode(row, skip_special_tokens=True) for row in written]
+
+    def _generate(self, ids: Tensor, mask: Tensor, options: dict[str, Any]) -> Tensor:
+        """After an overflow, it audits the tokens so far and starts again."""
+        model: Any = self.model
         while True:
             try:
                 with lock_of(model).writing(), self.as_predicted(), in_mode(model, training=False):
-                    found = model.generate(input_ids=ids, attention_mask=mask, logits_processor=checks, **options)
-                return [self.tokenizer.decode(row[ids.shape[1] :], skip_special_tokens=True) for row in found]
+                    return model.generate(input_ids=ids, attention_mask=mask, **options)  # type: ignore[no-any-return]
             except _NotFinite as error:
                 pins, so_far = self.pins, error.args[0]
                 padding = (mask == 0).sum(1).repeat_interleave(len(so_far) // len(mask))
@@ -108,7 +124,10 @@ class LanguageModelLearner(TextLearner):
         check_count(max_n)
         loader = self.dls.train if dl is None and self.dls.valid is None else self.loader(dl)
         prompts, answers = zip(*_prompts_and_answers(loader.showcase(max_n)), strict=True)
-        written = self._continued(list(prompts), max_new_tokens=max(map(len, answers)) or SHOWN_TOKENS, do_sample=False)
+        n_new = max(map(len, answers)) or SHOWN_TOKENS
+        if limit := count_positions(self.model):
+            n_new = min(n_new, limit + 1 - max(map(len, prompts)))
+        written = self._continued(list(prompts), max_new_tokens=n_new, do_sample=False)
         columns = {"prompt": prompts, "target": answers}
         texts = {title: list(map(self.tokenize.decode, rows)) for title, rows in columns.items()}
         if self.tokenize.task == "answer" and (raw := loader.describe(loader.showcased(max_n))):
@@ -130,6 +149,11 @@ def _check_finite(ids: Tensor, scores: Tensor) -> Tensor:
     return scores
 
 
+def _is_past(n_positions: int, ids: Tensor, scores: Any, **_: Any) -> Tensor:
+    """The last token is never fed to the model, so it needs no position."""
+    return ids.new_full((len(ids),), ids.shape[1] > n_positions, dtype=torch.bool)
+
+
 def language_model_learner(
     dls: TextDataLoaders,
     model: Any = "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -148,7 +172,8 @@ def language_model_learner(
     learn.generate("A prompt")
     """
     check_loaders(dls, for_language_model=True)
-    net, _ = backbone.load("language_model", model, lora, load_in_4bit, dtype, **take_options(options))
+    config = take_options(options)
+    net, _ = backbone.load("language_model", model, lora, load_in_4bit, dtype, options.get("device"), **config)
     tokenized = dls.tokenized(backbone.tokenize_for(dls, model, net, tokenizer))
     net = backbone.prepared("language_model", model, net, lora, checkpointing, [])
     return LanguageModelLearner(tokenized, net, **{"lr": backbone.usual_rate(net), "metrics": Perplexity(), **options})

@@ -22,6 +22,9 @@ class MeanPooled(nn.Module):
     def config(self) -> Any:
         return self.encoder.config
 
+    def get_input_embeddings(self) -> Any:
+        return self.encoder.get_input_embeddings()
+
     def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         states = self.encoder(input_ids=input_ids, attention_mask=attention_mask, **types).last_hidden_state

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from learnkit.data import DataLoaders, Loader
+from learnkit.data.model_limits import count_embeddings
 from learnkit.engine.dispatch import as_predicted
 from learnkit.engine.loop import Loop
 from learnkit.pretrained import PretrainedLearner
@@ -22,10 +24,12 @@ Self = TypeVar("Self", bound="TextLearner")
 class TextLearner(PretrainedLearner):
     """Its model is a Hugging Face one, or peft's wrapper of one. It tokenizes any TextDataLoaders that it is given."""
 
-    def __init__(self, dls: DataLoaders, model: Any, *args: Any, **options: Any) -> None:
+    def __init__(self, dls: DataLoaders, model: Any, loss_func: Any = None, **options: Any) -> None:
         # Whatever is unfrozen, a base under adapters stays as it is.
         self._base = {name for name, p in model.named_parameters() if not p.requires_grad and adapted(model)}
-        super().__init__(dls, model, *args, **options)
+        if isinstance(dls.preprocess, Tokenize) and (n_embeddings := count_embeddings(model)):
+            dls.preprocess.n_embeddings = n_embeddings  # An export does not store it.
+        super().__init__(dls, model, loss_func, **options)
 
     @property
     def tokenize(self) -> Tokenize:
@@ -41,13 +45,13 @@ class TextLearner(PretrainedLearner):
         own = self.tokenize
         if (dls.task == "classify") != (own.task == "classify"):
             raise ValueError("A classifier needs texts with labels, and a language model texts with is_lm=True.")
-        return dls.tokenized(Tokenize(own.tokenizer, dls.seq_len or own.seq_len, dls.task, list(dls.columns)))
+        return dls.tokenized(replace(own, seq_len=dls.seq_len or own.seq_len, task=dls.task, columns=list(dls.columns)))
 
     def loader(self, dl: Iterable[Any] | None = None) -> Loader:
         if isinstance(dl, Loader) and isinstance(data := dl.dataset, Texts):
             own = self.tokenize
             task = own.task if data.labels is not None else "continue" if isinstance(data.texts[0], str) else "answer"
-            dl = tokenized_loader(dl, Tokenize(own.tokenizer, own.seq_len, task, own.columns)).within(dl.setting)
+            dl = tokenized_loader(dl, replace(own, task=task)).within(dl.setting)
         return super().loader(dl)
 
     def freeze_to(self: Self, n: int) -> Self:

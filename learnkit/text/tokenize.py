@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -36,6 +37,7 @@ class Tokenize:
     seq_len: int
     task: Task
     columns: list[str]
+    n_embeddings: int = sys.maxsize  # The model's. A pad token that was added later has none.
     _mentioned: bool = field(default=False, repr=False)
 
     def __call__(self, item: Any) -> dict[str, Tensor]:
@@ -117,8 +119,9 @@ class Tokenize:
 
     @property
     def pad_id(self) -> int:
+        """Padding is masked, so any token that the model knows will do."""
         ids = self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0
-        return next(int(i) for i in ids if i is not None)
+        return next(int(i) for i in ids if i is not None and i < self.n_embeddings)
 
     def new_items(self, items: Any, with_labels: bool) -> Any:
         """For `test_dl`: the texts in a table or a list, having checked that none is empty."""

@@ -85,7 +85,8 @@ def create_encoder(arch: str, size: Size, pretrained: Weights, **options: Any) -
         try:
             network = _with_weights(arch, pretrained, **arguments, **options) if pretrained else network
         except RuntimeError as error:
-            if "size mismatch" in str(error) and "img_size" in arguments and size != native:  # As in an MLP-Mixer.
+            # Weights that fit only the native size, as an MLP-Mixer's do. A failed download has another cause.
+            if type(error.__cause__ or error) is RuntimeError and "img_size" in arguments and size != native:
                 return create_encoder(arch, native, pretrained, **options)
             raise
         return Encoder(network.train(), size, fixed, sample)

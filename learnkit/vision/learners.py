@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from learnkit._utils.notices import say
-from learnkit.data import Boxes, Category, DataLoaders, Mask, MultiCategory, Normalize, Number, Picture, Points, Target
+from learnkit.data import Boxes, Category, DataLoaders, Mask, Normalize, Number, Picture, Points, Target
 from learnkit.data.targets.losses import loss_family
 from learnkit.learner import take_options
-from learnkit.metrics import accuracy, accuracy_multi, rmse
-from learnkit.pretrained import PretrainedLearner, Unfrozen
+from learnkit.pretrained import PretrainedLearner, Unfrozen, usual_metric
 from learnkit.vision.encoders import Weights, check_options
 from learnkit.vision.geometry import size_of
 from learnkit.vision.models import MOST_SCALE, Classifier
@@ -140,8 +139,7 @@ def _n_classes(target: Target) -> int:
 def _learner(
     dls: DataLoaders, model: Classifier | UNet, x: Tensor, target: Target, pretrained: bool, options: dict[str, Any]
 ) -> PretrainedLearner:
-    metric = accuracy if isinstance(target, Category) else accuracy_multi if isinstance(target, MultiCategory) else rmse
-    learn = TimmLearner(dls, model, **{"splitter": encoder_groups, "metrics": metric, **options})
+    learn = TimmLearner(dls, model, **{"splitter": encoder_groups, "metrics": usual_metric(target), **options})
     if dls.normalize is None and _needs_normalization(dls, pretrained):
         learn.dls = dls.view(learn, normalize=_normalization(model.encoder, x.shape[1]))
     learn.pretrained = pretrained
@@ -153,7 +151,7 @@ def _needs_normalization(dls: DataLoaders, pretrained: bool) -> bool:
     train = dls.train
     if getattr(dls.preprocess, "pixels", False) and not train.tfms:
         return True
-    n = 0 if train.dataset is None or train.source.is_stream else train.n_items or 0
+    n = 0 if train.dataset is None or train.source.is_stream or train.tfms else train.n_items or 0
     x = train.split(train.take(sorted({i * n // _SAMPLE for i in range(_SAMPLE)})) if n else train.first(_SAMPLE))[0][0]
     if x.is_floating_point() and ((x < -0.1) | (x > 1.1)).float().mean() < 0.01:
         return True

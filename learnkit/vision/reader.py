@@ -154,7 +154,7 @@ def _errors_naming(source: object) -> Iterator[None]:
         yield
     except Exception as error:
         name = name_of(source)
-        if isinstance(error, ImageError) and str(error).startswith("Cannot read"):
+        if isinstance(error, ImageError) and error.__cause__ is not None:  # An inner block has named the file.
             raise
         if isinstance(error, FileNotFoundError):
             raise FileNotFoundError(f"The image {name} does not exist.") from None

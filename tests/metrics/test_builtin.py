@@ -188,8 +188,8 @@ def test_updates_read_nothing_back_from_the_device():
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: accuracy(torch.randn(3, 4), torch.tensor([0, 4, 255])), "2 targets that are not the index"),
-        (lambda: accuracy(torch.randn(2, 1), torch.tensor([0.3, 1.0])), "1 targets that are not the index"),
+        (lambda: accuracy(torch.randn(3, 4), torch.tensor([0, 4, 255])), "target 255, which is not the index"),
+        (lambda: accuracy(torch.randn(2, 1), torch.tensor([0.3, 1.0])), "target 0.3, which is not the index"),
         (lambda: accuracy(torch.randn(3, 4), torch.ones(3, 4)), "use accuracy_multi"),
         (lambda: accuracy(torch.randn(3, 4), torch.ones(2)), r"\(3, 4\) and \(2,\)"),
         (lambda: accuracy(torch.ones(3).long(), torch.ones(3)), "takes the model's scores"),

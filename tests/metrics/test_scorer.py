@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import torchmetrics as tm
 from sklearn import metrics as sk
 
-from learnkit.metrics import F1Score, Scorer, accuracy, kept_batches, rmse, top_k_accuracy
+from learnkit.metrics import CohenKappa, F1Score, RocAuc, Scorer, accuracy, kept_batches, rmse, top_k_accuracy
 
 SIZES = [16, 1, 30, 13]
 N = sum(SIZES)
@@ -203,3 +203,16 @@ def test_mistakes_are_named():
             fed({"mine": metric}, [(pred, y)]).result()
     with pytest.raises(ValueError, match="the same classes"):
         fed(F1Score(), [(pred, y), (pred[:, :2], y)])
+
+
+@pytest.mark.parametrize("label", [3, -1, 255])
+@pytest.mark.parametrize(
+    "metric",
+    [accuracy, top_k_accuracy, F1Score(), CohenKappa(), RocAuc(), tm.Accuracy("multiclass", num_classes=3, top_k=2)],
+)
+def test_a_label_with_no_class_is_named_at_the_end_of_the_pass(metric, label, device):
+    pred, y = torch.randn(N, 3), torch.randint(2, (N,))
+    pred[3], y[20] = math.nan, label
+    scorer = fed(metric, batches(pred.to(device), y.to(device)))
+    with pytest.raises(ValueError, match=f"the target {label}, which is not the index"):
+        scorer.result()

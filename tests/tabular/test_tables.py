@@ -269,3 +269,11 @@ def test_a_category_and_a_moment_are_the_same_however_they_arrive(capsys):
 def test_a_number_column_with_many_question_marks_is_not_made_into_categories():
     with pytest.raises(ValueError, match="'\\?' is not a plain number"):
         TabularDataLoaders.from_df(DF.assign(area=DF.area.astype(object).mask(DF.garden, "?")), "price")
+
+
+def test_a_code_that_the_model_has_no_embedding_for_is_named(device):
+    learn = tabular_learner(TabularDataLoaders.from_df(DF[DF.town != "North"], "price"), device=device)
+    assert learn.independent_rows
+    with pytest.raises(ValueError, match="category code 7, but the model has only 7 embeddings"):
+        Learner(TabularDataLoaders.from_df(DF, "price"), learn.model, device=device).fit(1)
+    assert learn.validate()["rmse"] > 0

@@ -50,11 +50,11 @@ def encoder(folder="encoder", family="bert"):
 
 
 def decoder(folder="decoder", family="llama", chat=False, edit=lambda model: None, dtype=torch.float32, **sizes):
-    sizes = (
-        SIZES | {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.1} | sizes
-    )
     if family == "gpt2":
-        sizes = SIZES | {"initializer_range": 0.1} | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+        sizes = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0) | sizes
+    else:
+        sizes = {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 16} | sizes
+    sizes = SIZES | {"initializer_range": 0.1} | sizes
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes, **IDS))
     with torch.no_grad():
         edit(model)

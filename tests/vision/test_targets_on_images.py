@@ -88,10 +88,10 @@ def test_a_torchvision_detector_trains_in_fp16_and_is_scored_and_drawn(squares, 
     assert len(Interpretation.from_learner(learn).plot_top_losses(2).axes) == 4
 
 
-def test_a_detector_with_no_class_for_the_background_is_told_so(squares):
+def test_a_detector_with_no_class_for_the_background_is_told_so(squares, device):
     dls = ImageDataLoaders.from_df(squares, "squares", label_col=BOX, target=Boxes(format="xywh"), size=(48, 64), bs=8)
-    with pytest.raises(IndexError, match="num_classes=3"):
-        Learner(dls, detector(2), device="cpu").fit(1)
+    with pytest.raises(ValueError, match=r"label 2, .* only 2 classes .*num_classes=len\(dls.vocab\)"):
+        Learner(dls, detector(2), device=device).fit(1)
 
 
 def test_a_table_has_a_row_for_each_box_and_an_empty_one_for_none(squares):

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 from learnkit._utils.tree import count_rows, map_tensors, take_rows, tensors
 from learnkit.data.batches import first_rows, has_rows
@@ -53,6 +53,11 @@ class Source:
     def is_stream(self) -> bool:
         """Whether its batches can only be read in turn."""
         return type(self) is Source and not isinstance(self.iterable, Sequence)
+
+    @property
+    def may_refill(self) -> bool:
+        """Whether the next batch may be written into the same tensors as this one."""
+        return not isinstance(self.iterable, (list, tuple))
 
     @property
     def resumable(self) -> Any:
@@ -106,21 +111,19 @@ class Source:
         return batch
 
     def take(self, indices: Sequence[int]) -> Any:
-        return repeatably(lambda: self._search(indices), generators=self.generators())
+        """A batch of the items at these places in `ordered()`."""
+        return repeatably(lambda: pick_rows(self.batches_holding(indices), indices), generators=self.generators())
 
-    def _search(self, indices: Sequence[int]) -> Any:
-        rows: dict[int, Any] = {}
-        wanted, start = set(indices), 0
-        for batch in self.batches():
-            if not has_rows(batch):
-                raise ValueError("Items cannot be picked out of these ready-made batches. Use a torch DataLoader.")
-            stop = start + count_rows(batch)
-            for i in wanted.intersection(range(start, stop)):
-                rows[i] = map_tensors(torch.clone, take_rows(batch, slice(i - start, i - start + 1)))
-            start = stop
-            if len(rows) == len(wanted):
-                return _concatenate([rows[i] for i in indices])
-        raise IndexError(f"There is no item {min(wanted - set(rows))}: the loader has {start} items.")
+    def batches_holding(self, indices: Sequence[int]) -> Iterator[tuple[range, Any]]:
+        """The whole batches of `ordered()` in which these items are, each with the places of its items."""
+        start, last = 0, max(indices)
+        for batch in self.ordered().batches():
+            places = range(start, start := start + count_rows(batch))
+            if any(i in places for i in indices) or not has_rows(batch):
+                yield places, batch
+            if start > last and min(indices) >= 0:
+                return
+        check_indices(indices, start)
 
     def shard(self, rank: int, world: int, training: bool) -> "Source":
         if not training:
@@ -183,11 +186,29 @@ def rows_to_train_on(n: int, bs: int, world: int) -> int:
     return n - tail if tail < min(bs, 2) * world and n > tail else n
 
 
-def _concatenate(batches: list[Any]) -> Any:
+def blocks_holding(source: Source, indices: Sequence[int], n: int, bs: int) -> Iterator[tuple[range, Any]]:
+    """`batches_holding` for a source that can read any of its `n` items."""
+    check_indices(indices, n)
+    for start in sorted({i - i % bs for i in indices}):
+        places = range(start, min(start + bs, n))
+        yield places, source.take(places)
+
+
+def pick_rows(batches: Iterable[tuple[range, Any]], indices: Sequence[int]) -> Any:
+    """One batch of these items, out of what `batches_holding` yields."""
+    rows = {}
+    for places, batch in batches:
+        if not has_rows(batch) or count_rows(batch) != len(places):
+            raise ValueError(
+                "Items cannot be picked out of these batches, which do not have a row for each. Use a torch DataLoader "
+                "whose collate_fn makes them."
+            )
+        for i in set(indices).intersection(places):
+            rows[i] = map_tensors(torch.clone, take_rows(batch, [i - places.start]))
     try:
-        columns = iter([column.flatten(0, 1) for column in default_collate([tensors(batch) for batch in batches])])
+        columns = iter([torch.cat(column) for column in zip(*(tensors(rows[i]) for i in indices), strict=True)])
     except RuntimeError as error:
         raise ValueError(
             "These items come from batches of different shapes and cannot be joined. Use a torch DataLoader."
         ) from error
-    return map_tensors(lambda _: next(columns), batches[0])
+    return map_tensors(lambda _: next(columns), rows[indices[0]])

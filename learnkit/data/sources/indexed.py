@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from learnkit.data.batches import as_batch
-from learnkit.data.sources.base import EMPTY, Source, check_enough, check_indices, rows_to_train_on
+from learnkit.data.sources.base import EMPTY, Source, blocks_holding, check_enough, check_indices, rows_to_train_on
 from learnkit.data.sources.sampling import grouped, weighted_order
 from learnkit.data.sources.workers import Workers
 from learnkit.data.targets.kinds import brief
@@ -102,6 +102,10 @@ class Indexed(Source):
         return self.workers.reader.collate if self.workers else None
 
     @property
+    def may_refill(self) -> bool:
+        return self.workers is not None and not self.workers.count_for(self.n_batches)
+
+    @property
     def bs(self) -> int:
         return self.size
 
@@ -172,6 +176,9 @@ class Indexed(Source):
         if self.workers is None:
             return self._rows(torch.tensor(indices, dtype=torch.int64, device="cpu"))
         return self.workers.reader[list(indices), mix(0, 0, 0), False]
+
+    def batches_holding(self, indices: Sequence[int]) -> Iterator[tuple[range, Any]]:
+        return blocks_holding(self, indices, self.n_items, self.size)
 
     def shard(self, rank: int, world: int, training: bool) -> "Indexed":
         if training:

@@ -20,7 +20,16 @@ from torch.utils.data import (
 )
 
 from learnkit._utils.torch_private import altered_loader
-from learnkit.data.sources.base import EMPTY, Source, check_enough, check_indices, has_state, length, rows_to_train_on
+from learnkit.data.sources.base import (
+    EMPTY,
+    Source,
+    blocks_holding,
+    check_enough,
+    check_indices,
+    has_state,
+    length,
+    rows_to_train_on,
+)
 from learnkit.data.sources.workers import outliving_workers
 from learnkit.state.rng import draw_seed, is_shared, mix, repeatably, seeded
 
@@ -51,6 +60,11 @@ class _TorchSource(Source):
     def collate(self) -> Callable[[list[Any]], Any] | None:
         own = self.loader.batch_sampler is not None and self.loader.collate_fn is not default_collate
         return self.loader.collate_fn if own else None
+
+    @property
+    def may_refill(self) -> bool:
+        stacks = self.loader.batch_sampler is not None and self.collate is None and type(self.loader) is DataLoader
+        return not (stacks or self.loader.num_workers)
 
     @property
     def resumable(self) -> Any:
@@ -106,9 +120,6 @@ class _IterableStyle(_TorchSource):
         with self.position_kept():
             return Source(loader).first(n)
 
-    def take(self, indices: Sequence[int]) -> Any:
-        return Source.take(self.ordered(), indices)
-
 
 class _MapStyle(_TorchSource):
     @property
@@ -153,11 +164,14 @@ class _MapStyle(_TorchSource):
         """For a few batches: starts no workers, and leaves the loader's RNG alone."""
         return self.reading(plan, num_workers=0, generator=torch.Generator())
 
+    @property
+    def _usual_bs(self) -> int:
+        return self.bs or statistics.median_low([len(batch) for batch in self._drawn[0]] or [1])
+
     def _ordered_plan(self) -> Sequence[Any]:
         if self.batcher is None:
             return self.items
-        bs = self.bs or statistics.median_low([len(batch) for batch in self._drawn[0]] or [1])
-        return BatchSampler(self.items, bs, drop_last=False)  # type: ignore[return-value]
+        return BatchSampler(self.items, self._usual_bs, drop_last=False)  # type: ignore[return-value]
 
     def ordered(self) -> Source:
         in_order = type(self.sampler) is SequentialSampler and not self.own_batcher
@@ -176,10 +190,15 @@ class _MapStyle(_TorchSource):
 
     def take(self, indices: Sequence[int]) -> Any:
         if self.batcher is None:
-            return Source(self._in_process(self.items)).take(indices)
+            return super().take(indices)
         items = self.items
         check_indices(indices, len(items))
         return repeatably(lambda: next(iter(self._in_process([[items[i] for i in indices]]))))
+
+    def batches_holding(self, indices: Sequence[int]) -> Iterator[tuple[range, Any]]:
+        if self.batcher is None:
+            return Source(self._in_process(self.items)).batches_holding(indices)
+        return blocks_holding(self, indices, len(self.items), self._usual_bs)
 
     def shard(self, rank: int, world: int, training: bool) -> Source:
         if not training:

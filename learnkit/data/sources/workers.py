@@ -36,7 +36,7 @@ class Workers:
         return Workers, (self.reader, self.count)
 
     def read(self, jobs: list[Any], pin: bool) -> Iterator[Any]:
-        count = self._choose(len(jobs))
+        count = self.count_for(len(jobs))
         if not count:
             return self._read_here(jobs)
         return outliving_workers(self._read_in_workers(jobs, count, pin), lambda done: self._read_here(jobs[done:]))
@@ -44,7 +44,7 @@ class Workers:
     def _read_here(self, jobs: list[Any]) -> Iterator[Any]:
         return (self.reader[job] for job in jobs)
 
-    def _choose(self, n_jobs: int) -> int:
+    def count_for(self, n_jobs: int) -> int:
         if self.count != "auto":
             return min(self.count, n_jobs)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

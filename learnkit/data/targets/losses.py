@@ -76,8 +76,10 @@ class ClassLoss(nn.CrossEntropyLoss):
         if pred.ndim == 2:
             return F.cross_entropy(pred, y, self.weight, None, ignored, None, reduction, self.label_smoothing)
         shape = pred.select(self.axis, 0).shape
-        if self.axis != 1:
-            pred, y = pred.flatten(0, -2), y.flatten(0, -2 if soft else -1)
+        # CUDA's kernel for classes on axis 1 of a larger tensor has no deterministic form.
+        if self.axis != 1 or (pred.is_cuda and torch.are_deterministic_algorithms_enabled()):
+            pred = pred.movedim(self.axis, -1).flatten(0, -2)
+            y = y.movedim(self.axis, -1).flatten(0, -2) if soft else y.flatten()
         loss = F.cross_entropy(pred, y, self.weight, None, ignored, None, reduction, self.label_smoothing)
         if reduction == "mean" and not soft:
             return loss.where((y != ignored).any(), 0.0)  # A mean over no counted targets is NaN.

@@ -1,0 +1,102 @@
+"""Check a batch on the host against the sizes of tables inside the model. On a GPU, an index past one is fatal.
+
+These are the tables that can be found from outside: those of Hugging Face models, of torchvision's detectors, and
+the ones that a model declares as `id_counts`, a dict from an input's position to its number of embeddings.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor, nn
+
+from learnkit.data.targets.kinds import check_labels
+
+RESIZE = "Use the model's own tokenizer, or call model.resize_token_embeddings(len(tokenizer)) after adding tokens."
+
+_MOST_RESERVED = 2  # Rows of a position table that RoBERTa, BART and OPT do not use for positions.
+_DETECTOR_CLASSES = (
+    attrgetter("roi_heads.box_predictor.cls_score.out_features"),
+    attrgetter("head.classification_head.num_classes"),
+    attrgetter("head.classification_head.num_columns"),
+)
+
+
+def has_tables(model: nn.Module | None) -> bool:
+    return any(hasattr(model, name) for name in ("config", "id_counts", "anchor_generator", "roi_heads"))
+
+
+def check_ids(model: nn.Module, inputs: Any) -> None:
+    """Raise if a batch's inputs hold a token or a category code that has no embedding, or too long a text."""
+    if not isinstance(inputs, Mapping):
+        for position, count in getattr(model, "id_counts", {}).items():
+            _check_range(inputs[position], count, "category code", "Use the loaders that the model was built for.")
+        return
+    ids, config = inputs.get("input_ids"), _text_config(model)
+    # Beside images or audio, ids past the table are placeholders that the model replaces.
+    has_media = any(isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2 for x in inputs.values())
+    if not isinstance(ids, Tensor) or config is None or has_media:
+        return
+    _check_range(ids, count_embeddings(model), "token id", RESIZE)
+    n_types = getattr(config, "type_vocab_size", None)
+    _check_range(inputs.get("token_type_ids"), n_types, "token type", "Use the model's own tokenizer.")
+    is_long = ids.shape[-1] > (getattr(config, "max_position_embeddings", None) or ids.shape[-1]) - _MOST_RESERVED
+    if is_long and (limit := count_positions(model)):
+        _check_range(inputs.get("position_ids"), limit + _MOST_RESERVED, "position", "Shorten the texts.")
+        if ids.shape[-1] > limit and "position_ids" not in inputs:
+            raise ValueError(f"A text has {ids.shape[-1]} tokens, but the model only {limit} positions. Lower seq_len.")
+
+
+def check_labels_for_own_loss(model: Any, y: Any) -> None:
+    """Raise if a model that computes its own loss has no class for one of these labels."""
+    if isinstance(y, (list, tuple)) and y and isinstance(y[0], Mapping):
+        advice = "A detector needs num_classes=len(dls.vocab), which counts the background as class 0."
+        for count_classes in _DETECTOR_CLASSES:
+            with suppress(AttributeError):
+                for boxes in y:
+                    _check_range(boxes.get("labels"), count_classes(model), "label", advice, "classes")
+    elif isinstance(y, Tensor) and y.is_cpu and _text_config(model) is not None:
+        name = type(model).__name__
+        if name.endswith("Classification") and model.config.num_labels > 1:
+            check_labels(y, model.config.num_labels)
+        elif name.endswith(("LM", "LMHeadModel", "ForConditionalGeneration")):
+            with suppress(AttributeError):
+                check_labels(y, model.get_output_embeddings().out_features)
+
+
+def count_embeddings(model: Any) -> int | None:
+    """The number of tokens that a Hugging Face model knows."""
+    with suppress(AttributeError, NotImplementedError):
+        return len(model.get_input_embeddings().weight)
+    return None
+
+
+def count_positions(model: nn.Module) -> int | None:
+    """The most tokens that a Hugging Face model can take, if it looks positions up in a table rather than computing."""
+    most = getattr(_text_config(model), "max_position_embeddings", None)
+    for name, module in model.named_modules() if most else ():
+        tables = dict(module.named_buffers(recurse=False))
+        if isinstance(module, nn.Embedding):
+            tables[name.rpartition(".")[2]] = module.weight
+        for key, table in tables.items():
+            if ("pos" in key or key == "wpe") and table.ndim == 2 and most <= len(table) <= most + _MOST_RESERVED:
+                padding = getattr(module, "padding_idx", None)  # RoBERTa's positions start after it.
+                return int(most if padding is None else min(most, len(table) - padding - 1))
+    return None
+
+
+def _text_config(model: nn.Module) -> Any:
+    config = getattr(model, "config", None)
+    return config.get_text_config() if config is not None and hasattr(config, "get_text_config") else None
+
+
+def _check_range(ids: Any, count: int | None, what: str, advice: str, table: str = "embeddings for those") -> None:
+    if not (count and isinstance(ids, Tensor) and ids.is_cpu and ids.numel()):
+        return
+    low, high = map(int, ids.aminmax())
+    if low < 0 or high >= count:
+        raise ValueError(
+            f"The batch holds the {what} {low if low < 0 else high}, but the model has only {count} {table} "
+            f"(0 to {count - 1}). {advice}"
+        )
