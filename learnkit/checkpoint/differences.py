@@ -7,8 +7,8 @@ from torch import nn
 
 from learnkit.checkpoint import probes
 from learnkit.checkpoint.file_format import State
-from learnkit.checkpoint.meaning import conflicts, same_normalization
 from learnkit.checkpoint.run_signature import close
+from learnkit.checkpoint.schema import conflicts, same_normalization
 from learnkit.data.digest import same_digest
 
 Entry = tuple[str, str]

@@ -18,10 +18,10 @@ from learnkit._utils.torch_private import plain_name
 from learnkit._utils.tree import map_tensors, tensors
 from learnkit.checkpoint import sharded
 from learnkit.checkpoint.file_format import State
-from learnkit.checkpoint.meaning import data_schema
 from learnkit.checkpoint.rng_state import rng_state_of, set_rng_state
 from learnkit.checkpoint.run_signature import SCALARS, is_setting, modules_of
 from learnkit.checkpoint.save_load import apply_state, by_name, callback_states, load_callback_states, state_of
+from learnkit.checkpoint.schema import data_schema
 from learnkit.checkpoint.step_variables import state_holder
 from learnkit.engine.events import Callback, Run, hooks
 from learnkit.precision.record import record

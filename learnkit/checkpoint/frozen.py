@@ -1,6 +1,5 @@
-"""Files that leave out frozen weights. They hold a checksum of each, by which a load knows that it has the same."""
+"""Files that leave out frozen weights. They hold a checksum of each, which loading compares with the model's."""
 
-import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from learnkit._utils.torch_private import plain_name
 from learnkit.checkpoint.file_format import CheckpointError
 from learnkit.checkpoint.state_dicts import some
 from learnkit.precision.masters import exact_values
+from learnkit.state.checksum import crc32
 
 Checksums = dict[str, int]
 
@@ -20,9 +20,9 @@ _PIECE = 2**20
 
 
 def mark_as_published(model: nn.Module, new: Iterable[str] = ()) -> None:
-    """Note that the frozen weights can be had again, so that files leave them out for as long as they are unchanged.
+    """Declare that the frozen weights can be downloaded again, so files may leave them out while they are unchanged.
 
-    new: parts of the names of weights that were made here, and so cannot.
+    new: substrings of the names of newly initialized weights, which are always saved.
     """
     parts = list(new)
     names = [name for name in _frozen(model) if not any(part in name for part in parts)]
@@ -30,7 +30,7 @@ def mark_as_published(model: nn.Module, new: Iterable[str] = ()) -> None:
 
 
 def left_out(model: nn.Module, with_frozen: bool | None) -> Checksums:
-    """The weights that a file goes without. None leaves out only those that are as they were published."""
+    """The checksums of the weights to leave out. With `with_frozen=None`, only unchanged published weights."""
     published: Checksums = vars(model).get(_PUBLISHED, {})
     if with_frozen or (with_frozen is None and not published):
         return {}
@@ -60,8 +60,7 @@ def _checksums(model: nn.Module, names: Iterable[str]) -> Checksums:
 
 def _checksum(p: Tensor) -> int:
     """The same in any precision and on any device."""
-    crc = zlib.crc32(str(tuple(p.shape)).encode())
+    crc = crc32(str(tuple(p.shape)))
     for piece in torch.split(whole(exact_values(p)).reshape(-1), _PIECE):
-        piece = piece.cpu()
-        crc = zlib.crc32((piece.float() + 0.0 if piece.is_floating_point() else piece).numpy().tobytes(), crc)
+        crc = crc32(piece.cpu().float() + 0.0 if piece.is_floating_point() else piece, start=crc)  # -0.0 becomes 0.0.
     return crc

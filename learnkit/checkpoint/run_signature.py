@@ -22,11 +22,11 @@ from learnkit._utils.torch_private import plain_name, uncompiled
 from learnkit._utils.tree import tensors
 from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.made_up_weights import held_tensors
-from learnkit.checkpoint.meaning import data_schema
 from learnkit.checkpoint.optimizer_state import hypers_of
 from learnkit.checkpoint.probes import probes_of
 from learnkit.checkpoint.rng_state import rng_state_of, set_rng_state
 from learnkit.checkpoint.save_load import by_name
+from learnkit.checkpoint.schema import data_schema
 from learnkit.checkpoint.step_variables import StepVariables, state_holder
 from learnkit.data import Loader
 from learnkit.data.digest import digest, digests_of
@@ -97,12 +97,11 @@ def behaviour_of(run: Run, twice: bool = True) -> State:
     train, valid, rng_state = run.dls.train, run.dls.valid, rng_state_of(run)
     try:
         samples = {"the training data": sample_of(train), "the validation data": valid and sample_of(valid)}
+        for role, dl in (("training", train), ("validation", valid)):
+            found = {} if dl is None else digests_of(dl)
+            data |= {f"the {role} data: {part}": value for part, value in found.items() if part != "sampled items"}
     finally:
         set_rng_state(run, rng_state)
-    for role, dl in (("training", train), ("validation", valid)):
-        with suppress(Exception):  # A dataset's attribute may not be what its name suggests.
-            found = {} if dl is None else digests_of(dl)
-            data |= {f"the {role} data: {part}": value for part, value in found.items()}
     return {"samples": samples, "data": data, "probes": probes_of(run, twice), "loss_tensors": loss_tensors_of(run)}
 
 

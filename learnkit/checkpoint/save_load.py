@@ -16,8 +16,8 @@ from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import plain_name
 from learnkit.checkpoint import file_format, frozen, sharded, stand_in
 from learnkit.checkpoint.file_format import CheckpointError, State
-from learnkit.checkpoint.meaning import conflicts, data_schema, normalization_for
 from learnkit.checkpoint.optimizer_state import kind_of, load_optimizer_state, optimizer_state
+from learnkit.checkpoint.schema import conflicts, data_schema, normalization_for
 from learnkit.checkpoint.state_dicts import MismatchError, load_constants, load_weights, some, weights_of
 from learnkit.data import DataLoaders, Normalize
 from learnkit.data.normalize import same_statistics

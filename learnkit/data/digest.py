@@ -1,12 +1,12 @@
-"""Digests of all the data that a loader holds where learnkit can see it, without reading an item.
+"""Digests of a loader's data, which tell whether a checkpoint or another rank has the same data.
 
 Integers and text are hashed exactly. Floats are summed with signed weights and compared with a tolerance, since
-another machine may compute the same features with other last bits. Checkpoints store these digests.
+another machine may compute the same features with different rounding. Checkpoints store these digests.
 """
 
 import os
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -15,13 +15,17 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
+from learnkit._utils.tree import tensors
 from learnkit.data.loader import Loader
+from learnkit.state.checksum import crc32
 
 Digest = dict[str, Any]
 
 BLOCKS = 8  # Each has its own sums, so that a small edit is not lost in the tolerance of the whole.
 MOST_COLUMNS = 64  # Up to this many are summed apart, so that one of small values is not lost beside large ones.
 TOLERANCE = 2e-5  # Of a block's norm. Standardizing in fp32, in another order, moves values by about 1e-6.
+SAMPLES, SAMPLED = 8, "sampled items"  # How many items of a dataset are read, and the name of their digest.
+SAMPLE_TOLERANCE = 1e-3  # Another machine may decode and resize an image slightly differently.
 
 _PIECE, _ITEMS = 2**20, 256  # Values of an array, and items of a list, that are copied at a time.
 _PERIOD = 65521
@@ -43,17 +47,39 @@ def _noise() -> Tensor:
 
 
 def digests_of(dl: Loader) -> dict[str, Digest]:
-    """For each part, such as "labels". Empty for a stream."""
+    """A digest of each part of the data that can be inspected, such as "labels". Empty for a stream."""
     if dl.dataset is None:
         batches = getattr(dl.source, "iterable", None)
         return _digests(batches, None) if isinstance(batches, (list, tuple)) else {}
     if isinstance(dl.dataset, IterableDataset):
         return {}
-    items = getattr(dl.source, "items", None)
-    found = _digests(dl.dataset, None if items is None or isinstance(items, range) else np.asarray(items))
+    found: dict[str, Digest] = {}
+    with suppress(Exception):  # A dataset's attribute may not be what its name suggests.
+        items = getattr(dl.source, "items", None)
+        found |= _digests(dl.dataset, None if items is None or isinstance(items, range) else np.asarray(items))
     if isinstance(weights := getattr(getattr(dl.source, "sampler", dl.source), "weights", None), Tensor):
         found["sampling weights"] = digest(weights)
+    with suppress(Exception):  # A `collate_fn` may refuse a single item.
+        if (sums := _sampled_sums(dl)) and sums == _sampled_sums(dl):  # Otherwise the items are random.
+            found[SAMPLED] = {"exact": 0, "sums": sums, "margins": [SAMPLE_TOLERANCE * abs(total) for total in sums]}
     return found
+
+
+def differing(a: Mapping[str, Digest], b: Mapping[str, Digest]) -> list[str]:
+    """The names that both have, and whose digests differ."""
+    return [name for name in a if name in b and not same_digest(a[name], b[name])]
+
+
+def _sampled_sums(dl: Loader) -> list[float]:
+    """For each tensor of a few evenly spaced items, the weighted sums of its positive and its negative values."""
+    n, sums = dl.n_items, []
+    for index in sorted({i * (n - 1) // (SAMPLES - 1) for i in range(SAMPLES)}) if n else ():
+        for t in tensors(dl.source.take([index])):
+            if _has_slices(t) and not t.is_complex():
+                values = t.detach().cpu().double().flatten().nan_to_num(0.0, 0.0, 0.0)
+                values *= torch.linspace(1, 2, len(values), dtype=torch.float64, device="cpu")
+                sums += [values.clamp(min=0).sum().item(), values.clamp(max=0).sum().item()]
+    return sums
 
 
 def _digests(dataset: Any, rows: Any) -> dict[str, Digest]:
@@ -118,9 +144,9 @@ def digest(column: Any, rows: Any = None) -> Digest:
                     floats.append(leaf)
                     tolerance = max(tolerance, torch.finfo(leaf.dtype).eps)
                 elif isinstance(leaf, Tensor):
-                    crc = zlib.crc32((leaf.long() if leaf.itemsize > 1 else leaf).contiguous().numpy().tobytes(), crc)
+                    crc = crc32(leaf.long() if leaf.itemsize > 1 else leaf, start=crc)
                 else:
-                    crc = zlib.crc32(leaf.encode(errors="backslashreplace") + b"\0", crc)
+                    crc = crc32(leaf, b"\0", start=crc)
             if floats:
                 table = dense and floats[0].ndim == 2 and floats[0].shape[1] <= MOST_COLUMNS
                 values = floats[0] if table else torch.cat([t.reshape(-1) for t in floats])[:, None]

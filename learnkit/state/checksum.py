@@ -1,4 +1,6 @@
-"""Tell whether values have changed where there is no room for a copy, or the copy is on another rank."""
+"""Checksums of tensors: `crc32` for what is stored in a file, and `checksum` for quick comparisons on the device."""
+
+import zlib
 
 import torch
 from torch import Tensor
@@ -8,8 +10,21 @@ from learnkit._utils.shards import is_shard, local, reduced
 _PIECE = 2**18  # Values that are added at a time, since the sum makes an int64 copy of them.
 
 
+def crc32(*parts: Tensor | str | bytes | memoryview, start: int = 0) -> int:
+    """The CRC-32 of the bytes of all `parts`, with text as UTF-8. Pass an earlier result as `start` to continue it."""
+    for part in parts:
+        if isinstance(part, str):
+            start = zlib.crc32(part.encode(errors="backslashreplace"), start)
+        elif not isinstance(part, Tensor):
+            start = zlib.crc32(part, start)
+        elif part.numel():
+            flat = part.detach().cpu().contiguous().as_strided((part.numel(),), (1,))
+            start = zlib.crc32(flat.view(torch.uint8).numpy().data, start)
+    return start
+
+
 def checksum(t: Tensor) -> int:
-    """The sum of a dense tensor's bits, which is the same on every device, and however it is sharded."""
+    """The sum of a dense tensor's bits. It needs no copy to the host, and is the same however the tensor is sharded."""
     if is_shard(t):
         return int(reduced(torch.tensor(checksum(local(t)), device=t.device), t, "sum"))
     flat = t.detach().reshape(-1)
