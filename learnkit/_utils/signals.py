@@ -93,7 +93,7 @@ def _in_bookkeeping(frame: FrameType | None) -> bool:
     return False
 
 
-_ctrl_c = DeferredSignals(signal.SIGINT, may_wait=_in_bookkeeping)
+ctrl_c = DeferredSignals(signal.SIGINT, may_wait=_in_bookkeeping)
 
 
 @contextmanager
@@ -106,12 +106,12 @@ def at_safe_points() -> Iterator[None]:
         yield
         return
     try:
-        with _ctrl_c.deferring():
+        with ctrl_c.deferring():
             yield
     finally:
         safe_point()
 
 
 def safe_point() -> None:
-    if _ctrl_c.received and _in_main_thread():
-        _ctrl_c.deliver(signal.SIGINT)
+    if ctrl_c.received and _in_main_thread():
+        ctrl_c.deliver(signal.SIGINT)
