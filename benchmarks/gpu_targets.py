@@ -3,7 +3,7 @@
     python benchmarks/gpu_targets.py [--minutes 7.5]
 
 It is sized for a CUDA GPU with 16 GB, and has rows for fastai if that is installed. Without such a GPU
-it rehearses on the CPU at tiny sizes, which shows only that the command works.
+it makes a dry run on the CPU at tiny sizes, which shows only that the command works.
 """
 
 import time
@@ -83,7 +83,7 @@ def main():
         "--device",
         choices=["cuda", "cpu"],
         default="cuda" if torch.cuda.is_available() else "cpu",
-        help="cpu only rehearses",
+        help="cpu is only a dry run",
     )
     parser.add_argument("--size", choices=SIZES, help="of the batches; by default gpu, and tiny on a CPU")
     parser.add_argument("--rounds", type=positive, default=5, help="of turns; each figure is their median")
@@ -92,7 +92,7 @@ def main():
     start, on_gpu = time.monotonic(), args.device == "cuda"
     args.device, args.size = torch.device(args.device), args.size or ("gpu" if on_gpu else "tiny")
     describe_machine(args.device, 1)
-    table = Targets("Targets on a GPU" if on_gpu else "A rehearsal on the CPU: these are not GPU figures")
+    table = Targets("Targets on a GPU" if on_gpu else "A dry run on the CPU: these are not GPU figures")
     with Workers(threads=None if on_gpu else 1, deadline=start + 60 * args.minutes) as workers:
         for part in args.only:
             for name in args.models:

@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--csv", help="the name of a file in PATH that lists images and their labels")
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--bs", type=int, default=32, help="images in a batch")
-    parser.add_argument("--epochs", type=int, default=2, help="after one in which only the new head trains")
+    parser.add_argument("--epochs", type=int, default=2, help="after a stage in which only the new head trains")
     parser.add_argument("--arch", default="resnet18", help="a timm architecture")
     parser.add_argument("--precision", choices=["fp16", "bf16", "fp32"], default="fp16")
     parser.add_argument("--pretrained", action=argparse.BooleanOptionalAction, default=True)

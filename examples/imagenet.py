@@ -5,7 +5,7 @@
 
 PATH holds train/ and val/ with a folder for each class, or just the class folders. Training takes random resized crops
 and flips, SGD with momentum, label smoothing, and a linear warm-up followed by a cosine. After an interruption, the
-same command goes on from where it was.
+same command resumes.
 """
 
 import argparse
@@ -35,7 +35,7 @@ from learnkit.vision.reader import read_pixels
 
 
 class Crops:
-    """Crops are taken from the whole image, where learnkit's own image loaders would resize it first."""
+    """Crops are taken from the whole image, whereas learnkit's image loaders would resize it first."""
 
     def __init__(self, images, crop):
         self.files, self.labels, self.crop = images.files, images.labels, crop
@@ -48,7 +48,7 @@ class Crops:
 
 
 class Throughput(Callback):
-    """Adds the training images a second, of all processes together, to the table of epochs."""
+    """Adds the training images per second, summed over all processes, to the table of epochs."""
 
     def before_fit(self, run):
         run.names.append("images_per_s")
@@ -84,7 +84,7 @@ def loaders(args, normalize):
 
 
 def sgd(groups, lr, weight_decay):
-    """With no decay on norms and biases."""
+    """SGD with no weight decay on norms and biases."""
     params = [p for group in groups for p in group["params"]]
     weights, others = [p for p in params if p.ndim > 1], [p for p in params if p.ndim <= 1]
     return torch.optim.SGD([{"params": weights, "weight_decay": weight_decay}, {"params": others}], lr, momentum=0.9)
@@ -99,13 +99,15 @@ def arguments():
     parser.add_argument("--warmup", type=float, default=5, help="epochs; at most a quarter of the fit")
     parser.add_argument("--bs", type=int, default=128, help="images in a batch, in each process")
     parser.add_argument("--accumulate", type=int, default=1, help="batches for each step")
-    parser.add_argument("--lr", type=float, default=0.1, help="for 256 images a step; scaled to their real number")
+    parser.add_argument("--lr", type=float, default=0.1, help="for 256 images per step; scaled to the actual number")
     parser.add_argument("--wd", type=float, default=1e-4)
     parser.add_argument("--smoothing", type=float, default=0.1)
     parser.add_argument("--precision", choices=["fp16", "bf16", "fp32"], default="fp16")
     parser.add_argument("--sync-bn", action="store_true", help="BatchNorm over the images of all GPUs")
     parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--workers", type=int, help="that read images, for each process; by default, from the cores")
+    parser.add_argument(
+        "--workers", type=int, help="image-loading workers per process; by default, chosen from the cores"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default="imagenet-run", help="a folder that all machines share")
     parser.add_argument("--save-every", type=int, default=1000, help="steps between checkpoints")

@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rank", type=int, default=8)
     parser.add_argument("--epochs", type=int, default=1)
-    parser.add_argument("--bs", type=int, default=4, help="in memory at once; a step has 16 items")
+    parser.add_argument("--bs", type=int, default=4, help="items per batch; gradients are accumulated over 16 items")
     parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--load-in-4bit", action="store_true")
     parser.add_argument("--out", type=Path, default="adapters")

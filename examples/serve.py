@@ -3,8 +3,8 @@
     python examples/serve.py export.safetensors --port 8000
     curl --data-binary @cat.jpg http://127.0.0.1:8000/predict
 
-The export is an image classifier's. For a model of your own, pass it to `load_learner` as `model=`. It needs the
-`examples` extra.
+The export must be of an image classifier. For a custom model class, pass `model=` to `load_learner`. This script needs
+the `examples` extra.
 """
 
 import argparse
@@ -35,7 +35,7 @@ def make_app(learn):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("export")
-    parser.add_argument("--port", type=int, default=8000, help="0 takes any free one")
+    parser.add_argument("--port", type=int, default=8000, help="0 picks a free port")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", choices=["fp32", "fp16", "bf16"])
     parser.add_argument("--threads", type=int, default=8)
