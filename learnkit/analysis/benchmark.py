@@ -96,10 +96,10 @@ def benchmark(
     found = Benchmark()
     for precision in chosen:
         loop, stopwatch = new_loop(), _Stopwatch(steps)
-        run, found.device, foreign = loop.run, loop.run.device, precision != precision_of(loop.run.model)
+        run, found.device, switches = loop.run, loop.run.device, precision != precision_of(loop.run.model)
         try:
             with trial(loop):
-                if foreign:
+                if switches:
                     set_precision(run.model, precision)
                     run.cbs = [cb for cb in run.cbs if cb.half_settings is None]
                     run.cbs += [] if precision == "fp32" else [MixedPrecision(precision)]
@@ -108,7 +108,7 @@ def benchmark(
                 loop.fit()
                 found[precision] = stopwatch.result(len(pins_of(run.model)) if precision != "fp32" else 0)
         except (RuntimeError, MemoryError, NonFiniteError) as error:
-            if not foreign and not is_out_of_memory(error):
+            if not switches and not is_out_of_memory(error):
                 raise
             found[precision] = Measured(failed=f"{type(error).__name__}: {error}".splitlines()[0][:200])
     say(repr(found))
@@ -155,7 +155,7 @@ class _Stopwatch(Callback):
             self._step_done()
 
     def after_train(self, run: Run) -> None:
-        if self.rows:  # The epoch's end brought on an accumulated step.
+        if self.rows:  # The epoch ended with a step on accumulated gradients.
             self.seconds += self._lap(run.device)
             self._step_done()
         raise CancelEpochException

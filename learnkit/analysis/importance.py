@@ -9,8 +9,8 @@ from torch.utils.data import TensorDataset
 from learnkit.data import DataLoaders, Loader
 from learnkit.data.sources.indexed import Indexed
 
-Places = list[tuple[int, int]]
-"""Those that hold one column: which of the inputs, and where in that."""
+Positions = list[tuple[int, int]]
+"""Where one column of the table is: for each part, the index of the input and the column in it."""
 
 
 def permutation_importance(
@@ -26,23 +26,23 @@ def permutation_importance(
     shuffled = [part.clone() for part in tensors]
     changed, plain = dl.with_source(replace(source, data=TensorDataset(*shuffled))), loss_on(dl)
 
-    def reordered(places: Places, order: torch.Tensor | slice) -> Loader:
-        for which, at in places:
+    def reordered(positions: Positions, order: torch.Tensor | slice) -> Loader:
+        for which, at in positions:
             shuffled[which][:, at] = tensors[which][order, at]
         return changed
 
     rises = {}
-    for name, places in columns.items():
-        rises[name] = sum(loss_on(reordered(places, order)) for order in orders) / repeats - plain
-        reordered(places, slice(None))
+    for name, positions in columns.items():
+        rises[name] = sum(loss_on(reordered(positions, order)) for order in orders) / repeats - plain
+        reordered(positions, slice(None))
     return dict(sorted(rises.items(), key=lambda pair: -pair[1]))
 
 
-def _columns(dls: DataLoaders, dl: Loader) -> dict[str, Places]:
+def _columns(dls: DataLoaders, dl: Loader) -> dict[str, Positions]:
     if hasattr(dls.preprocess, "input_groups"):
         return dls.preprocess.input_groups()  # type: ignore[no-any-return]
     inputs, names = dl.inputs_and_targets(dl.dataset.tensors)[0], dict(enumerate(dls.input_columns()))
-    columns: dict[str, Places] = {}
+    columns: dict[str, Positions] = {}
     for which, x in enumerate(inputs):
         prefix = f"x{which + 1}" if inputs[1:] else "x"
         titles = names.get(which) or [f"{prefix}[{at}]" for at in range(x.shape[1] if x.ndim == 2 else 0)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from learnkit._utils.outputs import head_index, head_outputs, head_targets, without_loss
 from learnkit._utils.tree import count_rows, take_rows
+from learnkit.analysis.guard import guarded
 from learnkit.analysis.importance import permutation_importance
 from learnkit.data import Category, DataLoaders, Heads, Loader, MultiCategory
 from learnkit.data.batches import count_items, has_rows, is_list_of_images
@@ -22,9 +24,9 @@ from learnkit.display.confusion import confusion_figure
 from learnkit.display.plots import importance_figure
 from learnkit.display.results import check_count
 from learnkit.engine import inference
-from learnkit.engine.calls.loss_call import compute_loss, counted_targets
+from learnkit.engine.calls.loss_call import compute_loss, counted_targets, takes_scores
 from learnkit.engine.calls.model_loss import ModelLoss
-from learnkit.engine.events import Callbacks, Run
+from learnkit.engine.events import Callback, Callbacks, Run
 from learnkit.engine.loop import Loop
 from learnkit.metrics import confusion, main_output, main_target
 
@@ -37,7 +39,7 @@ MOST_CLASSES = 5000
 
 
 class Learner(Protocol):
-    """What an interpretation needs of one."""
+    """The part of a Learner that an interpretation uses."""
 
     @property
     def dls(self) -> DataLoaders: ...
@@ -50,7 +52,7 @@ class Learner(Protocol):
 
 
 class Interpretation:
-    """The loss of each item in `dl` or the validation data, from one pass that keeps one number an item.
+    """The loss of each item in `dl` or the validation data, from one pass that keeps one number per item.
 
         interp = Interpretation.from_learner(learn)
         interp.plot_top_losses(9)
@@ -68,14 +70,14 @@ class Interpretation:
         losses: list[list[float]] = []
         self._counts = torch.zeros((), dtype=torch.int64)
 
+        if one_at_a_time := isinstance(run.loss_func, ModelLoss):  # The model gives only the mean over its rows.
+            run.cbs.append(_GuardSingleItems())
+
         def read() -> Iterator[Any]:
             for batch in run.dl.exact():
                 losses.append([])
-                if isinstance(run.loss_func, ModelLoss):  # The model gives only a mean, so it gets one item at a time.
-                    run.n_iter = None
-                    yield from _items(batch)
-                else:
-                    yield batch
+                run.n_iter = None if one_at_a_time else run.n_iter
+                yield from _items(batch) if one_at_a_time else [batch]
 
         def note(run: Run) -> None:
             losses[-1] += _item_losses(run).tolist()
@@ -97,14 +99,14 @@ class Interpretation:
         return 0
 
     def top_losses(self, k: int | None = None, largest: bool = True, items: bool = False) -> tuple[Any, ...]:
-        """The `k` largest losses, or all, and the places of their items in the loader; with `items`, also the names."""
+        """The `k` largest losses, or all, and their indices in the loader; with `items`, also the items' names."""
         if k is not None and k < 1:
             raise ValueError(f"k must be at least 1, not {k}.")
         losses, indices = self.losses.sort(descending=largest, stable=True)
         return (losses[:k], indices[:k], self._item_names(indices[:k])) if items else (losses[:k], indices[:k])
 
     def _item_names(self, indices: Sequence[int] | Tensor) -> list[str]:
-        """An image's file, or else the item's place."""
+        """An image's file, or else the item's index."""
         names = self.dl.item_names
         return [f"item {int(i)}" if names is None else names[int(i)] for i in indices]
 
@@ -113,19 +115,23 @@ class Interpretation:
         return self.show_results(self.top_losses(k, largest)[1])
 
     def show_results(self, idxs: Sequence[int] | Tensor) -> Any:
-        """Draw the items at these places in the loader."""
+        """Draw the items at these indices in the loader."""
         check_count(len(idxs))
-        batch = self.dl.take(idxs)
         names = (name if len(name) <= 30 else f"…{name[-29:]}" for name in self._item_names(idxs))
         titles = [f"{name}, loss {number(float(self.losses[i]))}" for name, i in zip(names, idxs, strict=True)]
         loop = self.learn.new_loop(loss=False, single=True)
-        return inference.batch_figure(loop, self.dl, batch, len(idxs), idxs, titles)
+        with guarded(loop.run, "The chosen items are predicted as a batch of their own.", loop.run.independent_rows):
+            return inference.batch_figure(loop, self.dl, self.dl.take(idxs), len(idxs), idxs, titles)
 
     def permutation_importance(self, repeats: int = 3) -> dict[str, float]:
         """For a table: how much the loss rises when a column is shuffled among the rows, the largest rise first."""
-        return permutation_importance(
-            self.learn.dls, self.dl, lambda dl: self.learn.validate(dl)["valid_loss"], repeats
-        )
+        run = self.learn.new_loop().run
+
+        def loss_on(dl: Loader) -> float:
+            with guarded(run, "Permutation importance shuffles a column among the rows.", run.independent_rows):
+                return self.learn.validate(dl)["valid_loss"]
+
+        return permutation_importance(self.learn.dls, self.dl, loss_on, repeats)
 
     def plot_importance(self, max_n: int = 20, repeats: int = 3) -> Figure:
         """Bars for the `max_n` most important columns."""
@@ -134,7 +140,7 @@ class Interpretation:
 
 
 class ClassificationInterpretation(Interpretation):
-    """Also counts how each class is predicted: for one label an item, several labels, or a label for each token.
+    """Also counts how each class is predicted: for one label per item, several labels, or a label per token.
 
     head: with several targets, the position or name of the one to count. None is the first that has classes.
     """
@@ -188,16 +194,16 @@ class ClassificationInterpretation(Interpretation):
         return [self.target.name(i) for i in range(len(self._counts))]
 
     def confusion_matrix(self) -> NDArray[np.int64]:
-        """`[i, j]` counts class `i` predicted as class `j`. With several labels an item, a 2 × 2 matrix a class."""
+        """`[i, j]` counts class `i` predicted as class `j`. With multi-label targets, a 2 × 2 matrix per class."""
         return self._counts.numpy().copy()
 
     def _square(self) -> NDArray[np.int64]:
         if self._counts.ndim > 2:
-            raise ValueError("With several labels an item, classes are not confused in pairs. Use class_scores().")
+            raise ValueError("With multi-label targets, classes are not confused in pairs. Use class_scores().")
         return self.confusion_matrix()
 
     def most_confused(self, min_val: int = 1) -> list[tuple[str, str, int]]:
-        """`(actual, predicted, count)` for each mistake made at least `min_val` times, the commonest first."""
+        """`(actual, predicted, count)` for each mistake made at least `min_val` times, most frequent first."""
         matrix, names = self._square(), self.vocab
         np.fill_diagonal(matrix, 0)
         pairs = [(names[i], names[j], int(matrix[i, j])) for i, j in np.argwhere(matrix >= max(min_val, 1))]
@@ -257,6 +263,13 @@ class SegmentationInterpretation(ClassificationInterpretation):
     normalized = True
 
 
+class _GuardSingleItems(Callback):
+    training_only = True
+
+    def around_batch(self, run: Run) -> AbstractContextManager[None]:
+        return guarded(run, "A model that computes its own loss is run on one item at a time.", run.independent_rows)
+
+
 def _items(batch: Any) -> Iterator[Any]:
     """Batches of one item each."""
     if isinstance(batch, (tuple, list)) and is_list_of_images(batch[0]) and not has_rows(batch):
@@ -269,9 +282,10 @@ def _item_losses(run: Run) -> Tensor:
     assert run.loss_func is not None
     n = count_items(run.xb, run.yb)
     losses = []
-    for row in (slice(i, i + 1) for i in range(n)):
-        yb = take_rows(run.yb, row)
-        loss = run.loss if n == 1 else compute_loss(run.loss_func, take_rows(run.pred, row), yb)
-        counted = counted_targets(run.loss_func, (), yb)
-        losses.append(loss.where(counted > 0, 0.0) if isinstance(counted, Tensor) else loss)
+    with guarded(run, "An item's loss is the loss of its row alone.", independent_rows=takes_scores(run.loss_func)):
+        for row in (slice(i, i + 1) for i in range(n)):
+            yb = take_rows(run.yb, row)
+            loss = run.loss if n == 1 else compute_loss(run.loss_func, take_rows(run.pred, row), yb)
+            counted = counted_targets(run.loss_func, (), yb)
+            losses.append(loss.where(counted > 0, 0.0) if isinstance(counted, Tensor) else loss)
     return torch.stack(losses)

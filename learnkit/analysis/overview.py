@@ -20,11 +20,12 @@ def overview(
     model: nn.Module, dls: DataLoaders, step: Any, loss_func: Any, opt: Any, metrics: Any, cbs: list[Callback]
 ) -> dict[str, Any]:
     """opt: the optimizer, or what makes it."""
-    params, pins = [p for p in model.parameters() if not nn.parameter.is_lazy(p)], list(pins_of(model))
+    params = [p for p in model.parameters() if not nn.parameter.is_lazy(p)]
+    pins = [describe(model, name) for name in pins_of(model)]
     total, trained = sum(p.numel() for p in params), sum(p.numel() for p in params if p.requires_grad)
     return {
-        "model": f"{name_of(model)}, {total:,} parameters" + f" ({trained:,} trained)" * (trained < total),
-        "kept in fp32": ", ".join(describe(model, name) for name in pins[:MOST_PINS]) + ", …" * (len(pins) > MOST_PINS),
+        "model": f"{name_of(model)}, {total:,} parameters" + (f" ({trained:,} trained)" if trained < total else ""),
+        "kept in fp32": ", ".join(pins if len(pins) <= MOST_PINS else [*pins[:MOST_PINS], "…"]),
         "training data": dls.has_data and dls.train.size(),
         "validation data": dls.valid and dls.valid.size(),
         "step": step and name_of(step),

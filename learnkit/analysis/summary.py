@@ -17,6 +17,7 @@ from learnkit._utils.notices import without_math
 from learnkit._utils.torch_private import current_saved_tensor_hooks
 from learnkit._utils.tree import HALVES, map_tensors, tensors
 from learnkit.data.batches import count_items
+from learnkit.display.text_table import TextTable
 from learnkit.engine.calls.model_call import has_forward
 from learnkit.engine.carried_state import explaining_state
 from learnkit.engine.events import half_settings
@@ -31,7 +32,6 @@ from learnkit.precision.switch import weight_mode
 from learnkit.state.modules import device_of, in_mode
 
 COLUMNS = ("layer", "type", "output", "parameters", "trains", "weights", "computed in", "kept in fp32 because")
-_NUMBERS = ("parameters", "now", "fp32")
 _NO_ARITHMETIC = {"to", "float", "half", "bfloat16", "type", "type_as", "contiguous", "__get__"}
 
 
@@ -44,49 +44,28 @@ class Summary:
     memory: dict[str, tuple[int, int]]
     notes: list[str] = field(default_factory=list)
 
-    def _tables(self) -> list[list[list[str]]]:
-        columns = [name for name in COLUMNS if any(row[name] != "" for row in self.layers)]
-        layers = [[f"{row[name]:,}" if name == "parameters" else row[name] for name in columns] for row in self.layers]
-        total = tuple(map(sum, zip(*self.memory.values(), strict=True)))
-        memory = [[name, *map(_size, sizes)] for name, sizes in (*self.memory.items(), ("total", total))]
-        return [[columns, *layers], [["memory", "now", "fp32"], *memory]]
+    def _tables(self) -> list[TextTable]:
+        layers = {name: [row[name] for row in self.layers] for name in COLUMNS}
+        layers["parameters"] = [f"{count:,}" for count in layers["parameters"]]
+        now, fp32 = ([*map(_size, sizes), _size(sum(sizes))] for sizes in zip(*self.memory.values(), strict=True))
+        memory = {"memory": [*self.memory, "total"], "now": now, "fp32": fp32}
+        return [TextTable({name: cells for name, cells in layers.items() if any(cells)}), TextTable(memory)]
 
     def __repr__(self) -> str:
-        blocks = [self.title]
-        for rows in self._tables():
-            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-            aligns = [str.rjust if name in _NUMBERS else str.ljust for name in rows[0]]
-            lines = ["  ".join(f(c, w) for f, c, w in zip(aligns, row, widths, strict=True)).rstrip() for row in rows]
-            blocks.append("\n".join([lines[0], "-" * max(map(len, lines)), *lines[1:]]))
-        return "\n\n".join([*blocks, *self.notes])
+        return "\n\n".join([self.title, *map(repr, self._tables()), *self.notes])
 
     def _repr_html_(self) -> str:
-        def row(cells: list[str], names: list[str], tag: str) -> str:
-            sides = ("right" if name in _NUMBERS else "left" for name in names)
-            tags = (
-                f'<{tag} style="text-align:{s}">{html.escape(c)}</{tag}>' for c, s in zip(cells, sides, strict=True)
-            )
-            return f"<tr>{''.join(tags)}</tr>"
-
-        tables = []
-        for head, *rows in self._tables():
-            body = "".join(row(cells, head, "td") for cells in rows)
-            tables.append(f"<table><thead>{row(head, head, 'th')}</thead><tbody>{body}</tbody></table>")
         title, *notes = (f"<p>{html.escape(text)}</p>" for text in (self.title, *self.notes))
-        return without_math("".join([title, *tables, *notes]))
+        return without_math("".join([title, *(table._repr_html_() for table in self._tables()), *notes]))
 
 
 def summarize(loop: Loop, batch: Batch, opt: Optimizer | None) -> Summary:
     """Run `batch` once in the model's precision and once in fp32, leaving no trace but any pins that it needs."""
     model, settings = loop.run.model, half_settings(loop.run.cbs)
-    job, precision = Job(model, partial(loop.objective.call, model)), precision_of(model)
-    if not (runs := has_forward(model)):
-        job = Job(model, lambda xb, yb: None)
-    with (
-        weight_mode(model, WeightMode.MASTER),
-        in_mode(model, training=True),
-        explaining_state(model),
-    ):
+    runs, precision = has_forward(model), precision_of(model)
+    forward = partial(loop.objective.call, model) if runs else lambda xb, yb: None
+    job = Job(model, forward, independent_rows=loop.run.independent_rows)
+    with weight_mode(model, WeightMode.MASTER), in_mode(model, training=True), explaining_state(model):
         if runs and settings is not None and settings.audit:
             audit(job, batch)
         now = _Watch(job, batch)

@@ -4,16 +4,19 @@ import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from learnkit._utils.tree import cast_floats
+from learnkit._utils.tree import cast_floats, map_tensors, take_rows
 from learnkit.data import DataLoaders
 from learnkit.engine.calls.model_call import ModelCall
 from learnkit.engine.dispatch import as_predicted
 from learnkit.engine.loop import Loop
+from learnkit.export.constants import find_constants
+from learnkit.export.fingerprint import Inputs, describe_inputs
 from learnkit.export.stored_data import LoadedData
 from learnkit.precision import Precision, pins_of, set_pins, set_precision
 from learnkit.precision.audit.search import announce, audit, weight_pins
@@ -23,33 +26,32 @@ from learnkit.precision.switch import exact_dtype, half_weights, precision_held,
 from learnkit.state.modules import in_mode
 from learnkit.state.snapshot import Snapshot
 
-_ROWS = 64
-
 
 @dataclass
 class Audited:
-    """A model in eval mode that computes in fp32 inside `fp32_pass`, and what its half-precision self is like."""
+    """A model in eval mode that holds its master weights, and what the audit and a real batch showed of it."""
 
     model: nn.Module
     call: ModelCall
     precision: Precision
     pins: dict[str, str]
-    halved: set[torch.Tensor]  # The parameters that are stored in `precision`.
-    inputs: tuple[Any, ...] | None  # A batch as the model gets it, if there is data.
+    halved: dict[Tensor, torch.dtype]  # The parameters that are stored in half precision.
+    constants: list[str]
+    xb: tuple[Any, ...] | None  # The inputs of a whole batch, if there is data.
+    inputs: Inputs | None
 
 
 @contextmanager
 def audited(loop: Loop, precision: Precision, dl: Iterable[Any] | None) -> Iterator[Audited]:
-    if precision not in DTYPES:
-        raise ValueError(f"precision must be None or one of {', '.join(map(repr, DTYPES))}, not {precision!r}.")
-    dls, model = loop.run.dls, loop.run.model
-    batch = _batch(dls, dl)
-    if batch is None and precision != "fp32" and not (isinstance(dls, LoadedData) and dls.audited == precision):
+    check_precision(precision)
+    run, model = loop.run, loop.run.model
+    batch, loaded = _first_batch(run.dls, dl), run.dls.description if isinstance(run.dls, LoadedData) else {}
+    if batch is None and precision not in ("fp32", loaded.get("precision")):
         raise ValueError(
             f"An export in {precision} is audited on a batch first, and this learner came without data. "
             "Pass some typical items: dl=learn.dls.test_dl(items)."
         )
-    with lock_of(model).writing(), as_predicted(loop.run):
+    with lock_of(model).writing(), as_predicted(run):
         if precision != "fp32" and {p.dtype for p in model.parameters()} == {torch.float64}:
             model = copy.deepcopy(model).float()  # The switch would round the original.
         batch = cast_floats(batch, exact_dtype(model))
@@ -57,17 +59,29 @@ def audited(loop: Loop, precision: Precision, dl: Iterable[Any] | None) -> Itera
         # In place, since many models cannot be copied, and a GPU may have no room for a second one.
         with Snapshot().add_model(model, largest=0), precision_held(model, held=False), in_mode(model, training=False):
             set_precision(model, precision)
-            if precision != "fp32" and batch is not None:
-                audit(Job(model, lambda xb, yb: call(model, xb, yb)), batch, "halves")
-            elif precision != "fp32":
-                set_pins(model, pins_of(model) | (pins := weight_pins(model)))
-                announce(model, pins)
+            if batch is None:
+                xb, inputs, constants = None, loaded.get("inputs"), loaded["tensors"]["constants"] if loaded else []
+                if precision != "fp32":
+                    set_pins(model, pins_of(model) | (pins := weight_pins(model)))
+                    announce(model, pins)
+            else:
+                if precision != "fp32":
+                    audit(Job(model, partial(call, model), independent_rows=run.independent_rows), batch, "halves")
+                rows = map_tensors(Tensor.clone, take_rows(batch, slice(2)) if run.independent_rows else batch)
+                constants = find_constants(model, partial(call, model, *rows))
+                xb, inputs = batch[0], describe_inputs(batch[0])
+            halved = dict.fromkeys(half_weights(model), DTYPES[precision])
             with weight_mode(model, WeightMode.REFERENCE), torch.no_grad():
-                yield Audited(model, call, precision, pins_of(model), half_weights(model), batch and batch[0])
+                yield Audited(model, call, precision, pins_of(model), halved, constants, xb, inputs)
 
 
-def _batch(dls: DataLoaders, dl: Iterable[Any] | None) -> Batch | None:
+def check_precision(precision: Precision | None) -> None:
+    if precision not in (None, *DTYPES):
+        raise ValueError(f"precision must be None or one of {', '.join(map(repr, DTYPES))}, not {precision!r}.")
+
+
+def _first_batch(dls: DataLoaders, dl: Iterable[Any] | None) -> Batch | None:
     if dl is None and not dls.has_data and dls.valid is None:
         return None
     loader = dls.valid or dls.train if dl is None else dls.adopt(dl)
-    return loader.inputs_and_targets(loader.first(loader.bs or _ROWS))
+    return loader.inputs_and_targets(loader.first())

@@ -8,25 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from learnkit._utils.outputs import head_outputs
-from learnkit._utils.tree import cast_floats
 from learnkit.data import Category, Heads, MultiCategory, Normalize, Target
 from learnkit.engine.calls.loss_call import takes_scores
-from learnkit.engine.calls.model_call import ModelCall
-from learnkit.export.contents import fp32_pass
-from learnkit.export.fingerprint import made_up
-from learnkit.export.stored_loss import GoneActivatingLoss
+from learnkit.export import fingerprint
+from learnkit.export.on_cpu import cpu_dry_run
+from learnkit.export.stored_loss import MissingActivatingLoss
 from learnkit.metrics import main_output
-from learnkit.precision.switch import exact_dtype
-from learnkit.state.modules import device_of
 
 LONGEST_SIDE = 4096  # One such image is 200 MB in fp32, and its first feature maps are gigabytes.
 MOST_GROWTH = 4  # In pixels. Images are served somewhat larger than they were trained on, but not by more.
 
 
-def check_image_sizes(description: Mapping[str, Any], own_preprocess: bool, own_model: bool) -> None:
+def check_image_sizes(description: Mapping[str, Any], preprocess_given: bool, model_given: bool) -> None:
     """A size is only a number in the file, and decides how much memory every prediction takes."""
-    size = None if own_preprocess else (description["preprocess"] or {}).get("size")
-    if not own_model and max((description["recipe"] or {}).get("size", [0])) > LONGEST_SIDE:
+    size = None if preprocess_given else (description["preprocess"] or {}).get("size")
+    if not model_given and max((description["recipe"] or {}).get("size", [0])) > LONGEST_SIDE:
         raise ValueError(f"Its model is for images past the limit of {LONGEST_SIDE} a side. Pass model=")
     if size is None:
         return
@@ -52,9 +48,9 @@ def _float_or_int(dtype: str) -> torch.dtype:
 
 
 def vocabulary_misfit(model: nn.Module, target: Target | None, loss: Any, about: Mapping[str, Any]) -> str | None:
-    """How the outputs of an fp32 model in eval mode differ in number from the class names, if they do."""
+    """How the outputs of a model in eval mode differ in number from the class names, if they do."""
     heads = zip(target, target.losses_in(loss), strict=True) if isinstance(target, Heads) else [(target, loss)]
-    # Under a loss of the user's own, the output may be an embedding.
+    # Under a custom loss, the output may be an embedding.
     scored = {
         i: (kind, f)
         for i, (kind, f) in enumerate(heads)
@@ -63,9 +59,8 @@ def vocabulary_misfit(model: nn.Module, target: Target | None, loss: Any, about:
     if not (scored and about["inputs"]):
         return None
     try:
-        with fp32_pass(model), torch.no_grad():
-            xb = made_up(about["inputs"], device_of(model), about["small_fingerprint"])
-            pred = ModelCall(model)(model, cast_floats(xb, exact_dtype(model)), ())
+        with cpu_dry_run(model):
+            pred = fingerprint.predict(model, about)
         outputs = head_outputs(pred, target.names_with(loss)) if isinstance(target, Heads) else [main_output(pred)]
         return next(filter(None, (_misfit(outputs[i], kind, f) for i, (kind, f) in scored.items())), None)
     except Exception:  # The model may refuse an input that is made up.
@@ -73,7 +68,7 @@ def vocabulary_misfit(model: nn.Module, target: Target | None, loss: Any, about:
 
 
 def _misfit(pred: Tensor, target: Target, loss: Any) -> str | None:
-    axis = loss.axis if isinstance(loss, GoneActivatingLoss) else target.class_axis(loss)
+    axis = loss.axis if isinstance(loss, MissingActivatingLoss) else target.class_axis(loss)
     outputs, names = pred.shape[axis] if pred.ndim > 1 else 1, len(target.vocab or ())
     one_logit = isinstance(target, Category) and names == 2 and (outputs == 1 or pred.ndim == 3)
     if outputs == names or one_logit or outputs == target.ignore_index == names - 1:

@@ -16,6 +16,7 @@ from learnkit.checkpoint.meaning import conflicts, data_schema, vocabularies
 from learnkit.data import DataLoaders, Normalize
 from learnkit.data.normalize import same_statistics
 from learnkit.export import ExportError, applications, consistency, container, stored_weights
+from learnkit.export.audited import check_precision
 from learnkit.export.migrations import migrated
 from learnkit.export.stored_data import loaded_data, stored_parts
 from learnkit.export.stored_loss import loss_from_json
@@ -58,8 +59,7 @@ def read_export(
     """The arguments are `load_learner`'s. `given` has those that replace a stored part."""
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be an instance of torch.nn.Module, such as model=Net(), not {model!r}.")
-    if precision not in (None, *DTYPES):
-        raise ValueError(f"precision must be None or one of {', '.join(map(repr, DTYPES))}, not {precision!r}.")
+    check_precision(precision)
     description, state = read_contents(path)
     given = {key: part for key, part in given.items() if part is not None}
     with _reading(path):
@@ -82,7 +82,7 @@ def read_export(
     else:
         if any(not nn.parameter.is_lazy(p) and p.is_inference() for p in model.parameters()):
             model = copy.deepcopy(model)  # Weights made in inference mode could be neither switched nor trained.
-        _into_own_model(path, description, state, uncompiled(model), check, check_outputs)
+        _fill_given_model(path, description, state, uncompiled(model), check, check_outputs)
     plain, pins = uncompiled(model), description["pins"]
     if precision is None:
         stays_half = device.type != "cpu" or precision_of(plain) == description["precision"]
@@ -159,7 +159,7 @@ def _rebuilt(path: Path, description: dict[str, Any], state: Mapping[str, Any], 
     return model
 
 
-def _into_own_model(
+def _fill_given_model(
     path: Path,
     description: dict[str, Any],
     state: Mapping[str, Any],

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,14 @@ from torch import Tensor
 
 from learnkit._utils.notices import say
 from learnkit._utils.torch_private import plain_name
-from learnkit.checkpoint import stand_in
+from learnkit.display.text import name_of
 from learnkit.engine.events import Run, hooks
 from learnkit.engine.loop import Loop
 from learnkit.export import applications, consistency, container, fingerprint, stored_weights
 from learnkit.export.audited import Audited, audited
-from learnkit.export.stored_data import PARTS, LoadedData, data_to_json, name_of
+from learnkit.export.stored_data import PARTS, data_to_json
 from learnkit.export.stored_loss import loss_to_json
 from learnkit.precision import Precision, precision_of
-from learnkit.state.modules import device_of
 
 _SEEN_BY_PREDICTIONS = ("before_batch", "around_forward", "after_pred")
 
@@ -33,15 +31,10 @@ def export(
     loss = objective.for_scoring(run.device)[0] if objective.call.own_loss else objective.known_loss
     description = data_to_json(run.dls, target) | {"loss": loss_to_json(loss, target)}
     with audited(loop, precision or precision_of(run.model), dl) as subject:
-        stored, about_model = _model(subject, input_shapes(run, subject))
+        stored, about_model = _model(subject)
         misfit = consistency.vocabulary_misfit(subject.model, target, objective.known_loss, about_model)
     description |= about_model | {"callbacks": predicting_callbacks(run)}
-
-    def write() -> None:
-        if stand_in.may_write(run.model, path):
-            container.write(path, stored, description, replace=file is not None)
-
-    run.world.once(f"export {file}", write)
+    run.world.once(f"export {file}", lambda: container.write(path, stored, description, replace=file is not None))
     if misfit:
         warnings.warn(f"In {path.name}, {misfit}, so load_learner takes it only with check=False.", stacklevel=3)
     if lost := _not_stored(run, description):
@@ -56,30 +49,21 @@ def destination(run: Run, file: str | os.PathLike[str]) -> Path:
     return path
 
 
-def input_shapes(run: Run, subject: Audited) -> fingerprint.Inputs | None:
-    if subject.inputs is not None:
-        return fingerprint.describe_inputs(subject.inputs)
-    return run.dls.inputs if isinstance(run.dls, LoadedData) else None
-
-
-def _model(subject: Audited, inputs: fingerprint.Inputs | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    model, xb = subject.model, subject.inputs
-    recipe = applications.recipe_of(model)
-    if xb is None and inputs is not None:
-        with suppress(ValueError):
-            xb = fingerprint.made_up(inputs, device_of(model), small=recipe is not None)
-    stored, notes = stored_weights.pack(subject, xb)
+def _model(subject: Audited) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    model, recipe = subject.model, applications.recipe_of(subject.model)
+    stored, notes = stored_weights.pack(subject)
     state = stored_weights.unpack(stored, notes)
-    about = {
+    about: dict[str, Any] = {
         "model": name_of(type(model)),
         "recipe": recipe,
         "precision": subject.precision,
         "pins": {plain_name(name): reason for name, reason in subject.pins.items()},
         "tensors": notes,
-        "inputs": inputs,
-        "fingerprint": fingerprint.take(model, inputs, state, small=recipe is not None),
+        "inputs": subject.inputs,
         "small_fingerprint": recipe is not None,
     }
+    halved = {p: plain_name(name) for name, p in model.named_parameters() if p in subject.halved}
+    about["fingerprint"] = fingerprint.take(model, about, {p: state.get(name, p) for p, name in halved.items()})
     if recipe is not None and (change := _change_since_built(state, about)):
         say(f"The model was changed after learnkit built it ({change}). Load it with load_learner(file, model=...).")
         about["recipe"] = None
@@ -112,4 +96,4 @@ def _not_stored(run: Run, description: dict[str, Any]) -> list[str]:
 def predicting_callbacks(run: Run) -> list[str]:
     """The callbacks that may change a prediction."""
     acting = (cb for event in _SEEN_BY_PREDICTIONS for cb, _ in hooks(run.cbs, event))
-    return list(dict.fromkeys(name_of(cb) for cb in acting if not cb.training_only))
+    return list(dict.fromkeys(type(cb).__name__ for cb in acting if not cb.training_only))

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from learnkit.data import (
 from learnkit.data.new_items import unknown_preprocess
 from learnkit.data.setting import Transform
 from learnkit.data.targets.kinds import KINDS
+from learnkit.display.text import name_of
 from learnkit.export.applications import application, can_rebuild
 
 PARTS = {"preprocess": "preprocessing", "tfms": "batch transform", "normalize": "normalization", "target": "target"}
@@ -30,8 +30,8 @@ _STORED_CLASSES = (ArrayItem, Normalize, Heads, *KINDS.values())
 
 
 @dataclass
-class Gone:
-    """Stands where code was. Predicting without that code would be wrong, so this raises instead."""
+class MissingCode:
+    """A placeholder for code that the file could not hold. It raises, since predictions would be wrong without it."""
 
     what: str
     argument: str
@@ -47,9 +47,7 @@ class LoadedData(DataLoaders):
     """No data, but all that is needed to treat new items as the exported learner did."""
 
     tfms: Sequence[Transform] = ()
-    not_stored: Mapping[str, str] = {}
-    audited = "fp32"
-    inputs: list[dict[str, Any]] | None = None
+    description: Mapping[str, Any] = {}  # Of the export that it came from.
 
     def adopt(self, dl: Iterable[Any]) -> Loader:
         loader = super().adopt(dl)
@@ -59,17 +57,10 @@ class LoadedData(DataLoaders):
 
     @property
     def _knows_inputs(self) -> bool:
-        return bool(self.inputs) or self.has_data
+        return bool(self.description.get("inputs")) or self.has_data
 
     def _count_inputs(self) -> int:
-        return len(self.inputs) if self.inputs else super()._count_inputs()
-
-
-def name_of(thing: Any) -> str:
-    """Never its repr, which may hold paths and data."""
-    while isinstance(thing, partial):
-        thing = thing.func
-    return str(getattr(thing, "__name__", type(thing).__name__))
+        return len(self.description.get("inputs") or ()) or super()._count_inputs()
 
 
 def batch_transforms(dls: DataLoaders) -> list[Transform]:
@@ -91,8 +82,8 @@ def data_to_json(dls: DataLoaders, target: Target) -> dict[str, Any]:
     if tfms := batch_transforms(dls):
         not_stored["tfms"] = ", ".join(map(name_of, tfms))
     if isinstance(dls, LoadedData):
-        gone = [part.argument for part in (preprocess, *tfms) if isinstance(part, Gone)]
-        not_stored |= {key: dls.not_stored[key] for key in gone}
+        missing = [part.argument for part in (preprocess, *tfms) if isinstance(part, MissingCode)]
+        not_stored |= {key: dls.description["not_stored"][key] for key in missing}
     return {**found, "not_stored": not_stored, "meaning": data_schema(dls), "n_inp": dls.n_inp}
 
 
@@ -109,15 +100,15 @@ def _as_json(part: Any) -> Any:
 
 
 def stored_parts(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Each of `PARTS` as the file has it, or a `Gone`."""
+    """Each of `PARTS` as the file has it, or a `MissingCode`."""
     readers: dict[str, Callable[[Any], Any]] = {
         "preprocess": _read_preprocess,
         "normalize": Normalize.from_json,
         "target": target_from_json,
     }
     parts = {key: None if data[key] is None else read(data[key]) for key, read in readers.items()}
-    gone = {key: Gone(f"{PARTS[key]} {name}", key) for key, name in data["not_stored"].items()}
-    return {"tfms": (), **parts, **gone}
+    missing = {key: MissingCode(f"{PARTS[key]} {name}", key) for key, name in data["not_stored"].items()}
+    return {"tfms": (), **parts, **missing}
 
 
 def _read_preprocess(data: Mapping[str, Any]) -> Any:
@@ -132,10 +123,9 @@ def _read_preprocess(data: Mapping[str, Any]) -> Any:
 
 def loaded_data(description: Mapping[str, Any], parts: Mapping[str, Any]) -> LoadedData:
     for key in ("normalize", "target"):
-        if isinstance(parts[key], Gone):
+        if isinstance(parts[key], MissingCode):
             parts[key](None)
     dls = LoadedData.for_inference(**{key: parts[key] for key in ("preprocess", "normalize", "target")})
-    dls.n_inp = description["n_inp"]
+    dls.description, dls.n_inp = description, description["n_inp"]
     dls.tfms = [parts["tfms"]] if callable(parts["tfms"]) else list(parts["tfms"])
-    dls.not_stored, dls.audited, dls.inputs = description["not_stored"], description["precision"], description["inputs"]
     return dls

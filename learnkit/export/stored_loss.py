@@ -1,4 +1,4 @@
-"""The loss as JSON. Predictions need only its activation, which outlives a loss whose code is gone."""
+"""The loss as JSON. Predictions need only its activation, which is stored even if the loss itself cannot be."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from learnkit.data import Heads, Target
 from learnkit.data.targets.heads import kinds_in
 from learnkit.data.targets.losses import ClassLoss, HeadsLoss, MultiLabelLoss, NumberLoss, loss_family
+from learnkit.display.text import name_of
 from learnkit.engine.calls.loss_call import takes_scores
 from learnkit.engine.calls.model_loss import ModelLoss, own_loss
-from learnkit.export.stored_data import Gone, name_of
+from learnkit.export.on_cpu import OnCpu
+from learnkit.export.stored_data import MissingCode
 from learnkit.metrics import main_output
 
 _CLASSES: dict[str, type[nn.Module]] = {
@@ -37,7 +39,7 @@ _ACTIVATIONS = {"none": "regression", "softmax": "softmax", "sigmoid": "sigmoid"
 
 
 @dataclass
-class GoneLoss:
+class MissingLoss:
     """Stands in for a loss that could not be stored. It cannot score, and leaves the activations to the heads."""
 
     name: str
@@ -47,7 +49,7 @@ class GoneLoss:
 
 
 @dataclass
-class GoneActivatingLoss(GoneLoss):
+class MissingActivatingLoss(MissingLoss):
     """One that still knows the activation that it implied."""
 
     kind: str | None
@@ -60,7 +62,7 @@ class GoneActivatingLoss(GoneLoss):
 
     def activation(self, pred: Any) -> Any:
         if self.kind is None:
-            return Gone(f"activation of the loss {self.name}", "loss_func")(pred)
+            return MissingCode(f"activation of the loss {self.name}", "loss_func")(pred)
         target = Target()
         target.family, target.axis = _ACTIVATIONS[self.kind], self.axis
         return target.activate(main_output(pred) if self.scores_only else pred)
@@ -82,23 +84,23 @@ def loss_to_json(loss: Any, target: Target) -> dict[str, Any] | None:
         if all(type(value) in (str, int, float) for value in options.values()):
             return {"name": name, "options": options}
     if isinstance(target, Heads) and not callable(getattr(loss, "activation", None)) and not loss_family(loss):
-        return {"name": loss.name if isinstance(loss, GoneLoss) else name}
-    gone = loss
-    if not isinstance(gone, GoneActivatingLoss):
-        gone = GoneActivatingLoss(name, *activation_of(loss, target), takes_scores(loss))
-    return {"name": gone.name, "activation": gone.kind, "axis": gone.axis, "scores_only": gone.scores_only}
+        return {"name": loss.name if isinstance(loss, MissingLoss) else name}
+    missing = loss
+    if not isinstance(missing, MissingActivatingLoss):
+        missing = MissingActivatingLoss(name, *activation_of(loss, target), takes_scores(loss))
+    return {"name": missing.name, "activation": missing.kind, "axis": missing.axis, "scores_only": missing.scores_only}
 
 
 def activation_of(loss: Any, target: Target) -> tuple[str | None, int]:
-    """The name and the class axis of the activation. A loss's own is identified by its outputs on test scores."""
+    """The name and the class axis of the activation. A custom one is identified by its outputs on test scores."""
     if not callable(getattr(loss, "activation", None)):
         family = loss_family(loss) or target.family
         return family if family in _ACTIVATIONS else "none", target.class_axis(loss)
-    scores = torch.randn(3, 4, 5, 6, generator=torch.Generator().manual_seed(0))
+    scores = torch.randn(3, 4, 5, 6, generator=torch.Generator().manual_seed(0), device="cpu")
     trials = [scores[:, :, 0, 0], scores[:, :, 0, 0] * 20, scores[:, :, 0, 0] * 1e6, scores]
     for kind, axis in product(_ACTIVATIONS, (-1, 1)):
-        known = GoneActivatingLoss("", kind, axis, False).activation
-        with suppress(Exception):  # It may want an output of another form.
+        known = MissingActivatingLoss("", kind, axis, False).activation
+        with suppress(Exception), OnCpu({}):  # It may want an output of another form.
             if all(torch.allclose(loss.activation(t.clone()), known(t), atol=1e-6) for t in trials):
                 return kind, axis
     return None, -1
@@ -112,11 +114,13 @@ def loss_from_json(data: Mapping[str, Any] | None) -> Any:
     if data["name"] == own_loss.__name__ and "options" in data:
         return ModelLoss(shifts=True) if data["options"] else own_loss
     if data.keys() == {"name"}:
-        return GoneLoss(str(data["name"]))
+        return MissingLoss(str(data["name"]))
     if "options" not in data:
         if data["activation"] not in (None, *_ACTIVATIONS):
             raise ValueError(f"Unknown activation {data['activation']!r}.")
-        return GoneActivatingLoss(str(data["name"]), data["activation"], int(data["axis"]), bool(data["scores_only"]))
+        return MissingActivatingLoss(
+            str(data["name"]), data["activation"], int(data["axis"]), bool(data["scores_only"])
+        )
     if data["options"] is None:
         return _FUNCTIONS[data["name"]]
     loss = _CLASSES[data["name"]]()

@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from learnkit._utils.torch_private import plain_name
 from learnkit.checkpoint.state_dicts import MismatchError, load_constants, load_weights
 from learnkit.export.audited import Audited
-from learnkit.export.contents import constants, plain_modules, plain_state
+from learnkit.export.constants import unsaved_tensors
 from learnkit.export.fingerprint import difference
-from learnkit.precision.record import DTYPES
 
 
-def pack(subject: Audited, inputs: tuple[Any, ...] | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors to store, and the notes that `unpack` needs. With `inputs`, the model's constants too."""
-    unlisted = {} if inputs is None else constants(subject.model, inputs)
+def pack(subject: Audited) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors to store, without the names that compiling adds, and the notes that `unpack` needs."""
+    state = {plain_name(name): t for name, t in subject.model.state_dict(keep_vars=True).items()}
+    constants = {name: t for name, t in unsaved_tensors(subject.model).items() if name in subject.constants}
     stored: dict[str, Tensor] = {}
-    notes: dict[str, Any] = {"tied": {}, "complex": [], "sparse": {}, "plain": {}, "constants": list(unlisted)}
+    notes: dict[str, Any] = {"tied": {}, "complex": [], "sparse": {}, "plain": {}, "constants": list(constants)}
     first: dict[Tensor, str] = {}
-    for name, t in (plain_state(subject.model) | unlisted).items():
+    for name, t in (state | constants).items():
         if not isinstance(t, Tensor):
             notes["plain"][name] = _as_json(name, t)
         elif nn.parameter.is_lazy(t):
@@ -39,7 +39,7 @@ def pack(subject: Audited, inputs: tuple[Any, ...] | None) -> tuple[dict[str, Te
             stored[name] = _whole(torch.view_as_real(t.detach().resolve_conj()))
             notes["complex"].append(name)
         else:
-            stored[name] = _whole(t, DTYPES[subject.precision] if t in subject.halved else t.dtype)
+            stored[name] = _whole(t, subject.halved.get(t))
     return stored, notes
 
 
@@ -59,7 +59,7 @@ def _as_json(name: str, value: Any) -> Any:
 
 
 def unpack(stored: Mapping[str, Tensor], notes: Mapping[str, Any]) -> dict[str, Any]:
-    """The state as the model had it, half tensors apart."""
+    """The state as the model had it, except that halved tensors stay half."""
     state: dict[str, Any] = {**stored, **notes["plain"]}
     for name, shape in notes["sparse"].items():
         indices, values = state.pop(f"{name}.indices"), state.pop(f"{name}.values")
@@ -80,14 +80,12 @@ def restore(model: nn.Module, state: Mapping[str, Any], description: Mapping[str
     except (MismatchError, RuntimeError) as error:  # torch raises the second for a buffer of another shape.
         return str(error)
     model.eval()
-    if not check or description["fingerprint"] is None:
-        return None
-    found = difference(model, description["inputs"], description["fingerprint"], description["small_fingerprint"])
+    found = difference(model, description) if check else None
     return found and f"on a test input {found}"
 
 
 def _fill(model: nn.Module, state: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
-    modules = plain_modules(model)
+    modules = {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
     params = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
     for name, original in notes["tied"].items():
         owner, _, leaf = name.rpartition(".")

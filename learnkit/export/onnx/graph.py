@@ -1,10 +1,10 @@
-"""Finish a traced fp32 graph: fold it, halve what the audit allows, and strip what tells of this machine.
+"""Finish a traced fp32 graph: fold it, halve what the audit allows, and strip local paths.
 
 Halving after tracing lets BatchNorm fold in fp32 first. Tracing the half model gives graphs that no runtime accepts.
 """
 
 import ast
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
@@ -23,8 +23,8 @@ _FOLLOWING = {
 }
 
 
-def finish(model: ir.Model, halved: set[str], pinned: set[str], notes: Mapping[str, str]) -> bytes:
-    """`halved` names the weights to store in fp16, and `pinned` the modules whose own code must stay fp32."""
+def finish(model: ir.Model, halved: set[str], pinned: set[str], by_row: list[str], notes: str) -> bytes:
+    """Takes the names of the weights to store in fp16, the modules that stay fp32, and the inputs with a batch axis."""
 
     def should_fold(node: ir.Node) -> bool | None:
         return False if any(value is not None and value.name in halved for value in node.inputs) else None
@@ -35,9 +35,9 @@ def finish(model: ir.Model, halved: set[str], pinned: set[str], notes: Mapping[s
         _Halving(model.graph, halved, pinned).run()
     for step in (passes.RemoveUnusedNodesPass, passes.NameFixPass, passes.TopologicalSortPass):
         step()(model)
-    _name_axes(model.graph)
+    _name_axes(model.graph, by_row)
     _strip(model)
-    model.metadata_props.update(notes)
+    model.metadata_props["learnkit"] = notes
     content: bytes = ir.to_proto(model).SerializeToString()
     return content
 
@@ -47,7 +47,7 @@ class _Halving:
 
     def __init__(self, graph: ir.Graph, halved: set[str], pinned: set[str]) -> None:
         self.graph, self.halved, self.pinned = graph, halved, pinned
-        self.born_half: dict[ir.Value, ir.Value] = {}
+        self.half_twins: dict[ir.Value, ir.Value] = {}
         self.narrowed: dict[ir.Value, ir.Value] = {}
         self.weights: set[ir.Value] = set()  # Half weights, and what is made of them alone, such as a transpose.
 
@@ -57,7 +57,7 @@ class _Halving:
             if name in self.halved and weight.dtype == _FLOAT and _fits(weight):
                 half = self._constant(weight)
                 self.weights.add(wide := self._widen(half, weight, self.graph.insert_before, nodes[0]))
-                self.born_half[wide] = half
+                self.half_twins[wide] = half
         for node in nodes:
             if self._runs_in_half(node):
                 self._convert(node)
@@ -71,7 +71,7 @@ class _Halving:
             return False
         if node.op_type in _WEIGHTED:
             return any(value in self.weights for value in floats.values()) and all(map(_fits, floats.values()))
-        return node.op_type in _FOLLOWING and all(value in self.born_half for value in floats.values())
+        return node.op_type in _FOLLOWING and all(value in self.half_twins for value in floats.values())
 
     def _is_pinned(self, node: ir.Node) -> bool:
         if _SCOPES not in node.metadata_props:
@@ -83,11 +83,11 @@ class _Halving:
         floats = _floats(node)
         is_weight = all(value in self.weights for value in floats.values()) and node.op_type != "Gather"
         for index, value in floats.items():
-            node.replace_input_with(index, self.born_half.get(value) or self._narrow(value, node))
+            node.replace_input_with(index, self.half_twins.get(value) or self._narrow(value, node))
         for half in node.outputs:
             if half.name and half.dtype in (_FLOAT, None):
                 wide = self._widen(half, half, self.graph.insert_after, node)
-                half.dtype, self.born_half[wide] = _HALF, half
+                half.dtype, self.half_twins[wide] = _HALF, half
                 self.weights |= {wide} if is_weight else set()
 
     def _widen(
@@ -140,13 +140,14 @@ def _fits(value: ir.Value) -> bool:
     return bool(peak == 0 or 1e-5 < peak <= np.finfo(np.float16).max)
 
 
-def _name_axes(graph: ir.Graph) -> None:
+def _name_axes(graph: ir.Graph, by_row: list[str]) -> None:
     """The tracer's names, such as `s77`, mean nothing to whoever reads the file."""
     names: dict[str | None, str] = {}
     for value in graph.inputs:
         for axis, size in enumerate(value.shape or ()):
             if isinstance(size, ir.SymbolicDim):
-                names.setdefault(size.value, f"{value.name}_axis_{axis}" if axis else "batch")
+                is_batch = axis == 0 and value.name in by_row
+                names.setdefault(size.value, "batch" if is_batch else f"{value.name}_axis_{axis}")
     for value in (*graph.inputs, *(output for node in graph.all_nodes() for output in node.outputs)):
         if value.shape is not None:
             value.shape = ir.Shape([n if isinstance(n, int) else names.get(n.value) for n in value.shape])

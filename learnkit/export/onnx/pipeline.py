@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.export import Dim
 
 from learnkit._utils.torch_private import recurrent_layers_of_any_length
 from learnkit._utils.tree import cast_floats, tensors
 from learnkit.data import Normalize
 from learnkit.export.audited import Audited
+from learnkit.state.modules import device_of
 from learnkit.state.snapshot import dry_run
 
 OPSET = 18
@@ -31,7 +33,10 @@ class Pipeline(nn.Module):
         raw = xb[0] if keyed else xb
         raw = cast_floats(normalize.decode_inputs(raw) if normalize else raw, torch.float32)
         named = raw if keyed else dict(zip(_numbered("input", len(raw)), raw, strict=True))
-        example = {name: t for name, t in named.items() if isinstance(t, Tensor)}
+        example = {name: t.cpu() for name, t in named.items() if isinstance(t, Tensor)}
+        lengths = {name: len(t) for name, t in example.items() if t.ndim}
+        # The inputs that have one row for each item, unlike a graph's edges or a shared mask.
+        self.by_row = [name for name, length in lengths.items() if length == next(iter(lengths.values()))]
 
         def run(flat: tuple[Tensor, ...]) -> Any:
             inputs: Any = dict(zip(example, flat, strict=True)) if keyed else flat
@@ -44,30 +49,27 @@ class Pipeline(nn.Module):
     def forward(self, *flat: Tensor) -> tuple[Tensor, ...]:
         return tuple(cast_floats(tensors(self.run(flat)), torch.float32))
 
-    def batch(self, rows: int, halved_axes: Sequence[int] = ()) -> dict[str, Tensor]:
-        """The example with this many rows, and cut to half its length along `halved_axes`."""
+    def batch(self, rows: int | None, halved_axes: Sequence[int] = ()) -> dict[str, Tensor]:
+        """On the CPU: the whole example, or one with this many rows and half its length along `halved_axes`."""
         batch = self.example()
-        for name in self._by_row():
-            batch[name] = batch[name][torch.arange(rows) % len(batch[name])]
+        for name in self.by_row if rows else ():
+            batch[name] = batch[name][[row % len(batch[name]) for row in range(rows or 0)]]
             for axis in halved_axes:
                 if 0 < axis < batch[name].ndim:
                     batch[name] = batch[name].chunk(2, axis)[0]
         return {name: t.clone(memory_format=torch.contiguous_format) for name, t in batch.items()}
 
-    def _by_row(self) -> list[str]:
-        """The inputs that have one row for each item, unlike a graph's edges or a shared mask."""
-        shapes = {name: t.shape[:1] for name, t in self.example().items() if t.ndim}
-        return [name for name, shape in shapes.items() if shape == next(iter(shapes.values()))]
-
-    def trace(self, dynamic_axes: Sequence[int], n_outputs: int) -> Any:
-        batch, by_row = self.batch(2), self._by_row()
-        free = {name: {0, *dynamic_axes} if name in by_row else set() for name in batch}
-        shapes = [{axis: torch.export.Dim.DYNAMIC for axis in free[name] if axis < t.ndim} for name, t in batch.items()]
+    def trace(self, rows: int | None, dynamic_axes: Sequence[int], n_outputs: int) -> Any:
+        """Tracing runs no kernel. On the whole example, each size is left free unless the model fixes it."""
+        batch, shapes = self.batch(rows), []
+        for name, t in batch.items():
+            free = (0, *dynamic_axes) if name in self.by_row else () if rows else range(t.ndim)
+            shapes.append({axis: Dim.DYNAMIC if rows else Dim.AUTO for axis in free if axis < t.ndim})
         try:
             with _quiet(), dry_run(self.model), recurrent_layers_of_any_length():
                 program = torch.onnx.export(
                     self,
-                    tuple(batch.values()),
+                    tuple(t.to(device_of(self.model)) for t in batch.values()),
                     input_names=list(batch),
                     output_names=_numbered("output", n_outputs),
                     dynamic_shapes=(tuple(shapes),),

@@ -12,23 +12,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from learnkit.checkpoint import stand_in
+from learnkit._utils.notices import add_context
 from learnkit.checkpoint.atomic import atomic_write
-from learnkit.engine.events import Run
 from learnkit.engine.loop import Loop
-from learnkit.export import fingerprint
 from learnkit.export.audited import Audited, audited
+from learnkit.export.fingerprint import made_up
+from learnkit.export.on_cpu import cpu_dry_run
 from learnkit.export.onnx.pipeline import Pipeline
-from learnkit.export.save import destination, input_shapes, predicting_callbacks
+from learnkit.export.save import destination, predicting_callbacks
 from learnkit.export.stored_data import PARTS, data_to_json
 from learnkit.precision import Precision, exact_weights, precision_of
 from learnkit.precision.audit.faults import relative_error
-from learnkit.state.modules import device_of
-from learnkit.state.snapshot import dry_run
 
 _BEFORE_THE_GRAPH = ("preprocess", "tfms")
 _LARGEST_FILE = 2**31  # Of protobuf.
-_ROWS = 5
 
 
 def export_onnx(
@@ -55,25 +52,24 @@ def export_onnx(
     with audited(loop, precision, dl) as subject, exact_weights(subject.model):
         _check_size(subject)
         act = act or loop.objective.activation()
-        pipeline = Pipeline(subject, run.dls.normalize, act, _example(run, subject))
+        pipeline = Pipeline(subject, run.dls.normalize, act, _example(subject))
         trials = _trials(pipeline, dynamic_axes)
-        model = pipeline.trace(dynamic_axes, len(trials[0].outputs))
+        model = pipeline.trace(trials[0].rows, dynamic_axes, len(trials[0].outputs))
         notes = {key: about[key] for key in ("target", "preprocess", "meaning")} | {"pins": list(subject.pins)}
-        content = graph.finish(model, *_halved_and_pinned(pipeline, subject), {"learnkit": json.dumps(notes)})
+        content = graph.finish(model, *_halved_and_pinned(pipeline, subject), pipeline.by_row, json.dumps(notes))
     _check(content, trials, precision)
 
     def write() -> None:
-        if stand_in.may_write(run.model, path):
-            with atomic_write(path, lambda old: file is not None and _is_ours(old)) as temporary:
-                temporary.write_bytes(content)
+        with atomic_write(path, lambda old: file is not None and _is_ours(old)) as temporary:
+            temporary.write_bytes(content)
 
     run.world.once(f"export {file}", write)
     lost = [f"the {PARTS[key]} {name}" for key, name in about["not_stored"].items() if key in _BEFORE_THE_GRAPH]
     if lost := lost + [f"the callback {name}" for name in predicting_callbacks(run)]:
         warnings.warn(f"{path.name} lacks {' and '.join(lost)}. The program that runs it must do that.", stacklevel=3)
-    if not trials[0].steady:
+    if not trials[0].repeats:
         warnings.warn(
-            f"The model answers one input differently each time, so the values that {path.name} gives are unchecked. "
+            f"The model gives different outputs for one input, so the values of {path.name} are unchecked. "
             "An ONNX graph keeps no state between calls: make any state an input and an output.",
             stacklevel=3,
         )
@@ -104,41 +100,46 @@ def _check_size(subject: Audited) -> None:
         raise ValueError(f"The weights take {size / 2**30:.1f} GiB, but one ONNX file holds under 2. Use learn.export.")
 
 
-def _example(run: Run, subject: Audited) -> tuple[Any, ...]:
-    inputs = input_shapes(run, subject)
-    if inputs is None:
+def _example(subject: Audited) -> tuple[Any, ...]:
+    if subject.inputs is None:
         raise ValueError(
             "An ONNX graph is traced on a batch whose inputs are tensors, or one dict of them, and this learner has "
             "none. Pass such batches as dl=, or use learn.export."
         )
-    return subject.inputs or fingerprint.made_up(inputs, device_of(subject.model))
+    return subject.xb or made_up(subject.inputs)
 
 
 class _Trial(NamedTuple):
+    rows: int | None  # None for the whole example.
     inputs: dict[str, Tensor]
     outputs: list[Tensor]
-    steady: bool  # False for a model that draws random numbers or keeps state.
+    repeats: bool  # False for a model that draws random numbers or keeps state.
 
 
 def _trials(pipeline: Pipeline, dynamic_axes: Sequence[int]) -> list[_Trial]:
-    """Batches of other shapes than the traced one, each with the model's answer."""
+    """The batch to trace on, then batches of other shapes, each with the model's output on the CPU."""
     shape = max((t.shape for t in pipeline.example().values()), key=len)
     if not all(type(axis) is int and 0 <= axis < len(shape) for axis in dynamic_axes):
         raise ValueError(f"dynamic_axes={dynamic_axes} must count from 0 along the input's {len(shape)} axes.")
 
-    def trial(rows: int, halved_axes: Sequence[int] = ()) -> _Trial:
-        answers = []
-        with dry_run(pipeline.model):
-            for _ in range(2):
-                answers.append([t.cpu().clone() for t in pipeline(*pipeline.batch(rows, halved_axes).values())])
-        steady = all(_error(first, second) < 1e-4 for first, second in zip(*answers, strict=True))
-        return _Trial(pipeline.batch(rows, halved_axes), answers[0], steady)
+    def trial(rows: int | None, halved_axes: Sequence[int] = ()) -> _Trial:
+        with cpu_dry_run(pipeline.model):
+            passes = (pipeline(*pipeline.batch(rows, halved_axes).values()) for _ in range(2))
+            first, second = ([t.clone() for t in outputs] for outputs in passes)
+        repeats = all(_error(a, b) < 1e-4 for a, b in zip(first, second, strict=True))
+        return _Trial(rows, pipeline.batch(rows, halved_axes), first, repeats)
 
-    trials = [trial(_ROWS)]
-    for rows, axes in [(1, ()), (3, dynamic_axes)] if dynamic_axes else [(1, ())]:
-        with suppress(Exception):  # The graph need not take what the model refuses.
+    trials = []
+    for rows, axes in ((2, ()), (1, ()), (5, ()), (3, dynamic_axes)):
+        with suppress(Exception):  # The graph need not take what the model refuses, such as a part of a graph's nodes.
             trials.append(trial(rows, axes))
-    return trials
+    if trials and trials[0].rows == 2:
+        return trials
+    try:
+        return [trial(None), *trials]
+    except Exception as error:
+        add_context(error, "export_onnx runs the model on the CPU, on a real batch if there is one. dl= gives it one.")
+        raise
 
 
 def _error(truth: Tensor, found: Tensor) -> float:
@@ -157,13 +158,13 @@ def _check(content: bytes, trials: list[_Trial], precision: Precision) -> None:
     advice = "Nothing was written. Use " + ('precision="fp32" or learn.export.' if half else "learn.export.")
     try:
         session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-        results = [session.run(None, {name: t.cpu().numpy() for name, t in trial.inputs.items()}) for trial in trials]
+        results = [session.run(None, {name: t.numpy() for name, t in trial.inputs.items()}) for trial in trials]
     except Exception as error:  # onnxruntime's errors have no base class of their own.
         raise RuntimeError(f"onnxruntime cannot run the exported graph: {error}\n{advice}") from error
     for trial, result in zip(trials, results, strict=True):
         for truth, found in zip(trial.outputs, result, strict=True):
             # One near tie in half precision can change an index.
-            counts = trial.steady and (truth.is_floating_point() or not half)
+            counts = trial.repeats and (truth.is_floating_point() or not half)
             if counts and (off := _error(truth, torch.as_tensor(found))) > (0.05 if half else 0.01):
                 shape = tuple(next(iter(trial.inputs.values())).shape)
                 raise RuntimeError(f"On an input of shape {shape}, the ONNX graph is off by {off:.0%}. {advice}")
