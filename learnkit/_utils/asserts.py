@@ -37,7 +37,7 @@ class _Check(NamedTuple):
     kind: type[OutOfRangeError]
 
     def error(self) -> OutOfRangeError | None:
-        below, above = self.below.item(), self.above.item()
+        below, above = torch.stack([self.below, self.above]).tolist()
         if below == above == 0:
             return None
         value = self.high + above if above > 0 else self.low + below
@@ -56,9 +56,12 @@ class AssertGuard(TorchFunctionMode):
     guard. After an invalid one the results are meaningless, but the backward pass is safe too, since autograd saved the
     replacement. Ops on the CPU are left to raise their own errors. Compiled code, TorchScript and `torch.func`
     transforms are not guarded.
+
+    blocking: wait for the device at each guarded op, and raise its error there, as a CPU would.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, blocking: bool = False) -> None:
+        self.blocking = blocking
         self._checks: list[_Check] = []
 
     def __enter__(self) -> "AssertGuard":
@@ -125,7 +128,7 @@ class AssertGuard(TorchFunctionMode):
         """Record how far each value is outside a range. On the host that costs no wait, so a bad one raises at once."""
         below, above = excess.aminmax()
         check = _Check(below, above, low, high, message, kind)
-        if not excess.is_cpu:
+        if not (self.blocking or excess.is_cpu):
             self._checks.append(check)
         elif error := check.error():
             raise error

@@ -98,8 +98,12 @@ class Snapshot:
         return self
 
     def add_parameter(self, p: Tensor, values: bool = True) -> "Snapshot":
-        """With its attributes, among which is a half weight's master."""
-        return self.add_tensors([p], values).add_object(vars(p), values) if self._is_new(p) else self
+        """With its attributes, such as a half weight's master, or the object that describes a 4-bit weight's layout."""
+        if self._is_new(p):
+            self.add_tensors([p], values).add_object(vars(p), values)
+            described = [part for part in vars(p).values() if type(p) is not nn.Parameter and not callable(part)]
+            self.add_object([getattr(part, "__dict__", None) for part in described], values=False)
+        return self
 
     def add_object(self, value: Any, values: bool = True) -> "Snapshot":
         """All that can be reached through containers, dataclasses and objects that have a `load_state_dict`.

@@ -21,7 +21,7 @@ class Fault:
 
 
 def first_fault(exact: Trace, half: Trace, dtype: torch.dtype, strict_at: int = -1, headroom: int = 1) -> Fault | None:
-    """At the index `strict_at` the limit is tighter, by `MENDED_MARGIN`.
+    """At the index `strict_at` the limit is tighter, by `FIXED_MARGIN`.
 
     A half value that would overflow if it were `headroom` times larger is a fault too.
     """
@@ -29,21 +29,21 @@ def first_fault(exact: Trace, half: Trace, dtype: torch.dtype, strict_at: int = 
     info = torch.finfo(dtype)
     errors = list(_errors(exact, half, info.eps))
     worst = worst_gradient = 0.0
-    healed_at = -1
+    absorbed_at = -1
     for place, (index, spot, error) in enumerate(errors):
         gradient = spot.kind == "gradient"
-        allowed = (gradient_limit if gradient else limit) / (thresholds.MENDED_MARGIN if index == strict_at else 1)
-        if healed_at > 0 and not gradient:
-            allowed *= thresholds.AFTER_HEALED
+        allowed = (gradient_limit if gradient else limit) / (thresholds.FIXED_MARGIN if index == strict_at else 1)
+        if absorbed_at > 0 and not gradient:
+            allowed *= thresholds.AFTER_HARMLESS
         if headroom > 1 and spot in half.narrow and peak_of(exact.samples[spot]) * headroom > info.max:
             return Fault(index, [half.authors[spot]], "a result is close to overflow", certain=True)
-        if place < healed_at and error < math.inf:
+        if place < absorbed_at and error < math.inf:
             continue
         jump = max(thresholds.JUMP * worst, thresholds.GRADIENT_JUMP * worst_gradient)
         if error > max(allowed, jump) or error == math.inf:
-            noise = max(thresholds.HEALED_NOISE * worst, thresholds.HEALED_EPS * info.eps)
-            if error < math.inf and (end := _healed_at(exact, errors, place, noise)) > 0:
-                healed_at = end
+            noise = max(thresholds.HARMLESS_NOISE * worst, thresholds.HARMLESS_EPS * info.eps)
+            if error < math.inf and (end := _absorbed_at(exact, errors, place, noise)) > 0:
+                absorbed_at = end
                 continue
             suspects = (
                 [*_sources_of_wrong_gradient(exact, half, gradient_limit), spot.module]
@@ -77,8 +77,8 @@ def noise_fault(exact: Trace, half: Trace, amounts: list[Amounts]) -> Fault | No
     return None
 
 
-def _healed_at(exact: Trace, errors: list[tuple[int, Spot, float]], start: int, noise: float) -> int:
-    """Where a module around this error gives right outputs all the same, or -1."""
+def _absorbed_at(exact: Trace, errors: list[tuple[int, Spot, float]], start: int, noise: float) -> int:
+    """The place where an enclosing module gives correct outputs despite the error at `start`, or -1."""
     depth = exact.depths.get(errors[start][1], 0)
     for place in range(start + 1, len(errors)):
         spot = errors[place][1]

@@ -28,17 +28,19 @@ from learnkit.state.snapshot import Snapshot
 def watched(job: Job, batch: Batch, stateful: list[nn.Module]) -> Iterator[Callable[[Any], None]]:
     """Around one pass, which hands its predictions to the function that is yielded.
 
-    Raises `RetryBatchException` if the pass fails, and there are new pins that mend it.
+    Raises `RetryBatchException` if the pass fails, and there are new pins that fix it.
     """
     root = record(job.model)
     _audit_if_due(job, batch, _ranges(job, batch))
     before, pin_changes = Snapshot().add_forward_state(stateful), root.pin_changes
 
-    def retry_if_mended() -> None:
+    def retry_if_fixed() -> None:
         with root.lock.writing():
             after = Snapshot().add_forward_state(stateful)
             before.restore()
-            if root.pin_changes != pin_changes or audit(job, batch, "whole").pinned:  # Another thread may be first.
+            if (
+                root.pin_changes != pin_changes or audit(job, batch, "after_failure").pinned
+            ):  # Another thread may be first.
                 raise RetryBatchException from None
             after.restore()
 
@@ -46,14 +48,14 @@ def watched(job: Job, batch: Batch, stateful: list[nn.Module]) -> Iterator[Calla
         ends = [end for t in input_range.dense_floats(pred) if t.numel() for end in t.detach().aminmax()]
         odd = [v for v in _read(ends) if not math.isfinite(v) and not (v < 0 and root.masks)]
         if on_any_rank(job.model, bool(odd)):
-            retry_if_mended()
+            retry_if_fixed()
             root.masks |= bool(odd) and all(v < 0 for v in odd)
 
     try:
         yield check
     except Exception as error:
         if can_be_rescued(error) and all_ranks_failed(job.model):
-            retry_if_mended()
+            retry_if_fixed()
             root.inferred = 0  # The audit of a batch that raises in fp32 too has shown nothing.
         raise
 

@@ -34,6 +34,37 @@ class LargestResult(TorchFunctionMode):
         return max((abs(end) for end in ends if end > thresholds.MASK_HALF), default=0.0)
 
 
+class MaskedRows(TorchFunctionMode):
+    """Finds the positions whose attention mask hides every key, such as the left padding of a causal model.
+
+    Each attention kernel gives them other values, so they are not compared. Whatever is computed from them, such as a
+    pooled output or the loss, still is.
+    """
+
+    def __init__(self) -> None:
+        self._hidden: dict[tuple[int, ...], Tensor] = {}  # By its shape, which is (batch, positions).
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") == "scaled_dot_product_attention" and not in_func_transform():
+            mask = args[3] if args[3:] else (kwargs or {}).get("attn_mask")
+            if type(mask) is Tensor and result.ndim > 2 and result.numel():
+                hidden = (mask < thresholds.MASK_HALF if mask.is_floating_point() else ~mask).all(-1)
+                hidden = hidden.expand(result.shape[:-1]).reshape(len(result), -1, result.shape[-2]).all(1)
+                if hidden.any():
+                    self._hidden[hidden.shape] = hidden
+        return result
+
+    def blanked(self, t: Tensor) -> Tensor:
+        """`t` with zeros at those positions. NaN and huge values stay, since they can spread to other positions."""
+        with unwatched():
+            hidden = self._hidden.get(t.shape[:2])
+            if hidden is None or t.ndim < 3 or t.is_sparse:
+                return t
+            rows = hidden.to(t.device).reshape(*hidden.shape, *[1] * (t.ndim - 2))
+            return t.detach().masked_fill(rows & (t.detach().abs() < -thresholds.MASK_HALF), 0)
+
+
 class LastLayers(TorchFunctionMode):
     """Follows each layer's output through later ops, to tell which layers' rounding a prediction has."""
 

@@ -12,7 +12,7 @@ from learnkit._utils.torch_private import in_func_transform
 from learnkit._utils.tree import HALVES, map_tensors, tensors
 from learnkit.precision.autocast import widen
 
-# The same seed gives other numbers, and on a GPU other dropout masks, in another dtype or memory format.
+# The same seed gives different numbers, and on a GPU different dropout masks, in another dtype or memory format.
 HAVE_DROPOUT = {"scaled_dot_product_attention", "multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 DRAWS = {
     *("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"),
@@ -22,7 +22,8 @@ DRAWS = {
 # Any rounding can tip a close call, as when a token goes to another expert, and no harm is done.
 CHOICES = {"argmax", "argmin", "argsort", "multinomial", "topk", "sort", "max", "min"}
 
-Choices = dict[str, list[Tensor]]
+Choices = dict[str, list[tuple[torch.Size, Tensor]]]
+"""For each call of an op, the shape of its scores and the indices that it chose."""
 
 
 class Replay(TorchFunctionMode):
@@ -49,10 +50,13 @@ class Replay(TorchFunctionMode):
         if not scores.is_floating_point() or indices.is_floating_point():
             return result
         made, earlier = self.choices[name], self.earlier.get(name, [])
-        made.append(indices.clone())
-        if len(made) > len(earlier) or earlier[len(made) - 1].shape != indices.shape:
+        made.append((scores.shape, indices.clone()))
+        if len(made) > len(earlier):
             return result
-        same = earlier[len(made) - 1].clone()
+        shape, chosen = earlier[len(made) - 1]
+        if shape != scores.shape or chosen.shape != indices.shape:  # As when a threshold has kept one score fewer.
+            return result
+        same = chosen.clone()
         # Only the indices are repeated: the values that go with a close call are close.
         return type(result)((result[0], same)) if isinstance(result, tuple) else same
 

@@ -1,32 +1,40 @@
-"""Find the parts of a model that half precision breaks, and pin the smallest set that mends them."""
+"""Find the modules that fail in half precision, and pin the smallest set that fixes them."""
 
+import gc
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from learnkit._utils.asserts import OutOfRangeError
 from learnkit._utils.notices import say
 from learnkit._utils.shards import is_shard, largest
 from learnkit._utils.tree import HALVES, count_rows, take_rows, tensors
-from learnkit.precision.audit import thresholds, together
+from learnkit.precision.audit import input_range, thresholds, together
 from learnkit.precision.audit.faults import Fault, first_fault, noise_fault, peak_of
-from learnkit.precision.audit.input_range import extreme_rows
 from learnkit.precision.audit.regression import Amounts, coarse_amounts
-from learnkit.precision.audit.trace import Batch, Job, Trace, trace
+from learnkit.precision.audit.trace import Batch, Job, Trace, is_out_of_memory, trace
 from learnkit.precision.masters import exact_rows, exact_values, row_blocks
 from learnkit.precision.pins import describe, module_at, pins_of, set_pins, subtree
-from learnkit.precision.record import DTYPES, INPUT, LAYOUT, OWNER, WeightMode, lock_of, record, weights_of
+from learnkit.precision.record import DTYPES, INPUT, LAYOUT, OWNER, Record, WeightMode, lock_of, record, weights_of
 from learnkit.precision.scaling.scaler import scale_for
 from learnkit.precision.switch import half_weights, precision_of, weight_mode
+from learnkit.state.modules import device_of
 
 Cause = Literal["data", "model", "loss", "gradient"]
-Depth = Literal["glance", "halves", "whole"]
-"""How much of a batch is audited: its most extreme rows; every row, half at a time; or, for a pass that is known to
-have failed, that and then all rows at once, with a margin for overflow that another dropout mask would bring."""
+Depth = Literal["routine", "full", "after_failure"]
+"""Where rows are independent, a routine audit takes the most extreme ones and a full audit takes all, half at a time.
+Any other batch is taken whole. After a failed pass, results that are merely close to overflow count as faults too."""
+
+_OLD_DEPTHS = {"glance": "routine", "halves": "full", "whole": "after_failure"}
+
+_said: WeakKeyDictionary[Record, set[str]] = WeakKeyDictionary()  # What was said about each model's lack of memory.
 
 
 @dataclass
@@ -48,8 +56,12 @@ def merged(found: Sequence[Findings]) -> Findings:
     )
 
 
-def audit(job: Job, batch: Batch, depth: Depth = "glance") -> Findings:
-    """Compare the half model with its fp32 self on `batch`, pin what it takes, and say so in one line."""
+def audit(job: Job, batch: Batch, depth: Depth = "routine") -> Findings:
+    """Compare half precision with fp32 on `batch`, pin the modules that fail, and tell the user.
+
+    Raises `OutOfRangeError` if even the fp32 pass would trip a device-side assert.
+    """
+    depth = _OLD_DEPTHS.get(depth, depth)  # type: ignore[assignment]
     with lock_of(model := job.model).writing():
         if job.by_hand and not _holds_its_own_weights(model):
             return Findings(broken="model")
@@ -65,11 +77,11 @@ def audit(job: Job, batch: Batch, depth: Depth = "glance") -> Findings:
 
 
 def _each_ranks(job: Job, batch: Batch, depth: Depth) -> Iterator[Findings]:
-    """Just this batch's, unless the model is sharded."""
+    """The findings for this batch or, if the model is sharded, for the batches of several ranks."""
     before = pins_of(job.model)
-    for rank in together.ranks_to_audit(job.model, batch, routine=depth == "glance"):
+    for rank in together.ranks_to_audit(job.model, batch, routine=depth == "routine"):
         yield (found := _Audit(job, together.batch_of(rank, job.model, batch)).run(depth))
-        if depth != "glance" and (found.broken or pins_of(job.model) != before):
+        if depth != "routine" and (found.broken or pins_of(job.model) != before):
             return
 
 
@@ -94,10 +106,10 @@ def largest_whole_number(dtype: torch.dtype) -> float:
     return 2 / torch.finfo(dtype).eps
 
 
-def input_pin(xb: object, dtype: torch.dtype) -> dict[str, str]:
+def input_pin(xb: object, model: nn.Module) -> dict[str, str]:
     """The pin that these inputs need, if any."""
-    floats = [t for t in tensors(xb) if t.is_floating_point() and t.layout == torch.strided and t.numel()]
-    peak = max((float(t.detach().nan_to_num(0, 0, 0).abs().max()) for t in floats), default=0.0)
+    peak = max((high for _, high in input_range.read(xb, device_of(model))), default=0.0)
+    dtype = record(model).dtype
     return {INPUT: f"it holds values as large as {peak:,.0f}"} if peak > largest_whole_number(dtype) else {}
 
 
@@ -127,35 +139,72 @@ class _Audit:
         self.precision = precision_of(self.model)
         self.dtype = DTYPES[self.precision]
         self.findings = Findings()
-        self.rows = count_rows(batch) if all(t.layout == torch.strided for t in tensors(batch)) else 1
+        self.can_slice = job.independent_rows and all(t.layout == torch.strided for t in tensors(batch))
 
     def run(self, depth: Depth) -> Findings:
-        self._pin(({} if self.job.by_hand else input_pin(self.batch[0], self.dtype)) | weight_pins(self.model))
-        n, before = self.rows, pins_of(self.model)
-        if depth == "glance":
-            count = max(min(n // 2, thresholds.GLANCE_ROWS), 1 if self.job.backward else min(n, 2))
-            fault = self._look(extreme_rows(self.batch, count), mend=False)
-            if fault is None:
-                return self.findings
-            if not fault.certain and n < thresholds.FEW_ROWS:
-                self._look(slice(n), mend=True)
-                return self.findings
-        size = math.ceil(n / 2)
-        for start in range(0, n, size):
-            self._look(slice(max(min(start, n - size), 0), start + size), mend=True)
-            if self.rows == 1:  # The batch turned out not to be sliceable.
-                break
-        if depth == "whole" and pins_of(self.model) == before and not self.findings.broken:
-            self._look(slice(n), mend=True, headroom=thresholds.OVERFLOW_HEADROOM if self.job.backward else 1)
+        """Audit the batch. If memory runs out, audit its forward pass alone, and failing that, nothing."""
+        job = self.job
+        self._pin({} if job.by_hand else input_pin(self.batch[0], self.model))
+        self._fits_in_memory(lambda: self._pin(weight_pins(self.model)))
+        if self._fits_in_memory(compare := partial(self._compare_batch, depth)):
+            return self.findings
+        self.job = replace(job, backward=False)
+        with torch.no_grad():
+            forward_fits = (job.backward or job.by_hand) and self._fits_in_memory(compare)
+        if not forward_fits:
+            self._say_once("skipping the audit")
+        elif job.backward:
+            self._say_once("auditing only the forward pass")
         return self.findings
 
-    def _look(self, rows: slice | list[int], mend: bool, headroom: int = 1) -> Fault | None:
-        """Audit these rows, and return the fault that is left."""
-        batch = self.batch if self.rows == 1 else take_rows(self.batch, rows)
+    def _fits_in_memory(self, work: Callable[[], None]) -> bool:
+        """Do `work`. If it runs out of memory, its pins and findings are dropped."""
+        before = pins_of(self.model)
+        try:
+            work()
+            return True
+        except Exception as error:
+            if not (is_out_of_memory(error) and together.all_ranks_failed(self.model)):
+                raise
+        gc.collect()  # The traceback's frames hold the activations, and may be part of a cycle.
+        set_pins(self.model, before, on_trial=True)
+        self.findings = Findings()
+        return False
+
+    def _say_once(self, what: str) -> None:
+        if what not in (said := _said.setdefault(record(self.model), set())):
+            said.add(what)
+            hint = (
+                "" if self.job.independent_rows else ", or Learner(independent_rows=True) if that is true of the model"
+            )
+            say(f"{self.precision}: {what}, because fp32 does not fit in memory. Use smaller batches{hint}.")
+
+    def _compare_batch(self, depth: Depth) -> None:
+        n, before = count_rows(self.batch), pins_of(self.model)
+        if self.can_slice and depth == "routine":
+            count = max(min(n // 2, thresholds.ROUTINE_ROWS), 1 if self.job.backward else min(n, 2))
+            fault = self._compare(input_range.extreme_rows(self.batch, count), pin=False)
+            if fault is None:
+                return
+            self.can_slice &= fault.certain or n >= thresholds.FEW_ROWS
+        was_sliced = self.can_slice and n > 1
+        self._compare(slice(math.ceil(n / 2)))
+        if self.can_slice and n > 1:
+            self._compare(slice(n // 2, n))
+        is_unexplained = depth == "after_failure" and pins_of(self.model) == before and not self.findings.broken
+        if is_unexplained and (was_sliced or self.job.backward):
+            self._compare(slice(n), headroom=thresholds.OVERFLOW_HEADROOM if self.job.backward else 1)
+
+    def _compare(self, rows: slice | list[int], pin: bool = True, headroom: int = 1) -> Fault | None:
+        """Audit these rows, or the whole batch if it cannot be sliced. Returns the fault that is left."""
+        batch = take_rows(self.batch, rows) if self.can_slice else self.batch
         exact = self._exact(batch)
-        if exact.error is not None and self.rows > 1:
-            self.rows, batch = 1, self.batch
+        if exact.error is not None and self.can_slice:  # BatchNorm refuses a single row, for example.
+            self.can_slice, batch = False, self.batch
             exact = self._exact(batch)
+        if isinstance(exact.error, OutOfRangeError):  # In the real pass, this would be a device-side assert.
+            place = f"\nRaised in {describe(self.model, exact.stack[-1])}." if exact.stack else ""
+            raise type(exact.error)(f"{exact.error}{place}")
         if exact.error is not None:
             return None  # The real pass will raise it.
         cause = _cause(exact, batch)
@@ -172,12 +221,12 @@ class _Audit:
             return first_fault(exact, half, self.dtype, strict_at, headroom) or noise_fault(exact, half, amounts)
 
         fault = fault_now()
-        if mend and fault is not None and fault.certain and (beyond := self._beyond_range(exact)):
+        if pin and fault is not None and fault.certain and (beyond := self._beyond_range(exact)):
             self._pin(beyond)  # All at once, since there may be dozens and the search takes a pass for each.
             fault = fault_now()
-        while mend and fault is not None and self._mend(fault, fault_now):
+        while pin and fault is not None and self._fix(fault, fault_now):
             fault = fault_now()
-        if (mend or fault is None) and (peak := _peak_gradient(exact, pins_of(self.model))):
+        if (pin or fault is None) and (peak := _peak_gradient(exact, pins_of(self.model))):
             scales, name = self.findings.scales, self.job.optimizer()
             scales[name] = min(scale_for(peak), scales.get(name, math.inf))
         return fault
@@ -209,7 +258,7 @@ class _Audit:
         limit = torch.finfo(self.dtype).max
         return {name: f"{self.precision} cannot hold its result {peak:,.0f}" for name, peak in peaks if peak > limit}
 
-    def _mend(self, fault: Fault, fault_now: Callable[[int], Fault | None]) -> bool:
+    def _fix(self, fault: Fault, fault_now: Callable[[int], Fault | None]) -> bool:
         """Keep the first candidate that gets the pass beyond `fault`, cut down to the pins that it needs."""
         before = pins_of(self.model)
 
@@ -249,7 +298,7 @@ class _Audit:
 
 
 def _needed(optional: list[str], kept: list[str], helps: Callable[[list[str]], bool]) -> list[str]:
-    """By bisection, a least part of `optional` that still helps along with `kept`. Its front is preferred."""
+    """By bisection, a minimal subset of `optional` that still helps along with `kept`. Earlier names are preferred."""
     if len(optional) < 2:
         return optional
     front, back = optional[: len(optional) // 2], optional[len(optional) // 2 :]

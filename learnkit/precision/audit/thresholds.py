@@ -8,8 +8,9 @@ EARLY_AUDITS = (100, 1000)
 """The batches, after the first, at which it runs early in a fit, when activations grow fastest."""
 AUDIT_EVERY = 2000
 """Batches between later audits. Their share of the time then stays well under 2%."""
-GLANCE_ROWS = 4
-"""The most rows in a routine audit. It also takes at most half the batch, since an fp32 row needs twice the memory."""
+ROUTINE_ROWS = 4
+"""The most rows in a routine audit, if rows are independent. It also takes at most half the batch, since an fp32 row
+needs twice the memory."""
 FEW_ROWS = 8
 """In a batch smaller than this, a finite fault is confirmed on all rows at once: halves of it make BatchNorm noisy.
 Fewer targets than this say little of their spread."""
@@ -34,13 +35,13 @@ JUMP = 10
 """An error must be this many times the worst activation error before it."""
 GRADIENT_JUMP = 4
 """A gradient's error must also be this many times the worst gradient error before it."""
-MENDED_MARGIN = 4
-"""A pin must bring the error this many times under the limit, or leave it no jump, so that it mends the fault and does
+FIXED_MARGIN = 4
+"""A pin must bring the error this many times under the limit, or leave it no jump, so that it fixes the fault and does
 not just hide it."""
-HEALED_NOISE, HEALED_EPS = 3, 2
+HARMLESS_NOISE, HARMLESS_EPS = 3, 2
 """A fault is harmless if an enclosing module's output is within this many times the worst earlier activation error, or
 this many times half's eps (one rounding is up to eps / 2). A tiny residual branch is such a case."""
-AFTER_HEALED = 5
+AFTER_HARMLESS = 5
 """After such a fault, `ERROR_LIMIT` is this many times wider, as a trace of it can show again: a class token of 1e-6
 consists of nothing but what branches with a layer scale of 1e-6 add to it."""
 LOSS_FLOOR = 0.1

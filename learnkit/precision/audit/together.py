@@ -1,6 +1,6 @@
-"""The audit of a sharded model. Each pass is a collective, so all ranks must decide alike which passes to make.
+"""The audit of a sharded model. Each pass is a collective, so all ranks must make the same passes.
 
-They therefore audit one rank's batch at a time, and decide on that from the same trace.
+They therefore audit one rank's batch at a time, and all decide from the same trace.
 """
 
 from dataclasses import replace
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from learnkit._utils.asserts import OutOfRangeError
 from learnkit._utils.collectives import REPORT_TIMEOUT, Group, ProcessError, current_group
 from learnkit._utils.shards import is_sharded
 from learnkit._utils.torch_private import reset_fsdp
@@ -64,8 +65,9 @@ def agreed(found: Trace, model: nn.Module) -> Trace:
         return found
     reset_fsdp(model)
     own = {spot: t for spot, t in found.samples.items() if spot.kind == "gradient"}
-    portable = replace(found, error=found.error and RuntimeError(f"{type(found.error).__name__}: {found.error}"))
-    traces, gradients = zip(*group.gather((None if group.rank else portable, own), "a trace"), strict=True)
+    if found.error is not None and not isinstance(found.error, OutOfRangeError):  # It may not be picklable.
+        found = replace(found, error=RuntimeError(f"{type(found.error).__name__}: {found.error}"))
+    traces, gradients = zip(*group.gather((None if group.rank else found, own), "a trace"), strict=True)
     first: Trace = traces[0]
     for spot in gradients[0]:
         first.samples[spot] = torch.cat([samples[spot] for samples in gradients if spot in samples])

@@ -1,4 +1,4 @@
-"""Run one pass that leaves no trace, noting a sample of each tensor that enters or leaves a module."""
+"""Run one pass without side effects, recording a sample of each tensor that enters or leaves a module."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from learnkit._utils.asserts import AssertGuard
 from learnkit._utils.shards import local
 from learnkit._utils.torch_private import in_func_transform, unwatched, version
 from learnkit._utils.tree import HALVES, map_tensors, tensors
 from learnkit.precision.audit.input_range import dense_floats
-from learnkit.precision.audit.ops import LargestResult, LastLayers
+from learnkit.precision.audit.ops import LargestResult, LastLayers, MaskedRows
 from learnkit.precision.audit.regression import Output, as_columns
 from learnkit.precision.audit.replay import Choices, Replay
 from learnkit.precision.audit.thresholds import SAMPLE_SIZE
@@ -41,9 +42,9 @@ class Job:
     loss: Callable[[Any, tuple[Any, ...]], Tensor] | None = None
     backward: bool = False
     others: tuple[nn.Module, ...] = ()  # More that a pass may change, such as the loss.
-    by_hand: bool = False  # The user's own call: its inputs are not rounded, and it is in their grad mode.
+    by_hand: bool = False  # The user's code makes the call: its inputs are not rounded, and it is in their grad mode.
     code: tuple[Any, ...] = ()  # Callables of the user's that may collect things as they run.
-    optimizer: Callable[[], str] = str  # The name of the one that the loss is for, once the job has run.
+    optimizer: Callable[[], str] = str  # Gives the name of the loss's optimizer, once the job has run.
     independent_rows: bool = False  # Declared: the model and the loss can run on any subset of a batch's rows.
 
 
@@ -71,13 +72,15 @@ class Trace:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error)
-    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "out of memory" in text or "allocate mem" in text
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        return True
+    # The allocators of the CPU and of MPS raise a plain RuntimeError, and so does CUDA outside torch's allocator.
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in ("out of memory", "allocate mem"))
 
 
 @contextmanager
 def traceless(job: Job) -> Iterator[None]:
-    """The scope of a pass of the model as it is now, which changes nothing and runs no collective."""
+    """The scope of a pass that changes nothing and runs no collective. In it, a bad index raises on a GPU too."""
     model, root, device_type = job.model, record(job.model), device_of(job.model).type
     params = [p for part in (model, *job.others) for p in part.parameters() if not nn.parameter.is_lazy(p)]
     in_fp32 = [m for m in model.modules() if root.form >= WeightMode.REFERENCE or stays_fp32(m)]
@@ -97,6 +100,7 @@ def traceless(job: Job) -> Iterator[None]:
         stack.enter_context(half_scope(model, device_type, root.dtype, backward=True))
         stack.enter_context(CopyOnWrite(snapshot, model, *job.others))
         stack.enter_context(widened_on_use(p for module in in_fp32 for p in weights_of(module)))
+        stack.enter_context(AssertGuard(blocking=True))
         yield
 
 
@@ -120,7 +124,7 @@ def _trace(job: Job, batch: Batch, scale: float, choices: Choices | None) -> Tra
     with traceless(job), torch.set_grad_enabled(job.backward or (job.by_hand and torch.is_grad_enabled())):
         try:
             with replay:
-                with notes, notes.layers if record(model).form >= WeightMode.REFERENCE else largest:
+                with notes, notes.masked, notes.layers if record(model).form >= WeightMode.REFERENCE else largest:
                     pred = forward(xb) if job.by_hand else half_forward(model, device_type, forward, xb)
                 notes.note_predictions(pred)
                 if job.loss is not None:
@@ -166,7 +170,8 @@ class _Notes(ExitStack):
         self.finished: dict[str, None] = {}
         self.last_leaf = self.last_layer = ""
         self.last_output: Any = None
-        self.half, self.layers, self.thread = half_weights(model), LastLayers(), get_ident()
+        self.half, self.thread = half_weights(model), get_ident()
+        self.layers, self.masked = LastLayers(), MaskedRows()
 
     def __enter__(self) -> "_Notes":
         # The model itself gets no hooks, which another thread's call would meet before it waits for the lock.
@@ -215,9 +220,9 @@ class _Notes(ExitStack):
             # One layer's output is mostly the next one's input.
             edits = 0 if t.is_inference() else version(t)
             if always or self.latest is None or self.latest[0] is not t or self.latest[1] != edits:
-                self.latest = t, edits, sample(t)
+                self.latest = t, edits, sample(self.masked.blanked(t))
             self.found.samples[spot], self.found.authors[spot] = self.latest[2], author
-            if kind != "state":  # That lasts, whatever becomes of the outputs.
+            if kind != "state":  # An error in state persists, even if the enclosing outputs are right.
                 self.found.depths[spot] = len(self.found.stack)
             # A layer's output is widened on its way to a pinned parent.
             of_half_layer = name == self.last_leaf and not self.half.isdisjoint(weights_of(self.modules[name]))

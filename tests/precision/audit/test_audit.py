@@ -13,7 +13,7 @@ from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, lea
 from tests.precision.hard_models import CASES, Code, lin, param, rms_norm
 
 
-def test_a_pin_is_told_in_one_line_and_gives_the_right_number(capsys, device):
+def test_a_pin_prints_one_message_and_gives_the_right_number(capsys, device):
     x = torch.full((8, 4), 170.0)
     learn = Learner(DataLoaders([(x, x)]), nn.Sequential(nn.ReLU(), lin(4, 4, 100.0)), F.mse_loss, device=device)
     assert learn.to_fp16().predict(x[0])[2].tolist() == [68_000] * 4
@@ -36,7 +36,7 @@ def test_masked_rows_are_as_in_fp32():
     assert preds.tolist() == [[0.5, 0.5, 0, 0], [0.25] * 4]
 
 
-def test_a_sure_sigmoid_gives_bce_loss_9_not_100(device):
+def test_a_saturated_sigmoid_gives_bce_loss_9_not_100(device):
     model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Sigmoid())
     nn.init.constant_(model[0].weight, 9.0)
     data = [(torch.ones(4, 1), torch.zeros(4))]
@@ -76,7 +76,7 @@ class Stateful(nn.Module):
         return out if previous is None else out + previous
 
 
-def test_the_audit_leaves_no_trace(device):
+def test_the_audit_has_no_side_effects(device):
     results = []
     for audit in (True, False):
         for seed in (torch.manual_seed, random.seed, np.random.seed):
@@ -91,10 +91,10 @@ def test_the_audit_leaves_no_trace(device):
     assert_same_bits(*results)
 
 
-def test_the_audit_takes_few_rows_and_comes_seldom():
+def test_a_fit_audits_few_independent_rows_and_seldom():
     rows = []
     model = nn.Sequential(mlp(), Code(lambda m, h: (rows.append(len(h)), h)[1]))
-    learn = Learner(DataLoaders(batches(*blobs(32), 32) * 1000), model).to_fp16()
+    learn = Learner(DataLoaders(batches(*blobs(32), 32) * 1000), model, independent_rows=True).to_fp16()
     learn.fit(1, 1e-4)
     extra = [n for n in rows if n != 32]
     assert rows.count(32) == 1000
@@ -181,7 +181,7 @@ def test_errors_that_are_not_about_precision_reach_the_user_unchanged(error):
     assert (caught.value, str(caught.value), learn.pins) == (error, message, {})
 
 
-def test_pins_that_do_not_help_are_taken_back():
+def test_pins_that_do_not_help_are_removed():
     generator = torch.Generator()  # The audit cannot know of it, so its two passes always differ.
     learn = learner(scaled_then(Code(lambda m, h: h + torch.rand(h.shape, generator=generator))), device="cpu")
     learn.to_fp16().fit(1)

@@ -256,18 +256,28 @@ def noting_fp32_rows(rows):
     return Code(f)
 
 
+def rows_audited(batch_size, *layers, independent_rows=True):
+    """The number of rows in each fp32 pass of a routine audit, and the pins."""
+    rows, data = [], [(torch.ones(batch_size, 1), torch.zeros(batch_size, 1))]
+    model = nn.Sequential(noting_fp32_rows(rows), *layers)
+    learn = Learner(DataLoaders(data, data), model, F.mse_loss, device="cpu", independent_rows=independent_rows)
+    learn.to_fp16().get_preds()
+    return rows, list(learn.pins)
+
+
 @pytest.mark.parametrize(("batch_size", "expected"), [(64, 4), (6, 3), (1, 1)])
-def test_a_routine_audit_takes_a_few_rows_and_at_most_half_the_batch(batch_size, expected):
-    rows = []
-    audited(noting_fp32_rows(rows), x=torch.ones(batch_size, 1))
-    assert rows == [expected]
+def test_a_routine_audit_of_independent_rows_takes_a_few_and_at_most_half(batch_size, expected):
+    assert rows_audited(batch_size) == ([expected], [])
 
 
-@pytest.mark.parametrize(("batch_size", "expected"), [(6, [6]), (12, [6, 6])])
+@pytest.mark.parametrize(("batch_size", "expected"), [(6, [3, 6]), (12, [4, 6, 6])])
 def test_a_fault_is_confirmed_on_all_of_a_small_batch_and_on_halves_of_a_larger_one(batch_size, expected):
-    rows = []
-    assert list(audited(noting_fp32_rows(rows), off_by(0.5), x=torch.ones(batch_size, 1))) == ["1"]
-    assert rows[1:] == expected
+    assert rows_audited(batch_size, off_by(0.5)) == (expected, ["1"])
+
+
+def test_rows_that_are_not_declared_independent_are_audited_together():
+    assert rows_audited(64, independent_rows=False) == ([64], [])
+    assert rows_audited(64, off_by(0.5), independent_rows=False) == ([64], ["1"])
 
 
 def test_a_large_tensor_is_sampled_so_a_long_run_of_wrong_values_is_always_seen_and_a_short_one_is_not():

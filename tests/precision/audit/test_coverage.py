@@ -1,9 +1,10 @@
-"""Faults that a glance at a batch's first rows would miss, and pins that the audit must not make."""
+"""Faults that a check of the first rows of a batch would miss, and pins that the audit must not make."""
 
 import copy
 import queue
 from collections import defaultdict
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from torch.nn.utils import parametrizations
 
 from learnkit import DataLoaders, Learner, rmse
 from learnkit.precision import MixedTraining, pins_of, set_precision
-from tests.helpers import at, batches, blobs, learner, needs_real_kernels, relative, switch
+from tests.helpers import assert_same_bits, at, batches, blobs, learner, needs_real_kernels, relative, switch
 from tests.precision.hard_models import Code, lin
 
 HALF = pytest.mark.parametrize("precision", ["fp16", "bf16"])
@@ -34,12 +35,13 @@ def unit_length(eps=0.0):
 
 @pytest.mark.parametrize("odd", [slice(11, 12), slice(70, None), slice(90, 91)], ids=["first batch", "later", "one"])
 @pytest.mark.parametrize(("factor", "eps"), [(100, 0), (1e-4, 1e-7)], ids=["larger", "smaller"])
-def test_rows_of_another_size_are_right_wherever_they_come(odd, factor, eps, device):
+@pytest.mark.parametrize("independent_rows", [False, True], ids=["whole batches", "independent rows"])
+def test_rows_of_another_size_are_right_wherever_they_come(odd, factor, eps, independent_rows, device):
     (x, _), model = blobs(), unit_length(eps)
     x[odd] *= factor
     truth = model(x).softmax(1)
-    learn = Learner(DataLoaders.from_arrays(*blobs(), bs=16), model, device=device).to_fp16()
-    found, _ = learn.get_preds(learn.dls.test_dl(x))
+    learn = Learner(DataLoaders.from_arrays(*blobs(), bs=16), model, device=device, independent_rows=independent_rows)
+    found, _ = learn.to_fp16().get_preds(learn.dls.test_dl(x))
     assert (found - truth).abs().max() < 0.002
 
 
@@ -460,3 +462,119 @@ def test_a_branch_that_a_callback_switches_on_is_audited_before_its_first_step(p
 
     (found, pins), (truth, _) = trained(precision), trained("fp32")
     assert pins == [""] and relative(found, truth) < 0.01
+
+
+# Positions that an attention mask hides every key from.
+
+
+@pytest.fixture
+def other_kernel_in_half(monkeypatch):
+    """A GPU has different attention kernels for half and fp32, and they fill such positions differently."""
+    real = F.scaled_dot_product_attention
+
+    def attention(q, k, v, attn_mask=None, **options):
+        out = real(q, k, v, attn_mask=attn_mask, **options)
+        if out.dtype == torch.float32 or attn_mask is None or attn_mask.is_floating_point():
+            return out
+        return out + ~attn_mask.any(-1, keepdim=True) * v.mean().detach().exp().to(out.dtype)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
+
+
+def left_padded(as_mask=lambda allowed: allowed, pool=lambda h, real: h):
+    def attend(m, h, real):
+        q, k, v = m.qkv(h)[:, None].chunk(3, -1)
+        allowed = torch.ones(6, 6, dtype=torch.bool, device=h.device).tril() & real[:, None, None]
+        return m.out(F.scaled_dot_product_attention(q, k, v, attn_mask=as_mask(allowed))[:, 0])
+
+    def forward(m, x, real):
+        return pool(m.head(x + m.attention(x, real)), real)
+
+    model = Code(forward, attention=Code(attend, qkv=lin(8, 24), out=lin(8, 8)), head=lin(8, 3))
+    return model, torch.randn(8, 6, 8), torch.arange(6) >= torch.arange(8)[:, None] % 5
+
+
+MASKS = {
+    "bool": lambda allowed: allowed,
+    "finfo": lambda allowed: ~allowed * torch.finfo(torch.float32).min,
+    "-1e9": lambda allowed: ~allowed * -1e9,
+}
+
+
+@pytest.mark.parametrize("as_mask", MASKS.values(), ids=MASKS)
+def test_padded_positions_draw_no_pin(as_mask, other_kernel_in_half, device):
+    def loss(pred, real):
+        return pred[real.bool()].square().mean()
+
+    model, x, real = left_padded(as_mask)
+    truth, data = model(x, real), [(x, real, real)]
+    learn = Learner(DataLoaders(data, data), model, loss, device=device).to_fp16()
+    assert relative(learn.get_preds(act=lambda pred: pred)[0][real], truth[real]) < 0.005
+    learn.fit(1)
+    assert learn.pins == {}
+
+
+@pytest.mark.parametrize("as_mask", MASKS.values(), ids=MASKS)
+def test_padded_positions_that_reach_the_result_are_as_in_fp32(as_mask, other_kernel_in_half):
+    model, x, real = left_padded(as_mask, pool=lambda h, real: h.mean(1))
+    truth = model(x, real)
+    set_precision(model, "fp16")
+    assert relative(model(x, real), truth) < 0.005
+
+
+def test_a_fault_beside_padded_positions_is_pinned_alone(other_kernel_in_half):
+    model, x, real = left_padded()
+    model.head = nn.Sequential(model.head, Code(lambda m, h: h + 5000 - 5000))
+    set_precision(model, "fp16")
+    model(x, real)
+    assert list(pins_of(model)) == ["head.1"]
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+def test_a_mistral_with_a_sliding_window_generates_for_left_padded_prompts_with_no_pin(other_kernel_in_half, device):
+    from transformers import MistralConfig, MistralForCausalLM
+
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    config = MistralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, sliding_window=4, pad_token_id=0)
+    model = MistralForCausalLM(config).to(device).eval()
+    model.gradient_checkpointing_enable()
+    mask = (torch.arange(8) >= torch.tensor([[0], [5], [3]])).long().to(device)
+    prompts = {"input_ids": torch.randint(3, 50, (3, 8)).to(device) * mask, "attention_mask": mask}
+    truth = model(**prompts).logits
+    set_precision(model, "fp16")
+    assert relative(model(**prompts).logits[mask > 0], truth[mask > 0]) < 0.005
+    assert model.generate(**prompts, max_new_tokens=1)[:, -1].equal(truth[:, -1].argmax(1))
+    assert (config._attn_implementation, pins_of(model)) == ("sdpa", {})
+
+
+# Weights that are rearranged by their first call.
+
+
+@pytest.mark.parametrize("double_quantized", [False, True])
+def test_4_bit_layers_that_repack_in_eval_mode_give_what_they_do_without_the_audit(double_quantized):
+    """bitsandbytes does that on a CPU with AVX-512 bf16, and records it in an object that the weight holds."""
+    from bitsandbytes.nn import Linear4bit
+
+    def predictions(audit):
+        torch.manual_seed(0)
+        layer = Linear4bit(64, 64, bias=False, quant_type="nf4", compress_statistics=double_quantized).to("cpu")
+        data = [(torch.randn(8, 64), torch.zeros(8, 3))] * 2
+        learn = Learner(DataLoaders(data, data), nn.Sequential(layer, lin(64, 3)), F.mse_loss, device="cpu")
+        return learn.to_fp16(audit=audit).get_preds()[0], layer.weight.data, learn.pins
+
+    assert_same_bits(predictions(audit=True), predictions(audit=False))
+
+
+def test_what_a_weight_records_about_its_layout_is_restored_with_its_bytes():
+    class Packed(nn.Parameter):
+        pass
+
+    def forward(m, x):
+        if not m.codes.layout_state.flipped:
+            m.codes.data, m.codes.layout_state.flipped = m.codes.flip(0), True
+        return x * m.codes
+
+    model = Code(forward, codes=Packed(torch.arange(4, dtype=torch.uint8), requires_grad=False))
+    model.codes.layout_state = SimpleNamespace(flipped=False)
+    set_precision(model, "fp16")
+    assert model(torch.ones(1, 4)).tolist() == [[3, 2, 1, 0]]
