@@ -20,7 +20,7 @@ from learnkit.precision.audit import input_range, thresholds, together
 from learnkit.precision.audit.faults import Fault, first_fault, noise_fault, peak_of
 from learnkit.precision.audit.regression import Amounts, coarse_amounts
 from learnkit.precision.audit.trace import Batch, Job, Trace, is_out_of_memory, trace
-from learnkit.precision.masters import exact_rows, exact_values, row_blocks
+from learnkit.precision.masters import MASTER, exact_rows, exact_values, row_blocks
 from learnkit.precision.pins import describe, module_at, pins_of, set_pins, subtree
 from learnkit.precision.record import DTYPES, INPUT, LAYOUT, OWNER, Record, WeightMode, lock_of, record, weights_of
 from learnkit.precision.scaling.scaler import scale_for
@@ -232,6 +232,9 @@ class _Audit:
         return fault
 
     def _exact(self, batch: Batch) -> Trace:
+        # If the masters fill the GPU as they come back, this is the room in which they can be turned to half again.
+        sizes = [p.nbytes for p in self.model.parameters() if MASTER in vars(p)]
+        _reserve = torch.empty(max(sizes, default=0), dtype=torch.uint8, device=device_of(self.model))
         with weight_mode(self.model, WeightMode.REFERENCE):
             return together.agreed(trace(self.job, batch), self.model)
 

@@ -42,8 +42,8 @@ def wide():
 
 
 def heavy():
-    """Its memory is its weights, the first of which is the largest."""
-    layers = nn.Linear(8, 8), nn.Linear(8, 4096), nn.Linear(4096, 64), *(nn.Linear(64, 64) for _ in range(20))
+    """Its memory is its weights. As in a language model, one of the first is far larger than the rest."""
+    layers = nn.Linear(8, 1024), nn.Linear(1024, 64), *(nn.Linear(64, 64) for _ in range(24))
     return nn.Sequential(*layers, nn.Linear(64, 1))
 
 
@@ -108,7 +108,7 @@ def test_independent_rows_are_audited_in_full_within_the_fits_memory(capsys):
 def test_predictions_need_no_room_for_fp32_weights(call):
     unaudited, expected, peak = run_unaudited(call, heavy, rows=4)
     weights = sum(p.nbytes for p in unaudited.model.parameters())
-    for room in (0.01, 0.8, 1.0, 1.2, 1.6, 1.7, 1.8, 2.0):  # Memory runs out at another step each time.
+    for room in (0.01, 0.5, 0.9, 1.0, 1.05, 2.0):  # Memory runs out at another step each time.
         learn = learner(heavy, rows=4)
         gc.collect()
         with limited_to(peak + room * weights):
