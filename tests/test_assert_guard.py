@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from learnkit._utils.asserts import AssertGuard, BadProbabilityError, OutOfRangeError
+from learnkit._utils.host_copies import note_host_copy
 
 pytestmark = pytest.mark.cuda
 
@@ -139,6 +140,21 @@ def test_what_torch_allows_is_not_flagged(op, values):
 def test_a_bad_index_on_the_host_raises_at_once(index):
     with AssertGuard(), pytest.raises(OutOfRangeError, match="the index 3, "):
         torch.zeros(3, 5, device="cuda")[index]
+
+
+def test_labels_that_came_from_the_host_are_checked_there():
+    good, bad = (note_host_copy(labels.cuda(), labels) for labels in torch.tensor([[0, -100], [0, 5]]))
+    with AssertGuard() as guard:
+        F.cross_entropy(scores := torch.zeros(2, 5).cuda(), good)
+        with pytest.raises(OutOfRangeError, match="the label 5, "):
+            F.cross_entropy(scores, bad)
+    assert guard.tripped() is None
+
+
+def test_take_moves_the_record_to_a_new_guard():
+    (guard := AssertGuard()).embedding_ids(torch.tensor([7]).cuda(), 7)
+    assert "the id 7, " in str(guard.take().error())
+    assert guard.take() is None
 
 
 def test_ops_on_the_cpu_raise_their_own_errors():

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from learnkit._utils.host_copies import host_copy
 from learnkit._utils.torch_private import in_func_transform, unwatched
 
 
@@ -90,6 +91,14 @@ class AssertGuard(TorchFunctionMode):
         """The error for the first op that was given a bad value, if any. This reads from the device."""
         return next(filter(None, (check.error() for check in self._checks))) if self.tripped() else None
 
+    def take(self) -> "AssertGuard | None":
+        """Move what has been recorded so far to a new guard. None if no op was guarded."""
+        if not self._checks:
+            return None
+        taken = AssertGuard()
+        taken._checks, self._checks = self._checks, []
+        return taken
+
     def embedding_ids(self, ids: Tensor, size: int) -> Tensor:
         """`ids`, made valid for an embedding of `size` rows. The guard need not be entered for this."""
         message = (
@@ -102,6 +111,9 @@ class AssertGuard(TorchFunctionMode):
     def integers(self, values: Any, low: int, high: int, message: str, ignore: int | None = None) -> Any:
         """`values`, clamped to a range, except where they are `ignore`. Other dtypes are left for torch to judge."""
         if not _is_dense(values) or values.dtype not in (torch.int64, torch.int32) or not values.numel():
+            return values
+        if (source := host_copy(values)) is not None:
+            self.integers(source, low, high, message, ignore)
             return values
         if high < low:  # There is no valid value to put in its place.
             raise OutOfRangeError(message.format("of a missing element"))

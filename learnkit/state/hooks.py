@@ -74,7 +74,7 @@ def reachable(code: Iterable[Any]) -> Iterator[Any]:
         if isinstance(value, MethodType):  # It may name more of an object that has been looked into already.
             seen.discard(id(value.__self__))
         if isinstance(value, FunctionType):
-            names |= _names(value.__code__)
+            names |= names_in(value.__code__)
             queue += [(named, steps + 1) for named in named_values(value)]
         elif not isinstance(value, (nn.Module, np.ndarray)):
             queue += [(part, steps + step) for part, step in _parts(value, steps, names)]
@@ -97,7 +97,7 @@ def _parts(value: Any, steps: int, names: set[str]) -> list[tuple[Any, int]]:
     used = list(names)
     for name in used:  # The methods that are called name more.
         if isinstance(method := inspect.getattr_static(type(value), name, None), FunctionType):
-            used += _names(method.__code__).difference(used)
+            used += names_in(method.__code__).difference(used)
     named = _Attributes(table, {name: table[name] for name in used if name in table}, set(used) - table.keys())
     return [(named, 1), (vars(type(value)).get("__call__"), 0)]
 
@@ -124,9 +124,9 @@ def cells_of(function: FunctionType) -> dict[str, tuple[CellType, Any]]:
 
 
 def globals_of(function: FunctionType) -> dict[str, Any]:
-    return {name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__}
+    return {name: function.__globals__[name] for name in names_in(function.__code__) if name in function.__globals__}
 
 
 @lru_cache(maxsize=4096)
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+def names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))

@@ -1,43 +1,24 @@
 """When a batch is audited, and how several ranks agree on what they found."""
 
-import math
 from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from learnkit._utils.cancel import Signal
-from learnkit._utils.collectives import ProcessError
-from learnkit.precision.audit import thresholds
-from learnkit.precision.audit.input_range import Ranges, lies_within, limits
-from learnkit.precision.audit.search import Findings, announce, largest_whole_number, merged
-from learnkit.precision.audit.trace import Job, is_out_of_memory
+from learnkit.precision.audit import input_range
+from learnkit.precision.audit.input_range import Ranges
+from learnkit.precision.audit.input_range import is_due as is_due
+from learnkit.precision.audit.search import Findings, announce, merged
+from learnkit.precision.audit.trace import can_be_rescued as can_be_rescued
 from learnkit.precision.pins import pins_of, set_pins
-from learnkit.precision.record import INPUT, record
+from learnkit.precision.record import record
 
 Gather = Callable[[Any], list[Any]]
-"""From this rank's value to every rank's."""
-
-
-def is_due(batches: int) -> bool:
-    return batches in thresholds.EARLY_AUDITS or batches % thresholds.AUDIT_EVERY == 0
 
 
 def input_limits(model: nn.Module, by_hand: bool, covered: Ranges, count: int) -> Ranges:
-    """For `count` inputs, the ranges that were audited, without the sizes that are too large to be rounded."""
-    root = record(model)
-    largest = math.inf if by_hand or INPUT in root.pins else largest_whole_number(root.dtype)
-    return [(least, min(most, largest)) for least, most in limits(covered, count)]
-
-
-def needs_audit(job: Job, ranges: Ranges, covered: Ranges) -> bool:
-    return not lies_within(ranges, input_limits(job.model, job.by_hand, covered, len(ranges)))
-
-
-def can_be_rescued(error: Exception) -> bool:
-    """Whether half precision may be what made a pass raise this."""
-    return not isinstance(error, (Signal, ProcessError)) and not is_out_of_memory(error)
+    return input_range.input_limits(record(model), by_hand, covered, count)
 
 
 class Auditor:

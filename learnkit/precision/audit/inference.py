@@ -14,10 +14,10 @@ from learnkit._utils.shards import is_sharded
 from learnkit._utils.torch_private import all_modules, is_eager
 from learnkit._utils.tree import tensors
 from learnkit.precision.audit import input_range
-from learnkit.precision.audit.auditor import can_be_rescued, is_due, needs_audit
+from learnkit.precision.audit.input_range import input_limits, is_due, lies_within
 from learnkit.precision.audit.search import audit
 from learnkit.precision.audit.together import all_ranks_failed, on_any_rank
-from learnkit.precision.audit.trace import Batch, Job
+from learnkit.precision.audit.trace import Batch, Job, can_be_rescued
 from learnkit.precision.record import WeightMode, record
 from learnkit.state import rng
 from learnkit.state.modules import device_of, is_stock
@@ -72,7 +72,8 @@ def _audit_if_due(job: Job, batch: Batch, ranges: input_range.Ranges) -> None:
     root = record(job.model)
 
     def is_new() -> bool:
-        return on_any_rank(job.model, not root.inferred or needs_audit(job, ranges, root.covered))
+        limits = input_limits(root, job.by_hand, root.covered, len(ranges))
+        return on_any_rank(job.model, not root.inferred or not lies_within(ranges, limits))
 
     if is_new() or is_due(root.inferred):
         # A routine audit holds no thread up. It stays due until the model is free.

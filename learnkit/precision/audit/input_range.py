@@ -1,4 +1,4 @@
-"""How large a batch's rows are: which of them to audit, and whether any is unlike those that were audited."""
+"""When a batch is audited: on a schedule, and if its rows are larger or smaller than those audited so far."""
 
 import math
 from typing import Any
@@ -8,9 +8,20 @@ from torch import Tensor
 
 from learnkit._utils.tree import count_rows, tensors
 from learnkit.precision.audit import thresholds
+from learnkit.precision.record import INPUT, Record
 
 Ranges = list[tuple[float, float]]
 """For each float input, the least and the greatest size of a row, which is its largest value. Zeros do not count."""
+
+
+def is_due(batches: int) -> bool:
+    """Whether a routine audit is due after this many batches."""
+    return batches in thresholds.EARLY_AUDITS or batches % thresholds.AUDIT_EVERY == 0
+
+
+def largest_whole_number(dtype: torch.dtype) -> float:
+    """Past this, half precision skips whole numbers, which would change an id or a year."""
+    return 2 / torch.finfo(dtype).eps
 
 
 def dense_floats(tree: Any) -> list[Tensor]:
@@ -39,9 +50,14 @@ def as_ranges(ends: list[float]) -> Ranges:
     return list(zip(ends[::2], ends[1::2], strict=True))
 
 
-def limits(covered: Ranges, count: int) -> Ranges:
-    """For `count` inputs. Further ones, as in a longer list of images, are held against the last range."""
-    return [covered[min(i, len(covered) - 1)] if covered else (math.inf, 0.0) for i in range(count)]
+def input_limits(root: Record, by_hand: bool, covered: Ranges, count: int) -> Ranges:
+    """The audited ranges of `count` inputs, without the sizes that are too large to be rounded to half.
+
+    Further inputs, as in a longer list of images, get the last range.
+    """
+    largest = math.inf if by_hand or INPUT in root.pins else largest_whole_number(root.dtype)
+    ranges = [covered[min(i, len(covered) - 1)] if covered else (math.inf, 0.0) for i in range(count)]
+    return [(least, min(most, largest)) for least, most in ranges]
 
 
 def lies_within(found: Ranges, limits: Ranges) -> bool:

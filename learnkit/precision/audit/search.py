@@ -101,16 +101,11 @@ def announce(model: nn.Module, pinned: dict[str, str]) -> None:
         say(f"{precision_of(model)}: keeping {listed} in fp32, because {next(iter(pinned.values()))}.")
 
 
-def largest_whole_number(dtype: torch.dtype) -> float:
-    """Past this, half precision skips whole numbers, and so would change an id or a year."""
-    return 2 / torch.finfo(dtype).eps
-
-
 def input_pin(xb: object, model: nn.Module) -> dict[str, str]:
     """The pin that these inputs need, if any."""
     peak = max((high for _, high in input_range.read(xb, device_of(model))), default=0.0)
-    dtype = record(model).dtype
-    return {INPUT: f"it holds values as large as {peak:,.0f}"} if peak > largest_whole_number(dtype) else {}
+    is_large = peak > input_range.largest_whole_number(record(model).dtype)
+    return {INPUT: f"it holds values as large as {peak:,.0f}"} if is_large else {}
 
 
 def weight_pins(model: nn.Module) -> dict[str, str]:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from learnkit._utils.asserts import AssertGuard
+from learnkit._utils.cancel import Signal
+from learnkit._utils.collectives import ProcessError
 from learnkit._utils.shards import local
 from learnkit._utils.torch_private import in_func_transform, unwatched, version
 from learnkit._utils.tree import HALVES, map_tensors, tensors
@@ -76,6 +78,11 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     # The allocators of the CPU and of MPS raise a plain RuntimeError, and so does CUDA outside torch's allocator.
     return isinstance(error, RuntimeError) and any(words in str(error) for words in ("out of memory", "allocate mem"))
+
+
+def can_be_rescued(error: Exception) -> bool:
+    """Whether half precision may be what made a pass raise this."""
+    return not isinstance(error, (Signal, ProcessError)) and not is_out_of_memory(error)
 
 
 @contextmanager
