@@ -35,6 +35,12 @@ def usual_metric(target: Target) -> Any:
     return accuracy if isinstance(target, Category) else accuracy_multi if isinstance(target, MultiCategory) else rmse
 
 
+def mean_and_std(y: Tensor) -> tuple[Tensor, Tensor]:
+    """Of each of a regression's targets. A model scales its outputs by them, so that its head learns values near 1."""
+    std, mean = torch.std_mean(y.reshape(len(y), -1).double(), dim=0, correction=0)
+    return mean.float(), std.where(std > 0, 1.0).float()
+
+
 class ApplicationLearner(Learner):
     """It declares `independent_rows`, unless code of the user's sees the batch: a layer, the loss or a custom step."""
 
@@ -128,7 +134,7 @@ class PretrainedLearner(ApplicationLearner):
         if isinstance(target, Category):
             self.dls.train.check_labels(y, max(head.out_features, 2), ignored)
         features, y = features.to(self.device), y.to(self.device)
-        # The model may give its outputs the targets' mean and spread, so that the head deals in numbers near 1.
+        # The model may scale its outputs by the targets' `mean_and_std`.
         mean, std = (getattr(self.model, name, default) for name, default in (("y_mean", 0.0), ("y_std", 1.0)))
         if isinstance(target, Number):
             weight, bias = solve(features, head.out_features, amounts=(y.reshape(len(y), -1) - mean) / std)

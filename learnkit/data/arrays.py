@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from learnkit._utils.notices import add_context
+from learnkit.data.batches import check_n_inp
 from learnkit.data.targets.heads import Heads
 from learnkit.data.targets.kinds import Category, MultiCategory, Target, brief, check_labels
 
@@ -45,19 +46,12 @@ def _numbers(array: Any, what: str, names: list[str] | None) -> Any:
     """A table with columns of several types arrives as an array of objects."""
     result = np.empty(array.shape)
     for place, value in np.ndenumerate(array):
-        if _is_missing(value):
-            result[place] = np.nan
-        elif (
-            isinstance(value, (str, bytes))
-            or array.dtype.kind in "mM"
-            or not hasattr(value, "__float__")
-            or np.ndim(value)
-        ):
+        is_number = hasattr(value, "__float__") and not isinstance(value, (str, bytes)) and not np.ndim(value)
+        if array.dtype.kind in "mM" or not (is_number or _is_missing(value)):
             column = f"Column {_column(place[1], names)} of " if len(place) == 2 else ""
             shown = value.item() if isinstance(value, np.str_) else value
             raise TypeError(f"{column}{what} holds {shown!r}, which is not a number. Encode it as numbers, or drop it.")
-        else:
-            result[place] = float(value)
+        result[place] = np.nan if _is_missing(value) else float(value)
     return result
 
 
@@ -86,11 +80,19 @@ def check_finite(x: Tensor, what: str, names: list[str] | None = None) -> None:
     )
 
 
-def target_arrays(y: Any, x: Any, target: Target | None) -> tuple[Any, ...]:
-    """The arrays in `y`. A tuple holds several, unless it has one label for each row of `x`."""
-    if not isinstance(y, tuple) or not all(_is_column(part) for part in y):
-        return () if y is None else (y,)
-    return y if isinstance(target, Heads) or len(y) != len(x) else (y,)
+def input_and_target_arrays(
+    x: Any, y: Any, n_inp: int | None, target: Target | None
+) -> tuple[dict[str, Any], tuple[Any, ...]]:
+    """The inputs, named as errors call them, and the targets. `n_inp` moves the boundary between the two."""
+    xs, ys = x if isinstance(x, tuple) else (x,), () if y is None else (y,)
+    # A tuple holds several targets, unless it has one label for each row.
+    holds_columns = isinstance(y, tuple) and all(map(_is_column, y))
+    if holds_columns and (isinstance(target, Heads) or len(y) != len(as_tensor(xs[0], "x"))):
+        ys = y
+    if n_inp is not None:
+        check_n_inp(n_inp, most=len(xs) + len(ys))
+        xs, ys = (*xs, *ys)[:n_inp], (*xs, *ys)[n_inp:]
+    return {f"x[{i}]": part for i, part in enumerate(xs)} if isinstance(x, tuple) or xs[1:] else {"x": x}, ys
 
 
 def _is_column(part: Any) -> bool:
@@ -102,7 +104,7 @@ def as_targets(
 ) -> tuple[dict[str, Tensor], Target | None]:
     """`as_labels` for any number of targets. The tensors are named as errors call them."""
     if isinstance(target, Heads):
-        target.check_count(len(ys))
+        target.check_count(ys)
     if len(ys) < 2:
         labels, target = as_labels(ys[0], vocab, target) if ys else (None, target)
         return {} if labels is None else {"y": labels}, target
@@ -110,7 +112,7 @@ def as_targets(
         raise ValueError(
             f"There are {len(ys)} targets, so target= needs a list, such as [{target.__class__.__name__}(), None]."
         )
-    heads = target or Heads([Target(vocab), *[None] * (len(ys) - 1)])
+    heads = target or Heads.unknown(len(ys), vocab)
     columns, kinds = {}, []
     for i, (y, kind) in enumerate(zip(ys, heads.kinds, strict=True)):
         try:

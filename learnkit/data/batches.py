@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from learnkit._utils.host_copies import note_host_copy
 from learnkit._utils.outputs import head_targets
 from learnkit._utils.tree import count_rows, map_tensors, take_rows, tensors
+from learnkit.display.text import counted
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 
@@ -42,8 +44,14 @@ def inputs_and_targets(batch: Any, labelled: bool, n_inp: int | None = None) -> 
     if isinstance(batch, Mapping):
         raise ValueError(f"n_inp= is for batches that are tuples. A dict's target is under one of {TARGET_KEYS}.")
     if len(batch) < n_inp:
-        raise ValueError(f"n_inp={n_inp}, but a batch has only {len(batch)} part{'s' * (len(batch) > 1)}.")
+        raise ValueError(f"n_inp={n_inp}, but a batch has only {counted(len(batch), 'part')}.")
     return tuple(batch[:n_inp]), tuple(batch[n_inp:])
+
+
+def check_n_inp(n_inp: Any, most: int | None = None) -> None:
+    if n_inp is not None and not (type(n_inp) is int and 1 <= n_inp <= (most or n_inp)):
+        limit = "up" if most is None else f"to the {most} that there are"
+        raise ValueError(f"n_inp is how many of a batch's parts are inputs, from 1 {limit}, not {n_inp!r}.")
 
 
 def join_batch(batch: Any, inputs: Any, y: Any) -> Any:
@@ -120,12 +128,13 @@ def to_device(batch: Any, device: torch.device, may_refill: bool = True) -> Any:
         if device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
             if 0 in tensor.stride() or (may_refill and tensor.is_pinned()):  # An expanded tensor cannot be pinned.
                 tensor = tensor.clone()
-            return tensor.pin_memory().to(device, non_blocking=True)
+            pinned = tensor.pin_memory()
+            return note_host_copy(pinned.to(device, non_blocking=True), pinned)
         if device.type == "mps" and tensor.dtype == torch.float64:
             tensor = tensor.float()
         return tensor.to(device)
 
     batch = map_tensors(move, batch)
-    return (
-        batch if isinstance(batch, Mapping) else tuple(part.to(device) if _is_opaque(part) else part for part in batch)
-    )
+    if isinstance(batch, Mapping):
+        return batch
+    return tuple(part.to(device) if _is_opaque(part) else part for part in batch)

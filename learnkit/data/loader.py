@@ -9,26 +9,23 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from learnkit._utils.tree import HALVES, map_tensors, tensors
+from learnkit._utils.tree import HALVES
 from learnkit.data.batches import (
     as_batch,
     first_rows,
     inputs_and_targets,
-    join_batch,
     split_batch,
     target_key,
-    to_device,
     to_half,
 )
-from learnkit.data.model_limits import check_ids, check_labels_for_own_loss, has_tables
+from learnkit.data.preparation import Preparation
 from learnkit.data.setting import Setting, Transform
 from learnkit.data.sources import torch_loader
 from learnkit.data.sources.base import Source, pick_rows
 from learnkit.data.sources.indexed import Indexed, Reader
+from learnkit.data.sources.sampling import evenly_spaced
 from learnkit.data.sources.workers import NumWorkers, Workers
-from learnkit.data.targets.heads import Heads
-from learnkit.data.targets.kinds import Category, Picture, Target, check_labels
-from learnkit.data.targets.losses import ignored_by
+from learnkit.data.targets.kinds import check_labels
 from learnkit.state.rng import CPU, repeatably
 
 
@@ -72,17 +69,12 @@ class Loader:
             return cls(DataLoader(dataset, bs, collate_fn=collate_fn, num_workers=count), labelled=labelled)
         if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
             raise TypeError(f"A dataset needs __getitem__ and __len__, which this {type(dataset).__name__} lacks.")
-        bare = (
-            type(dataset).__getitem__ is TensorDataset.__getitem__
-            and augmented is None
-            and augment is None
-            and collate_fn is None
-        )
-        workers = None if bare else Workers(Reader(dataset, augmented, augment, collate_fn), num_workers)
+        holds_tensors = type(dataset).__getitem__ is TensorDataset.__getitem__
+        needs_reader = not holds_tensors or any(part is not None for part in (augmented, augment, collate_fn))
+        workers = Workers(Reader(dataset, augmented, augment, collate_fn), num_workers) if needs_reader else None
         shuffle = training if shuffle is None else shuffle
-        return cls(
-            Indexed(dataset, workers, bs, training, shuffle, training, drop_last, weights=weights), labelled=labelled
-        )
+        source = Indexed(dataset, workers, bs, training, shuffle, training, drop_last, weights=weights)
+        return cls(source, labelled=labelled)
 
     @property
     def dataset(self) -> Any:
@@ -98,7 +90,7 @@ class Loader:
 
     @property
     def n_items(self) -> int | None:
-        """The number of items in the data, before any is dropped or left to another process."""
+        """The number of items in the data, before any is dropped or left to another rank."""
         return self.source.n_items
 
     @property
@@ -151,7 +143,7 @@ class Loader:
         return self
 
     def remove_tfm(self, f: Transform) -> "Loader":
-        """Take `f` away, if it is there."""
+        """Remove `f`, if it is there."""
         self.tfms[:] = [other for other in self.tfms if other != f]
         return self
 
@@ -159,13 +151,8 @@ class Loader:
         """One epoch's batches from number `skip` on, never rounded to half. The epoch's seed is drawn by this call."""
         device = self.setting.live.device
         batches = self.source.batches(skip, seed, pin=device is not None and device.type == "cuda")
-        if has_tables(self.setting.model):
-            batches = map(self._checked_against_model, batches)
-        nothing_to_apply = not (self.tfms or self.setting.normalize or self.setting.pixels)
-        if nothing_to_apply and (device is None or device.type == "cpu"):
-            return (batch if _on_host(batch) else self._prepare(batch) for batch in batches)
-        may_refill = self.source.may_refill
-        return (self._prepare(batch, may_refill=may_refill) for batch in batches)
+        prepare = Preparation(self.setting, self.tfms, self._has_target, may_refill=self.source.may_refill)
+        return prepare.each(batches)
 
     def __iter__(self) -> Iterator[Any]:
         dtype = self.setting.live.dtype
@@ -175,66 +162,7 @@ class Loader:
 
     def prepare(self, batch: Any, for_loss: bool = True) -> Any:
         """Make a source's batch exact: checked, on the device, scaled, transformed and normalized."""
-        return self._prepare(self._checked_against_model(batch) if has_tables(self.setting.model) else batch, for_loss)
-
-    def _checked_against_model(self, batch: Any) -> Any:
-        if all(f is to_half for f in self.tfms):  # Any other may change the ids.
-            parts = as_batch(batch)
-            inputs, y = split_batch(parts, self._has_target(parts), self.setting.n_inp)
-            check_ids(self.setting.model, inputs)
-            if isinstance(batch, Mapping) or self.setting.owner.loss_func is None:  # The model then gets the labels.
-                check_labels_for_own_loss(self.setting.model, y)
-        return batch
-
-    def _prepare(self, batch: Any, for_loss: bool = True, may_refill: bool = True) -> Any:
-        setting, batch = self.setting, as_batch(batch)
-        device, normalize, labelled = setting.live.device, setting.normalize, self._has_target(batch)
-        tfms = [f for f in self.tfms if f is not to_half]
-        if labelled:
-            on_accelerator = for_loss and device is not None and device.type != "cpu"
-            batch = self._with_checked_labels(batch, check=on_accelerator and not tfms)
-        # MPS has no float64, and large raw values need it until they are normalized.
-        on_mps = device is not None and device.type == "mps"
-        move_last = on_mps and any(t.dtype == torch.float64 for t in tensors(batch))
-        if device is not None and not move_last and not (device.type == "cpu" and _on_host(batch)):
-            batch = to_device(batch, device, may_refill)
-        if setting.pixels:
-            inputs, y = self.split(batch)
-            y = _each_target(_from_pixels, setting.target, y)
-            batch = join_batch(batch, map_tensors(_scale_pixels, inputs), y)
-        for f in tfms:
-            if (batch := f(batch)) is None:
-                raise TypeError(f"The transform {getattr(f, '__name__', f)} returned None. It must return the batch.")
-            batch = as_batch(batch)
-        if normalize is not None:
-            inputs, y = split_batch(batch, labelled, setting.n_inp)
-            batch = join_batch(batch, normalize.encode_inputs(inputs), y)
-        return to_device(batch, device) if move_last else batch
-
-    def _with_checked_labels(self, batch: Any, check: bool) -> Any:
-        setting = self.setting
-        if setting.vocab is None and not isinstance(setting.target, Heads):
-            return batch
-
-        def checked(target: Target | None, y: Any) -> Any:
-            vocab = target.vocab if target and heads else setting.vocab
-            if vocab is not None and isinstance(y, (list, tuple)) and y and isinstance(y[0], str):
-                encode = (target or Category(vocab)).encode
-                return torch.stack([torch.as_tensor(encode(label)) for label in y])
-            # On an accelerator a bad label is a device-side assert, which makes the device unusable.
-            if check and vocab is not None and isinstance(target, Category) and isinstance(y, Tensor) and y.is_cpu:
-                ignored = target.ignore_index
-                ignored = ignored_by(getattr(setting.owner, "loss_func", None)) if ignored == -100 else ignored
-                check_labels(y, len(vocab), ignored)
-            return y
-
-        inputs, y = self.split(batch)
-        target = setting.target or setting.inferred
-        if target is None and len(batch) > len(inputs) + 1:
-            target = Heads([Target(setting.vocab), *[None] * (len(y) - 1)])
-        heads = isinstance(target, Heads)
-        labels = _each_target(checked, target, y)
-        return batch if labels is y else join_batch(batch, inputs, labels)
+        return Preparation(self.setting, self.tfms, self._has_target, for_loss)(batch)
 
     def check_labels(self, y: Any, n_classes: int, ignore_index: int | None = -100) -> None:
         """Raise an error that names the label and the fix, if `y` holds a label with no class."""
@@ -259,12 +187,13 @@ class Loader:
         return batch if n is None else first_rows(batch, n)
 
     def showcase(self, n: int) -> Any:
-        """Like `first`, but a dataset may choose the items with a `showcase(n)` that returns their indices."""
-        return self.take(self.showcased(n)) if hasattr(self.dataset, "showcase") and n > 0 else self.first(n)
+        """A batch of the items at `showcased(n)`."""
+        return self.take(self.showcased(n)) if hasattr(self.dataset, "is_sorted") else self.first(n)
 
     def showcased(self, n: int) -> Sequence[int]:
+        """Up to `n` items to draw: the first, or evenly spaced ones if the dataset says that it `is_sorted`."""
         n = min(n, self.bs or n, self.n_items or n)
-        return self.dataset.showcase(n) if hasattr(self.dataset, "showcase") else range(n)
+        return evenly_spaced(n, self.n_items or n) if hasattr(self.dataset, "is_sorted") else range(n)
 
     def describe(self, indices: Sequence[int]) -> dict[str, list[str]] | None:
         """These items as columns of text, if that is how the dataset shows them."""
@@ -304,7 +233,7 @@ class Loader:
         return loader
 
     def shard(self, rank: int, world: int, training: bool) -> "Loader":
-        """The part of one process among `world`, with `bs` rows a batch in each."""
+        """The shard of one rank among `world`. Each rank has `bs` rows in a batch."""
         if not 0 <= rank < world:
             raise ValueError(f"rank must be from 0 to {world - 1}, not {rank}.")
         if world == 1 and training:
@@ -319,11 +248,11 @@ class Loader:
     def with_bs(self, bs: int) -> "Loader":
         """The same items in batches of another size."""
         if not isinstance(self.source, Indexed):
-            raise ValueError("These batches come from a loader of your own. Make that anew, with the other batch size.")
+            raise ValueError("These batches come from a loader of your own. Build it again with the new batch size.")
         return self.with_source(replace(self.source, size=bs))
 
     def draw_seed(self) -> int:
-        """Draw an epoch's seed as `exact()` would. One process draws it, and all pass it to `exact(seed=)`."""
+        """Draw an epoch's seed as `exact()` would. One rank draws it, and all pass it to `exact(seed=)`."""
         return self.source.draw_seed()
 
     def generators(self) -> list[torch.Generator]:
@@ -350,9 +279,10 @@ class Loader:
 
     def size(self) -> str:
         """In words, as far as it is known without reading."""
-        items = "" if self.n_items is None else f"{self.n_items:,} items, "
-        batches = "a stream of batches" if self.n_batches is None else f"{self.n_batches:,} batch"
-        return items + batches + "es" * (self.n_batches not in (None, 1)) + f" of {self.bs}" * bool(self.bs)
+        n = self.n_batches
+        batches = "a stream of batches" if n is None else "1 batch" if n == 1 else f"{n:,} batches"
+        batches = f"{batches} of {self.bs}" if self.bs else batches
+        return batches if self.n_items is None else f"{self.n_items:,} items, {batches}"
 
 
 def _as_source(batches: Any) -> Source:
@@ -372,34 +302,3 @@ def _as_source(batches: Any) -> Source:
     if not isinstance(batches, Iterable) or isinstance(batches, (str, bytes, Mapping)):
         raise TypeError(f"A loader is a torch DataLoader or another re-iterable of batches, not a {name}.")
     return Source(batches)
-
-
-def _on_host(batch: Any) -> bool:
-    """Whether this is the common batch of plain CPU tensors. It is asked at every step, so it avoids generators."""
-    if type(batch) is not tuple and type(batch) is not list:
-        return False
-    for part in batch:  # noqa: SIM110
-        if type(part) is not Tensor or not part.is_cpu:
-            return False
-    return True
-
-
-def _each_target(f: Callable[[Target | None, Any], Any], target: Target | None, y: Any) -> Any:
-    """`f(kind, y)` for the one target, or for that of each head. If nothing changes, the result is `y` itself."""
-    if not isinstance(target, Heads) or y is None:
-        return f(target, y)
-    target.check_count(len(y) if isinstance(y, (tuple, list)) else 1)
-    parts = tuple(map(f, target.kinds, y))
-    return y if all(new is old for new, old in zip(parts, y, strict=True)) else parts
-
-
-def _from_pixels(target: Target | None, y: Any) -> Any:
-    return map_tensors(_scale_pixels if isinstance(target, Picture) else _to_int64, y)
-
-
-def _scale_pixels(x: Tensor) -> Tensor:
-    return x.float().div_(255) if x.dtype == torch.uint8 else x
-
-
-def _to_int64(y: Tensor) -> Tensor:
-    return y.long() if y.dtype in (torch.uint8, torch.int16, torch.int32) else y

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -18,21 +17,21 @@ from learnkit.data.arrays import (
     check_finite,
     check_lengths,
     column_names,
-    target_arrays,
+    input_and_target_arrays,
 )
-from learnkit.data.batches import as_batch, as_one, split_batch
+from learnkit.data.batches import as_batch, as_one, check_n_inp, split_batch
 from learnkit.data.items import ArrayItem, Input, add_batch_axis, prepare_item
 from learnkit.data.loader import Loader
 from learnkit.data.new_items import batch_is_stacked_items, items_loader, unknown_preprocess
 from learnkit.data.normalize import Normalize
 from learnkit.data.setting import Setting
-from learnkit.data.sources.base import EMPTY
+from learnkit.data.sources.base import EMPTY, WHY_EMPTY
 from learnkit.data.sources.sampling import Weights, as_classes, classes_of, training_weights
 from learnkit.data.sources.workers import NumWorkers
 from learnkit.data.splits import Splits, check_aligned, chooses_rows, given_split, split_rows
-from learnkit.data.targets.heads import Heads, Kinds, as_target, kinds_in
+from learnkit.data.targets.heads import Heads, Kinds, as_target, kinds_in, vocab_and_target
 from learnkit.data.targets.infer import heads_in, infer_heads, infer_target
-from learnkit.data.targets.kinds import Picture, Target, as_vocab, brief, other_numbers
+from learnkit.data.targets.kinds import Picture, Target, brief, other_numbers
 from learnkit.display.results import check_count, results_figure
 from learnkit.display.text import listing, name_of
 
@@ -80,8 +79,8 @@ class DataLoaders:
     ) -> None:
         if normalize is not None and not isinstance(normalize, Normalize):
             raise TypeError("normalize must be Normalize(mean, std). Only from_arrays can work them out for you.")
-        names, target = _vocab_and_target(vocab, target)
-        _check_n_inp(n_inp)
+        names, target = vocab_and_target(vocab, target)
+        check_n_inp(n_inp)
         place = None if device is None else torch.device(device)
         self._setting = Setting(None, place, normalize=normalize, vocab=names, target=target, preprocess=preprocess)
         self._sample: dict[str, Any] = {}
@@ -157,19 +156,15 @@ class DataLoaders:
         `x` and `y` may each be a tuple of several, and `y` may be left out. `n_inp` moves the line between them.
         `normalize=True` takes its statistics from the training rows. Other arguments go to `from_dsets`.
         """
-        names, target = _vocab_and_target(vocab, target)
-        parts = x if isinstance(x, tuple) else (x,)
-        ys = target_arrays(y, as_tensor(parts[0], "x") if isinstance(y, tuple) else None, target)
-        if n_inp is not None:
-            _check_n_inp(n_inp, most=len(parts) + len(ys))
-            parts, ys = (*parts, *ys)[:n_inp], (*parts, *ys)[n_inp:]
-        given = {f"x[{i}]": part for i, part in enumerate(parts)} if isinstance(x, tuple) or parts[1:] else {"x": x}
+        names, target = vocab_and_target(vocab, target)
+        given, ys = input_and_target_arrays(x, y, n_inp, target)
         xs = {name: as_tensor(part, name) for name, part in given.items()}
         labels, target = as_targets(ys, names, target)
         check_lengths(columns := xs | labels)
         for name, part in xs.items():
             check_finite(part, name, column_names(given[name]))
-        n, index = len(next(iter(xs.values()))), parts[0].index if hasattr(parts[0], "iloc") else None
+        first = next(iter(given))
+        n, index = len(xs[first]), given[first].index if hasattr(given[first], "iloc") else None
         splits = split_rows(n, valid_pct, seed) if valid is None else given_split(valid, n, index)
         if weights is not None:
             check_aligned(weights, index, "weights")
@@ -177,10 +172,7 @@ class DataLoaders:
             kwargs["weights"] = training_weights(weights, splits[0], n, classes)
         train, valid = (TensorDataset(*(t[rows] for t in columns.values())) for rows in splits)
         if normalize is True:
-            # Integers beside floats are ids for an embedding.
-            chosen = [i for i, part in enumerate(xs.values()) if part.is_floating_point()] or [0]
-            first, *others = (Normalize.from_data(train.tensors[i], i) for i in chosen)
-            first.others, normalize = tuple(others), first
+            normalize = Normalize.from_inputs(train.tensors[: len(xs)])
         inputs = [Input.like(part, column_names(given[name]), fixed=True) for name, part in xs.items()]
         kwargs.setdefault("preprocess", ArrayItem(inputs))
         kwargs["n_inp"] = n_inp if len(ys) == 1 else len(xs)
@@ -233,7 +225,7 @@ class DataLoaders:
     def _own(self, dl: Iterable[Any], role: str) -> Loader:
         loader = dl if isinstance(dl, Loader) else Loader(dl)
         if loader.n_batches == 0:
-            raise ValueError(f"The {role} loader is empty. {EMPTY.split('. ', 1)[1]}")
+            raise ValueError(f"The {role} loader is empty. {WHY_EMPTY}")
         return loader.within(self._setting)
 
     @property
@@ -387,12 +379,11 @@ class DataLoaders:
     def show_batch(self, max_n: int = 9) -> Any:
         """Draw training items, augmented and denormalized, with their targets. Texts and rows give a table."""
         check_count(max_n)
-        rows = (
-            torch.randperm(self.train.n_items or 0)[:max_n].tolist()
-            if hasattr(self.train.dataset, "as_columns")
-            else []
-        )
-        batch = self.train.take(rows) if rows else next(self.train.exact(), None)
+        if hasattr(self.train.dataset, "as_columns"):  # Raw texts and rows are looked up by their places.
+            rows = torch.randperm(self.train.n_items or 0)[:max_n].tolist()
+            batch, columns = self.train.take(rows), self.train.describe(rows)
+        else:
+            batch, columns = next(self.train.exact(), None), None
         if batch is None:
             raise ValueError(EMPTY)
         xb, y = self.train.split(batch)
@@ -400,7 +391,7 @@ class DataLoaders:
             target = self.inferred_target or self.target_for(None)
         except ValueError:  # With no loss to go by, targets of an unclear kind are shown as they are.
             target = self._heads(None) or (Picture() if isinstance(y, Tensor) and y.ndim > 2 else Target())
-        return results_figure(self, target, xb, y, None, max_n=max_n, columns=self.train.describe(rows))
+        return results_figure(self, target, xb, y, None, max_n=max_n, columns=columns)
 
     def decode_inputs(self, xb: Any) -> Any:
         """A batch's inputs with the normalization undone."""
@@ -420,7 +411,7 @@ class DataLoaders:
             "classes": self.vocab and brief(self.vocab),
             "normalize": self.normalize,
         }
-        return listing(type(self).__name__ + f" on {self.device}" * (self.device is not None), rows)
+        return listing(f"{type(self).__name__} on {self.device}" if self.device else type(self).__name__, rows)
 
 
 _NO_DATA: Any = object()
@@ -433,21 +424,3 @@ def _whole(dataset: Any) -> Any:
 def _columns_of(preprocess: Any) -> list[list[str] | None]:
     specs = preprocess.inputs if isinstance(preprocess, ArrayItem) else None
     return [spec.columns for spec in specs] if isinstance(specs, Sequence) else []
-
-
-def _check_n_inp(n_inp: Any, most: float = math.inf) -> None:
-    if n_inp is not None and not (type(n_inp) is int and 1 <= n_inp <= most):
-        limit = "up" if most == math.inf else f"to the {most} that there are"
-        raise ValueError(f"n_inp is how many of a batch's parts are inputs, from 1 {limit}, not {n_inp!r}.")
-
-
-def _vocab_and_target(vocab: Iterable[Any] | None, kinds: Kinds | None) -> tuple[list[Any] | None, Target | None]:
-    names, target = None if vocab is None else as_vocab(vocab), as_target(kinds)
-    if target is None:
-        return names, None
-    if names is not None and target.vocab is None:
-        target = copy.copy(target)
-        target.vocab = names
-    if names is not None and names != target.vocab:
-        raise ValueError("vocab differs from the target's vocabulary. Give it only once.")
-    return target.vocab, target

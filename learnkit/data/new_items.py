@@ -53,17 +53,13 @@ def items_loader(
         dataset = _Items(_indexable(items), preprocess, target, with_labels, n_inputs, setting.n_inp is not None, names)
     if not len(dataset):
         raise ValueError("test_dl was given no items.")
-    workers = like.source.workers if like and isinstance(like.source, Indexed) else None
-    augmenting = getattr(workers.reader.augmented, "preprocess", None) if workers else None
-    return Loader.from_dataset(
-        dataset,
-        bs or (like.bs if like else None) or 64,
-        augment=workers.reader.augment if workers else None,
-        augmented=replace(dataset, preprocess=augmenting) if augmenting and isinstance(dataset, _Items) else None,
-        collate_fn=collate,
-        num_workers=workers.count if workers else "auto" if setting.pixels else 0,
-        labelled=with_labels,
-    )
+    options: dict[str, Any] = {"num_workers": "auto" if setting.pixels else 0}
+    if like and isinstance(like.source, Indexed) and (workers := like.source.workers):
+        options = {"num_workers": workers.count, "augment": workers.reader.augment}
+        if isinstance(dataset, _Items) and (augmenting := getattr(workers.reader.augmented, "preprocess", None)):
+            options["augmented"] = replace(dataset, preprocess=augmenting)
+    bs = bs or (like.bs if like else None) or 64
+    return Loader.from_dataset(dataset, bs, collate_fn=collate, labelled=with_labels, **options)
 
 
 def batch_is_stacked_items(loader: Loader) -> bool:
@@ -125,7 +121,7 @@ def _cut_labels(parts: Sequence[Any], target: Target | None) -> tuple[tuple[Any,
 
 @dataclass
 class _Nest:
-    """Collates to `(x, (y1, y2))`, for data whose batches are so."""
+    """Collates to `(x, (y1, y2))`, if the training batches are nested like that."""
 
     n_targets: int
 

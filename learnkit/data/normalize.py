@@ -60,6 +60,14 @@ class Normalize:
         std = (torch.as_tensor(squares) / count).sqrt()
         return cls(mean.flatten(), std.where(std > 0, 1.0).flatten(), axis, input)
 
+    @classmethod
+    def from_inputs(cls, inputs: Sequence[Tensor]) -> "Normalize":
+        """`from_data` for each floating-point input. Integers beside those are ids for an embedding."""
+        chosen = [i for i, x in enumerate(inputs) if x.is_floating_point()] or [0]
+        first, *others = (cls.from_data(inputs[i], i) for i in chosen)
+        first.others = tuple(others)
+        return first
+
     @property
     def mean(self) -> Tensor:
         """The mean in the learner's current precision. `x` is always normalized with the exact one."""

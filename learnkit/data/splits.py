@@ -30,9 +30,9 @@ def split_rows(n: int, valid_pct: float, seed: int | None) -> Splits:
     n_valid = count_valid(n, valid_pct)
     if n_valid >= n:
         raise ValueError(f"With {n} rows and valid_pct={valid_pct} none is left to train on.")
-    if seed is None and (group := current_group()) is not None:  # Every process must split alike.
+    if seed is None and (group := current_group()) is not None:  # Every rank must make the same split.
         seed = group.once("split", lambda: secrets.randbits(32))
-    # numpy promises that this generator's stream never changes.
+    # numpy promises that this RNG's stream never changes.
     return _holding_out(np.random.RandomState(seed).permutation(n)[:n_valid], n)
 
 

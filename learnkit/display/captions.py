@@ -1,5 +1,6 @@
 """Targets and predictions in words."""
 
+import textwrap
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from learnkit.display.protocols import ClassTarget, TargetLike, has_classes, is_multi_label
+
+WRONG_MARK = "✗ "
 
 
 @dataclass
@@ -21,7 +24,7 @@ class Caption:
 
     @property
     def mark(self) -> str:
-        return "✗ " if self.wrong else ""
+        return WRONG_MARK if self.wrong else ""
 
 
 def caption(target: TargetLike, y: Tensor | None, probs: Tensor | None) -> Caption:
@@ -46,11 +49,8 @@ def true_classes(target: ClassTarget, y: Tensor) -> Tensor:
 
 def _classes(target: ClassTarget, y: Tensor | None, probs: Tensor | None) -> Caption:
     true = None if y is None else true_classes(target, y[None]).flatten()
-    true_text = (
-        None
-        if true is None
-        else " ".join("–" if i == target.ignore_index else target.name(i) for i in true[:40].tolist())
-    )
+    names = () if true is None else ("–" if i == target.ignore_index else target.name(i) for i in true[:40].tolist())
+    true_text = None if true is None else " ".join(names)
     if probs is None:
         return Caption(true_text, None)
     found = target.classes(probs[None]).flatten()
@@ -84,3 +84,27 @@ def numbers(values: Tensor, most: int = 4) -> str:
 def clip(text: str, width: int) -> str:
     text = " ".join(text.split())
     return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def caption_lines(captions: list[Caption], title: str | None) -> list[str]:
+    parts = [title]
+    for item in captions:
+        if item.prediction is None:
+            parts.append(item.target and (f"{item.label('target')}: {item.target}" if item.head else item.target))
+        else:
+            parts.append(item.target and f"{item.label('target')}: {item.target}")
+            parts.append(f"{item.mark}{item.label('predicted')}: {item.prediction}")
+    return [line for part in parts if part for line in textwrap.wrap(part, 30, max_lines=3, placeholder=" …")]
+
+
+def caption_columns(heads: list[list[Caption]]) -> list[tuple[str, list[str]]]:
+    """For a table: the headings and the cells of each head's targets and predictions."""
+    columns = []
+    for captions in heads:
+        if captions[0].target is not None:
+            columns.append((captions[0].label("target"), [item.target or "" for item in captions]))
+        if captions[0].prediction is not None:
+            columns.append(
+                (captions[0].label("prediction"), [item.mark + (item.prediction or "") for item in captions])
+            )
+    return columns

@@ -24,7 +24,7 @@ def confusion_figure(
     digits = 4 if shares else len(str(counts.max()))
     side = max(2.0, n * max(0.32, 0.07 * digits + 0.12)) if n <= _MOST_NUMBERED else min(14, 0.14 * n + 2)
     margin = 0.6 + 0.07 * max(map(len, names))
-    fig = new_figure(**{"figsize": (side + margin + 0.8, side + 0.8 * margin + 0.3 * bool(title)), **options})
+    fig = new_figure(**{"figsize": (side + margin + 0.8, side + 0.8 * margin + (0.3 if title else 0)), **options})
     ax = fig.subplots()
     image = ax.imshow(values, cmap=cmap, vmin=0, vmax=1 if shares else max(1, counts.max()), interpolation="nearest")
     fig.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.15 / side, 1))).ax.tick_params(labelsize=8)

@@ -134,3 +134,18 @@ def bare(ax: Axes) -> None:
 def mark_wrong(ax: Axes) -> None:
     for spine in ax.spines.values():
         spine.set(color=WRONG, linewidth=2.5)
+
+
+def as_pictures(batch: Tensor) -> Tensor:
+    """`as_images`, for a batch that is known to hold images."""
+    images = as_images(batch[:, None] if batch.ndim == 3 else batch)
+    if images is None:
+        raise ValueError(
+            f"A batch of shape {tuple(batch.shape)} cannot be drawn as pictures. "
+            "Give the targets the shape (channels, height, width), or use target=Number()."
+        )
+    return images
+
+
+def aspect(images: Tensor) -> float:
+    return min(2.0, max(0.25, images.shape[1] / images.shape[2]))

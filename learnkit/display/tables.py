@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from learnkit.display.captions import Caption, clip, number, numbers
+from learnkit.display.captions import WRONG_MARK, Caption, caption_columns, clip, number, numbers
 from learnkit.display.figures import new_figure
 from learnkit.display.panels import TEXT, WRONG
 
@@ -34,13 +34,7 @@ def table_figure(
     columns = [("", list(titles))] if titles else []
     columns += _input_columns(inputs, names, n)
     n_inputs = len(columns)
-    mistakes = set()
-    for captions in heads:
-        if captions[0].target is not None:
-            columns.append((captions[0].label("target"), [c.target or "" for c in captions]))
-        if captions[0].prediction is not None:
-            mistakes |= {(len(columns), row) for row, c in enumerate(captions, 1) if c.wrong}
-            columns.append((captions[0].label("prediction"), [c.mark + (c.prediction or "") for c in captions]))
+    columns += caption_columns(heads)
     if not columns:
         raise ValueError("These batches hold no tensor with a row for each item, so there is nothing to draw.")
     cells = [[clip(head, 24), *(clip(text, 48) for text in column)] for head, column in columns]
@@ -55,11 +49,9 @@ def table_figure(
     ax.set_axis_off()
     for i, column in enumerate(cells):
         for row, text in enumerate(column):
-            colour = WRONG if (i, row) in mistakes else "black" if i >= n_inputs or not row else "0.3"
-            weight = "normal" if row else "bold"
-            ax.text(
-                sum(widths[: i + 1]) - 0.05, row, text, ha="right", va="center", color=colour, weight=weight, **TEXT
-            )
+            colour = WRONG if text.startswith(WRONG_MARK) else "black" if i >= n_inputs or not row else "0.3"
+            right, weight = sum(widths[: i + 1]) - 0.05, "normal" if row else "bold"
+            ax.text(right, row, text, ha="right", va="center", color=colour, weight=weight, **TEXT)
     ax.hlines([-0.5, 0.5, n + 0.5], 0, width, color="black", linewidth=[1, 0.5, 1])
     if scatter:
         _draw_scatter(axes[1], *scatter)

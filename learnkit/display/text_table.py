@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from learnkit._utils.notices import without_math
-from learnkit.display.captions import clip
+from learnkit.display.captions import WRONG_MARK, clip
 from learnkit.display.figures import notebook
 from learnkit.display.panels import WRONG
 
@@ -39,16 +39,16 @@ class TextTable:
             )
 
     def _rows(self) -> list[list[str]]:
-        rows = [self.columns, *zip(*self.columns.values(), strict=True)]
-        # A control character could move a terminal's cursor.
-        return [
-            [clip("".join(c if c.isprintable() else " " for c in cell), MOST_CHARACTERS) for cell in row]
-            for row in rows
-        ]
+        def printable(cell: str) -> str:  # A control character could move a terminal's cursor.
+            return clip("".join(c if c.isprintable() else " " for c in cell), MOST_CHARACTERS)
+
+        return [list(map(printable, row)) for row in (self.columns, *zip(*self.columns.values(), strict=True))]
 
     def _repr_html_(self) -> str:
         def row(cells: list[str], tag: str) -> str:
-            styles = ("text-align:left" + f";color:{WRONG}" * cell.startswith("✗") for cell in cells)
+            styles = (
+                f"text-align:left;color:{WRONG}" if c.startswith(WRONG_MARK) else "text-align:left" for c in cells
+            )
             return "".join(f'<{tag} style="{s}">{html.escape(c)}</{tag}>' for c, s in zip(cells, styles, strict=True))
 
         head, *rows = self._rows()

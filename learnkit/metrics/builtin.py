@@ -1,13 +1,13 @@
 """The built-in metrics."""
 
 import math
-from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, get_args
 
 import torch
 from torch import Tensor
 
+from learnkit.metrics.ratios import F1Ratio, PrecisionRatio, RatioMetric, RecallRatio
 from learnkit.metrics.tally import (
     NO_BAD_LABEL,
     ClassMetric,
@@ -72,20 +72,12 @@ class AccuracyMulti(Accuracy):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _PerClass(ClassMetric):
-    """A ratio for each class, and their average. "auto" is "binary" for the classes 0 and 1, and else "macro"."""
+class _PerClass(RatioMetric):
+    """An average of "auto" is "binary" for the classes 0 and 1, and else "macro"."""
 
+    averages: ClassVar[tuple[str, ...]] = get_args(Average)
     average: Average = "auto"
     pos_label: int = 1
-    _zero_over_zero: ClassVar[float] = 0.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.average not in get_args(Average):
-            raise ValueError(f"{type(self).__name__} takes an average of {get_args(Average)}, not {self.average!r}.")
-
-    @abstractmethod
-    def _ratio(self, hits: Tensor, predicted: Tensor, actual: Tensor) -> Tensor: ...
 
     def _count(self, predicted: Tensor, labels: Tensor, kept: Tensor, n_classes: int) -> Tensor:
         # Three numbers a class, where a confusion matrix would take gigabytes for a language model's vocabulary.
@@ -105,38 +97,20 @@ class _PerClass(ClassMetric):
                     f"A binary {self.name} needs two classes, pos_label={self.pos_label} among them, but the model "
                     f"has {len(classes)}, from {classes[0]} to {classes[-1]}. Pass average='macro', or a pos_label."
                 )
-            table = table[:, [self.pos_label]]
-        else:
-            table = table.sum(1, keepdim=True) if self.average == "micro" else table[:, table.any(0)]
-        ratios = self._ratio(*table).nan_to_num(self._zero_over_zero)
-        return float(ratios @ table[2] / table[2].sum() if self.average == "weighted" else ratios.mean())
+            return self._averaged(table[:, [self.pos_label]])
+        return self._averaged(table[:, table.any(0)])
 
 
-class Precision(_PerClass):
+class Precision(PrecisionRatio, _PerClass):
     """Of the items predicted to be of a class, the share that are."""
 
-    name = "precision_score"
 
-    def _ratio(self, hits: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
-        return hits / predicted
-
-
-class Recall(_PerClass):
+class Recall(RecallRatio, _PerClass):
     """Of the items of a class, the share that are found."""
 
-    name = "recall_score"
 
-    def _ratio(self, hits: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
-        return hits / actual
-
-
-class F1Score(_PerClass):
+class F1Score(F1Ratio, _PerClass):
     """The harmonic mean of precision and recall."""
-
-    name = "f1_score"
-
-    def _ratio(self, hits: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
-        return 2 * hits / (predicted + actual)
 
 
 class Dice(F1Score):
@@ -164,8 +138,8 @@ class MeanIoU(_PerClass):
     average: Average = "macro"
     _zero_over_zero = 1.0
 
-    def _ratio(self, hits: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
-        return hits / (predicted + actual - hits)
+    def _fraction(self, hits: Tensor, predicted: Tensor, actual: Tensor) -> tuple[Tensor, Tensor]:
+        return hits, predicted + actual - hits
 
 
 class JaccardCoeffMulti(MeanIoU):

@@ -44,13 +44,11 @@ class Scorer:
         named = _named([(name, _resolved(metric)) for name, metric in _listed(metrics)])
         self.names = list(named)
         self._parts: list[_Tallied | _TorchMetric | KeptBatches | PerHead] = []
-        functions = {}
+        functions, known = {}, {"ignore_index": ignore_index, "axis": axis, "sigmoid": sigmoid, "thresh": thresh}
         for name, metric in named.items():
             if isinstance(metric, OnHead) or (heads and isinstance(metric, Metric)):
                 self._parts.append(_per_head(name, metric, heads))
-            elif part := _running(
-                name, metric, {"ignore_index": ignore_index, "axis": axis, "sigmoid": sigmoid, "thresh": thresh}
-            ):
+            elif part := _running(name, metric, known):
                 self._parts.append(part)
             else:
                 functions[name] = metric

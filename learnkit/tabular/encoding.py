@@ -7,7 +7,6 @@ A number becomes its rank among the training values, from -1 to 1, computed in f
 from __future__ import annotations
 
 import json
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -23,6 +22,7 @@ from learnkit._utils.notices import say
 from learnkit.data import Target
 from learnkit.data.tables.label_columns import targets_in
 from learnkit.data.tables.table import Table, read_table
+from learnkit.state.checksum import crc32
 from learnkit.tabular import columns
 from learnkit.tabular.columns import Array, Kind
 
@@ -74,15 +74,12 @@ def _knots(ordered: Array) -> tuple[list[float], list[float]]:
     # Half by rank and half by position, so that a column that is mostly zeros keeps room for its other values.
     ranks = (ranks - ranks[0]) / (ranks[-1] - ranks[0]) + np.linspace(0, 1, len(values)) - 1
     reach = (values[-1] - values[0]) * BEYOND / 2
-    return [float(values[0] - reach), *values.tolist(), float(values[-1] + reach)], [
-        -1 - BEYOND,
-        *ranks.tolist(),
-        1 + BEYOND,
-    ]
+    knots = [float(values[0] - reach), *values.tolist(), float(values[-1] + reach)]
+    return knots, [-1 - BEYOND, *ranks.tolist(), 1 + BEYOND]
 
 
 class Encoding:
-    """The `preprocess` of tabular loaders. Columns are matched by name, and others are passed over."""
+    """The `preprocess` of tabular loaders. Columns are matched by name, and others are ignored."""
 
     def __init__(self, features: Sequence[Feature], y_names: Sequence[str], decimal: str | None = None) -> None:
         self.features, self.y_names, self.decimal = list(features), list(y_names), decimal
@@ -164,7 +161,7 @@ class Encoding:
     def checksum(self) -> int:
         """Weights mean something only under the encoding that they were trained with."""
         rounded = json.loads(json.dumps(self.to_json()["features"]), parse_float=lambda text: f"{float(text):.9g}")
-        return zlib.crc32(json.dumps(rounded).encode())
+        return crc32(json.dumps(rounded))
 
     def new_dataset(self, items: Any, target: Target | None) -> Rows:
         """For `test_dl`: a DataFrame, a CSV file or a list of rows. With a `target`, they have labels."""

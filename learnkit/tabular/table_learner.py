@@ -11,7 +11,7 @@ from torch import nn
 from learnkit.data import Category, DataLoaders, Heads, HeadsLoss, Loader, Number, Target
 from learnkit.data.targets.heads import kinds_in
 from learnkit.learner import Learner
-from learnkit.pretrained import ApplicationLearner, usual_metric
+from learnkit.pretrained import ApplicationLearner, mean_and_std, usual_metric
 from learnkit.tabular.table_loaders import TabularDataLoaders, encoded_anew
 from learnkit.tabular.table_model import StandardizedLoss, TabularModel
 
@@ -44,19 +44,15 @@ def tabular_learner(
     if not isinstance(dls, TabularDataLoaders):
         raise TypeError(f"The first argument is a TabularDataLoaders, not a {type(dls).__name__}.")
     (numbers, codes, *ys), kinds = dls.train.dataset.tensors, kinds_in(dls.target)
-    outputs = [
-        len(kind.vocab or ()) if isinstance(kind, Category) else y[0].numel() for kind, y in zip(kinds, ys, strict=True)
-    ]
-    # Few rows cannot tell many bends from noise.
+    pairs = list(zip(kinds, ys, strict=True))
+    outputs = [len(kind.vocab or ()) if isinstance(kind, Category) else y[0].numel() for kind, y in pairs]
+    # With few rows, many bins would only fit the noise.
     bins = min(max(round(len(numbers) ** 0.5 / 2.5), 2), 48)
     model = TabularModel(numbers.shape[1], codes.shape[1], dls.preprocess.n_codes, outputs, bins, layers, dropout)
-    for kind, y, mean, std in zip(
-        kinds, ys, torch.split(model.y_mean, outputs), torch.split(model.y_std, outputs), strict=True
-    ):
+    means, stds = torch.split(model.y_mean, outputs), torch.split(model.y_std, outputs)
+    for (kind, y), mean, std in zip(pairs, means, stds, strict=True):
         if isinstance(kind, Number):
-            spread, centre = torch.std_mean(y.reshape(len(y), -1).double(), dim=0, correction=0)
-            mean.copy_(centre)
-            std.copy_(spread.where(spread > 0, 1.0))
+            mean[:], std[:] = mean_and_std(y)
     # Strong decay lets a small table's useless columns fade. On a large one it would only blur the details.
     decay = min(max((6000 / len(numbers)) ** 3, 0.02), 2.5)
     metrics = list(dict.fromkeys(map(usual_metric, kinds)))

@@ -50,7 +50,7 @@ class TabularModel(nn.Module):
         blocks = ((nn.Linear(a, b), nn.ReLU(), nn.Dropout(dropout)) for a, b in zip(sizes, layers, strict=False))
         self.body = nn.Sequential(*(layer for block in blocks for layer in block))
         self.head = nn.Linear(sizes[-1], sum(outputs))
-        # The head deals in numbers near 1, whether the targets are shares or prices.
+        # The head learns values near 1, whether the targets are shares or prices.
         self.register_buffer("y_mean", torch.zeros(sum(outputs)))
         self.register_buffer("y_std", torch.ones(sum(outputs)))
 

@@ -24,7 +24,7 @@ from learnkit.text.tokenize import Tokenize
 
 LONGEST, BLOCK = 512, 128
 KIND = "learnkit_kind"
-"""The attribute by which a model is known to be one of these, and so to be rebuilt from an export."""
+"""The attribute that marks a model as one of these, which an export can rebuild."""
 AUTO_CLASSES = {
     "text_classifier": "AutoModelForSequenceClassification",
     "mean_pooled": "AutoModel",
@@ -72,7 +72,7 @@ def _is_new_anyway(kind: str, model: Any, key: str) -> bool:
 
 @contextmanager
 def _no_load_report() -> Iterator[None]:
-    """It warns of the new head, which is as it should be. Other missing weights are refused."""
+    """transformers would warn of the new head, which is expected. Other missing weights are refused."""
     logging: Any = transformers.logging
     level = logging.get_verbosity()
     try:
@@ -83,7 +83,7 @@ def _no_load_report() -> Iterator[None]:
 
 
 def prepared(kind: str, source: Any, model: Any, lora: Any, checkpointing: bool, new_layers: list[str]) -> Any:
-    """`model` is what `load` made of `source`. Adapters that came with that go on training."""
+    """`model` is what `load` made of `source`. Adapters that came with it continue to train."""
     for module in model.modules():
         if hasattr(module, "compute_type_is_set"):  # bitsandbytes' layers then compute in their input's dtype.
             module.compute_dtype, module.compute_type_is_set = None, True

@@ -58,7 +58,7 @@ class LanguageModelLearner(TextLearner):
         self.add_cb(DropLogits())
 
     def fine_tune(self, epochs: int, base_lr: float | None = None, cbs: Callbacks = (), **options: Any) -> None:  # type: ignore[override]
-        """One cycle that peaks at `base_lr`, or at `learn.lr`. There is no new head, and so no first stage."""
+        """One cycle that peaks at `base_lr`, or at `learn.lr`. There is no new head to train first."""
         self.fit_one_cycle(epochs, base_lr, cbs=cbs, **{"pct_start": 0.1, "div": 10.0, "moms": None, **options})
 
     def predict(self, item: Any, *, full_size: bool = False) -> tuple[str, Tensor, Tensor]:

@@ -96,16 +96,8 @@ class TextDataLoaders(DataLoaders):
             labels, target = labels_in(table, of_labels, label_delim, target, options.get("vocab") is not None)
         cells = ([str(cell) for cell in table.cells(column)] for column in columns)
         splits = table.split(valid, valid_col, options.get("weights"))
-        titles = [table.title(column) for column in columns]
-        return cls._build(
-            list(zip(*cells, strict=True)),
-            labels,
-            table.place,
-            titles,
-            valid=splits and splits[1],
-            target=target,
-            **options,
-        )
+        texts, titles = list(zip(*cells, strict=True)), [table.title(column) for column in columns]
+        return cls._build(texts, labels, table.place, titles, valid=splits and splits[1], target=target, **options)
 
     @classmethod
     def from_folder(
@@ -167,8 +159,10 @@ class TextDataLoaders(DataLoaders):
         vocab: Sequence[Any] | None = None,
         target: Target | None = None,
     ) -> TextDataLoaders:
-        if not items or (labels is not None and len(labels) != len(items)):
-            raise ValueError(f"There are {len(items)} texts" + f", but {len(labels or ())} labels" * bool(labels) + ".")
+        if not items:
+            raise ValueError("There are no texts.")
+        if labels is not None and len(labels) != len(items):
+            raise ValueError(f"There are {len(items)} texts, but {len(labels)} labels.")
         if seq_len is not None and not (isinstance(seq_len, int) and seq_len > 1):
             raise ValueError(f"seq_len is a number of tokens from 2 up; got {seq_len!r}.")
         texts = [checked_text(item, place(i)) for i, item in enumerate(items)]
@@ -202,7 +196,7 @@ class TextDataLoaders(DataLoaders):
         return dls
 
     def tokenized(self, tokenize: Tokenize) -> TextDataLoaders:
-        """The same texts as a model's inputs. Training batches hold texts of like length, so that little is padding."""
+        """The same texts as a model's inputs. Training batches hold texts of similar length, to save padding."""
         train = tokenized_loader(self.train, tokenize)
         valid = self.valid and tokenized_loader(self.valid, tokenize)
         dls = type(self)(train, valid, target=self.target or Category(), preprocess=tokenize, device=self.device)

@@ -38,6 +38,8 @@ class Texts:
 class TokenizedTexts:
     """All tokens in one array for each of the model's inputs."""
 
+    is_sorted = True  # A table often is, by class.
+
     def __init__(self, raw: Texts, tokenize: Tokenize) -> None:
         self.raw, self.labels, self.n_cut, self.is_packed = raw, raw.labels, 0, tokenize.task == "continue"
         self._decode = tokenize.decode
@@ -70,10 +72,6 @@ class TokenizedTexts:
 
     def checkpoint_contents(self) -> dict[str, Any]:
         return {"texts": self.tokens["input_ids"], **({} if self.labels is None else {"labels": self.labels})}
-
-    def showcase(self, n: int) -> list[int]:
-        """Evenly spaced items for `show_results`, since a table is often sorted by class."""
-        return [i * len(self) // min(n, len(self)) for i in range(min(n, len(self)))]
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -66,7 +66,7 @@ class Tokenize:
         return ids
 
     def prompts(self, prompts: Sequence[Any]) -> tuple[list[Tokens], int]:
-        """A long prompt loses its start, since the model goes on from its end."""
+        """A long prompt loses its start, since the model continues from its end."""
         rows = self.plain([self._prompt(prompt) for prompt in prompts], special=not self._chats)
         return [{"input_ids": ids[-self.seq_len :]} for ids in rows], sum(len(ids) > self.seq_len for ids in rows)
 

@@ -5,14 +5,14 @@ from learnkit._utils.extras import require
 require("vision", "PIL", "tifffile", "timm", "torchvision")
 
 from learnkit.vision import application as application
+from learnkit.vision.augmentation.transforms import aug_transforms
 from learnkit.vision.files import get_image_files
-from learnkit.vision.image_loaders import ImageDataLoaders
 from learnkit.vision.learners import unet_learner, vision_learner
+from learnkit.vision.loaders.image_loaders import ImageDataLoaders
+from learnkit.vision.loaders.segmentation import SegmentationDataLoaders
 from learnkit.vision.models import build_model
 from learnkit.vision.preprocess import preprocess_from_json
 from learnkit.vision.reader import ImageError, load_image
-from learnkit.vision.segmentation import SegmentationDataLoaders
-from learnkit.vision.transforms import aug_transforms
 
 __all__ = [
     "ImageDataLoaders",

@@ -1,4 +1,4 @@
-"""Labels that lie on their image, and so must move with it: masks, pictures, points and boxes."""
+"""Spatial labels, which must move with their image: masks, pictures, points and boxes."""
 
 from __future__ import annotations
 

@@ -12,25 +12,8 @@ from typing import Any, TypeAlias
 
 Folder: TypeAlias = "str | os.PathLike[str]"
 
-SUFFIXES = frozenset(
-    {
-        ".avif",
-        ".bmp",
-        ".gif",
-        ".heic",
-        ".heif",
-        ".jfif",
-        ".jp2",
-        ".jpe",
-        ".jpeg",
-        ".jpg",
-        ".pbm",
-        ".pgm",
-        ".png",
-        ".ppm",
-    }
-    | {".tga", ".tif", ".tiff", ".webp"}
-)
+_FORMATS = "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png ppm tga tif tiff webp"
+SUFFIXES = frozenset(f".{name}" for name in _FORMATS.split())
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 
 

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from learnkit._utils.notices import say
 from learnkit.data import Boxes, Category, DataLoaders, Mask, Normalize, Number, Picture, Points, Target
+from learnkit.data.sources.sampling import evenly_spaced
 from learnkit.data.targets.losses import loss_family
 from learnkit.learner import take_options
-from learnkit.pretrained import PretrainedLearner, Unfrozen, usual_metric
+from learnkit.pretrained import PretrainedLearner, Unfrozen, mean_and_std, usual_metric
 from learnkit.vision.encoders import Weights, check_options
 from learnkit.vision.geometry import size_of
 from learnkit.vision.models import MOST_SCALE, Classifier
@@ -72,9 +73,7 @@ def vision_learner(
     scaled = isinstance(labels, Tensor) and labels[0].numel() == n_out
     model = Classifier(arch, x.shape[1], n_out, size_of(x), pretrained, of_timm, scaled)
     if labels is not None and scaled:
-        std, mean = torch.std_mean(labels.reshape(-1, n_out).double(), dim=0, correction=0)
-        model.y_mean.copy_(mean)
-        model.y_std.copy_(std.where(std > 0, 1.0))
+        model.y_mean, model.y_std = mean_and_std(labels)
     return _learner(dls, model, x, target, bool(pretrained), options)
 
 
@@ -152,7 +151,7 @@ def _needs_normalization(dls: DataLoaders, pretrained: bool) -> bool:
     if getattr(dls.preprocess, "pixels", False) and not train.tfms:
         return True
     n = 0 if train.dataset is None or train.source.is_stream or train.tfms else train.n_items or 0
-    x = train.split(train.take(sorted({i * n // _SAMPLE for i in range(_SAMPLE)})) if n else train.first(_SAMPLE))[0][0]
+    x = train.split(train.take(evenly_spaced(_SAMPLE, n)) if n else train.first(_SAMPLE))[0][0]
     if x.is_floating_point() and ((x < -0.1) | (x > 1.1)).float().mean() < 0.01:
         return True
     if pretrained:

@@ -64,13 +64,10 @@ def build_model(recipe: Mapping[str, Any]) -> Classifier | UNet:
     """The architecture that `model.recipe` describes, with random weights. Nothing is downloaded."""
     try:
         more = dict(recipe)
-        (make, optional), arch, n_in, n_out, size = (
-            MODELS[more.pop("kind")],
-            *map(more.pop, ("arch", "n_in", "n_out", "size")),
-        )
-        known = (
-            all(type(value) is optional[key] for key, value in more.items()) and 0 < more.get("scale", 1) <= MOST_SCALE
-        )
+        make, optional = MODELS[more.pop("kind")]
+        arch, n_in, n_out, size = map(more.pop, ("arch", "n_in", "n_out", "size"))
+        known = all(type(value) is optional[key] for key, value in more.items())
+        known = known and 0 < more.get("scale", 1) <= MOST_SCALE
     except (KeyError, TypeError, ValueError):
         known = False
     if not (known and all(type(n) is int and 0 < n <= _MOST_CHANNELS for n in (n_in, n_out))):

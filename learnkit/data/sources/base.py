@@ -13,7 +13,8 @@ from learnkit._utils.tree import count_rows, map_tensors, take_rows, tensors
 from learnkit.data.batches import first_rows, has_rows
 from learnkit.state.rng import draw_seed, repeatably, seeded
 
-EMPTY = "The loader has no batches. Check that its data is not empty and, with drop_last=True, fills a batch."
+WHY_EMPTY = "Check that its data is not empty and, with drop_last=True, fills a batch."
+EMPTY = f"The loader has no batches. {WHY_EMPTY}"
 
 
 class Source:
@@ -61,12 +62,12 @@ class Source:
 
     @property
     def resumable(self) -> Any:
-        """The user's loader or stream, if it has a `state_dict` that says where `batches` has got to."""
+        """The user's loader or stream, if it has a `state_dict` that holds the position of `batches`."""
         return self.iterable if type(self) is Source and has_state(self.iterable) else None
 
     @contextmanager
     def position_kept(self) -> Iterator[None]:
-        """A look at a resumable stream does not move it on."""
+        """Reading from a resumable stream in this block does not advance it."""
         stream: Any = self.dataset if isinstance(self.iterable, DataLoader) else self.iterable
         state = copy.deepcopy(stream.state_dict()) if self.is_stream and has_state(stream) else None
         try:
@@ -151,7 +152,7 @@ class _RoundRobinShard(Source):
         return None if total is None else len(range(total)[slice(*self.share)])
 
     def batches(self, skip: int = 0, seed: int | None = None, pin: bool = False) -> Iterator[Any]:
-        # An iterable may shuffle as it starts, and must do so alike in every process.
+        # An iterable may shuffle as it starts, and must shuffle alike on every rank.
         with seeded(0):
             batches = self.whole.batches()
             head = list(islice(batches, 1))
@@ -181,7 +182,7 @@ def check_indices(indices: Sequence[int], n: int) -> None:
 
 
 def rows_to_train_on(n: int, bs: int, world: int) -> int:
-    """How many of `n` rows fill batches that leave no process with a last batch of one row, which BatchNorm refuses."""
+    """How many of `n` rows fill batches that leave no rank with a last batch of one row, which BatchNorm refuses."""
     tail = n % (bs * world)
     return n - tail if tail < min(bs, 2) * world and n > tail else n
 

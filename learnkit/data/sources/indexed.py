@@ -81,7 +81,7 @@ class Indexed(Source):
     rank: int = 0
     world: int = 1
     weights: Tensor | None = None  # How often each item is drawn in training, relative to the others.
-    lengths: Tensor | None = None  # Of each item, if a training batch is to hold items of like length.
+    lengths: Tensor | None = None  # Of each item, if a training batch is to hold items of similar length.
     rows: Tensor | None = None  # The dataset's items that it covers, if not all.
 
     def __post_init__(self) -> None:
@@ -121,9 +121,8 @@ class Indexed(Source):
         n, step = self.n_items, self.size * self.world
         if not self.training:
             return range(self.rank * self.size, n, step)
-        return range(
-            0, n - n % step if self.drop_last and n >= step else rows_to_train_on(n, self.size, self.world), step
-        )
+        drops_last = self.drop_last and n >= step
+        return range(0, n - n % step if drops_last else rows_to_train_on(n, self.size, self.world), step)
 
     def batches(self, skip: int = 0, seed: int | None = None, pin: bool = False) -> Iterator[Any]:
         if seed is None:
@@ -139,9 +138,8 @@ class Indexed(Source):
         if self.workers is None:
             return (self._rows(rows) for _, rows in picks)
         salt = rank if self.training else 0
-        return self.workers.read(
-            [(rows.tolist(), mix(seed, start, salt), self.augmenting) for start, rows in picks], pin
-        )
+        jobs = [(rows.tolist(), mix(seed, start, salt), self.augmenting) for start, rows in picks]
+        return self.workers.read(jobs, pin)
 
     def order(self, seed: int) -> Tensor | None:
         """The items of an epoch, or None for each once and in turn."""
@@ -159,7 +157,7 @@ class Indexed(Source):
         return tuple([t.index_select(0, rows) if t.is_cpu else t[rows] for t in self.data.tensors])
 
     def ordered(self) -> "Indexed":
-        # What `augmented()` made is in order already, and goes on augmenting.
+        # The result of `augmented()` is in order already, and keeps its augmentation.
         return Indexed(self.data, self.workers, self.size) if self.training else replace(self, shuffle=False)
 
     def augmented(self) -> "Indexed":

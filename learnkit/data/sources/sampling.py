@@ -1,4 +1,4 @@
-"""The order of a training epoch: some items drawn more often than others, or batches of like length."""
+"""The order of a training epoch: some items drawn more often than others, or batches of similar length."""
 
 from typing import Any, Literal, TypeAlias
 
@@ -70,9 +70,14 @@ def weighted_order(weights: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def grouped(order: Tensor, lengths: Tensor, bs: int, generator: torch.Generator) -> Tensor:
-    """`order`, rearranged so that each batch has items of like length. The batches come in random order."""
+    """`order`, rearranged so that each batch has items of similar length. The batches come in random order."""
     whole, rest = order.tensor_split([len(order) // bs * bs])
-    batches = torch.cat([pool[lengths[pool].argsort(stable=True)] for pool in torch.split(whole, POOL * bs)]).view(
-        -1, bs
-    )
+    pools = [pool[lengths[pool].argsort(stable=True)] for pool in torch.split(whole, POOL * bs)]
+    batches = torch.cat(pools).view(-1, bs)
     return torch.cat([batches[torch.randperm(len(batches), generator=generator, device="cpu")].flatten(), rest])
+
+
+def evenly_spaced(n: int, total: int) -> list[int]:
+    """Up to `n` places among `total`, for a sample of data that may be sorted by class."""
+    n = min(n, total)
+    return [i * total // n for i in range(n)]

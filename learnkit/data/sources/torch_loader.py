@@ -45,9 +45,8 @@ class _TorchSource(Source):
         super().__init__(loader)
         self.loader = loader
         batched = loader.batch_sampler is not None or isinstance(loader.sampler, BatchSampler)
-        self.batcher: Any = (
-            (loader.sampler if loader.batch_sampler is None else loader.batch_sampler) if batched else None
-        )
+        batcher = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self.batcher: Any = batcher if batched else None
         """What yields lists of indices; None if each of the dataset's items is a whole batch."""
         self.sampler: Any = self.batcher.sampler if type(self.batcher) is BatchSampler else loader.sampler
         self.own_batcher = batched and type(self.batcher) is not BatchSampler
@@ -94,12 +93,10 @@ class _IterableStyle(_TorchSource):
 
     @property
     def resumable(self) -> Any:
-        in_this_process = not self.loader.num_workers  # Workers move their own copies on.
-        return (
-            self.dataset
-            if in_this_process and has_state(self.dataset) and not has_state(self.loader)
-            else super().resumable
-        )
+        # Workers advance their own copies of the stream.
+        if not self.loader.num_workers and has_state(self.dataset) and not has_state(self.loader):
+            return self.dataset
+        return super().resumable
 
     @property
     def n_items(self) -> int | None:
@@ -223,7 +220,7 @@ class _FixedBatches(_MapStyle):
 
 
 class _Shard(_MapStyle):
-    """One process's part of each training batch."""
+    """One rank's part of each training batch."""
 
     def __init__(self, whole: _MapStyle, rank: int, world: int) -> None:
         super().__init__(whole.loader)

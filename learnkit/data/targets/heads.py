@@ -1,14 +1,15 @@
 """Several targets, each of its own kind, for a model with a head for each."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
 from learnkit._utils.outputs import head_index, head_outputs
-from learnkit.data.targets.kinds import Target, kind_from_json
+from learnkit.data.targets.kinds import Target, as_vocab, kind_from_json
 from learnkit.data.targets.losses import HeadsLoss
+from learnkit.display.text import counted
 
 Kinds = Target | Sequence[Target | None] | Mapping[str, Target | None]
 """What `target=` takes: one kind, or a list or dict with one for each target. None is inferred."""
@@ -29,6 +30,11 @@ class Heads(Target):
         self.ignore_index, self.implied = -100, implied
         if not self.kinds or not all(isinstance(kind, Target) and not isinstance(kind, Heads) for kind in self.kinds):
             raise TypeError(f"target needs a kind for each target, such as [Category(), Number()], not {kinds!r}.")
+
+    @classmethod
+    def unknown(cls, n: int, vocab: list[Any] | None, implied: bool = False) -> "Heads":
+        """`n` targets whose kinds are still to be inferred. `vocab` is the first one's."""
+        return cls([Target(vocab if i == 0 else None) for i in range(n)], implied)
 
     @property
     def vocab(self) -> list[Any] | None:
@@ -52,10 +58,12 @@ class Heads(Target):
         named = list(zip(self.names, self.kinds, strict=True))[:n]
         return Heads(dict(named) | {str(i): Target() for i in range(len(named), n)})
 
-    def check_count(self, n: int) -> None:
+    def check_count(self, ys: Any) -> None:
+        """Raise unless `ys` holds a target for each kind."""
+        n = len(ys) if isinstance(ys, (tuple, list)) else int(ys is not None)
         if n != len(self.kinds):
             raise ValueError(
-                f"target= has {len(self.kinds)} kinds, but the data has {n} target{'s' * (n != 1)}. Give one kind for "
+                f"target= has {len(self.kinds)} kinds, but the data has {counted(n, 'target')}. Give one kind for "
                 "each, and say with n_inp= how many of a batch's parts are inputs."
             )
 
@@ -86,7 +94,7 @@ class Heads(Target):
         return decoded, indices
 
     def encode(self, label: Any) -> tuple[Any, ...]:
-        self.check_count(len(label) if isinstance(label, (tuple, list)) else 1)
+        self.check_count(label)
         return tuple(kind.encode(part) for kind, part in zip(self.kinds, label, strict=True))
 
     def to_json(self) -> dict[str, Any]:
@@ -110,6 +118,17 @@ def as_target(target: Kinds | None) -> Target | None:
     if target is not None and not isinstance(target, Target):
         raise TypeError(f"target must be an object such as Category(), Mask() or Number(), not {target!r}.")
     return target
+
+
+def vocab_and_target(vocab: Iterable[Any] | None, kinds: Kinds | None) -> tuple[list[Any] | None, Target | None]:
+    """The options `vocab=` and `target=`, either of which may name the classes."""
+    names, target = None if vocab is None else as_vocab(vocab), as_target(kinds)
+    if target is None:
+        return names, None
+    target = target if names is None else target.named(names)
+    if names is not None and names != target.vocab:
+        raise ValueError("vocab differs from the target's vocabulary. Give it only once.")
+    return target.vocab, target
 
 
 def kinds_in(target: Target | None) -> list[Target]:

@@ -47,7 +47,7 @@ def infer_target(y: Any, more: Callable[[], Tensor], loss_func: Any, vocab: list
 
 def infer_heads(heads: Heads, ys: Any, more: Callable[[], Any], loss_func: Any) -> Heads:
     """Fill in the kinds that `heads` leaves open. `ys` and `more()` have a batch of targets for each head."""
-    heads.check_count(len(ys) if isinstance(ys, (tuple, list)) else int(ys is not None))
+    heads.check_count(ys)
     kinds, losses = list(heads.kinds), heads.losses_in(loss_func)
     for i, kind in enumerate(heads.kinds):
         try:
@@ -67,7 +67,7 @@ def heads_in(xb: Any, yb: tuple[Any, ...], loss_func: Any, vocab: list[Any] | No
     if len(ys) < 2 or (nested and not all(isinstance(y, Tensor) and y.shape[:1] == (count_items(xb),) for y in ys)):
         return None
     implied = nested and loss_func is not None and not isinstance(loss_func, HeadsLoss)
-    return Heads([Target(vocab), *[None] * (len(ys) - 1)], implied)
+    return Heads.unknown(len(ys), vocab, implied)
 
 
 def _by_values(y: Tensor, single: bool, vocab: list[Any] | None, ignored: int) -> Target:

@@ -147,30 +147,29 @@ class MultiCategory(Target):
 
     def encode(self, label: Any) -> Any:
         names = [label] if isinstance(label, str) else label
-        if (
-            self.vocab is None
-            or not isinstance(names, (list, tuple, set))
-            or not all(isinstance(n, str) for n in names)
-        ):
+        are_names = isinstance(names, (list, tuple, set)) and all(isinstance(name, str) for name in names)
+        if self.vocab is None or not are_names:
             return label
         row = torch.zeros(len(self.vocab))
         row[[self._index_of(name) for name in names]] = 1.0
         return row
 
 
-class Number(Target):
+class _Continuous(Target):
+    def loss(self, reduction: str = "mean") -> nn.Module:
+        return NumberLoss(reduction=reduction)
+
+
+class Number(_Continuous):
     """One number or several for each item. `vocab` names them."""
 
     kind = "number"
-
-    def loss(self, reduction: str = "mean") -> nn.Module:
-        return NumberLoss(reduction=reduction)
 
     def decode(self, probs: Tensor) -> tuple[Any, Tensor]:
         return probs.item() if probs.numel() == 1 else probs, probs
 
 
-class Picture(Target):
+class Picture(_Continuous):
     """An image for each item, with values in 0..1 if it is to be drawn in colour.
 
     channels: how many to read from a file, if not as many as the input has: 1 for a depth map, 3 to colour grey photos.
@@ -188,20 +187,14 @@ class Picture(Target):
                 raise ValueError(f"channels is 1 for grey, 3 for colour, or the number of bands; got {channels!r}.")
             self.channels = channels
 
-    def loss(self, reduction: str = "mean") -> nn.Module:
-        return NumberLoss(reduction=reduction)
 
-
-class Points(Target):
+class Points(_Continuous):
     """Places in an image, as rows of (x, y). In a batch, -1 is the left or top edge and 1 the other.
 
     `vocab` names the points.
     """
 
     kind = "points"
-
-    def loss(self, reduction: str = "mean") -> nn.Module:
-        return NumberLoss(reduction=reduction)
 
     def decode(self, probs: Tensor) -> tuple[Tensor, Tensor]:
         return probs.reshape(-1, 2), probs
@@ -225,9 +218,8 @@ class Boxes(Target):
         self.format, self.threshold = format, threshold
 
     def decode(self, probs: Mapping[str, Tensor]) -> tuple[dict[str, Any], Tensor]:
-        boxes, indices, scores = (
-            probs[key][probs["scores"] >= self.threshold] for key in ("boxes", "labels", "scores")
-        )
+        kept = probs["scores"] >= self.threshold
+        boxes, indices, scores = (probs[key][kept] for key in ("boxes", "labels", "scores"))
         return {"boxes": boxes, "labels": [self._label_at(i) for i in indices.tolist()], "scores": scores}, indices
 
 

@@ -13,11 +13,11 @@ from learnkit.data import Boxes, Category, DataLoaders, Target
 from learnkit.data.splits import Splits, given_split, split_by_name
 from learnkit.data.tables.table import LABEL_HEADINGS, Column, Table, listed, read_table
 from learnkit.data.targets.labels import encode_labels
-from learnkit.vision import image_table
 from learnkit.vision.annotations import annotation_for, checked_annotations
-from learnkit.vision.class_folders import class_folders
-from learnkit.vision.dataset import image_loaders
 from learnkit.vision.files import FileIndex, Folder, has_image_suffix, label_each, label_files, named_files
+from learnkit.vision.loaders import image_table
+from learnkit.vision.loaders.class_folders import class_folders
+from learnkit.vision.loaders.dataset import image_loaders
 from learnkit.vision.preprocess import ReadImage, Resize
 
 
@@ -101,10 +101,8 @@ class ImageDataLoaders(DataLoaders):
         **options: Any,
     ) -> ImageDataLoaders:
         fn_col = image_table.names_column(table, images) if fn_col is None else fn_col
-        files, splits = (
-            image_table.files_in(table, fn_col, images, suff),
-            table.split(valid, valid_col, options.get("weights")),
-        )
+        files = image_table.files_in(table, fn_col, images, suff)
+        splits = table.split(valid, valid_col, options.get("weights"))
         columns = listed(label_col) or [table.pick("label_col", LABEL_HEADINGS, (fn_col, valid_col))]
         if isinstance(target, Boxes):
             if np.ndim(weights := options.get("weights")) == 1 and len(weights) == len(table):  # type: ignore[arg-type]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,12 +13,13 @@ from torch import Tensor
 
 from learnkit.data import DataLoaders, Loader, Normalize, Target
 from learnkit.data.digest import names_and_sizes
-from learnkit.data.sources.sampling import Weights, as_classes, training_weights
+from learnkit.data.sources.sampling import Weights, as_classes, evenly_spaced, training_weights
 from learnkit.data.sources.workers import NumWorkers
 from learnkit.data.splits import Splits
+from learnkit.state.checksum import crc32
 from learnkit.vision.annotations import Annotation, Packed, annotation_for
-from learnkit.vision.augment import Augment, PhotoAugment, augmenters, mirrors
-from learnkit.vision.cache import ImageCache
+from learnkit.vision.augmentation.pipeline import Augment, PhotoAugment, augmenters, mirrors
+from learnkit.vision.loaders.cache import ImageCache
 from learnkit.vision.preprocess import ReadImage, stack_images
 from learnkit.vision.reader import as_float
 
@@ -37,6 +37,7 @@ class Images:
     read: ReadImage
     annotation: Annotation | None
     transform: PhotoAugment | None = None
+    is_sorted = True  # The first files are all of one class or one scene.
 
     @property
     def files(self) -> list[str]:
@@ -55,11 +56,6 @@ class Images:
         if self.annotation is None or self.annotation.target.kind not in ("mask", "picture"):
             return {"labels": self.labels, **files}
         return {f"{self.annotation.target.kind}s": list(map(_contents, self.labels)), **files}
-
-    def showcase(self, n: int) -> list[int]:
-        """Evenly spaced items for `show_results`, since the first files are all of one class or one scene."""
-        n = min(n, len(self))
-        return [i * len(self) // n for i in range(n)]
 
     def __len__(self) -> int:
         return len(self.files)
@@ -83,8 +79,8 @@ class Images:
 def _contents(label: Any) -> Any:
     """A mask that was painted over often keeps its size."""
     if isinstance(label, str):
-        return zlib.crc32(Path(label).read_bytes())
-    return zlib.crc32(label.data) if isinstance(label, Packed) else label
+        return crc32(Path(label).read_bytes())
+    return crc32(label.data) if isinstance(label, Packed) else label
 
 
 def image_loaders(
@@ -106,7 +102,7 @@ def image_loaders(
 ) -> Loaders:
     """Loaders over the files `names` under `root`. The keywords are options of every image constructor."""
     for name in unknown:
-        advice = " Pass size=224 for fastai's Resize, and augment=aug_transforms()." * name.endswith("_tfms")
+        advice = " Pass size=224 for fastai's Resize, and augment=aug_transforms()." if name.endswith("_tfms") else ""
         raise TypeError(f"These loaders have no option {name}=.{advice}")
     annotation = annotation_for(target, read.channels)
     of_batches, of_photos = augmenters(augment, read, target, annotation)
@@ -140,7 +136,7 @@ def image_loaders(
     held_out = loader(valid, False) if valid else None
     training = loader(train, True)
     if normalize is True:
-        sample = (training.dataset.images[i][0] for i in training.dataset.showcase(_STATISTICS_FROM))
+        sample = (training.dataset.images[i][0] for i in evenly_spaced(_STATISTICS_FROM, len(train)))
         normalize = Normalize.from_data(as_float(stack_images(list(sample))).movedim(1, -1).flatten(0, -2))
         normalize.axis = -3
     dls = cls(training, held_out, normalize=normalize or None, target=target, preprocess=read)

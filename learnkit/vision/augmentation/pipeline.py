@@ -15,10 +15,10 @@ from torchvision.transforms import autoaugment, transforms, v2
 from learnkit._utils.tree import tensors
 from learnkit.data import Target
 from learnkit.vision.annotations import Annotation
+from learnkit.vision.augmentation.transforms import RandomLighting, RandomView, aug_transforms
 from learnkit.vision.geometry import Window, reframe, size_of
 from learnkit.vision.preprocess import ReadImage
 from learnkit.vision.reader import ImageError, ImageLike, Size, read_pixels
-from learnkit.vision.transforms import RandomLighting, RandomView, aug_transforms
 
 Batch = tuple[Tensor, ...]
 Augment: TypeAlias = bool | Callable[..., Any] | Sequence[Callable[..., Any]] | None
@@ -39,13 +39,9 @@ def augmenters(
         return None if target.kind == "number" else shift_and_flip, None  # A flip would change an angle.
     if not augment:
         return None, None
-    steps = (
-        [_CROP if target.kind == "points" else _FLIP]
-        if augment is True
-        else list(augment)
-        if isinstance(augment, Sequence)
-        else [augment]
-    )
+    if augment is True:
+        augment = _CROP if target.kind == "points" else _FLIP
+    steps = list(augment) if isinstance(augment, Sequence) else [augment]
     for step in _all_steps(steps):
         if not callable(step) or isinstance(step, type) or step is aug_transforms:
             raise TypeError(f"augment takes True, False or transforms such as aug_transforms(); got {step!r}.")

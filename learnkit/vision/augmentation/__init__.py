@@ -1,0 +1,1 @@
+"""What `augment=` does, and `aug_transforms`."""

@@ -1,0 +1,1 @@
+"""From folders, tables and lists of image files to DataLoaders."""
