@@ -1,117 +1,125 @@
-"""Undo what the user's hooks and step function collect during a pass that is to leave no trace.
+"""Find the state that the user's hooks and step function can write to, so that a dry run can restore it.
 
-The hooks must run all the same: one may change an output, or keep it for a later layer as a U-Net's do.
+The hooks cannot simply be skipped: one may change an output, or keep it for a later layer as a U-Net's do.
+
+The rule is to follow what the code names: its closure, defaults and globals, the contents of containers, and on any
+object, class or Python module, each attribute whose name occurs in the code. `a.b.c.items` is therefore found however
+long the path is, while the rest of `a`, which another thread may be using, is left alone.
 """
 
-import inspect
+import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache, partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from itertools import islice
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-REACH = 4  # How many references away from a hook its notes are looked for.
-LARGEST = 2**20  # Larger arrays are not copied. A hook fills those by an index, and the index is put back.
+LONGEST_PATH = 16  # In attributes. It only stops a walk along a linked list.
+MOST_ITEMS = 1000  # Of a list. A longer one is data, not a table of collectors.
 
-_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
+_PLAIN = (int, float, str, bytes, type(None))
 
-Undo = Callable[[], object]
+
+def reachable(code: Iterable[Any]) -> list[Any]:
+    """All that these callables name, and what is in that. An `nn.Module` is found, but not looked into."""
+    return Variables(code).found
 
 
-@dataclass
-class _Attributes:
-    """Those of an object that its code names. Other threads may be writing to the rest."""
+class Variables:
+    """The variables and attributes that some callables name. `restore` binds each to the object that it has now."""
 
-    table: dict[str, Any]
-    values: dict[str, Any]
-    unset: set[str]
+    def __init__(self, code: Iterable[Any]) -> None:
+        queue, seen = list(code), set()
+        self.found: list[Any] = []
+        self._names, self._owners = {"__call__"}, list[Any]()
+        self._own_modules = {getattr(getattr(part, "func", part), "__module__", "") for part in queue}
+        for _ in range(LONGEST_PATH):  # Each function adds names, which may lead further into objects already found.
+            for value in queue:
+                if id(value) not in seen and not isinstance(value, _PLAIN):
+                    seen.add(id(value))
+                    queue += self._visit(value)
+            self._attributes = [(owner, _attributes(owner, self._names)) for owner in self._owners]
+            queue = [part for _, named in self._attributes for part in named.values() if id(part) not in seen]
+            if all(isinstance(part, _PLAIN) for part in queue):
+                break
+        self._functions = [(f, cells_of(f), globals_of(f)) for f in self.found if isinstance(f, FunctionType)]
 
     def restore(self) -> None:
-        self.table.update(self.values)
-        for name in self.unset:
-            self.table.pop(name, None)
+        for function, cells, named in self._functions:
+            function.__globals__.update(named)
+            for cell, value in cells.values():
+                cell.cell_contents = value
+        for owner, before in self._attributes:
+            now = _attributes(owner, self._names)
+            for name in now.keys() - before.keys():
+                delattr(owner, name)
+            for name, value in before.items():
+                if name not in now or now[name] is not value:
+                    setattr(owner, name, value)
 
-
-@contextmanager
-def restore_hook_state(
-    code: Iterable[Any], keep: Callable[[Any], Undo | None], unless: Callable[[], bool] = bool
-) -> Iterator[None]:
-    """Afterwards, the variables that these callables name, and the objects in those, are as they were.
-
-    keep: given a container or a tensor, returns what puts its contents back.
-    """
-    with ExitStack() as stack:
-        for value in reachable(code):
-            if isinstance(value, FunctionType):
-                _bind_again_later(value, stack)
-            elif isinstance(value, _Attributes):
-                stack.callback(value.restore)
-            elif isinstance(value, np.ndarray):
-                if value.size <= LARGEST and value.flags.writeable:
-                    stack.callback(np.copyto, value, value.copy())
-            elif not (isinstance(value, Tensor) and value.numel() > LARGEST) and (undo := keep(value)):
-                stack.callback(undo)
-        try:
-            yield
-        finally:
-            if unless():
-                stack.pop_all()
-
-
-def reachable(code: Iterable[Any]) -> Iterator[Any]:
-    """What these callables name, and what is in that. Modules are not looked into."""
-    queue, seen, names = [(part, 0) for part in code], set(), {"__call__"}
-    for value, steps in queue:
-        if id(value) in seen or steps > REACH or isinstance(value, (ModuleType, type)):
-            continue
-        seen.add(id(value))
-        yield value
-        if isinstance(value, MethodType):  # It may name more of an object that has been looked into already.
-            seen.discard(id(value.__self__))
+    def _visit(self, value: Any) -> list[Any]:
+        """Record `value`, and return what it refers to other than by its attributes."""
         if isinstance(value, FunctionType):
-            names |= names_in(value.__code__)
-            queue += [(named, steps + 1) for named in named_values(value)]
-        elif not isinstance(value, (nn.Module, np.ndarray)):
-            queue += [(part, steps + step) for part, step in _parts(value, steps, names)]
+            is_users = value.__module__ in self._own_modules or not _is_library(value.__globals__)
+            if is_users or _package(value.__globals__) != "learnkit":  # Ours would lead to loaders and their threads.
+                self._names |= names_in(value.__code__)
+            if not is_users:  # It may wrap the user's function, but its globals are the library's business.
+                return [part for _, part in cells_of(value).values()]
+        self.found.append(value)
+        if (parts := _contents(value)) is not None:
+            return parts
+        table = getattr(value, "__dict__", {})
+        is_shared = any(isinstance(part, _LOCKS) for part in list(table.values()))  # With other threads, as a queue is.
+        if is_shared or (isinstance(value, ModuleType) and _is_library(table)):
+            return []
+        self._owners.append(value)
+        return list(value.__bases__) if isinstance(value, type) else [type(value)]
 
 
-def _parts(value: Any, steps: int, names: set[str]) -> list[tuple[Any, int]]:
-    """What `value` refers to, each with the number of steps that this counts as."""
-    if isinstance(value, MethodType):
-        return [(value.__func__, 0), (value.__self__, 1)]
+def _contents(value: Any) -> list[Any] | None:
+    """What a callable or a container holds. None for any other object, whose attributes are followed by name."""
+    if isinstance(value, FunctionType):
+        return named_values(value)
+    if isinstance(value, (MethodType, BuiltinMethodType, classmethod, staticmethod, property)):
+        return [getattr(value, name, None) for name in ("__func__", "__self__", "fget", "fset")]
     if isinstance(value, partial):
-        return [(value.func, 0), *((part, 1) for part in (*value.args, *value.keywords.values()))]
-    if isinstance(value, (dict, _Attributes)):
-        return [(part, 1) for part in list((value if isinstance(value, dict) else value.values).values())]
-    if isinstance(value, (list, tuple)):  # Tensors in a list are what was collected so far.
-        return [(part, 1) for part in value[:100] if not isinstance(part, (Tensor, np.ndarray)) or len(value) == 1]
-    # Only an object that the hook itself names. One with a lock, such as a queue, is shared with other threads.
-    table = getattr(value, "__dict__", None)
-    if steps > 1 or type(table) is not dict or any(isinstance(part, _LOCKS) for part in list(table.values())):
-        return []
-    used = list(names)
-    for name in used:  # The methods that are called name more.
-        if isinstance(method := inspect.getattr_static(type(value), name, None), FunctionType):
-            used += names_in(method.__code__).difference(used)
-    named = _Attributes(table, {name: table[name] for name in used if name in table}, set(used) - table.keys())
-    return [(named, 1), (vars(type(value)).get("__call__"), 0)]
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, dict):
+        return list(value.values())
+    if isinstance(value, (list, tuple, deque)):  # Tensors in a list are what was collected so far, and do not change.
+        items = list(islice(value, MOST_ITEMS))
+        return [part for part in items if not isinstance(part, (Tensor, np.ndarray)) or len(items) == 1]
+    return [] if isinstance(value, (Tensor, np.ndarray, nn.Module)) else None
+
+
+def _attributes(owner: Any, names: set[str]) -> dict[str, Any]:
+    named = {name: value for name, value in list(getattr(owner, "__dict__", {}).items()) if name in names}
+    slots = [name for name in getattr(type(owner), "__slots__", ()) if name in names and hasattr(owner, name)]
+    return named | {name: getattr(owner, name) for name in slots}
+
+
+def _package(namespace: dict[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
+
+
+def _is_library(namespace: dict[str, Any]) -> bool:
+    """Whether a Python module with these globals is installed code rather than the user's."""
+    package = _package(namespace)
+    is_installed = package != "__main__" and "-packages" in str(namespace.get("__file__"))
+    return is_installed or package == "learnkit" or package in sys.stdlib_module_names
 
 
 def named_values(function: FunctionType) -> list[Any]:
     """The values of a function's defaults, its closure and the globals that it names."""
     values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     return [*values, *(value for _, value in cells_of(function).values()), *globals_of(function).values()]
-
-
-def _bind_again_later(function: FunctionType, stack: ExitStack) -> None:
-    stack.callback(function.__globals__.update, globals_of(function))
-    for cell, value in cells_of(function).values():
-        stack.callback(setattr, cell, "cell_contents", value)
 
 
 def cells_of(function: FunctionType) -> dict[str, tuple[CellType, Any]]:
@@ -129,4 +137,5 @@ def globals_of(function: FunctionType) -> dict[str, Any]:
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> set[str]:
+    """The globals and attributes that this code, or a function defined in it, refers to."""
     return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))

@@ -12,6 +12,7 @@ from functools import cached_property
 from itertools import chain, filterfalse
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,10 +27,11 @@ from learnkit._utils.torch_private import (
     own_parameters,
 )
 from learnkit.state import rng
-from learnkit.state.hooks import restore_hook_state
+from learnkit.state.hooks import Variables
 from learnkit.state.modules import MODULE_FIELDS, device_of, is_stock, own_attributes
 
 SMALL_PARAMETER = 2**16  # A dry run copies those up to this size, for layers that set them from their first batch.
+SMALL_ARRAY = 2**20  # And a hook's arrays up to this size. Larger ones are filled by an index, which is restored.
 
 _CONTAINERS = (list, dict, set, deque)
 _stance_lock = threading.RLock()  # The compiler's stance is global, and two threads would each restore the other's.
@@ -48,6 +50,7 @@ class Snapshot:
         self._on_host = on_host
         self._seen: dict[int, Any] = {}  # The objects too, so that no id is used again.
         self._containers: list[tuple[Any, Any]] = []
+        self._arrays: list[tuple[Any, Any]] = []
         self._generators: list[tuple[Any, Any]] = []
         self._storages: dict[Tensor, Tensor] = {}  # What each tensor's `.data` was.
         self._values: dict[Tensor, Tensor] = {}
@@ -116,9 +119,7 @@ class Snapshot:
             return self if nn.parameter.is_lazy(value) else self.add_parameter(value)
         if value is None or isinstance(value, (int, float, str, type)) or not self._is_new(value):
             return self
-        if hasattr(type(value), "__tensor_flatten__") and not is_shard(
-            value
-        ):  # A tensor that wraps others, as quantized optimizer state does.
+        if hasattr(type(value), "__tensor_flatten__") and not is_shard(value):  # As quantized optimizer state is.
             self.add_object([getattr(value, name) for name in value.__tensor_flatten__()[0]], values)
         elif isinstance(value, Tensor):
             self.add_tensors([value], values)
@@ -152,6 +153,17 @@ class Snapshot:
             copy_each(*self._copies[-1])
         return self
 
+    def add_contents(self, value: Any) -> None:
+        """What a module, a container or a small array holds itself, without following a container's items."""
+        if isinstance(value, nn.Module):
+            self.add_model(value, largest=SMALL_PARAMETER)
+        elif isinstance(value, _CONTAINERS):
+            self._add_container(value)
+        elif type(value) is Tensor and value.numel() <= SMALL_ARRAY:
+            self.add_tensors([value])
+        elif isinstance(value, np.ndarray) and value.size <= SMALL_ARRAY and value.flags.writeable:
+            self._arrays.append((value, value.copy()))
+
     def holds_same_objects(self) -> bool:
         """For a snapshot that is complete: whether no container has changed since."""
         views, sizes, objects = self._contents
@@ -179,6 +191,8 @@ class Snapshot:
     def restore(self) -> None:
         for container, content in self._containers:
             _refill(container, content)
+        for array, values in self._arrays:
+            np.copyto(array, values)
         for generator, state in self._generators:
             rng.set_generator_state(generator, state)
         # Through `.data`, so that a graph which saved the tensor does not see an edit.
@@ -202,15 +216,13 @@ def _places(tensors: Collection[Tensor]) -> list[int]:
 
 def _refill(container: Any, content: list[Any]) -> None:
     """A container that is unchanged is left alone, since it may be immutable, or another thread may be reading it."""
-    now = list(container.items() if isinstance(container, dict) else container)
     if isinstance(container, dict):
-        if len(now) != len(content) or any(
-            a[0] is not b[0] or a[1] is not b[1] for a, b in zip(now, content, strict=True)
-        ):
+        now, before = (chain.from_iterable(items) for items in (list(container.items()), content))
+        if list(map(id, now)) != list(map(id, before)):
             container.clear()
-            for key, value in content:
+            for key, value in content:  # Not `update`, which a Counter gives another meaning.
                 container[key] = value
-    elif list(map(id, now)) != list(map(id, content)):
+    elif list(map(id, list(container))) != list(map(id, content)):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(content)
 
@@ -219,34 +231,29 @@ def _refill(container: Any, content: list[Any]) -> None:
 def dry_run(
     model: nn.Module, *others: nn.Module, code: Iterable[Any] = (), threads: Callable[[], bool] = bool
 ) -> Iterator[Snapshot]:
-    """Passes in this block leave no trace in the modules, their hooks, `code` or the RNGs, and compile nothing.
+    """Passes in this block change nothing in the modules, their hooks, `code` or the RNGs, and compile nothing.
 
-    RNGs that other threads share are left to `rng.repeatably`. If there are other `threads`, they may have
-    written to what the hooks write to, so that stays.
+    RNGs that other threads share are left to `rng.repeatably`. If `threads()` is true at the end, other threads may
+    have written to what the hooks write to, so that is not restored.
     """
-    snapshot, modules = Snapshot(), [module for part in (model, *others) for module in all_modules(part)]
+    snapshot, collected = Snapshot(), Snapshot()
+    modules = {module: None for part in (model, *others) for module in all_modules(part)}
     for part in (model, *others):
-        snapshot.add_model(part, largest=SMALL_PARAMETER)
+        snapshot.add_contents(part)
+    variables = Variables([*filterfalse(is_fsdp_hook, module_hooks(modules)), *code])
+    for value in variables.found:
+        if not (isinstance(value, nn.Module) and value in modules):
+            collected.add_contents(value)
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules and (not rng.is_shared() or has_compiled_part(modules)):
             stack.enter_context(_stance_lock)
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if not rng.is_shared():
             stack.enter_context(rng.forked(device_of(model)))
-        stack.enter_context(
-            restore_hook_state(
-                [*filterfalse(is_fsdp_hook, module_hooks(modules)), *code], _own_contents, unless=threads
-            )
-        )
-        yield stack.enter_context(snapshot)
-
-
-def _own_contents(value: Any) -> Callable[[], None] | None:
-    snapshot = Snapshot()
-    if isinstance(value, _CONTAINERS):
-        snapshot._add_container(value)
-    elif type(value) is Tensor:
-        snapshot.add_tensors([value])
-    else:
-        return None
-    return snapshot.restore
+        try:
+            with snapshot:
+                yield snapshot
+        finally:
+            if not threads():
+                collected.restore()
+                variables.restore()

@@ -2,13 +2,14 @@
 
 import copy
 import queue
-from collections import defaultdict
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
 from functools import partial
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
-import timm
+import timm.utils
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -384,6 +385,98 @@ def test_hooks_collect_each_item_once(device):
     assert list(learn.pins) == ["1"]
     counts = len(torch.cat(features)), len(given), len(collector.by_module[layer]), count, ROWS - start
     assert (*counts, collector.total, collector.array) == (30,) * 7
+
+
+def in_a_class_attribute():
+    class Store:
+        items = []  # noqa: RUF012
+
+    return lambda module, args, output: Store.items.extend(output), lambda: len(Store.items)
+
+
+def in_an_inherited_counter():
+    class Base:
+        rows = 0
+
+        @classmethod
+        def add(cls, output):
+            cls.rows += len(output)
+
+    class Counter(Base):
+        def __call__(self, module, args, output):
+            self.add(output)
+
+    return Counter(), lambda: Counter.rows
+
+
+def down_a_long_path():
+    a = SimpleNamespace(b=SimpleNamespace(c={"d": [SimpleNamespace(e=SimpleNamespace(items=[]))]}))
+    return lambda module, args, output: a.b.c["d"][0].e.items.extend(output), lambda: len(a.b.c["d"][0].e.items)
+
+
+def behind_a_property_and_slots():
+    @dataclass(slots=True)
+    class Totals:
+        rows: int = 0
+
+    @dataclass
+    class Stats:
+        _totals: Totals = field(default_factory=Totals)
+
+        @property
+        def totals(self):
+            return self._totals
+
+    def hook(module, args, output):
+        stats.totals.rows += len(output)
+
+    stats = Stats()
+    return torch.no_grad()(hook), lambda: stats.totals.rows
+
+
+def in_a_python_module():
+    config = ModuleType("config")
+    config.items = deque()
+    return lambda module, args, output: config.items.extend(output), lambda: len(config.items)
+
+
+def through_a_bound_method():
+    extend = (items := []).extend
+    return lambda module, args, output: extend(output), lambda: len(items)
+
+
+def in_a_librarys_object():
+    meters = SimpleNamespace(first=timm.utils.AverageMeter())
+    return lambda module, args, output: meters.first.update(1.0, len(output)), lambda: meters.first.count
+
+
+def in_a_module_outside_the_model():
+    outside = Code(None, {"rows": torch.zeros(())})
+
+    def hook(module, args, output):
+        outside.rows += len(output)
+
+    return hook, lambda: outside.rows
+
+
+@pytest.mark.parametrize(
+    "collect",
+    [
+        in_a_class_attribute,
+        in_an_inherited_counter,
+        down_a_long_path,
+        behind_a_property_and_slots,
+        in_a_python_module,
+        through_a_bound_method,
+        in_a_librarys_object,
+        in_a_module_outside_the_model,
+    ],
+)
+def test_a_hook_collects_each_item_once_wherever_it_keeps_them(collect):
+    learn, (hook, count) = learner().to_fp16(), collect()
+    learn.model[1].register_forward_hook(hook)
+    learn.get_preds(learn.dls.test_dl(blobs(51)[0]))
+    assert count() == 51
 
 
 def test_backward_hooks_see_each_training_batch_once():
