@@ -11,7 +11,9 @@ from learnkit.precision.scaling.scaler import new_scaler
 from learnkit.precision.scaling.skipped_batches import SkippedBatches
 from learnkit.precision.training.settings import HalfSettings
 
-_SCALER_STATE = ("scale", "calibrated", "clean", "probing", "doubted", "correction")
+# From each key in saved files to the scaler's attribute.
+_SCALER_STATE = {key: key for key in ("scale", "calibrated", "clean", "probing", "correction")}
+_SCALER_STATE["doubted"] = "lowered_last_batch"
 
 
 class MixedPrecision(Callback):
@@ -75,10 +77,10 @@ class MixedPrecision(Callback):
             return
         if self.scaler.dynamic:
             for name, saved in {"": state["scaler"], **state.get("scalers", {})}.items():
-                vars(settings.scaler_of(name)).update({key: saved[key] for key in _SCALER_STATE if key in saved})
+                vars(settings.scalers[name]).update({_SCALER_STATE[key]: value for key, value in saved.items()})
         settings.skipped = SkippedBatches(state["skipped"] - bad["total"], bad["total"], bad["in_a_row"], bad["cause"])
         settings.covered = list(state.get("covered", ()))
 
 
 def _state_of(scaler: LossScaler) -> dict[str, Any]:
-    return {key: getattr(scaler, key) for key in _SCALER_STATE}
+    return {key: getattr(scaler, name) for key, name in _SCALER_STATE.items()}

@@ -58,7 +58,7 @@ from learnkit.metrics import (
 from learnkit.precision import NonFiniteError
 from learnkit.serving import load_learner
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 
 __all__ = [
     "Boxes",

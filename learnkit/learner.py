@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -16,6 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from learnkit._utils import shards
+from learnkit._utils.asserts import AssertGuard
 from learnkit._utils.collectives import own_device
 from learnkit._utils.notices import say
 from learnkit._utils.params import params_of
@@ -31,8 +31,8 @@ from learnkit.callbacks.schedule import flat_cos, one_cycle
 from learnkit.callbacks.scores import Scores
 from learnkit.callbacks.torch_schedulers import Scheduler, add_schedulers
 from learnkit.checkpoint import file_format, save_load
-from learnkit.checkpoint.meaning import conflicts, data_schema
 from learnkit.checkpoint.optimizer_state import load_optimizer_state, optimizer_state
+from learnkit.checkpoint.schema import conflicts, data_schema
 from learnkit.checkpoint.state_dicts import some
 from learnkit.data import DataLoaders, Loader, Target
 from learnkit.data.normalize import same_statistics
@@ -43,6 +43,7 @@ from learnkit.distributed.batchnorm import synchronize
 from learnkit.distributed.fully_sharded import strategy_for
 from learnkit.distributed.processes import current_world
 from learnkit.engine import inference
+from learnkit.engine.calls.loss_call import takes_scores
 from learnkit.engine.calls.model_call import ModelCall
 from learnkit.engine.calls.objective import LossFunc, Objective
 from learnkit.engine.compiling import compiled
@@ -187,6 +188,7 @@ class Learner:
     @loss_func.setter
     def loss_func(self, loss_func: LossFunc | None) -> None:
         self._placement.loss_func = loss_func
+        self.independent_rows &= loss_func is None or takes_scores(loss_func)  # Another may compare the rows.
         self._reset_objective()
 
     @property
@@ -295,7 +297,7 @@ class Learner:
             self._check_all_are_trained(run.opt)
             self._mention_untrained(objective.known_loss, run.opt)
         net = model if single or self._compiled is None else self._compiled
-        return Loop(run, objective, net, modules, per_call_callbacks, strategy_for)
+        return Loop(run, objective, net, modules, per_call_callbacks, strategy_for, single)
 
     def loader(self, dl: Iterable[Any] | None = None) -> Loader:
         """`dl` as one of this learner's loaders, or the validation loader."""
@@ -312,8 +314,10 @@ class Learner:
         """Lazy modules have no weights to convert or to train until they have seen a batch."""
         model = self.model
         if self._dls.has_data and any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-            with exact_weights(model), in_mode(model, training=False), torch.no_grad():
-                ModelCall(model)(model, *self._objective.sample(2))
+            with exact_weights(model), in_mode(model, training=False), torch.no_grad(), AssertGuard() as guard:
+                ModelCall(model)(model, *self._objective.sample())
+            if error := guard.error():
+                raise error
 
     def _check_all_are_trained(self, opt: Optimizer) -> None:
         """One optimizer of the user's own may be meant for a part of the model."""
@@ -507,7 +511,7 @@ class Learner:
     def summary(self) -> Summary:
         """Each layer's shape, parameters and dtypes on a training batch, and the memory beside fp32's."""
         refuse_if_sharded(self.model, "summary")
-        return summarize(self.new_loop(loss=False), self._objective.sample(sys.maxsize), self._opt)
+        return summarize(self.new_loop(loss=False), self._objective.sample(), self._opt)
 
     def benchmark(self, steps: int = 10, precisions: Iterable[Precision] = ("fp32", "fp16", "bf16")) -> Benchmark:
         """Print the time and the peak memory of a training step in each precision. The learner is left as it was."""

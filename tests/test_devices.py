@@ -10,9 +10,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from learnkit import DataLoaders, F1Score, Learner, accuracy
-from learnkit.callbacks import EMA, CutMix, GradientAccumulation, GradientClip, MixUp
+from learnkit.callbacks import EMA, Checkpoint, CutMix, GradientAccumulation, GradientClip, MixUp
 from learnkit.precision import device_rules, hardware, pins_of, set_precision
-from tests.helpers import at, batches, blobs, exact_state, mlp, relative, switch
+from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, mlp, relative, switch
+from tests.resuming import Break, Crash
 
 
 def every_verb(device, precision):
@@ -59,7 +60,7 @@ def test_norm_layers_take_any_float_under_cudas_rules(dtype):
 
 
 @pytest.mark.cuda
-def test_a_pin_mends_what_cudas_autocast_refuses():
+def test_a_pin_allows_what_cudas_autocast_refuses():
     class OwnBCE(nn.Sequential):
         def forward(self, x):
             return nn.functional.binary_cross_entropy(super().forward(x), torch.ones(2, 1).cuda())
@@ -74,17 +75,21 @@ def test_a_pin_mends_what_cudas_autocast_refuses():
 class Reads:
     """Counts what would make the host wait for a GPU. Neither kind of mode sees them all."""
 
-    def __init__(self):
+    def __init__(self, device="cpu"):
         reads = self.names = []
+
+        def note(func, is_read, args):
+            if is_read and args[0].device.type == device:
+                reads.append(func)
 
         class Scalars(TorchDispatchMode):
             def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-                reads.extend([func] * (func.overloadpacket.__name__ in ("_local_scalar_dense", "nonzero", "equal")))
+                note(func, func.overloadpacket.__name__ in ("_local_scalar_dense", "nonzero", "equal"), args)
                 return func(*args, **(kwargs or {}))
 
         class Copies(TorchFunctionMode):
             def __torch_function__(self, func, types, args=(), kwargs=None):
-                reads.extend([func] * (func.__name__ in ("tolist", "cpu", "numpy")))
+                note(func, func.__name__ in ("tolist", "cpu", "numpy"), args)
                 return func(*args, **(kwargs or {}))
 
         self.modes = Scalars(), Copies()
@@ -134,11 +139,14 @@ def test_a_recurrent_layer_trains_in_the_precision_that_was_asked_for(precision,
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+@pytest.mark.filterwarnings("error:.*contiguous chunk")
 def test_recurrent_weights_stay_one_buffer(precision, monkeypatch):
     def flatten(rnn):
         """As cuDNN does, which a simulated GPU lacks."""
         weights = list(rnn.parameters())
+        if not torch.backends.cudnn.CUDNN_TENSOR_DTYPES.issuperset(w.dtype for w in weights):
+            return
         flat = torch.cat([w.data.flatten() for w in weights]).split([w.numel() for w in weights])
         for w, values in zip(weights, flat, strict=True):
             w.data = values.view_as(w)
@@ -244,3 +252,72 @@ def test_the_first_fit_in_each_precision_says_where_it_runs(device, capsys):
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Training in")]
     where = "the CPU" if device.type == "cpu" else "cuda:0"
     assert len(lines) == 2 and f"fp32 on {where}" in lines[0] and f"fp16 on {where}" in lines[1]
+
+
+class CudasRules(TorchDispatchMode):
+    """Refuses what CUDA's kernels refuse, which a simulated GPU computes all the same."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        assert name not in ("put_", "take"), "Deterministic mode and MPS lack it."
+        assert not name.startswith("_amp_foreach") or args[0][0].dtype != torch.bfloat16
+        return func(*args, **(kwargs or {}))
+
+
+def test_fp16_on_a_frozen_bf16_base_is_deterministic_and_resumes(device):
+    def trained(*cbs):
+        torch.manual_seed(0)
+        base = nn.Linear(8, 16).bfloat16().requires_grad_(False)
+        base.weight[0, :3] = 1e-7  # fp16 rounds these, so their exact values are kept aside.
+        learn = Learner(DataLoaders(batches(*blobs())), nn.Sequential(base, nn.Linear(16, 3)), device=device)
+        learn.to_fp16().fit(2, cbs=cbs)
+        return exact_state(learn)
+
+    try:
+        torch.use_deterministic_algorithms(True)
+        with CudasRules():
+            with pytest.raises(Crash):
+                trained(Checkpoint("run.pth"), Break(8))
+            resumed, unbroken = trained(Checkpoint("run.pth")), trained()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_same_bits(resumed, unbroken)
+    assert resumed["0.weight"][0, 0] == torch.tensor(1e-7).bfloat16()
+
+
+@pytest.mark.parametrize("scale", [256.0, 2.0**40])
+def test_a_loss_with_bf16_parameters_gets_true_gradients(scale, device):
+    class Tempered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.temperature = nn.Parameter(torch.ones((), dtype=torch.bfloat16))
+
+        def forward(self, pred, y):
+            return nn.functional.cross_entropy(pred * self.temperature, y)
+
+    data, model, found = batches(*blobs(16)), mlp(), []
+    for options in (None, {"loss_scale": scale}):
+        learn = Learner(DataLoaders(data), copy.deepcopy(model), loss := Tempered(), device=device)
+        with CudasRules():
+            (learn.to_fp16(**options) if options else learn).fit(1)
+        found.append(loss.temperature.grad)
+    assert found[1] is None if scale > 256 else relative(found[1], found[0]) < 0.02
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_recurrent_layer_that_is_kept_in_eval_mode_trains_without_dropout(precision):
+    class CudnnsRule(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            assert func is not torch.lstm or args[6] or not torch.is_grad_enabled(), "No backward pass in eval mode."
+            return func(*args, **(kwargs or {}))
+
+    data, model, states = sequences(False), Recurrent(), []
+    for dropout, keep_eval in ((0.0, ()), (0.5, "rnn")):
+        model.rnn.dropout = dropout
+        learn = Learner(DataLoaders(data, data), copy.deepcopy(model), keep_eval=keep_eval)
+        with CudnnsRule():
+            switch(learn, precision).fit(2)
+        states.append(exact_state(learn))
+    assert_same_bits(*states)
+    assert learn.model.rnn.dropout == 0.5 and not learn.model.rnn.training

@@ -162,6 +162,16 @@ def add_state_dict_hooks(
     base._register_load_state_dict_pre_hook(module, before_load, with_module=True)
 
 
+def without_state_dict_hooks(module_state: dict[str, Any], *hooks: Callable[..., None]) -> dict[str, Any]:
+    """A module's `__dict__`, without these hooks of `add_state_dict_hooks`."""
+    names = module_state.keys() & {"_state_dict_hooks", "_load_state_dict_pre_hooks"}
+    tables = {key: module_state[key] for key in names}
+    return module_state | {
+        key: type(table)((i, entry) for i, entry in table.items() if getattr(entry, "hook", entry) not in hooks)
+        for key, table in tables.items()
+    }
+
+
 def module_hooks(modules: Iterable[torch.nn.Module]) -> list[Callable[..., Any]]:
     """The forward and backward hooks that run for these modules, the global ones included."""
     kinds = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
@@ -237,9 +247,9 @@ def scale_each(targets: list[torch.Tensor], factor: float | torch.Tensor) -> Non
         torch._foreach_mul_(targets, factor)
 
 
-def scale_and_check(targets: list[torch.Tensor], factor: torch.Tensor, alarm: torch.Tensor) -> None:
-    """Multiply dense real tensors of one dtype by `factor` in one pass, and set `alarm` to 1 if any is not finite."""
-    torch._amp_foreach_non_finite_check_and_unscale_(targets, alarm, factor)
+def scale_and_check(targets: list[torch.Tensor], factor: torch.Tensor, found_inf: torch.Tensor) -> None:
+    """Multiply dense real tensors of one dtype by `factor` in one pass, and set `found_inf` if any is not finite."""
+    torch._amp_foreach_non_finite_check_and_unscale_(targets, found_inf, factor)
 
 
 def unwatched() -> Any:
@@ -337,10 +347,10 @@ def step_hooks(opt: torch.optim.Optimizer) -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
-def step_unless(opt: torch.optim.Optimizer, alarm: torch.Tensor) -> None:
-    """A fused optimizer's step, which the device leaves out if `alarm` is 1. This is how `GradScaler` does it."""
+def step_unless(opt: torch.optim.Optimizer, skip_step: torch.Tensor) -> None:
+    """A fused optimizer's step, which the device leaves out if `skip_step` is 1, as under `GradScaler`."""
     try:
-        vars(opt)["found_inf"] = alarm
+        vars(opt)["found_inf"] = skip_step
         opt.step()
     finally:
         vars(opt).pop("found_inf", None)

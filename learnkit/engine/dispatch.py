@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
 from learnkit._utils.cancel import Signal
@@ -10,16 +10,16 @@ from learnkit._utils.notices import add_context
 from learnkit.engine.events import Callback, Run, hook_table
 from learnkit.precision.record import lock_of
 
+_NO_SCOPE = nullcontext()
+
 
 class Events(Protocol):
     def fire(self, event: str) -> None: ...
 
-    def within(self, event: str, body: Callable[[], None]) -> None:
-        """Run `body` inside the callbacks' scopes for an `around_*` event."""
-
     def has_scopes(self, event: str) -> bool: ...
 
-    def scopes(self, event: str) -> AbstractContextManager[None]: ...
+    def scopes(self, event: str) -> AbstractContextManager[None]:
+        """The callbacks' scopes for an `around_*` event."""
 
 
 class Dispatcher:
@@ -38,17 +38,14 @@ class Dispatcher:
                 _blame(error, cb, event)
                 raise
 
-    def within(self, event: str, body: Callable[[], None]) -> None:
-        if not self.hooks[event]:
-            return body()
-        with self.scopes(event):
-            body()
-
     def has_scopes(self, event: str) -> bool:
         return bool(self.hooks[event])
 
+    def scopes(self, event: str) -> AbstractContextManager[None]:
+        return self._all_scopes(event) if self.hooks[event] else _NO_SCOPE
+
     @contextmanager
-    def scopes(self, event: str) -> Iterator[None]:
+    def _all_scopes(self, event: str) -> Iterator[None]:
         with ExitStack() as stack:
             for cb, hook in self.hooks[event]:
                 stack.enter_context(_scope(cb, event, hook, self.run))

@@ -40,6 +40,8 @@ class Stepper(Protocol):
 
     def backward(self, loss: Tensor, name: str | None, retain_graph: bool) -> bool: ...
 
+    def raise_if_out_of_range(self) -> None: ...
+
 
 @dataclass(eq=False, repr=False)
 class Run:
@@ -330,13 +332,18 @@ def _check_hook(owner: str, name: str, function: Callable[..., Any]) -> None:
         except TypeError:
             raise TypeError(f"{owner}.{name} is handed the run: write `def {name}(self, run):`.") from None
         return
-    meant = re.sub(
-        r"^on_(\w+)_(begin|start)$|^begin_(\w+)$", r"before_\1\3", re.sub(r"^on_(\w+)_end$", r"after_\1", name)
-    )
-    looks_like_one = meant.startswith(("before_", "after_", "around_", "on_"))
-    near = get_close_matches(meant, EVENTS, n=1, cutoff=0 if looks_like_one else 0.9)
+    meant = re.sub(r"^on_(\w+)_end$", r"after_\1", name)
+    meant = re.sub(r"^on_(\w+)_(begin|start)$|^begin_(\w+)$", r"before_\1\3", meant)
+    near = get_close_matches(meant, EVENTS, n=1, cutoff=0 if _LIKE_AN_EVENT.match(meant) else 0.85)
     if near and name[0] != "_":
         raise TypeError(
             f"{owner}.{name} is not an event, so it would never be called. Did you mean {near[0]}? "
             "If it is a helper, start its name with an underscore."
         )
+
+
+# An event of another library, or a guess at one of ours. `after_warmup` is neither.
+_LIKE_AN_EVENT = re.compile(
+    r"(before|after|around|on)_"
+    r"(fit|epoch|train|valid|test|eval|batch|forward|pred|loss|backward|step|opt|cancel|create)"
+)

@@ -1,16 +1,13 @@
 """The length of a fit, and the batches of one that is counted in steps."""
 
 import math
-import time
 from collections.abc import Generator, Iterator
 from numbers import Integral
 from typing import Any
 
 from learnkit.engine.events import Callback, ReadBatches, Run
-from learnkit.state.rng import forked
 
 VALID_EVERY = 1000  # Steps, for data with no length.
-LONGEST_COUNT = 5.0  # Seconds. A stream that has not ended by then is taken to be endless.
 
 
 def check_length(n_epoch: int | None, steps: int | None = None, valid_every: int | None = None) -> None:
@@ -32,33 +29,19 @@ def divide_into_epochs(run: Run) -> None:
 
 
 def total_steps(run: Run) -> int:
-    """For a schedule. Data with no length is read once, to count it."""
     if run.n_steps is not None:
         return run.n_steps
     if run.n_train is None:
-        run.n_train = _count_batches(run)
+        raise ValueError(
+            "The fit must know its number of steps, but the training data has no length. "
+            "Pass steps= in place of the number of epochs, or give the data a __len__."
+        )
     return run.n_epochs * _steps_in_a_pass(run)
 
 
 def _steps_in_a_pass(run: Run) -> int:
     bs = run.train_dl.bs or 1
     return max(1, math.ceil((run.n_train or 0) / max(cb.batches_per_step(bs) for cb in (Callback(), *run.cbs))))
-
-
-def _count_batches(run: Run) -> int:
-    n, deadline, endless = 0, time.monotonic() + LONGEST_COUNT, False
-    with forked(run.device), run.train_dl.source.position_kept():
-        for _ in run.train_dl.source.batches():
-            n += 1
-            if endless := time.monotonic() > deadline:
-                break
-    counts, ends = zip(*run.world.gather((n, endless)), strict=True)
-    if any(ends):
-        raise ValueError(
-            f"The fit must know its length, but the training data has none, and had not ended after {n:,} batches. "
-            "Pass steps= in place of the number of epochs, or give the data a __len__."
-        )
-    return min(counts)  # type: ignore[no-any-return]
 
 
 class Feed:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -137,10 +136,11 @@ def _of_the_item(probs: Any) -> Any:
 def show_results(loop: Loop, dl: Loader, max_n: int) -> Any:
     check_count(max_n)
     loop.objective.target  # noqa: B018 (raises if it is not known how to draw)
-    # A ready-made batch may be one graph, whose rows cannot be cut apart.
-    whole = dl.dataset is None or dl.bs is None or may_carry_state(loop.run.model)
+    # A batch's rows may refer to each other, as a graph's do, unless the learner or the dataset declares otherwise.
+    can_pick = loop.run.independent_rows or hasattr(dl.dataset, "showcase")
+    whole = not can_pick or dl.dataset is None or dl.bs is None or may_carry_state(loop.run.model)
     shown = range(min(max_n, dl.bs or max_n, dl.n_items or max_n)) if whole else dl.showcased(max_n)
-    return batch_figure(loop, dl, dl.first(sys.maxsize) if whole else dl.showcase(max_n), max_n, shown)
+    return batch_figure(loop, dl, dl.first() if whole else dl.showcase(max_n), max_n, shown)
 
 
 def batch_figure(loop: Loop, dl: Loader, batch: Any, max_n: int, places: Any, titles: list[str] | None = None) -> Any:

@@ -1,8 +1,8 @@
-"""The training loop. It knows no concrete callback, no precision and no other process."""
+"""The training loop. It runs epochs and batches, and leaves each batch to a `Step`."""
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -18,7 +18,7 @@ from learnkit._utils.cancel import (
     CancelValidException,
     Signal,
 )
-from learnkit._utils.signals import at_safe_points, safe_point
+from learnkit._utils.signals import at_safe_points, ctrl_c, safe_point
 from learnkit.data import Loader
 from learnkit.data.targets.losses import loss_family
 from learnkit.engine.calls.model_call import splitter
@@ -38,9 +38,11 @@ from learnkit.engine.feed import Feed, divide_into_epochs
 from learnkit.engine.optim.groups import align_state
 from learnkit.engine.optim.optimizers import in_train_mode, parts_of
 from learnkit.engine.step.custom_step import CustomStep
+from learnkit.engine.step.guard import StepGuard
 from learnkit.engine.step.step import Step
 from learnkit.engine.strategy import Strategy
 from learnkit.precision.audit.trace import is_out_of_memory
+from learnkit.precision.device_rules import differentiable_rnns
 from learnkit.precision.record import lock_of
 from learnkit.precision.switch import exact_dtype, precision_held
 from learnkit.precision.training.half_policy import HalfPolicy
@@ -59,32 +61,22 @@ class Loop:
     modules: list[nn.Module]  # The model's. Walking it once matters to a single prediction.
     per_call_callbacks: Sequence[Callback] = ()  # Those of `run.cbs` that were passed for this call only.
     make_strategy: Callable[[Run], Strategy] = Strategy
+    single: bool = False  # It runs one batch, which may hold any number of rows.
 
     def fit(self) -> None:
-        with lock_of(self.run.model).writing(), rng.sharing(False), self._freed_if_out_of_memory():
-            self._fit_alone()
-
-    @at_safe_points()
-    def _fit_alone(self) -> None:
         run = self.run
-        if not run.params:
-            raise ValueError("Every parameter is frozen, so there is nothing to train. Call unfreeze() first.")
-        train = run.world.shard(run.dls.train, training=True)
-        valid = run.dls.valid and run.world.shard(run.dls.valid, training=False)
-        run.n_train, run.train_dl = train.n_batches, train
-        divide_into_epochs(run)
-        with self._started():
-            self._feed = None if run.n_steps is None else Feed(run, self._read)
-            try:
-                align_state(run.opt)
-                self._step.stepping.clear_gradients()
-                with suppress(CancelFitException):
-                    self._within("around_fit", lambda: self._fit_and_leave(train, valid))
-            finally:
-                self._step.stepping.clear_gradients()
-                run.model.eval()
-                if self._feed is not None:
-                    self._feed.batches.close()
+        with lock_of(run.model).writing(), rng.sharing(False), self._batch_freed_on_error(), at_safe_points():
+            if not run.params:
+                raise ValueError("Every parameter is frozen, so there is nothing to train. Call unfreeze() first.")
+            train = run.world.shard(run.dls.train, training=True)
+            valid = run.dls.valid and run.world.shard(run.dls.valid, training=False)
+            run.n_train, run.train_dl = train.n_batches, train
+            divide_into_epochs(run)
+            with self._started(), self._fitting(), suppress(CancelFitException), self._scopes("around_fit"):
+                with self._scopes("around_run"):
+                    self._epochs(train, valid)
+                for cb in self.per_call_callbacks:
+                    cb.leave_learner(run)
 
     def infer(self, dl: Loader, read: ReadBatches | None = None) -> None:
         """One pass without training, over the batches of `dl` or of `read()`. The modules keep their modes.
@@ -92,7 +84,7 @@ class Loop:
         Threads share the model, unless it must be changed for the pass.
         """
         run, lock = self.run, lock_of(self.run.model)
-        with lock.reading(), self._freed_if_out_of_memory(), ExitStack() as stack:
+        with lock.reading(), self._batch_freed_on_error(), ExitStack() as stack:
             is_training = any(module.training for module in self.modules)
             if is_training and self._can_use_a_view():
                 stack.callback(self._use, self.modules)
@@ -104,8 +96,8 @@ class Loop:
             stack.enter_context(at_safe_points())
             stack.enter_context(self._started(read))
             stack.enter_context(in_mode(run.model, False, self.modules))
-            with suppress(CancelEpochException, CancelFitException):
-                self._within("around_run", lambda: self._phase(dl, training=False))
+            with suppress(CancelEpochException, CancelFitException), self._scopes("around_run"):
+                self._phase(dl, training=False)
 
     def _loss_has_a_mode(self) -> bool:
         """torch's own losses compute the same in either mode."""
@@ -127,12 +119,15 @@ class Loop:
         return bystanders and is_plain and has_eval_view(self.modules)
 
     @contextmanager
-    def _freed_if_out_of_memory(self) -> Iterator[None]:
-        """A notebook keeps the last error, whose frames would keep the batch's activations."""
+    def _batch_freed_on_error(self) -> Iterator[None]:
+        """A notebook keeps the last error, whose frames would keep the batch's activations.
+
+        Other errors than these two keep their frames for the debugger.
+        """
         try:
             yield
-        except Exception as error:
-            if is_out_of_memory(error):
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) or is_out_of_memory(error):
                 traceback.clear_frames(error.__traceback__)
                 self.run.xb, self.run.yb, self.run.pred, self.run.has_loss = (), (), None, False
                 vars(self.run).pop("loss", None)
@@ -140,35 +135,53 @@ class Loop:
 
     @contextmanager
     def _started(self, read: ReadBatches | None = None) -> Iterator[None]:
-        run, strategy, policy = self.run, self.make_strategy(self.run), Policy()
-        if (settings := half_settings(run.cbs)) is not None:
-            of_loss = list(run.loss_func.modules()) if isinstance(run.loss_func, nn.Module) else []
-            gather = run.world.gather if run.world.size > 1 else None
-            predictable = run.fitting and run.custom_step is None and not unpredictable_events(hook_table(run.cbs))
-            policy = HalfPolicy(settings, run.model, self.modules + of_loss, gather, predictable)
-        make_step = Step if run.custom_step is None else CustomStep
-        self._step = run.stepper = make_step(run, self.objective.call, self.net, policy, strategy)
-        self._fire, self._within, self._dtype = strategy.events.fire, strategy.events.within, exact_dtype(run.model)
+        run, call, strategy = self.run, self.objective.call, self.make_strategy(self.run)
+        compiled, any_rows = self.net is not run.model, self.single and not run.independent_rows
+        guard = StepGuard(run, self.modules, compiled=compiled, model_loss=call.wants_loss, any_rows=any_rows)
+        policy, make_step = self._policy(guard), Step if run.custom_step is None else CustomStep
+        self._step = run.stepper = make_step(run, call, self.net, guard, policy, strategy)
+        self._fire, self._scopes, self._dtype = strategy.events.fire, strategy.events.scopes, exact_dtype(run.model)
         self._read = read or strategy.batches
         for cb in run.cbs:
             self._read = partial(cb.wrap_batch_reader, run, self._read)
         try:
-            with policy.running(parts_of(run.opt) if run.fitting else [], bool(run.custom_step)), strategy.running():
+            with policy.running(parts_of(run.opt) if run.fitting else []), strategy.running():
                 yield
         finally:
             del run.stepper  # It refers to the run, and the cycle would keep the model alive.
 
-    def _fit_and_leave(self, train: Loader, valid: Loader | None) -> None:
-        self._within("around_run", lambda: self._fit(train, valid))
-        for cb in self.per_call_callbacks:
-            cb.leave_learner(self.run)
+    def _policy(self, guard: StepGuard) -> Policy:
+        run = self.run
+        if (settings := half_settings(run.cbs)) is None:
+            return Policy()
+        modules = self.modules + (list(run.loss_func.modules()) if isinstance(run.loss_func, nn.Module) else [])
+        is_default = run.custom_step is None
+        predictable = run.fitting and is_default and not unpredictable_events(hook_table(run.cbs))
+        return HalfPolicy(
+            settings, run.model, modules, run.world, guard.asserts, casts_inputs=is_default, predictable=predictable
+        )
 
-    def _fit(self, train: Loader, valid: Loader | None) -> None:
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
+        run = self.run
+        self._feed = None if run.n_steps is None else Feed(run, self._read)
+        try:
+            align_state(run.opt)
+            self._step.clear_gradients()
+            yield
+        finally:
+            self._step.clear_gradients()
+            run.model.eval()
+            if self._feed is not None:
+                self._feed.batches.close()
+
+    def _epochs(self, train: Loader, valid: Loader | None) -> None:
         run = self.run
         with suppress(CancelFitException), precision_held(run.model):
             self._fire("before_fit")
             while run.epoch < run.n_epochs and not run.stop:
-                self._within("around_epoch", lambda: self._epoch(train, valid))
+                with self._scopes("around_epoch"):
+                    self._epoch(train, valid)
                 run.epoch += 1
         self._fire("after_fit")
 
@@ -184,7 +197,7 @@ class Loop:
                 run.model.eval()
                 self._phase(valid, training=False)
         except CancelEpochException:
-            self._step.stepping.clear_gradients()
+            self._step.clear_gradients()
         run.record = {}
         self._fire("score_epoch")
         try:
@@ -199,19 +212,21 @@ class Loop:
         by_steps = run.n_steps is not None  # The pass over the training data then goes on after a validation.
         place, run.iter = run.iter, run.iter if training else 0
         try:
-            with torch.set_grad_enabled(training), self._modes(training):
-                if training:
-                    self._within("around_phase", self._train)
-                else:
-                    self._within("around_inference", lambda: self._within("around_phase", self._validate))
+            with torch.set_grad_enabled(training), self._modes(training), self._scopes("around_phase"):
+                self._train() if training else self._validate()
         finally:
             run.iter = 0 if not by_steps else run.iter if training else place
 
-    def _modes(self, training: bool) -> AbstractContextManager[None]:
+    @contextmanager
+    def _modes(self, training: bool) -> Iterator[None]:
         run = self.run
         if training:
-            return in_train_mode(run.opt)
-        return in_mode(cast(nn.Module, run.loss_func), False) if self._loss_has_a_mode() else nullcontext()
+            with in_train_mode(run.opt), differentiable_rnns(run.keep_eval):
+                yield
+        else:
+            loss_mode = in_mode(cast(nn.Module, run.loss_func), False) if self._loss_has_a_mode() else nullcontext()
+            with loss_mode, self._scopes("around_inference"):
+                yield
 
     def _train(self) -> None:
         run, seen = self.run, self.run.seen
@@ -224,14 +239,14 @@ class Loop:
                 self._batches(self._feed.until_validation())
         with suppress(CancelBatchException):
             self._step.finish_epoch()
-        self._step.policy.after_phase(True, run.seen - seen)
+        self._step.after_phase(run.seen - seen)
         self._fire("after_train")
 
     def _validate(self) -> None:
         with suppress(CancelValidException):
             self._fire("before_validate")
             self._batches(self._read())
-        self._step.policy.after_phase(False, self.run.iter)
+        self._step.after_phase(self.run.iter)
         self._fire("after_validate")
 
     def _batches(self, batches: Iterator[Any]) -> None:
@@ -244,7 +259,8 @@ class Loop:
                 run.iter += run.n_steps is not None  # The same pass goes on, after this batch.
                 raise
             run.iter += 1
-            safe_point()
+            if ctrl_c.received:
+                safe_point()
         if run.iter == 0 and run.world.size == 1:
             role = "training " if run.training else "validation " if run.fitting else ""
             raise ValueError(f"The {role}loader gave no batches. Check its data, and drop_last against the batch size.")

@@ -19,6 +19,7 @@ from learnkit.precision.record import (
     INPUT,
     LAYOUT,
     OWNER,
+    RECORD,
     Record,
     WeightMode,
     begin_training,
@@ -48,7 +49,7 @@ def autocast(device_type: str, dtype: torch.dtype) -> Iterator[None]:
 
 def half_forward(model: nn.Module, device_type: str, forward: Callable[[Any], Any], xb: Any) -> Any:
     """`forward(xb)` as a half model computes a batch: half inputs, autocast, and fp32 outputs."""
-    root = record(model)
+    root: Record = vars(model)[RECORD]
     if root.dtype not in HALVES or root.form >= WeightMode.REFERENCE:
         return widen(forward(xb), contiguous=True)
     if INPUT not in root.pins:
@@ -106,8 +107,8 @@ class HalfForward(WeakMethod):
     call_by_hand: ClassVar[Callable[[nn.Module, Any, Any], Any]]
     """Audits a call of a whole model from the user's code. The audit builds on this module, so the package sets it."""
 
-    was_idle: bool | None = None
-    """Whether all its calls, since this was last None, came from half code and needed nothing of it."""
+    has_rule = True
+    """Whether a call from half code needs more than to be passed on. Few do."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
@@ -120,7 +121,8 @@ class HalfForward(WeakMethod):
         self.fuses = isinstance(module, FUSED_LAYERS)
 
     def install(self) -> None:
-        attributes, self.was_idle = vars(self.module), None
+        attributes = vars(self.module)
+        self.has_rule = self.recurrent or self.follows_weight or self.embeds or self.fuses or self._is_wide_norm()
         if attributes.get("forward") is not self:
             self.replaced, attributes["forward"] = attributes.get("forward"), self
 
@@ -138,16 +140,14 @@ class HalfForward(WeakMethod):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         own = self.record
-        if own.is_root and not torch.compiler.is_compiling() and not own.lock.is_held() and not own.in_a_fit:
+        if own.is_root and not (torch.compiler.is_compiling() or own.in_a_fit or own.lock.is_held()):
             return HalfForward.call_by_hand(self.module, args, kwargs)
+        in_half = torch.is_autocast_enabled(own.device_type) and torch.get_autocast_dtype(own.device_type) == own.dtype
+        if in_half and not (own.pins or self.has_rule or self.replaced):  # Nearly every call, so it is kept short.
+            module: Any = self._module()
+            return type(module).forward(module, *args, **kwargs)
         if own.form >= WeightMode.REFERENCE:
             return self._call_module(args, kwargs)
-        in_half = torch.is_autocast_enabled(own.device_type) and torch.get_autocast_dtype(own.device_type) == own.dtype
-        if not torch.compiler.is_compiling():
-            if in_half and self.was_idle and not own.pins:
-                return self._call_module(args, kwargs)
-            if self.was_idle is not False:
-                self.was_idle = in_half and not (own.is_root or own.pins or self._has_a_rule())
         if "" in own.pins:
             args, kwargs = cast_floats((args, kwargs), torch.float32)
             with torch.autocast(own.device_type, enabled=False):
@@ -187,9 +187,6 @@ class HalfForward(WeakMethod):
             return torch_private.backward_compiled_without_autocast(own.device_type)
         return nullcontext()
 
-    def _has_a_rule(self) -> bool:
-        return self.recurrent or self.follows_weight or self.embeds or self.fuses or self._is_wide_norm()
-
     def _is_wide_norm(self) -> bool:
         on_device = self.record.device_type in device_rules.NORMS_NEED_FP32
         return on_device and isinstance(self.module, device_rules.STATISTICS_NORMS)
@@ -207,7 +204,7 @@ class HalfForward(WeakMethod):
                 return self._forward(args, kwargs)
         output = self._forward(args, kwargs)
         # An fp32 embedding would make all of a transformer's residual stream fp32.
-        return cast_floats(output, self.record.dtype) if self.embeds else output
+        return cast_floats(output, self.record.dtype) if self.embeds or self.recurrent else output
 
     def _forward(self, args: Any, kwargs: Any) -> Any:
         if self.fuses and not self.module.training:

@@ -1,7 +1,7 @@
 """Layers that a device's autocast does not compute as a half model needs."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -47,19 +47,41 @@ class RecurrentInBf16(TorchFunctionMode):
 
 
 def _in_one_buffer(weights: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """Copies that lie in the order of the originals, which is cuDNN's."""
+    """Copies that lie in memory as the originals do, which is as cuDNN needs them."""
     if all(w.dtype == dtype for w in weights):
         return weights
     order = sorted(range(len(weights)), key=lambda i: weights[i].storage_offset())
-    parts = torch.cat([weights[i].flatten().to(dtype) for i in order]).split_with_sizes(
-        [weights[i].numel() for i in order]
-    )
-    return [parts[order.index(i)].view_as(w) for i, w in enumerate(weights)]
+    parts = [weights[i].flatten().to(dtype) for i in order]
+    unused = weights[0].untyped_storage().nbytes() // weights[0].itemsize - sum(map(len, parts))
+    parts.append(parts[0].new_zeros(max(unused, 0)))  # cuDNN wants room for biases in a layer that has none.
+    copies = torch.cat(parts).split_with_sizes(list(map(len, parts)))
+    return [copies[order.index(i)].view_as(w) for i, w in enumerate(weights)]
 
 
 def keep_flat(module: nn.Module) -> None:
     """After a layer's weights were exchanged. cuDNN copies recurrent ones at each call unless they are one buffer."""
-    if isinstance(module, nn.RNNBase):
-        buffers = {p.untyped_storage().data_ptr() for p in module.parameters(recurse=False) if p.is_cuda}
-        if len(buffers) > 1:
+    if not isinstance(module, nn.RNNBase):
+        return
+    weights = [p for p in module.parameters(recurse=False) if p.is_cuda]
+    if len({p.untyped_storage().data_ptr() for p in weights}) > 1:
+        in_bf16 = [p for p in weights if p.dtype is torch.bfloat16]
+        try:
+            for p in in_bf16:  # torch does not flatten bf16, but the layout depends only on the size of a value.
+                p.data = p.data.view(torch.float16)
             module.flatten_parameters()
+        finally:
+            for p in in_bf16:
+                p.data = p.data.view(torch.bfloat16)
+
+
+@contextmanager
+def differentiable_rnns(in_eval_mode: Iterable[nn.Module]) -> Iterator[None]:
+    """cuDNN has no backward pass for a recurrent layer in eval mode. Train mode without dropout computes the same."""
+    rnns = {m: m.dropout for m in in_eval_mode if isinstance(m, nn.RNNBase) and next(m.parameters()).is_cuda}
+    try:
+        for rnn in rnns:
+            rnn.training, rnn.dropout = True, 0.0
+        yield
+    finally:
+        for rnn, dropout in rnns.items():
+            rnn.training, rnn.dropout = False, dropout

@@ -53,8 +53,7 @@ def exact_values(p: Tensor) -> Tensor:
         return p.data
     values, index, dtype = master["values"], master["index"], master["rounded_to"]
     if index is not None:
-        copy, values, index = p.data.take(index.to(p.device)), values.to(p.device), index.to(p.device)
-        return p.data.to(values.dtype).put_(index, values.where(copy == values.to(dtype), copy.to(values.dtype)))
+        return _patched(p.data, values.dtype, index, values)
     copy, stale, before = p.data.to(values.device), is_stale(p), master["copy_when_lent"]
     if before is None:
         before = copy if stale else values.to(dtype)
@@ -71,11 +70,20 @@ def exact_rows(p: Tensor, rows: slice) -> Tensor:
     master = _master(p)
     if master is None or (index := master["index"]) is None:
         return exact_values(p)[rows].to(p.device, torch.float32, copy=True)
-    wide, start = p.data[rows].float(), rows.indices(len(p))[0] * p.shape[1:].numel()
-    inside = (index >= start) & (index < start + wide.numel())
-    places, values = (index[inside] - start).to(p.device), master["values"][inside].to(p.device)
-    copy = wide.take(places)
-    return wide.put_(places, values.float().where(copy == values.to(p.dtype), copy))
+    block, start = p.data[rows], rows.indices(len(p))[0] * p.shape[1:].numel()
+    inside = (index >= start) & (index < start + block.numel())
+    return _patched(block, torch.float32, index[inside] - start, master["values"][inside])
+
+
+def _patched(rounded: Tensor, dtype: torch.dtype, index: Tensor, values: Tensor) -> Tensor:
+    """A copy in `dtype` with the exact `values` at the flat `index`, but for those that were edited since.
+
+    `take` and `put_` would do, but MPS lacks them and deterministic mode refuses `put_`.
+    """
+    index, values = index.to(rounded.device), values.to(rounded.device)
+    held, flat = rounded.flatten()[index], rounded.flatten().to(dtype, copy=True)
+    flat[index] = values.to(dtype).where(held == values.to(rounded.dtype), held.to(dtype))
+    return flat.view(rounded.shape)
 
 
 def row_blocks(p: Tensor) -> list[slice]:
@@ -103,7 +111,7 @@ def _lent(values: Tensor) -> Tensor | None:
 
 
 def is_stale(p: Tensor) -> bool:
-    """Whether the master may have been edited since the half copy was made. `exact_values` mends that."""
+    """Whether the master may have been edited since the half copy was made. `exact_values` updates the copy."""
     master = p.__dict__.get(MASTER)
     return master is not None and (
         master["copy_when_lent"] is not None or master["version"] != version(master["values"])
@@ -166,7 +174,7 @@ def set_master(p: Tensor, values: Tensor) -> None:
         changed = values.to(p.dtype).to(values.dtype) != values
         if changed.count_nonzero() < _FEW * values.numel():
             index = changed.flatten().nonzero()[:, 0]
-            values = values.take(index)
+            values = values.flatten()[index]
     vars(p)[MASTER] = Master(
         values=values,
         index=index,

@@ -1,5 +1,6 @@
 """Switch a model between fp32 and half precision without losing a bit of it."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from learnkit._utils.notices import say
 from learnkit._utils.shards import is_shard
@@ -21,6 +23,7 @@ from learnkit._utils.torch_private import (
     recheck_when_compiled,
     stock_cast,
     uncompiled,
+    without_state_dict_hooks,
 )
 from learnkit._utils.tree import HALVES
 from learnkit.precision import by_hand, masters
@@ -33,6 +36,7 @@ from learnkit.precision.record import (
     RECORD,
     Precision,
     WeightMode,
+    begin_training,
     half_modules,
     lock_of,
     record,
@@ -195,6 +199,7 @@ def install(model: nn.Module, widen_pinned: bool = True) -> None:
         else:
             forward.remove()
     if half:
+        vars(model).setdefault("parameters", _Parameters(model))
         by_hand.watch_optimizers()
 
 
@@ -210,6 +215,7 @@ def _adopt(module: nn.Module) -> HalfForward:
     forward = vars(module)[_FORWARD] = HalfForward(module)
     catch_casts(module, _Cast(module))
     add_state_dict_hooks(module, after_save=_save_masters, before_load=_load_masters)
+    vars(module)["__getstate__"] = _PickledState(module)
     if hasattr(type(module), "save_pretrained"):
         vars(module)["save_pretrained"] = _SavePretrained(module)
     return forward
@@ -229,6 +235,28 @@ def rebind_forward(copy: nn.Module) -> None:
         own.replaced = original.replaced
         if vars(copy).get("forward") is original:
             vars(copy)["forward"] = own
+
+
+class _PickledState(WeakMethod):
+    """A module that is in fp32 and not pinned is pickled and copied as plain torch, so loading needs no learnkit."""
+
+    def __call__(self) -> Any:
+        module, own = self.module, record(self.module)
+        state = type(module).__getstate__(module)  # type: ignore[no-untyped-call]
+        if own.dtype in HALVES or own.pins or not isinstance(state, dict):
+            return state
+        plain = {key: value for key, value in state.items() if key != RECORD and not isinstance(value, WeakMethod)}
+        return without_state_dict_hooks(plain, _save_masters, _load_masters)
+
+
+class _Parameters(WeakMethod):
+    """torch's `AveragedModel` does its arithmetic on `parameters()`, and gives no other sign that it is about to."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module
+        if not torch.compiler.is_compiling() and sys._getframe(1).f_code is AveragedModel.update_parameters.__code__:
+            begin_training(record(module).owner)
+        return type(module).parameters(module, *args, **kwargs)
 
 
 class _SavePretrained(WeakMethod):

@@ -9,7 +9,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from learnkit import CancelEpochException, CheckpointError, DataLoaders
 from learnkit.callbacks import EMA, Checkpoint, CSVLogger, EarlyStoppingCallback, GradientAccumulation
-from learnkit.engine import feed
 from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, switch, throw
 from tests.resuming import arrays, assert_resumes, ctrl_c, new_learner
 
@@ -91,8 +90,7 @@ def test_a_look_at_a_resumable_stream_takes_nothing_from_it():
     assert_same_bits(firsts, [X[0]])
 
 
-def test_a_schedule_on_an_endless_stream_asks_for_steps(monkeypatch):
-    monkeypatch.setattr(feed, "LONGEST_COUNT", 0.05)
+def test_a_schedule_on_an_endless_stream_asks_for_steps():
     with pytest.raises(ValueError, match="Pass steps="):
         new_learner(data=DATA["endless"]).fit_one_cycle(1)
 

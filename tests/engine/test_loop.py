@@ -205,6 +205,9 @@ def test_ctrl_c_inside_forward_leaves_the_process_as_it_was(precision, call, dev
         ("after_bacth", "after_batch"),
         ("aftr_epoch", "after_epoch"),
         ("begin_fit", "before_fit"),
+        ("before_validation", "before_validate"),
+        ("after_cancel_batch", "after_batch"),
+        ("before_forward", "before_backward"),
     ],
 )
 def test_a_hook_with_a_wrong_name_is_refused(wrong, right):
@@ -216,6 +219,19 @@ def test_a_hook_without_the_run_is_refused_and_helpers_are_not():
     with pytest.raises(TypeError, match=r"def after_batch\(self, run\)"):
         type("Mine", (Callback,), {"after_batch": lambda self: None})
     assert type("Mine", (Callback,), {"plot": lambda self: 1, "_after_all": lambda self: 2})().plot() == 1
+
+
+def test_a_helper_may_be_named_like_an_event():
+    class Warm(Callback):
+        def after_batch(self, run):
+            if run.training and run.step == 2:
+                self.after_warmup(run)
+
+        def after_warmup(self, run):
+            self.warm_at = run.iter
+
+    learner().fit(1, cbs=(cb := Warm()))
+    assert cb.warm_at == 1
 
 
 def test_an_error_in_a_callback_names_it_and_one_passing_through_does_not():
@@ -245,14 +261,16 @@ def test_a_callback_can_predict_in_mid_fit(precision):
     assert_same_bits(*states)
 
 
-def test_a_loader_without_a_length_still_gets_its_schedule():
+def test_a_loader_without_a_length_gets_its_schedule_by_steps():
     class Stream:
         def __iter__(self):
             return iter(batches(*blobs()))
 
     learn, sized = Learner(DataLoaders(Stream(), Stream()), mlp()), Learner(DataLoaders(batches(*blobs())), mlp())
-    for each in (learn, sized):
-        each.fit_one_cycle(2, 0.1)
+    with pytest.raises(ValueError, match="Pass steps="):
+        learn.fit_one_cycle(2, 0.1)
+    learn.fit_one_cycle(steps=12, lr_max=0.1)
+    sized.fit_one_cycle(2, 0.1)
     assert learn.recorder.lrs == sized.recorder.lrs
 
 

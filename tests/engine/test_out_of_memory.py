@@ -1,4 +1,4 @@
-"""An out-of-memory error that a notebook keeps holds none of the batch's tensors."""
+"""An out-of-memory error or a Ctrl-C that a notebook keeps holds none of the batch's tensors."""
 
 import weakref
 
@@ -12,11 +12,12 @@ from tests.precision.hard_models import Code
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("where", ["forward", "backward", "step", "validate", "lr_find"])
-def test_the_activations_are_freed(where, precision, device):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+def test_the_activations_are_freed(error, where, precision, device):
     activations = []
 
     def run_out(*args):
-        raise torch.OutOfMemoryError("CUDA out of memory.")
+        raise error("CUDA out of memory.")
 
     def forward(m, x):
         h = m.first(x).tanh()
@@ -32,7 +33,7 @@ def test_the_activations_are_freed(where, precision, device):
     model = Code(forward, first=nn.Linear(8, 16), last=nn.Linear(16, 3))
     learn = switch(learner(model, splitter=None, device=device), precision)
     call = {"validate": learn.validate, "lr_find": learn.lr_find}.get(where)
-    with pytest.raises(torch.OutOfMemoryError) as kept:
+    with pytest.raises(error) as kept:
         call() if call else learn.fit(1, cbs=at(before_step=run_out))
     assert activations
     assert [ref for ref in activations if ref() is not None] == []

@@ -76,7 +76,7 @@ def _call_matched(loss_func: Callable[..., Any], pred: Any, yb: tuple[Any, ...])
     if type(loss_func) is HeadsLoss:
         return loss_func.parts(pred, yb, compute_loss)
     if (family := loss_family(loss_func)) is None:
-        with rows_paired(pred, yb, pair_in=_is_elementwise):
+        with rows_paired(pred, yb):
             return loss_func(pred, *yb)
     if len(yb) != 1 or not isinstance(y := yb[0], Tensor):
         if not yb:
@@ -95,18 +95,6 @@ def _call_matched(loss_func: Callable[..., Any], pred: Any, yb: tuple[Any, ...])
     return loss_func(pred, reshape_targets(y, pred, "Give the model one output for each target.").to(pred.dtype))
 
 
-def _is_elementwise(op: Any) -> bool:
-    """Other ops, such as indexing and matmul, may need the shapes as they are."""
-    name = getattr(op, "__name__", "").strip("_").removeprefix("r")  # `__rsub__` and `sub_` are both `sub`.
-    return name in _ELEMENTWISE or loss_family(op) not in (None, "softmax", "exp")
-
-
-_ELEMENTWISE = {
-    *("add", "sub", "mul", "div", "truediv", "pow", "xlogy", "where", "maximum", "minimum", "max", "min", "dist"),
-    *("lt", "le", "gt", "ge", "eq", "ne"),
-}
-
-
 def counted_targets(loss_func: Any, xb: tuple[Any, ...], yb: tuple[Any, ...]) -> Tensor | int:
     """What the batch's mean loss is a mean over: its rows, or for class losses the weight of the counted targets."""
     y, own = yb[0] if len(yb) == 1 else None, isinstance(loss_func, ModelLoss)
@@ -118,5 +106,5 @@ def counted_targets(loss_func: Any, xb: tuple[Any, ...], yb: tuple[Any, ...]) ->
     counted = y != ignored_by(loss_func)
     weight = option_of(loss_func, "weight")
     if isinstance(weight, Tensor):
-        return (weight[y.long().where(counted, 0)] * counted).sum()
+        return (weight[y.long().clamp(0, len(weight) - 1)] * counted).sum()  # The loss reports a bad label.
     return counted.sum()

@@ -1,7 +1,6 @@
 """The loss and the kind of target: as the user gave them, or else worked out from the model and the data."""
 
 import copy
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -68,7 +67,7 @@ class Objective:
     def has_loss(self) -> bool:
         """A step function needs none, and the model of data with no target is only presumed to return one."""
         presumed = self.given_loss is None and self.call.own_loss
-        return returns_loss(self.model, self.sample(sys.maxsize)) if presumed else self.known_loss is not None
+        return returns_loss(self.model, self.sample()) if presumed else self.known_loss is not None
 
     def for_predictions(self) -> "Objective":
         """The same, but a model is not asked for its own loss, which it may give in place of its predictions."""
@@ -98,10 +97,10 @@ class Objective:
         """From the model's output to predictions."""
         return Activation(self.known_target, self.known_loss, self._say_once)
 
-    def sample(self, rows: int) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """The inputs and targets of the first training items."""
+    def sample(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The inputs and targets of the first training batch."""
         train = self.dls.train
-        return train.inputs_and_targets(cast_floats(train.first(rows), exact_dtype(self.model)))
+        return train.inputs_and_targets(cast_floats(train.first(), exact_dtype(self.model)))
 
     def _say_once(self, line: str) -> None:
         if line not in self._mentioned:
@@ -122,16 +121,14 @@ class Objective:
     def _has_own_loss(self) -> bool:
         if not (self.dls.has_data and has_forward(self.model)):
             return False
-        (xb, yb), call = self.sample(1), ModelCall(self.model, own_loss=True)
+        (xb, yb), call = self.sample(), ModelCall(self.model, own_loss=True)
         if not yb:
             return True
         if len(xb) == 1 and isinstance(xb[0], Mapping):
             return call.target_argument is not None
         has_usual_loss = any(isinstance(y, Tensor) for y in head_targets(yb))
-        return call.takes_targets(len(xb)) and (
-            not has_usual_loss or returns_loss(self.model, self.sample(sys.maxsize))
-        )
+        return call.takes_targets(len(xb)) and (not has_usual_loss or returns_loss(self.model, (xb, yb)))
 
     @cached_property
     def _shifts_labels(self) -> bool:
-        return self.dls.has_data and shifts_labels(self.model, self.sample(2))
+        return self.dls.has_data and shifts_labels(self.model, self.sample())

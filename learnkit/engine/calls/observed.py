@@ -1,15 +1,18 @@
 """What only running a model can tell about its own loss. These passes leave no trace."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from learnkit._utils.asserts import AssertGuard
 from learnkit._utils.tree import map_tensors
 from learnkit.engine.calls.model_call import ModelCall
-from learnkit.engine.calls.model_loss import losses_in, own_loss
+from learnkit.engine.calls.model_loss import losses_in
 from learnkit.precision.audit.trace import Batch, Job, traceless
 from learnkit.precision.record import WeightMode
 from learnkit.precision.switch import weight_mode
@@ -25,34 +28,35 @@ def returns_loss(model: nn.Module, batch: Batch) -> bool:
 
 
 def shifts_labels(model: nn.Module, batch: Batch) -> bool:
-    """Whether the loss depends on every label but each row's first, as a causal language model's does."""
-    xb, yb = batch
+    """Whether the model's loss scores every label but each row's first, as a causal language model's does."""
+    yb = batch[1]
     if len(yb) != 1 or not isinstance(y := yb[0], Tensor) or y.is_floating_point() or y.ndim != 2 or y.shape[1] < 2:
         return False
+    shifted = y[:, 1:].flatten(), F.pad(y[:, 1:], (0, 1), value=-100).flatten()
+    with suppress(Exception), _ScoredLabels() as scored:
+        _output(model, batch, training=False)
+    return any(labels.flatten().equal(form) for labels in scored.labels for form in shifted)
 
-    def loss_with_other_labels(columns: slice) -> Tensor:
-        # Only labels that any model takes. On a GPU, one that it does not is a device-side assert.
-        labels = torch.zeros_like(y)
-        labels[:, columns] = y.max().clamp(min=1)
-        return own_loss(_output(model, (xb, (labels,)), training=False)).nan_to_num()
 
-    with suppress(Exception):
-        plain, first, rest = map(loss_with_other_labels, (slice(0), slice(1), slice(1, None)))
-        return bool(plain == first and plain != rest)
-    return False
+class _ScoredLabels(TorchFunctionMode):
+    """Collects the labels that torch's class losses are given."""
+
+    def __init__(self) -> None:
+        self.labels: list[Tensor] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (F.cross_entropy, F.nll_loss):
+            self.labels.append(args[1])
+        return func(*args, **(kwargs or {}))
 
 
 def _output(model: nn.Module, batch: Batch, training: bool) -> Any:
+    """In fp32. A bad label is left for the first step to report."""
     job = Job(model, lambda xb, yb: ModelCall(model, own_loss=True)(model, xb, yb))
 
     def forward() -> Any:
-        with _in_fp32(model, training), traceless(job):
+        reference = weight_mode(model, WeightMode.REFERENCE)
+        with reference, in_mode(model, training), torch.no_grad(), traceless(job), AssertGuard():
             return job.forward(*map_tensors(Tensor.clone, batch))
 
     return rng.repeatably(forward, device=device_of(model))
-
-
-@contextmanager
-def _in_fp32(model: nn.Module, training: bool) -> Iterator[None]:
-    with weight_mode(model, WeightMode.REFERENCE), in_mode(model, training), torch.no_grad():
-        yield

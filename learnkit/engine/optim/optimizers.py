@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 
 
 class Optimizers(Optimizer):
@@ -87,27 +87,29 @@ def named_parts(opt: Optimizer) -> dict[str, Optimizer]:
     return opt.parts if isinstance(opt, Optimizers) and opt.names else {}
 
 
-_needs_closure: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
+def can_skip_on_device(opt: Optimizer) -> bool:
+    """Whether a flag on the device can cancel its step. Fused SGD's momentum breaks if that is its first."""
+    return type(opt) in (Adam, AdamW) and all(group["fused"] for group in opt.param_groups)
+
+
+took_closure: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()  # For those that have taken a step.
 
 
 def needs_closure(opt: Optimizer) -> bool:
-    """Whether `step` has an argument without a default, or has been seen to refuse a call without one."""
-    if opt not in _needs_closure:
-        _, *arguments = inspect.signature(type(opt).step).parameters.values()
-        _needs_closure[opt] = any(a.default is a.empty and a.kind is a.POSITIONAL_OR_KEYWORD for a in arguments)
-    return _needs_closure[opt]
+    """Whether `step` has an argument without a default, or has been seen to fail without one."""
+    if (known := took_closure.get(opt)) is not None:
+        return known
+    return any(a.default is a.empty and a.kind is a.POSITIONAL_OR_KEYWORD for a in step_arguments(opt))
+
+
+def step_arguments(opt: Optimizer) -> list[inspect.Parameter]:
+    return list(inspect.signature(type(opt).step).parameters.values())[1:]
 
 
 def refuse_closure(opt: Optimizer, done_to_gradients: str) -> None:
     for part in filter(needs_closure, parts_of(opt)):
         name = type(part).__name__
         raise ValueError(f"{name} computes its own gradients during the step, so they cannot be {done_to_gradients}.")
-
-
-def asks_for_closure(opt: Optimizer, error: Exception) -> bool:
-    """Whether this error from `opt.step()` is for the lack of a closure. Most optimizers declare one as optional."""
-    _needs_closure[opt] = "closure" in str(error).lower() or "'NoneType' object is not callable" in str(error)
-    return _needs_closure[opt]
 
 
 @contextmanager

@@ -111,3 +111,6 @@ class DryRunStep:
 
     def backward(self, loss: Tensor, name: str | None, retain_graph: bool) -> bool:
         return self.update(loss, name or "", retain_graph)
+
+    def raise_if_out_of_range(self) -> None:
+        """The audit has a guard of its own."""

@@ -1,201 +1,176 @@
-"""What is done with one batch: the default step function, and the calls that any step function is made of."""
+"""What is done with one batch. `Step.train` is the training step, and the rest of the class is its parts."""
 
-import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from learnkit._utils.cancel import (
-    CancelBackwardException,
-    RetryBatchException,
-    Signal,
-    SkipBatchException,
-)
-from learnkit._utils.notices import add_context
-from learnkit.data import Boxes
+from learnkit._utils.cancel import CancelBackwardException, CancelStepException, RetryBatchException
+from learnkit._utils.torch_private import step_unless
 from learnkit.engine.calls.loss_call import loss_and_parts
 from learnkit.engine.calls.model_call import ModelCall
-from learnkit.engine.events import Run
+from learnkit.engine.events import Run, hook_table
+from learnkit.engine.optim.closures import step_optimizer
+from learnkit.engine.optim.optimizers import can_skip_on_device, named_parts, parts_of
+from learnkit.engine.step import hints
 from learnkit.engine.step.dry_run import audit_jobs
-from learnkit.engine.step.stepping import Stepping
+from learnkit.engine.step.guard import StepGuard
 from learnkit.engine.strategy import Strategy
-from learnkit.precision.audit.trace import Job
-from learnkit.precision.training.policy import Policy
+from learnkit.precision.training.policy import Job, Outcome, Policy
 
-
-def default_step(run: Run) -> None:
-    pred = run.forward()
-    if run.loss_func is not None:
-        run.update(run.compute_loss(pred))
-
-
-class _ClosureDone(Signal):
-    """The step function has reached the update whose optimizer called the closure."""
+_NEED_CHECKED_GRADIENTS = ("around_batch", "after_backward", "prepare_grads", "before_step")
 
 
 class Step:
-    """Carries out `run.forward`, `run.update` and the rest, with their events, in any precision and on any rank.
+    """Runs a batch with its events, in any precision and on any rank. An optimizer's name is "" for all as one."""
 
-    A pass that is not finite raises nothing into the step function, which may have weights to put back. The batch's
-    remaining updates do nothing instead, and the policy has it retried or skipped once the function has returned.
-    """
-
-    def __init__(self, run: Run, call: ModelCall, net: Callable[..., Any], policy: Policy, strategy: Strategy) -> None:
-        self.run, self.call, self.net, self.policy, self.strategy = run, call, net, policy, strategy
+    def __init__(
+        self, run: Run, call: ModelCall, net: Callable[..., Any], guard: StepGuard, policy: Policy, strategy: Strategy
+    ) -> None:
+        self.run, self.call, self.net = run, call, net
+        self.guard, self.policy, self.strategy = guard, policy, strategy
         self.events, self.fire = strategy.events, strategy.events.fire
-        self.function = run.custom_step or default_step
-        self.stepping = Stepping(run, policy, strategy)
+        self.optimizers: dict[str, Optimizer] = {"": run.opt, **named_parts(run.opt)} if run.fitting else {}
+        self.parts = {name: parts_of(opt) for name, opt in self.optimizers.items()}
+        self.pending: dict[str, None] = {}  # The optimizers with gradients that no step has used.
+        self.failed = False  # A backward pass of this batch was not finite, so no further step is taken.
+        self.counted = False  # This batch has been counted in `run.step`.
+        self._batch_scope = ExitStack()  # The callbacks' `around_batch`, which covers the passes but no optimizer step.
+        self._has_batch_scope = self.events.has_scopes("around_batch")
+        self._steps_before_read = run.fitting and _can_step_before_read(run, self.parts[""])
 
-        self.scope: ExitStack | None = None  # Of `around_batch`, while it is open.
-        self.in_function = False  # And not in one of the events that its calls fire.
-        self.updates = 0  # Calls of `update` for this batch.
-        self.first_losses: dict[str, Tensor] = {}  # Of `backward` calls that no `update` has followed yet.
-        self.closure_skips: int | None = None  # In a closure, the updates that come before the closure's own.
+    def train(self) -> Outcome:
+        """The training step."""
+        run, policy = self.run, self.policy
+        pred = self.forward()
+        self.set_loss(self.compute_loss(pred))
+        self.backward_batch()
+        # Reading the check makes the host wait for the GPU. A fused optimizer is launched before that, with the check
+        # as a flag on the device that makes it skip the step.
+        skip_step = policy.skip_step_flag(run.loss, self.parts[""]) if self._is_plain_step() else None
+        if skip_step is not None or self.check():
+            self.apply_gradients(skip_step)
+        return policy.outcome()
+
+    def optimizer_step(self, skip_step: Tensor | None = None) -> bool:
+        """Step `run.opt` and clear its gradients. Returns whether the step was taken."""
+        run, fire, stepped = self.run, self.fire, False
+        self.strategy.average_gradients()
+        try:
+            fire("prepare_grads")
+            fire("before_step")
+            if not self.failed:
+                for opt in self.parts[run.opt_name]:
+                    run.hypers = opt.param_groups[-1].copy()
+                    if skip_step is None:
+                        step_optimizer(opt, run, self._recompute)
+                    else:
+                        step_unless(opt, skip_step)
+                if skip_step is not None and self.policy.was_skipped(skip_step):
+                    stepped = self.check() and self.optimizer_step()  # The batch may have been just unusual.
+                else:
+                    self.policy.after_step(run.opt_name)
+                    run.step += not self.counted
+                    self.counted = stepped = True
+                    fire("after_step")
+        except CancelStepException:
+            pass
+        self.clear_gradients(run.opt_name)
+        return stepped
+
+    def validate(self) -> Outcome:
+        """A batch that does not train."""
+        pred = self.forward()
+        if self.run.loss_func is not None:
+            self.set_loss(self.compute_loss(pred))
+        return Outcome.DONE
 
     def run_batch(self) -> None:
-        """The step function, again for as long as the precision policy asks for that."""
+        """Train or validate, again for as long as the precision policy asks for a retry."""
         run, logged = self.run, len(self.run.logged)
-        while True:
-            try:
-                self._attempt()
-                break
-            except RetryBatchException:
-                run.has_loss, run.pred = False, None
-                del run.logged[logged:]
-        if run.pending and run.will_step:  # Some optimizer has gradients from earlier batches only.
-            self.stepping.step_pending(self._recompute)
+        while (outcome := self._attempt()) is Outcome.RETRY:
+            run.has_loss, run.pred = False, None
+            del run.logged[logged:]
+            self.guard.forget_batch()
+        if self.guard.asserts is not None:
+            self.guard.after_batch()
+        if outcome is not Outcome.DONE:
+            self._skip(outcome)
+        elif run.pending and run.will_step:  # Some optimizer has gradients from earlier batches only.
+            self._step_pending()
+
+    def _attempt(self) -> Outcome:
+        run, policy = self.run, self.policy
+        self.failed = self.counted = False
+        try:
+            with self._batch_scope:
+                self.enter_batch_scope()
+                with policy.attempt(self._audit_jobs, (run.xb, run.yb), run.seen if run.training else None):
+                    run.loss_scale = policy.scale("")
+                    self.strategy.before_passes()
+                    return self.train() if run.training else self.validate()
+        except RetryBatchException:  # A pass raised an error that new pins prevent, on this rank or on another.
+            return Outcome.RETRY
+
+    def _skip(self, outcome: Outcome) -> None:
+        run = self.run
+        run.skipped, run.has_loss = True, outcome is Outcome.SKIP_OVERFLOW
+        if not run.pending:  # A callback may have made a backward pass in `before_batch`.
+            self.clear_gradients()
 
     def finish_epoch(self) -> None:
-        """With a step for the gradients that its last batches have left."""
-        self.stepping.failed = self.stepping.counted = False
-        self.stepping.step_pending(self._recompute)
+        """Step on the gradients that the epoch's last batches have left."""
+        self.failed = self.counted = False
+        self._step_pending()
 
-    def _attempt(self) -> None:
-        run, stepping, self.updates = self.run, self.stepping, 0
-        stepping.failed = stepping.counted = False
-        try:
-            if run.training:
-                self._in_scope(self.policy.train, self._call_function, self._jobs, (run.xb, run.yb), run.seen)
-            else:
-                self._in_scope(self.policy.infer, self._call_function, self._jobs, (run.xb, run.yb))
-        except SkipBatchException as skip:
-            run.skipped, run.has_loss = True, skip.overflowed
-            if not run.pending:  # A callback's own backward pass, in `before_batch`.
-                stepping.clear_gradients()
-            while self.first_losses:
-                stepping.clear_gradients(self.first_losses.popitem()[0])
-            raise
+    def after_phase(self, batches: int) -> None:
+        self.guard.raise_if_tripped()
+        self.policy.after_phase(self.run.training, batches)
 
-    def _in_scope(self, work: Callable[..., None], *args: Any) -> None:
-        """`around_batch` surrounds passes and no optimizer step, so an update leaves it on the way."""
-        if not self.events.has_scopes("around_batch"):
-            return work(*args)
-        outer = self.scope
-        try:
-            with ExitStack() as self.scope:
-                self.scope.enter_context(self.events.scopes("around_batch"))
-                work(*args)
-        finally:
-            self.scope = outer
-
-    def _jobs(self, routine: bool) -> Iterator[Job]:
-        return audit_jobs(self.run, self.call, routine)
-
-    def _call_function(self) -> list[Tensor]:
-        self.run.loss_scale, self.in_function = self.policy.scale(""), True
-        try:
-            self.strategy.before_passes()
-            return self._run_function()
-        finally:
-            self.in_function = False
-
-    def _run_function(self) -> list[Tensor]:
-        """Returns the losses that the policy is to check beside the predictions."""
-        self.function(self.run)
-        return []
-
-    # The calls of a step function.
+    # The parts of a step.
 
     def forward(self) -> Any:
-        self.in_function, outer = False, self.in_function
-        self.events.within("around_forward", self._predict)
+        run = self.run
+        with self.events.scopes("around_forward"):
+            try:
+                run.pred = self._call_model()
+            except Exception as error:
+                hints.explain_forward_error(error, run)
+                raise
         self.fire("after_pred")
-        self.in_function = outer
-        return self.run.pred
+        return run.pred
+
+    def _call_model(self) -> Any:
+        with self.guard.forward():
+            pred = self.policy.forward(self.call, self.net, self.run.xb, self.run.yb)
+        self.policy.check_output(pred)
+        return pred
 
     def compute_loss(self, pred: Any) -> Tensor:
         run = self.run
         if run.loss_func is None:
             raise ValueError("run.compute_loss needs a loss function. Pass loss_func= to the Learner.")
         try:
-            loss, parts = loss_and_parts(run.loss_func, pred, run.yb)
+            with self.guard.loss:
+                loss, parts = loss_and_parts(run.loss_func, pred, run.yb)
         except (IndexError, RuntimeError):
-            self._explain_labels(pred)
+            hints.name_bad_label(pred, run)
             raise
+        if self.guard.reads_first_loss:
+            self.guard.raise_if_tripped()
         if parts:
             run.log(**parts)
         return loss
 
-    def update(self, loss: Tensor | None, name: str, retain_graph: bool) -> bool:
-        if not self.in_function:
-            raise RuntimeError("run.update is for the step function. In a callback, use run.backward(loss).")
-        run, self.in_function = self.run, False
-        try:
-            if name:
-                self.stepping.choose(name)
-            if self.closure_skips is not None:
-                return self._update_in_closure(loss, retain_graph)
-            self.updates += 1
-            if loss is None:
-                run.loss = self._first_loss(name)
-            else:
-                self._take(loss)
-                if run.training and not self.stepping.failed:
-                    self._backward(retain_graph, explicit=False)
-            return run.training and not self.stepping.failed and self._apply()
-        finally:
-            self.in_function = True
-            if name:
-                self.stepping.choose("")
-
-    def backward(self, loss: Tensor, name: str | None, retain_graph: bool) -> bool:
-        run, in_function, outer = self.run, self.in_function, self.run.opt_name
-        try:
-            self.in_function = False
-            self.stepping.choose(name := outer if name is None else name)
-            if self.closure_skips:
-                return False
-            if in_function:
-                self._take(loss)
-            if run.training:
-                if in_function:
-                    self._backward(retain_graph, explicit=True)
-                else:
-                    self._scaled_backward(loss, retain_graph)
-                    self.stepping.failed |= not self.policy.check(loss, name, explicit=True)
-                self.strategy.average_gradients(anew=True)
-            self.first_losses.setdefault(name, (run.loss if in_function else loss).detach())
-            return run.training
-        finally:
-            self.in_function = in_function
-            self.stepping.choose(outer)
-
-    # Their parts.
-
-    def _take(self, loss: Tensor) -> None:
+    def set_loss(self, loss: Tensor) -> None:
         self.run.loss, self.run.has_loss = loss, True
         self.fire("after_loss")
 
-    def _first_loss(self, name: str) -> Tensor:
-        if name not in self.first_losses:
-            raise ValueError("run.update has no loss, and no run.backward for its optimizer came before it.")
-        return self.first_losses[name]
-
-    def _backward(self, retain_graph: bool, explicit: bool) -> None:
-        """Of `run.loss`. `explicit`: the caller will look at the gradients, so there must be some."""
+    def backward_batch(self, retain_graph: bool = False) -> None:
+        """The scaled backward pass of `run.loss`, unless a callback cancels it."""
         run, wanted, weight = self.run, True, self.run.loss_weight
         try:
             try:
@@ -204,9 +179,7 @@ class Step:
                 wanted = False
             self.strategy.backward(self._weighted_backward, wanted, retain_graph)
         finally:
-            run.loss_weight = weight
-        if explicit or not self.stepping.step_ahead():
-            self.stepping.failed |= not self.policy.check(run.loss, run.opt_name, explicit)
+            run.loss_weight = weight  # Callbacks multiply it, and will again in a retry.
 
     def _weighted_backward(self, retain_graph: bool) -> None:
         loss, weight = self.run.loss, self.run.loss_weight
@@ -216,73 +189,105 @@ class Step:
         run, inputs = self.run, None
         if name := run.opt_name:
             run.loss_scale, inputs = self.policy.scale(name), run.params
-            if not inputs:  # All that it holds is frozen.
+            if not inputs:  # All that this optimizer holds is frozen.
                 return
         self.policy.backward(loss, name, inputs, retain_graph)
 
-    def _apply(self) -> bool:
-        """The batch's gradients are in. Step, unless they are being accumulated."""
+    def check(self, loss: Tensor | None = None, needs_gradients: bool = False) -> bool:
+        """Whether the latest backward pass counts, and all earlier ones of this batch did.
+
+        needs_gradients: the user's code goes on to read the gradients, so it gets finite ones in either case.
+        """
         run = self.run
-        self.policy.commit()
-        if self.scope is not None:
-            self.scope.close()
-        self.stepping.pending[run.opt_name], run.pending = None, True
+        self.failed |= not self.policy.check(run.loss if loss is None else loss, run.opt_name, needs_gradients)
+        return not self.failed
+
+    def apply_gradients(self, skip_step: Tensor | None = None) -> bool:
+        """Step on the batch's gradients, unless they are being accumulated. Returns whether there was a step."""
+        run = self.run
+        if skip_step is None:
+            self.policy.commit()
+        self._batch_scope.close()
+        self.pending[run.opt_name], run.pending = None, True
         self.fire("after_backward")
-        stepped = run.will_step and self.stepping.step(self._recompute)
-        if not self.stepping.failed:
-            self.first_losses.pop(run.opt_name, None)
-        return stepped
+        return run.will_step and self.optimizer_step(skip_step)
+
+    def enter_batch_scope(self) -> None:
+        if self._has_batch_scope:
+            self._batch_scope.enter_context(self.events.scopes("around_batch"))
+
+    def _is_plain_step(self) -> bool:
+        return self._steps_before_read and self.run.will_step and not self.run.pending
 
     def _recompute(self) -> None:
-        """For a closure: the step function again, up to this update."""
-        run, name, logged = self.run, self.run.opt_name, len(self.run.logged)
+        """For an optimizer's closure: make `run.loss` and the gradients anew, from the weights as they are now."""
+        run, logged = self.run, len(self.run.logged)
+        self.clear_gradients(run.opt_name)
+        with torch.enable_grad(), self.events.scopes("around_batch"):
+            self._repeat_passes()
+        del run.logged[logged:]
+        self.strategy.average_gradients()
+
+    def _repeat_passes(self) -> None:
+        self.set_loss(self.compute_loss(self.forward()))
+        self.backward_batch()
+        self.check(needs_gradients=True)
+
+    def _audit_jobs(self, routine: bool) -> Iterator[Job]:
+        return audit_jobs(self.run, self.call, routine)
+
+    # Several optimizers.
+
+    def select_optimizer(self, name: str) -> None:
+        """Callbacks see the optimizer that is being updated as `run.opt`."""
+        if self.optimizers and name not in self.optimizers:
+            raise hints.unknown_optimizer(name, self.optimizers)
+        self.run.opt_name, self.run.optimizer = name, self.optimizers.get(name)
+
+    def _step_pending(self) -> None:
+        for name in list(self.pending):
+            try:
+                self.select_optimizer(name)
+                self.optimizer_step()
+            finally:
+                self.select_optimizer("")
+
+    def clear_gradients(self, name: str = "") -> None:
+        """As `zero_grad`, whose profiler label alone would be a tenth of a small model's step."""
+        for group in self.optimizers[name].param_groups:
+            for p in group["params"]:
+                p.grad = None
+        if name:
+            self.pending.pop(name, None)
+        else:
+            self.pending.clear()
+        self.run.pending = bool(self.pending)
+
+    # What callbacks can call through the run, beside `forward` and `compute_loss`.
+
+    def update(self, loss: Tensor | None, name: str, retain_graph: bool) -> bool:
+        raise RuntimeError("run.update is for the step function. In a callback, use run.backward(loss).")
+
+    def backward(self, loss: Tensor, name: str | None, retain_graph: bool) -> bool:
+        run, outer = self.run, self.run.opt_name
         try:
-            self.in_function, self.closure_skips = True, self.updates - 1
-            self.stepping.choose("")
-            with torch.enable_grad():
-                self._in_scope(self._call_up_to_the_update)
+            self.select_optimizer(outer if name is None else name)
+            if run.training:
+                self._scaled_backward(loss, retain_graph)
+                self.check(loss, needs_gradients=True)
+                self.strategy.average_gradients(anew=True)
+            return run.training
         finally:
-            self.in_function, self.closure_skips, run.logged[logged:] = False, None, []
-            self.stepping.choose(name)
+            self.select_optimizer(outer)
 
-    def _call_up_to_the_update(self) -> None:
-        with suppress(_ClosureDone):
-            self.function(self.run)
+    def raise_if_out_of_range(self) -> None:
+        """Read the guard now, where a read costs nothing more."""
+        self.guard.raise_if_tripped()
 
-    def _update_in_closure(self, loss: Tensor | None, retain_graph: bool) -> bool:
-        if self.closure_skips:
-            self.closure_skips -= 1
-            return False
-        if loss is not None:
-            self._take(loss)
-            self._backward(retain_graph, explicit=True)
-        raise _ClosureDone
 
-    def _predict(self) -> None:
-        run = self.run
-        try:
-            run.pred = self._call_model()
-        except NotImplementedError as error:
-            add_context(error, "A model needs a forward to predict, even if its training step calls only its parts.")
-            raise
-        except TypeError as error:
-            if len(run.xb) > 1 and "positional argument" in str(error):
-                add_context(error, f"The batch has {len(run.xb)} inputs. If some are targets, give the data n_inp=.")
-            raise
-        except (RuntimeError, IndexError) as error:
-            if isinstance(run.dls.target, Boxes) and re.search("out of bounds|device-side assert", str(error)):
-                n = len(run.dls.vocab or ())
-                add_context(error, f"With the background there are {n} classes. Has the detector num_classes={n}?")
-            if re.search(r"(dtype|Input type|scalar type).*(Long|Byte|Int|Char|Bool|long|char|\bint)", str(error)):
-                add_context(error, "Integer inputs stay integers, since they may be ids. Make any others floats.")
-            raise
-
-    def _call_model(self) -> Any:
-        run = self.run
-        return self.policy.forward(lambda xb: self.call(self.net, xb, run.yb), run.xb)
-
-    def _explain_labels(self, pred: Any) -> None:
-        run = self.run
-        if isinstance(pred, Tensor) and pred.ndim > 1 and run.yb and pred.is_cpu:
-            classes = pred.shape[getattr(run.loss_func, "axis", 1)]
-            run.dl.check_labels(run.yb[0], classes, run.ignore_index)
+def _can_step_before_read(run: Run, optimizers: list[Optimizer]) -> bool:
+    """Nothing may need the gradients between the backward pass and the step: no callback and no other rank."""
+    table = hook_table(run.cbs)
+    if run.world.size > 1 or any(table[event] for event in _NEED_CHECKED_GRADIENTS):
+        return False
+    return run.device.type in ("cpu", "cuda") and all(map(can_skip_on_device, optimizers))

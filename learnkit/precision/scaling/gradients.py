@@ -10,20 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from learnkit._utils.shards import locals_of
+from learnkit._utils.shards import local
 from learnkit._utils.torch_private import (
     HookTable,
     add_each,
     backward,
     gradient_hook_tables,
     scale_and_check,
+    scale_each,
     version,
     with_gradient_hooks,
 )
 
 TINY = 1e-12  # Its square is still above zero in fp32.
 
-_kind = attrgetter("layout", "dtype", "device")
+_kind = attrgetter("__class__", "layout", "dtype", "device")
 
 Marks = dict[Tensor, tuple[Tensor, int]]
 
@@ -56,20 +57,23 @@ def changed_gradients(params: Iterable[Tensor], marks: Marks) -> list[Tensor]:
 
 def unscale(grads: list[Tensor], inverse_scale: Tensor, found_inf: Tensor) -> Tensor:
     """Multiply the gradients by `inverse_scale`. Sets `found_inf` to 1 if any is not finite, and returns it."""
-    grads = locals_of(grads)
-    if set(map(_kind, grads)) == {(torch.strided, torch.float32, found_inf.device)}:
+    if set(map(_kind, grads)) == {(Tensor, torch.strided, torch.float32, found_inf.device)}:
         scale_and_check(grads, inverse_scale, found_inf)
         return found_inf
     groups: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-    for grad in grads:
+    for grad in map(local, grads):
         if grad.is_sparse:
             grad.data = grad.coalesce()
             grad = grad.values()
         grad = torch.view_as_real(grad) if grad.is_complex() else grad
         groups[_kind(grad)].append(grad.data)
-    for (_, _, device), group in groups.items():
+    for (*_, dtype, device), group in groups.items():
         found = found_inf.to(device)
-        scale_and_check(group, inverse_scale.to(device), found)
+        if dtype is torch.bfloat16:  # CUDA's kernel refuses it.
+            scale_each(group, inverse_scale.to(device))
+            found.masked_fill_(~torch.stack([grad.isfinite().all() for grad in group]).all(), 1)
+        else:
+            scale_and_check(group, inverse_scale.to(device), found)
         if found is not found_inf:
             found_inf.copy_(found)
     return found_inf
@@ -81,19 +85,19 @@ def any_not_finite(grads: Iterable[Tensor], device: torch.device) -> Tensor:
 
 
 class GradientsAside:
-    """Takes the gradients and the gradient hooks off `leaves`, for the length of one backward pass.
+    """Takes the gradients off `leaves` for a while, and `with_hooks` their gradient hooks too.
 
     `drop` then forgets the new gradients, and `keep` treats them as autograd would have: hooks first, then the sum.
-    An overflow so costs one batch rather than an accumulated step, and a hook that clamps sees unscaled values.
+    An overflow therefore costs one batch rather than an accumulated step, and a hook that clamps sees unscaled values.
     """
 
-    def __init__(self, leaves: Iterable[Tensor]) -> None:
+    def __init__(self, leaves: Iterable[Tensor], with_hooks: bool = True) -> None:
         self.leaves = list(leaves)
         self.earlier = {p: p.grad for p in self.leaves if p.grad is not None}
         self._hooks: dict[Tensor, list[HookTable]] = {}
         for p in self.earlier:
             p.grad = None
-        for p in with_gradient_hooks(self.leaves):
+        for p in with_gradient_hooks(self.leaves) if with_hooks else ():
             self._hooks[p] = [dict(table or {}) for table in gradient_hook_tables(p)]
             for table in filter(None, gradient_hook_tables(p)):
                 table.clear()
@@ -105,6 +109,17 @@ class GradientsAside:
     def new(self) -> list[Tensor]:
         return [grad for p in self.leaves if (grad := p.grad) is not None]
 
+    def add_back(self, params: Iterable[Tensor]) -> None:
+        """Add the earlier gradients of these leaves to their new ones. `drop` then leaves them alone."""
+        earlier = {p: self.earlier.pop(p) for p in params if p in self.earlier}
+        both = [(p.grad, grad) for p, grad in earlier.items() if p.grad is not None]
+        with torch.no_grad():
+            add_each([new for new, _ in both], [grad for _, grad in both])
+        for p, grad in earlier.items():
+            if p.grad is None:
+                p.grad = grad
+        self.leaves = [p for p in self.leaves if p not in earlier]
+
     def keep(self) -> None:
         if self.is_empty():
             self.leaves = []
@@ -114,9 +129,6 @@ class GradientsAside:
             for hook in before_sum.values():
                 if (changed := hook(grad)) is not None:
                     grad.copy_(changed)
-        both = [(earlier, p.grad) for p, earlier in self.earlier.items() if p.grad is not None]
-        with torch.no_grad():
-            add_each([new for _, new in both], [earlier for earlier, _ in both])
         self._put_back()
         with torch.no_grad():
             for p, _, _, after_sum in hooked:
@@ -130,14 +142,12 @@ class GradientsAside:
         self._put_back()
 
     def _put_back(self) -> None:
-        for p, earlier in self.earlier.items():
-            if p.grad is None:
-                p.grad = earlier
+        self.add_back(list(self.earlier))
         for p, hooks in self._hooks.items():
             for table, saved in zip(gradient_hook_tables(p), hooks, strict=True):
                 if table is not None:
                     table.update(saved)
-        self.leaves, self.earlier, self._hooks = [], {}, {}
+        self.leaves, self._hooks = [], {}
 
 
 class ScaledBackward:
@@ -184,7 +194,7 @@ class ScaledBackward:
 
     def peak(self) -> float:
         """The largest of the new gradients, after `found_inf`."""
-        grads = [grad.values() if grad.is_sparse else grad for grad in locals_of(self._aside.new())]
+        grads = [grad.values() if grad.is_sparse else grad for grad in map(local, self._aside.new())]
         return float(get_total_norm([grad for grad in grads if grad.numel()], math.inf))
 
     def keep(self) -> None:
@@ -192,7 +202,7 @@ class ScaledBackward:
 
     def keep_finite(self) -> None:
         """For code that goes on to use gradients which will be thrown away. It may divide by their norm."""
-        for grad in locals_of(self._aside.new()):
+        for grad in map(local, self._aside.new()):
             values = grad.values() if grad.is_sparse else grad
             (torch.view_as_real(values) if values.is_complex() else values).nan_to_num_(TINY, TINY, -TINY)
         self.keep()

@@ -26,9 +26,9 @@ class LossScaler:
     clean: int = 0  # Steps since the scale last changed.
     probing: bool = False  # The scale last went up, so an overflow is no surprise.
     lowered: bool = False  # The scale was lowered to suit this batch.
-    doubted: bool = False  # It was lowered for the batch before, which may have been an outlier.
+    lowered_last_batch: bool = False  # That batch may have been an outlier.
     # An audit sees the model's loss alone. Callbacks may add to it or scale it, so its scale is tried on the real pass.
-    on_trial: float | None = None  # The scale that an audit found, until a real pass has fitted.
+    candidate_scale: float | None = None  # What an audit found, until a real pass has fitted.
     correction: float = 1.0  # The scale that suits the real pass, over the one that an audit finds.
 
     def __post_init__(self) -> None:
@@ -38,9 +38,9 @@ class LossScaler:
             raise ValueError(f"growth_interval must be at least 1, not {self.growth_interval}.")
 
     def calibrate(self, scale: float) -> None:
-        """Take a scale that an audit found, if there is none yet, or ours is doubted or far too low."""
-        self.on_trial, scale = scale, _bounded(scale * self.correction)
-        if not self.calibrated or self.doubted or scale > FAR_TOO_LOW * self.scale:
+        """Take a scale that an audit found, unless ours is calibrated, suits the usual batch and is not far too low."""
+        self.candidate_scale, scale = scale, _bounded(scale * self.correction)
+        if not self.calibrated or self.lowered_last_batch or scale > FAR_TOO_LOW * self.scale:
             self.scale, self.calibrated, self.probing = scale, True, False
 
     def lower_for_this_batch(self, found: float | None) -> bool:
@@ -51,27 +51,27 @@ class LossScaler:
         return True
 
     def try_lower(self) -> bool:
-        """After an overflow that an audit does not explain, search downwards if the scale is still on trial."""
-        if self.on_trial is None or self.probing or self.scale <= FLOOR:
+        """After an overflow that an audit does not explain, search downwards if the scale is still a candidate."""
+        if self.candidate_scale is None or self.probing or self.scale <= FLOOR:
             return False
         self._correct(self.scale / SEARCH_STEP)
         return True
 
-    def end_trial(self, peak: float) -> bool:
+    def settle_candidate(self, peak: float) -> bool:
         """Given the real pass's largest gradient. Returns whether it was so small that the pass must be repeated."""
         suits, underflows = scale_for(peak), 0 < peak * self.scale < UNDERFLOW
-        if self.on_trial is not None and (underflows or (peak > 0 and suits * SEARCH_MARGIN <= self.scale)):
+        if self.candidate_scale is not None and (underflows or (peak > 0 and suits * SEARCH_MARGIN <= self.scale)):
             self._correct(suits)
-        self.on_trial = None
+        self.candidate_scale = None
         return underflows
 
     def _correct(self, scale: float) -> None:
-        assert self.on_trial is not None
+        assert self.candidate_scale is not None
         self.scale, self.clean = _bounded(scale), 0
-        self.correction = self.scale / self.on_trial
+        self.correction = self.scale / self.candidate_scale
 
     def end_batch(self) -> None:
-        self.doubted, self.lowered, self.on_trial = self.lowered, False, None
+        self.lowered_last_batch, self.lowered, self.candidate_scale = self.lowered, False, None
 
     def accept(self) -> None:
         """Note a step with finite gradients."""

@@ -22,7 +22,7 @@ CAUSES = {
 
 @dataclass
 class SkippedBatches:
-    overflows: int = 0  # Of a scaled gradient, which a lower loss scale mends.
+    overflows: int = 0  # Of a scaled gradient, which a lower loss scale prevents.
     bad: int = 0  # The others.
     bad_in_a_row: int = 0
     cause: str = "unknown"  # Of the latest bad one.

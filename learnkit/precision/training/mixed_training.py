@@ -3,22 +3,21 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from learnkit._utils.cancel import RetryBatchException, SkipBatchException
 from learnkit._utils.params import params_of
 from learnkit._utils.torch_private import all_modules
 from learnkit.precision import by_hand
 from learnkit.precision.audit.search import Findings, audit
 from learnkit.precision.audit.trace import Job
 from learnkit.precision.pins import Selector
-from learnkit.precision.record import Precision, WeightMode, begin_training, record
+from learnkit.precision.record import Precision, WeightMode, begin_training, checked_owners, record
 from learnkit.precision.scaling.gradients import ScaledBackward
 from learnkit.precision.scaling.scaler import LossScaler, new_scaler
 from learnkit.precision.switch import weight_mode
-from learnkit.precision.training.settings import HalfSettings
+from learnkit.precision.training.checks import Readings
+from learnkit.precision.training.settings import HalfSettings, Outcome
 from learnkit.state.modules import device_of
 from learnkit.state.snapshot import Snapshot
 
@@ -72,28 +71,25 @@ class MixedTraining:
 
         If they are not finite, return False and leave the gradients and the model's buffers as they were.
         """
-        while True:
-            try:
-                self._attempt(loss, retain_graph)
-            except RetryBatchException:
-                continue
-            except SkipBatchException:
-                self._last_good.restore()
-                return False
+        while (outcome := self._attempt(loss, retain_graph)) is Outcome.RETRY:
+            pass
+        if outcome is Outcome.DONE:
             self._last_good = Snapshot().add_forward_state(all_modules(self.model))
-            return True
+        else:
+            self._last_good.restore()
+        return outcome is Outcome.DONE
 
-    def _attempt(self, loss: Tensor, retain_graph: bool) -> None:
+    def _attempt(self, loss: Tensor, retain_graph: bool) -> Outcome:
         try:
             # The forward pass is the user's, so the search for the first scale repeats only the backward pass.
             self._pass.run(loss, self.scaler.scale, retain_graph or not self.scaler.calibrated)
-            bad_loss = ~loss.detach().isfinite().to(self._pass.device)
-            overflow, bad = torch.stack([self._pass.found_inf(), bad_loss.reshape(())]).tolist()
-            if overflow or bad:
-                self._settings.recover(bool(bad), Findings())
-            self._settings.accept(self.model)
-            self._settings.skipped.bad_in_a_row = 0
-            self.scaler.accept()
+            read = Readings(self._pass.found_inf(), loss.reshape(()), [], ()).read()
+            if read.overflow or read.bad_loss:
+                return self._settings.recover(read.bad_loss, Findings())
             self._pass.keep()
         finally:
             self._pass.drop()
+        checked_owners.add(record(self.model).owner)
+        self._settings.skipped.bad_in_a_row = 0
+        self.scaler.accept()
+        return Outcome.DONE

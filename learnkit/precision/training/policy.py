@@ -1,7 +1,7 @@
-"""What the loop does about precision. In fp32 that is nothing."""
+"""What the step does about precision. In fp32 that is nothing."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -9,9 +9,14 @@ from torch.optim import Optimizer
 
 from learnkit._utils.torch_private import backward
 from learnkit.precision.audit.trace import Batch, Job
+from learnkit.precision.training.settings import Outcome
 
-Passes = Callable[[], list[Tensor]]
-"""Runs a batch's step function. One of the user's own gives its losses."""
+__all__ = ["CallModel", "Job", "Jobs", "Outcome", "Policy"]
+
+CallModel = Callable[..., Any]
+"""`call(net, xb, yb)` gives the model's output."""
+
+_NOTHING = nullcontext()
 
 
 class Jobs(Protocol):
@@ -24,41 +29,48 @@ class Policy:
     """One for each call of the Learner. This is fp32's. An `optimizer` is a name, and "" the only one's."""
 
     @contextmanager
-    def running(self, opts: list[Optimizer], custom_step: bool) -> Iterator[None]:
+    def running(self, opts: list[Optimizer]) -> Iterator[None]:
         """Around the whole call. A fit gives its optimizers."""
         yield
+
+    def attempt(self, jobs: Jobs, batch: Batch, seen: int | None) -> AbstractContextManager[None]:
+        """Around one try at a batch. Raises `RetryBatchException` in place of an error that new pins prevent.
+
+        seen: the number of earlier training batches, or None if this batch does not train.
+        """
+        return _NOTHING
 
     def scale(self, optimizer: str) -> float:
         return 1.0
 
-    def train(self, passes: Passes, jobs: Jobs, batch: Batch, seen: int) -> None:
-        """Run one training batch's `passes`. May raise afterwards, to have the batch retried or skipped."""
-        passes()
+    def forward(self, call: CallModel, net: Any, xb: tuple[Any, ...], yb: tuple[Any, ...]) -> Any:
+        return call(net, xb, yb)
 
-    def infer(self, passes: Passes, jobs: Jobs, batch: Batch) -> None:
-        """Run any other batch's. May raise, to have it retried."""
-        passes()
-
-    def forward(self, forward: Callable[[Any], Any], xb: Any) -> Any:
-        return forward(xb)
+    def check_output(self, output: Any) -> None:
+        """Have a batch that does not train audited if this is not finite. May raise `RetryBatchException`."""
 
     def backward(self, loss: Tensor, optimizer: str, inputs: list[Tensor] | None, retain_graph: bool) -> None:
         backward(loss, 1.0, retain_graph, inputs)
 
-    def step_ahead(self, loss: Tensor, launch: Callable[[Tensor], None]) -> bool:
-        """Before `check`: have the device take the step if the pass plainly counts. If it did, there is no `check`.
-
-        The read from the device then comes after the optimizer has been launched, and not before.
-        """
-        return False
-
-    def check(self, loss: Tensor, optimizer: str, explicit: bool) -> bool:
-        """Whether the backward pass counts. If not, its gradients are dropped, or if it is `explicit` made finite."""
+    def check(self, loss: Tensor, optimizer: str, needs_gradients: bool) -> bool:
+        """Whether the backward pass counts. If not, its gradients are dropped, or made finite if they are needed."""
         return True
+
+    def skip_step_flag(self, loss: Tensor, opts: list[Optimizer]) -> Tensor | None:
+        """In place of `check`: a flag on the device that is 0 if the pass plainly counts. None if `check` is needed."""
+        return None
+
+    def was_skipped(self, skip_step: Tensor) -> bool:
+        """Read that flag. If it is set, `check` decides about the pass."""
+        return False
 
     def commit(self) -> None:
         """The batch is about to have effects that cannot be undone, so it must not be retried."""
 
-    def before_step(self, optimizer: str) -> None: ...
+    def after_step(self, optimizer: str) -> None: ...
+
+    def outcome(self) -> Outcome:
+        """Of a training batch. After a pass that did not count, this undoes the batch and finds the cause."""
+        return Outcome.DONE
 
     def after_phase(self, training: bool, batches: int) -> None: ...

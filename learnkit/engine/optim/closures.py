@@ -1,0 +1,50 @@
+"""Step an optimizer that may need a closure, as LBFGS and sharpness-aware optimizers do."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from learnkit._utils.params import params_of
+from learnkit.engine.events import Run
+from learnkit.engine.optim.optimizers import needs_closure, step_arguments, took_closure
+from learnkit.precision.scaling.gradients import changed_gradients, gradient_marks
+from learnkit.state.checksum import checksum
+
+
+def step_optimizer(opt: Optimizer, run: Run, recompute: Callable[[], None]) -> None:
+    """recompute: makes `run.loss` and the gradients anew.
+
+    Nearly every optimizer declares its closure as optional, also those that need it. So one whose first step fails
+    without a closure is tried with one.
+    """
+    if not needs_closure(opt):
+        try:
+            opt.step()
+            took_closure[opt] = False
+            return
+        except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+            if opt in took_closure or not step_arguments(opt) or isinstance(error, torch.OutOfMemoryError):
+                raise
+    loss = run.loss
+    opt.step(_closure(params_of(opt), run, recompute))  # type: ignore[arg-type]
+    run.loss, took_closure[opt] = loss, True
+
+
+def _closure(params: list[Tensor], run: Run, recompute: Callable[[], None]) -> Callable[[], Tensor]:
+    """A first call that finds the weights and gradients untouched needs no further pass."""
+    marks, weights, is_first = gradient_marks(params), list(map(checksum, params)), True
+
+    def untouched() -> bool:
+        same_gradients = gradient_marks(params).keys() == marks.keys() and not changed_gradients(params, marks)
+        return same_gradients and weights == list(map(checksum, params))
+
+    def closure() -> Tensor:
+        nonlocal is_first
+        if not (is_first and untouched()):
+            recompute()
+        is_first = False
+        return run.loss
+
+    return closure

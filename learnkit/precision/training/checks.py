@@ -1,0 +1,105 @@
+"""What is checked after a half training batch: its gradients, its loss, its inputs' sizes, and what it wrote."""
+
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
+
+from learnkit.precision.audit.input_range import Ranges, as_ranges, measure
+from learnkit.state.modules import own_attributes, state_tensors
+from learnkit.state.snapshot import Snapshot
+
+Place = tuple[nn.Module, str]
+
+_FINITE = (torch.finfo().min, torch.finfo().max)
+
+
+class Values(NamedTuple):
+    overflow: bool
+    bad_loss: bool
+    bad_state: bool
+    input_ranges: Ranges
+
+
+class Readings:
+    """The few numbers that tell whether a batch counts. They stay on the device until one read takes them.
+
+    found_inf: 1 if a gradient is not finite. state: what the pass wrote.
+    """
+
+    def __init__(self, found_inf: Tensor, loss: Tensor, state: list[Tensor], inputs: Any) -> None:
+        device = found_inf.device
+        input_ends = measure(inputs, device)
+        self.n_inputs = len(input_ends) // 2
+        largest_state = get_total_norm(state, math.inf).to(device) if state else found_inf
+        loss = loss.detach() if loss.device == device else loss.detach().to(device)
+        self._numbers = torch.stack([found_inf, loss, largest_state, *input_ends])
+
+    def read(self) -> Values:
+        overflow, loss, state, *ends = self._numbers.tolist()
+        return Values(bool(overflow), not math.isfinite(loss), not math.isfinite(state), as_ranges(ends))
+
+    def skip_step_flag(self, input_limits: Ranges) -> Tensor:
+        """On the device: 0 if all is finite and the inputs are within their limits, and else 1."""
+        limits = [(0.0, 0.0), _FINITE, _FINITE]
+        for least, most in input_limits:
+            limits += [(least, math.inf), (-math.inf, most)]
+        numbers = self._numbers.float()
+        return numbers.clamp(*_on_device(tuple(limits), numbers.device)).ne_(numbers).amax()
+
+
+@lru_cache(maxsize=4)
+def _on_device(limits: tuple[tuple[float, float], ...], device: torch.device) -> tuple[Tensor, ...]:
+    return torch.tensor(limits, dtype=torch.float32, device=device).T.contiguous().unbind()
+
+
+class ForwardState:
+    """The buffers and attributes that a forward pass may write: saved before each batch, and checked after it.
+
+    Most passes change values and replace no object. The modules are walked only after one that does.
+    """
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self.modules = modules
+        self.has_new_flag = False  # At the latest `save`. It may switch on a branch that no audit has seen.
+        self._never_finite: set[Place] = set()  # Such as masks.
+        self._snapshot: Snapshot | None = None
+        self._tensors: list[Tensor] | None = None  # None if the modules must be walked again.
+        self._flags: set[tuple[nn.Module, str, bool]] = set()  # All that the modules have had.
+
+    def save(self) -> None:
+        self.has_new_flag = False
+        if self.modules and (self._snapshot is None or self._tensors is None or not self._snapshot.retake()):
+            self.note_flags()
+            self._snapshot, self._tensors = Snapshot().add_forward_state(self.modules), list(self._places().values())
+
+    def restore(self) -> None:
+        if self._snapshot is not None:
+            self._snapshot.restore()
+
+    def tensors(self) -> list[Tensor]:
+        """The buffers and attributes that should be finite."""
+        if self._tensors is not None and self._snapshot is not None and self._snapshot.holds_same_objects():
+            return self._tensors
+        return list(self._places().values())
+
+    def not_finite(self) -> set[Place]:
+        return {place for place, t in self._places().items() if not t.isfinite().all()}
+
+    def ignore(self, places: set[Place]) -> None:
+        """These are not finite in fp32 either."""
+        if places:
+            self._never_finite |= places
+            self._tensors = None
+
+    def note_flags(self) -> None:
+        flags = {(m, key, v) for m in self.modules for key, v in own_attributes(m).items() if type(v) is bool}
+        self.has_new_flag = not flags <= self._flags
+        self._flags |= flags
+
+    def _places(self) -> dict[Place, Tensor]:
+        found = {(module, key): t for module in self.modules for key, t in state_tensors(module).items()}
+        return {place: t for place, t in found.items() if place not in self._never_finite}
