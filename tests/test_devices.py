@@ -217,7 +217,12 @@ def test_the_optimizer_is_launched_before_the_read_and_leaves_a_bad_batch_out(pr
         return exact_state(learn), learn.opt.state_dict()["state"], learn.recorder.skipped, list(order)
 
     def noted(label, f):
-        return lambda *args, **kwargs: (order.append(label), f(*args, **kwargs))[1]
+        def call(first, *args, **kwargs):
+            if label == "step" or first.device.type == device.type:
+                order.append(label)
+            return f(first, *args, **kwargs)
+
+        return call
 
     order = []
     monkeypatch.setattr(torch, "_fused_adamw_", noted("step", torch._fused_adamw_))

@@ -55,6 +55,7 @@ class Record:
     masks: bool = False  # The model's output holds -inf in fp32 too.
     channels_last: bool = False
     pin_changes: int = 0
+    memory_notices: tuple[str, ...] = ()  # What the audit has told the user about a lack of memory.
     inferred: int = 0  # Batches run without training since the weights last changed. Audits are due by this count.
     covered: list[tuple[float, float]] = field(default_factory=list)  # The sizes of input that those audits vouch for.
 

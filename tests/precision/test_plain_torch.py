@@ -44,7 +44,7 @@ def test_pickling_leaves_the_model_a_learners_and_keeps_its_pins():
 @pytest.mark.parametrize("made_in", ["fp32", "half"])
 @pytest.mark.parametrize("use_buffers", [False, True])
 def test_an_averaged_model_averages_the_masters(use_buffers, made_in, precision, device):
-    learn, states = learner(device=device), []
+    learn, states = learner(mlp(norm=not use_buffers), device=device), []  # torch cannot average integer buffers.
     averaged = AveragedModel(switch(learn, precision if made_in == "half" else "fp32").model, use_buffers=use_buffers)
     switch(learn, precision)
     for _ in range(3):

@@ -184,7 +184,7 @@ class HalfPolicy(Policy):
         except Exception as error:
             if self.settings.audit and can_be_rescued(error) and not attempt.committed and all_ranks_failed(self.model):
                 self._roll_back(attempt)
-                if _audit_each(jobs(routine=False), batch, "whole").pinned:
+                if _audit_each(jobs(routine=False), batch, "after_failure").pinned:
                     raise RetryBatchException from None
             raise
         finally:
@@ -196,7 +196,7 @@ class HalfPolicy(Policy):
         is_retry = any(scaler.lowered for scaler in scalers) or self._audited_at == seen
         lacks_scale = any(s.lowered_last_batch for s in scalers) or not any(s.calibrated for s in scalers)
         if not is_retry and (input_range.is_due(seen) or lacks_scale):
-            found, self._audited_at = self.ranks.agree(_audit_each(jobs(routine=True), batch, "glance")), seen
+            found, self._audited_at = self.ranks.agree(_audit_each(jobs(routine=True), batch, "routine")), seen
             self._cover(input_range.read(batch[0], self.device), found)
             for optimizer, scale in found.scales.items() if self.settings.finds_scale else ():
                 self.settings.scalers[optimizer].calibrate(scale)
@@ -264,7 +264,7 @@ class HalfPolicy(Policy):
         overflow, bad_loss, unusual = self.ranks.any(read.overflow, read.bad_loss, is_new or read.bad_state)
         if overflow or bad_loss:
             is_expected = scaler.probing and not (bad_loss or unusual)  # The scale has just been doubled.
-            depth: Depth = "whole" if bad_loss or read.bad_state else "halves"
+            depth: Depth = "after_failure" if bad_loss or read.bad_state else "full"
             return _Failure(optimizer, True, bad_loss, depth if self.settings.audit and not is_expected else None)
         if unusual and self._audit_forward(attempt, read.input_ranges, read.bad_state).pinned:
             return _Failure(optimizer, not_finite=False)
@@ -292,7 +292,7 @@ class HalfPolicy(Policy):
         jobs = (job if job.by_hand else replace(job, backward=False) for job in attempt.jobs(routine=not bad_state))
         with Snapshot().add_forward_state(self._state.modules):
             self._state.restore()
-            found = self.ranks.agree(_audit_each(jobs, attempt.batch, "whole" if bad_state else "glance"))
+            found = self.ranks.agree(_audit_each(jobs, attempt.batch, "after_failure" if bad_state else "routine"))
         if not found.pinned:
             self._state.ignore(not_finite)
             self._cover(ranges, found)
