@@ -1,5 +1,6 @@
-"""Models and data as they come, at their real size."""
+"""Published architectures, pretrained weights and real data in half precision."""
 
+import copy
 import csv
 
 import pytest
@@ -23,40 +24,52 @@ def half_share(model):
     )
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "options", "independent_rows"),
     [
-        ("resnet18", {}),
-        pytest.param("resnet18", {"pretrained": True}, marks=pytest.mark.pretrained),
-        ("vit_tiny_patch16_224", {"img_size": 64}),
-        ("convnext_atto", {}),
-        ("efficientnet_b0", {}),
+        ("resnet18", {}, False),
+        pytest.param("resnet18", {"pretrained": True}, True, marks=pytest.mark.pretrained),
+        ("vit_tiny_patch16_224", {"img_size": 64}, True),
+        ("deit3_small_patch16_224", {"img_size": 64, "depth": 4, "embed_dim": 96}, False),
+        ("convnext_atto", {}, True),
+        ("efficientnet_b0", {}, True),
     ],
     ids=str,
 )
-def test_healthy_image_models_get_no_pins(name, options, precision, device):
+def test_healthy_image_models_get_no_pins(name, options, independent_rows, device):
+    """Some have a layer scale of 1e-6, or running means near zero."""
     import timm
 
-    data = [(torch.randn(8, 3, 64, 64), torch.arange(8)) for _ in range(2)]
-    learn = Learner(DataLoaders(data, data[:1]), timm.create_model(name, num_classes=8, **options), device=device)
-    switch(learn, precision).fit(1, 1e-4)
-    assert (learn.pins, learn.recorder.skipped) == ({}, [])
+    data = [(torch.randn(8, 3, 64, 64), torch.randint(8, (8,)))]
+    model = timm.create_model(name, num_classes=8, **options)
+    for precision in ("fp16", "bf16"):
+        learn = Learner(DataLoaders(data, data), copy.deepcopy(model), device=device, independent_rows=independent_rows)
+        switch(learn, precision).validate()
+        learn.fit(1, 1e-4)
+        assert (learn.pins, learn.recorder.skipped) == ({}, [])
 
 
-def from_hub(kind, name):
+def from_hub(kind, name, vocab=None):
+    """vocab: keep only this many tokens and those of the texts. The rest are up to half of the weights."""
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
+    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name)
+    if vocab:
+        kept = torch.cat([torch.arange(vocab), batch["input_ids"].flatten()]).unique()
+        batch["input_ids"] = torch.searchsorted(kept, batch["input_ids"])
+        embedding = model.get_input_embeddings()
+        embedding.weight.data = embedding.weight.data[kept]
+        embedding.num_embeddings = model.config.vocab_size = len(kept)
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    return getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name), batch
+    return model, batch
 
 
 @pytest.mark.pretrained
 def test_distilbert_learns_by_its_own_loss_with_no_pins(device):
-    model, batch = from_hub("SequenceClassification", "distilbert/distilbert-base-uncased")
+    model, batch = from_hub("SequenceClassification", "distilbert/distilbert-base-uncased", vocab=2000)
     batch["labels"] = torch.tensor([0, 1, 1, 0])
     learn = Learner(DataLoaders([batch] * 6, [batch]), model, metrics=accuracy, device=device).to_fp16()
     learn.fit(1, 1e-4)
@@ -68,7 +81,7 @@ def test_distilbert_learns_by_its_own_loss_with_no_pins(device):
 
 @pytest.mark.pretrained
 def test_distilgpt2_trains_and_generates_with_no_pins(device):
-    model, batch = from_hub("CausalLM", "distilbert/distilgpt2")
+    model, batch = from_hub("CausalLM", "distilbert/distilgpt2", vocab=2000)
     with torch.no_grad():
         loss = model(**batch).loss.item()
     learn = Learner(DataLoaders([batch] * 2, [batch]), model, device=device).to_fp16()

@@ -1,4 +1,4 @@
-"""Let threads share a model: any number may read it, and one that changes it for a while has it to itself."""
+"""The lock with which threads share a model: many can read it, and one that changes it has exclusive access."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

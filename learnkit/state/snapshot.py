@@ -1,4 +1,4 @@
-"""The one way to put state back: after an audit, a skipped batch, `lr_find`, an export or a load that failed."""
+"""Save and restore state in place: after an audit, a skipped batch, `lr_find`, an export or a load that failed."""
 
 import dataclasses
 import math
@@ -38,7 +38,7 @@ _stance_lock = threading.RLock()  # The compiler's stance is global, and two thr
 
 
 class Snapshot:
-    """Notes the contents of containers, tensors and RNGs, and restores them in place, so that aliases see it too.
+    """Records the contents of containers, tensors and RNGs, and restores them in place, so that aliases see it too.
 
         with Snapshot().add_model(model).add_object(opt):
             ...  # However this ends, both are as they were.

@@ -1,4 +1,4 @@
-"""Bring spectral norm's singular vectors into line with a weight that was changed from outside."""
+"""Recompute spectral norm's singular vectors for weights that were replaced, as by an EMA."""
 
 import torch
 import torch.nn.functional as F

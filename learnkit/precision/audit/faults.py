@@ -3,13 +3,17 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from learnkit.precision.audit import thresholds
+from learnkit.precision.audit.input_range import dense_floats
 from learnkit.precision.audit.regression import Amounts
-from learnkit.precision.audit.trace import Spot, Trace
+from learnkit.precision.audit.trace import Batch, Spot, Trace
+
+Cause = Literal["data", "model", "loss", "gradient"]
 
 
 @dataclass
@@ -17,7 +21,7 @@ class Fault:
     index: int  # How far the pass got.
     suspects: list[str]  # The likeliest first.
     reason: str
-    certain: bool  # An error or a non-finite value, which a few rows cannot show by bad luck.
+    certain: bool  # An exception or a non-finite value, rather than an error that may be the noise of a few rows.
 
 
 def first_fault(exact: Trace, half: Trace, dtype: torch.dtype, strict_at: int = -1, headroom: int = 1) -> Fault | None:
@@ -94,6 +98,30 @@ def peak_of(truth: Tensor) -> float:
     return float(truth.where(truth > thresholds.MASK_FP32, 0).abs().max())
 
 
+def peak_gradient(exact: Trace, pins: dict[str, str]) -> float:
+    """The largest of the gradients that half precision would have to hold."""
+    own = [t for spot, t in exact.samples.items() if spot.kind == "gradient" and spot.module not in pins]
+    return float(torch.cat([*own, *exact.flows.values()]).abs().max()) if own or exact.flows else 0.0
+
+
+def cause_in_fp32(exact: Trace, batch: Batch) -> Cause | None:
+    """Why the fp32 pass is not finite, if it is not."""
+    results = [(spot.kind, t) for spot, t in exact.samples.items() if spot.kind not in ("input", "output", "state")]
+    if any(len(t) > 1 for kind, t in results if kind == "prediction"):  # A scalar beside those is the model's loss.
+        results = [(kind, t) for kind, t in results if kind != "prediction" or len(t) > 1]
+    bad = {kind for kind, t in results if not _finite(t, allow_mask=kind == "prediction")}
+    if not bad:
+        return None
+    if not all(_finite(t) for t in dense_floats(batch)):
+        return "data"
+    huge = any(t.abs().max() > thresholds.DIVERGED for kind, t in results if kind == "prediction")
+    return "model" if "prediction" in bad or huge else "loss" if "loss" in bad else "gradient"
+
+
+def _finite(t: Tensor, allow_mask: bool = False) -> bool:
+    return bool((t < math.inf).all() if allow_mask else t.isfinite().all())
+
+
 def _errors(exact: Trace, half: Trace, eps: float) -> Iterator[tuple[int, Spot, float]]:
     gradients = [t for spot, t in exact.samples.items() if spot.kind == "gradient"]
     largest = max(map(_rms, gradients), default=0.0)
@@ -115,7 +143,7 @@ def _size_of_input(exact: Trace, state: Spot) -> float:
 
 
 def _sources_of_wrong_gradient(exact: Trace, half: Trace, limit: float) -> list[str]:
-    """The module that first hands a wrong gradient on, and its child or sibling that was just before it."""
+    """The first module to pass on a wrong gradient, and any other that has the same input tensor."""
     for spot, truth in exact.flows.items():
         found = half.flows.get(spot)
         if found is not None and found.shape == truth.shape and relative_error(truth, found) > limit:

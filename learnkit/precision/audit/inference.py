@@ -1,4 +1,4 @@
-"""Watch passes that do not train: those of the Learner, and calls of a half model by hand."""
+"""Audit and check the Learner's inference passes, and the user's direct calls of a half model."""
 
 import copy
 import math
@@ -76,13 +76,13 @@ def _audit_if_due(job: Job, batch: Batch, ranges: input_range.Ranges) -> None:
         return on_any_rank(job.model, not root.inferred or not lies_within(ranges, limits))
 
     if is_new() or is_due(root.inferred):
-        # A routine audit holds no thread up. It stays due until the model is free.
+        # A routine audit never blocks other threads. It stays due until the model is free.
         with root.lock.writing(wait=is_new()) as alone:
             if not alone:
                 return
             if is_new() or is_due(root.inferred):
                 found = audit(job, batch)
-                if found.broken:  # In fp32 too, which shows nothing. The next batch is audited instead.
+                if found.broken:  # There was nothing to compare with, so the next batch is audited too.
                     return
                 root.covered = input_range.extended(root.covered if root.inferred else [], ranges, found.near_overflow)
             root.inferred += 1

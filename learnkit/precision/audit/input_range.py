@@ -65,7 +65,7 @@ def lies_within(found: Ranges, limits: Ranges) -> bool:
 
 
 def extended(covered: Ranges, audited: Ranges, near_overflow: bool) -> Ranges:
-    """`covered`, and what an audit of rows in the ranges `audited` vouches for."""
+    """`covered`, and what an audit of rows in the ranges `audited` covers."""
     joined = covered + [(math.inf, 0.0)] * (len(audited) - len(covered))
     above = 1 if near_overflow else thresholds.LARGER_ROWS
     for i, (low, high) in enumerate(audited):

@@ -66,7 +66,7 @@ class MaskedRows(TorchFunctionMode):
 
 
 class LastLayers(TorchFunctionMode):
-    """Follows each layer's output through later ops, to tell which layers' rounding a prediction has."""
+    """Follows each layer's output through later ops, to find the last layers behind each prediction."""
 
     def __init__(self) -> None:
         self._layers: Any = WeakTensorKeyDictionary()

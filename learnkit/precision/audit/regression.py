@@ -1,5 +1,7 @@
-"""Amounts that half precision cannot tell apart. An error that is small beside their size can still be most of their
-spread, so they are judged by that."""
+"""Regression targets that half precision cannot resolve.
+
+An error that is small next to their size can still be most of their spread, so it is measured against the spread.
+"""
 
 import math
 from dataclasses import dataclass
@@ -18,12 +20,12 @@ class Output:
 
     width: int  # Values in a row.
     columns: Tensor  # See `as_columns`.
-    layers: set[str]  # Those with weights whose rounding it has.
+    layers: set[str]  # The last layers with weights that it was computed from.
 
 
 @dataclass
 class Amounts:
-    """What the output at `position` is to predict."""
+    """The size and spread of the targets of the output at `position`."""
 
     position: int
     near: float

@@ -17,17 +17,24 @@ from learnkit._utils.notices import say
 from learnkit._utils.shards import is_shard, largest
 from learnkit._utils.tree import HALVES, count_rows, take_rows, tensors
 from learnkit.precision.audit import input_range, thresholds, together
-from learnkit.precision.audit.faults import Fault, first_fault, noise_fault, peak_of
+from learnkit.precision.audit.faults import (
+    Cause,
+    Fault,
+    cause_in_fp32,
+    first_fault,
+    noise_fault,
+    peak_gradient,
+    peak_of,
+)
 from learnkit.precision.audit.regression import Amounts, coarse_amounts
 from learnkit.precision.audit.trace import Batch, Job, Trace, is_out_of_memory, trace
-from learnkit.precision.masters import MASTER, exact_rows, exact_values, row_blocks
+from learnkit.precision.masters import MASTER, arrived_half, exact_rows, exact_values, row_blocks
 from learnkit.precision.pins import describe, module_at, pins_of, set_pins, subtree
 from learnkit.precision.record import DTYPES, INPUT, LAYOUT, OWNER, Record, WeightMode, lock_of, record, weights_of
 from learnkit.precision.scaling.scaler import scale_for
 from learnkit.precision.switch import half_weights, precision_of, weight_mode
 from learnkit.state.modules import device_of
 
-Cause = Literal["data", "model", "loss", "gradient"]
 Depth = Literal["routine", "full", "after_failure"]
 """Where rows are independent, a routine audit takes the most extreme ones and a full audit takes all, half at a time.
 Any other batch is taken whole. After a failed pass, results that are merely close to overflow count as faults too."""
@@ -124,8 +131,9 @@ def weight_pins(model: nn.Module) -> dict[str, str]:
 def _ends(p: Tensor) -> Sequence[Tensor]:
     if is_shard(p):
         return [largest([p])]
-    parts = (exact_rows(p, rows) for rows in row_blocks(p)) if p.ndim and p.dtype in HALVES else [exact_values(p)]
-    return [end for part in parts for end in part.aminmax()]
+    if p.ndim and p.dtype in HALVES and arrived_half(p):  # Its exact values may have to be put together.
+        return [end for rows in row_blocks(p) for end in exact_rows(p, rows).aminmax()]
+    return exact_values(p).aminmax()
 
 
 class _Audit:
@@ -169,10 +177,8 @@ class _Audit:
     def _say_once(self, what: str) -> None:
         if what not in (said := _said.setdefault(record(self.model), set())):
             said.add(what)
-            hint = (
-                "" if self.job.independent_rows else ", or Learner(independent_rows=True) if that is true of the model"
-            )
-            say(f"{self.precision}: {what}, because fp32 does not fit in memory. Use smaller batches{hint}.")
+            hint = "" if self.job.independent_rows else " For independent rows, pass independent_rows=True."
+            say(f"{self.precision}: {what}, because fp32 does not fit in memory.{hint}")
 
     def _compare_batch(self, depth: Depth) -> None:
         n, before = count_rows(self.batch), pins_of(self.model)
@@ -202,15 +208,15 @@ class _Audit:
             raise type(exact.error)(f"{exact.error}{place}")
         if exact.error is not None:
             return None  # The real pass will raise it.
-        cause = _cause(exact, batch)
+        cause = cause_in_fp32(exact, batch)
         self.findings.broken = self.findings.broken or cause
-        if not _peak_gradient(exact, {}) < math.inf:
+        if not peak_gradient(exact, {}) < math.inf:
             return None
         amounts = coarse_amounts(exact.outputs, self.batch[1], self.dtype)
         self._pin(self._output_pins(exact, amounts))
 
         def fault_now(strict_at: int = -1) -> Fault | None:
-            scale = scale_for(_peak_gradient(exact, pins_of(self.model))) if self.dtype == torch.float16 else 1.0
+            scale = scale_for(peak_gradient(exact, pins_of(self.model))) if self.dtype == torch.float16 else 1.0
             half = together.agreed(trace(self.job, batch, scale, exact.choices), self.model)
             self.findings.near_overflow = half.largest_result * thresholds.RANGE_HEADROOM > torch.finfo(self.dtype).max
             return first_fault(exact, half, self.dtype, strict_at, headroom) or noise_fault(exact, half, amounts)
@@ -221,7 +227,7 @@ class _Audit:
             fault = fault_now()
         while pin and fault is not None and self._fix(fault, fault_now):
             fault = fault_now()
-        if (pin or fault is None) and (peak := _peak_gradient(exact, pins_of(self.model))):
+        if (pin or fault is None) and (peak := peak_gradient(exact, pins_of(self.model))):
             scales, name = self.findings.scales, self.job.optimizer()
             scales[name] = min(scale_for(peak), scales.get(name, math.inf))
         return fault
@@ -304,27 +310,3 @@ def _needed(optional: list[str], kept: list[str], helps: Callable[[list[str]], b
         return _needed(front, kept, helps)
     back = _needed(back, kept + front, helps)
     return back if helps(kept + back) else _needed(front, kept + back, helps) + back
-
-
-def _peak_gradient(exact: Trace, pins: dict[str, str]) -> float:
-    """The largest of the gradients that half precision would have to hold."""
-    own = [t for spot, t in exact.samples.items() if spot.kind == "gradient" and spot.module not in pins]
-    return float(torch.cat([*own, *exact.flows.values()]).abs().max()) if own or exact.flows else 0.0
-
-
-def _cause(exact: Trace, batch: Batch) -> Cause | None:
-    """Why the fp32 pass is not finite, if it is not."""
-    results = [(spot.kind, t) for spot, t in exact.samples.items() if spot.kind not in ("input", "output", "state")]
-    if any(len(t) > 1 for kind, t in results if kind == "prediction"):  # A lone number beside those is its own loss.
-        results = [(kind, t) for kind, t in results if kind != "prediction" or len(t) > 1]
-    bad = {kind for kind, t in results if not _finite(t, allow_mask=kind == "prediction")}
-    if not bad:
-        return None
-    if not all(_finite(t) for t in tensors(batch) if t.is_floating_point() and t.layout == torch.strided):
-        return "data"
-    huge = any(t.abs().max() > thresholds.DIVERGED for kind, t in results if kind == "prediction")
-    return "model" if "prediction" in bad or huge else "loss" if "loss" in bad else "gradient"
-
-
-def _finite(t: Tensor, allow_mask: bool = False) -> bool:
-    return bool((t < math.inf).all() if allow_mask else t.isfinite().all())

@@ -1,4 +1,4 @@
-"""Every number by which the audit decides, with its reason."""
+"""The audit's thresholds, each with its reason."""
 
 import torch
 
@@ -15,10 +15,10 @@ FEW_ROWS = 8
 """In a batch smaller than this, a finite fault is confirmed on all rows at once: halves of it make BatchNorm noisy.
 Fewer targets than this say little of their spread."""
 LARGER_ROWS, SMALLER_ROWS = 2, 16
-"""An audit vouches for rows this many times larger or smaller than any in its batch. A batch with others is audited.
+"""An audit covers rows this many times larger or smaller than any in its batch. A batch with others is audited.
 Small rows are far more common than large ones, and underflow sets in gradually."""
 RANGE_HEADROOM = LARGER_ROWS**4
-"""It vouches for no larger rows if some op's result is within this factor of overflow, which allows for a result that
+"""It covers no larger rows if some op's result is within this factor of overflow, which allows for a result that
 grows as the input's fourth power."""
 SAMPLE_SIZE = 2048
 """Roughly how many values are kept of a large tensor: from 586 to 4,095, as the stride is whole and avoids the factors
@@ -36,8 +36,8 @@ JUMP = 10
 GRADIENT_JUMP = 4
 """A gradient's error must also be this many times the worst gradient error before it."""
 FIXED_MARGIN = 4
-"""A pin must bring the error this many times under the limit, or leave it no jump, so that it fixes the fault and does
-not just hide it."""
+"""A pin must bring the error this many times under the limit, or below a jump, so that it fixes the fault rather than
+hides it."""
 HARMLESS_NOISE, HARMLESS_EPS = 3, 2
 """A fault is harmless if an enclosing module's output is within this many times the worst earlier activation error, or
 this many times half's eps (one rounding is up to eps / 2). A tiny residual branch is such a case."""
@@ -55,7 +55,7 @@ OVERFLOW_HEADROOM = 4
 """After a training pass has overflowed and the audit's has not, results this close to the limit count as faults:
 the two passes had different dropout masks."""
 
-# What is no fault.
+# What is not a fault.
 
 MASK_FP32, MASK_HALF = -1e8, -1e4
 """Values below these are an attention mask's stand-ins for -inf, in which any huge negative is as good as another."""
@@ -66,14 +66,14 @@ comes near it. One square overflows fp32 only at 1.8e19, but a sum of squares or
 # Pins that are made before anything has failed.
 
 REGRESSION_TARGET = 16
-"""Targets whose root mean square is above this are amounts. Smaller ones may be classes or probabilities, which need no
-more than half."""
+"""Targets whose root mean square is above this are regression targets. Smaller ones may be classes or
+probabilities, for which half is enough."""
 REGRESSION_PREDICTION = 500
 """The same for predictions, where there are no targets. It is higher, since language models' logits reach hundreds."""
 ROUNDING_OVER_SPREAD = 0.01
 """The last layer is pinned if rounding its results would be more than this share of the targets' spread."""
 NARROW_SPREAD = 0.05
-"""Targets of any size are amounts if rounding is more than this share of their spread. No label is that narrow."""
+"""Small targets count as regression if rounding is more than this share of their spread. No label is that narrow."""
 NOISE_OVER_SPREAD = 0.03
 """For those, an error of this share of the spread is a fault. It adds under 5% to an RMSE of a tenth of the spread."""
 REGRESSION_COLUMNS = 64

@@ -313,7 +313,7 @@ def test_lbfgs_solves_a_differential_equation_as_in_fp32(precision, capsys):
     assert capsys.readouterr().out.count("in fp32, because LBFGS") == 1
 
 
-# Callbacks' own terms in the loss.
+# Terms that callbacks add to the loss.
 
 
 def gradient_penalty(weight):
@@ -495,7 +495,7 @@ def test_a_hook_that_is_part_of_the_model_is_audited_with_it():
     assert relative(model(x), truth) < 0.005
 
 
-def test_what_a_hook_hands_to_another_thread_is_not_taken_back():
+def test_what_a_hook_hands_to_another_thread_is_not_undone():
     learn, outbox = learner().to_fp16(), queue.Queue()
     learn.model.register_forward_hook(lambda module, args, output: outbox.put(1))
     learn.predict(torch.ones(8))
@@ -519,7 +519,7 @@ def detector(boxes):
     [(lambda raw: raw.relu() * 10, ["boxes"]), (lambda raw: raw + torch.full((4,), 22.0), [])],
     ids=["absolute", "from anchors"],
 )
-def test_of_a_detector_only_a_layer_that_must_hold_the_boxes_is_pinned(boxes, pins, precision):
+def test_a_detectors_box_layer_is_pinned_only_if_it_predicts_absolute_boxes(boxes, pins, precision):
     x, labels = blobs()
     targets = {"boxes": 22 + torch.randn(96, 4) / 2, "labels": labels}
 
@@ -529,17 +529,6 @@ def test_of_a_detector_only_a_layer_that_must_hold_the_boxes_is_pinned(boxes, pi
     learn = switch(Learner(DataLoaders([(x, targets)]), detector(boxes), loss, device="cpu"), precision)
     learn.fit(1)
     assert list(learn.pins) == pins
-
-
-@HALF
-@pytest.mark.parametrize("name", ["deit3_small_patch16_224", "convnext_atto", "efficientnet_b0"])
-def test_layer_scale_and_running_means_near_zero_draw_no_pin(name, precision):
-    options = {"img_size": 64, "depth": 4, "embed_dim": 96} if "deit" in name else {}
-    dls = DataLoaders.from_arrays(torch.randn(20, 3, 64, 64), torch.randint(3, (20,)), bs=8)
-    learn = switch(Learner(dls, timm.create_model(name, num_classes=3, **options), device="cpu"), precision)
-    learn.validate()
-    learn.fit(1)
-    assert learn.pins == {}
 
 
 @HALF
@@ -595,7 +584,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("as_mask", MASKS.values(), ids=MASKS)
-def test_padded_positions_draw_no_pin(as_mask, other_kernel_in_half, device):
+def test_padded_positions_cause_no_pin(as_mask, other_kernel_in_half, device):
     def loss(pred, real):
         return pred[real.bool()].square().mean()
 

@@ -90,7 +90,7 @@ def test_a_gradient_that_should_be_zero_may_hold_rounding_noise():
 
 def test_a_loss_of_zero_may_be_a_little_off():
     def pins(loss_in_half):
-        # The loss magnifies an error that is no fault in the prediction.
+        # The loss magnifies an error that is not a fault in the prediction.
         loss_func = lambda pred, y: (pred.mean() - 1) * 10  # noqa: E731
         return audited(off_by(loss_in_half / 10), y=torch.zeros(16), loss_func=loss_func)
 
@@ -108,7 +108,7 @@ def test_a_result_of_zero_may_be_off_by_next_to_nothing():
 
 def test_a_pin_that_leaves_the_error_only_just_under_the_limit_is_not_enough():
     def pins(from_child):
-        """The parent has an error of its own, and magnifies one of its child's that is no fault by itself."""
+        """The parent has an error of its own, and magnifies one of its child's that is not a fault by itself."""
 
         def f(m, h):
             return h.float() * (1 + 0.1 * in_half()) + (m.child(h) - h) * from_child / 1e-4
@@ -165,7 +165,7 @@ def test_after_an_overflow_that_the_audit_cannot_repeat_a_result_near_the_limit_
     assert outcomes == [({}, [1]), ({"0": "in fp16 a result is close to overflow"}, [])]
 
 
-# What is no fault.
+# What is not a fault.
 
 
 def masked(in_fp32, in_fp16):
