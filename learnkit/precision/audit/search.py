@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +29,7 @@ from learnkit.precision.audit.regression import Amounts, coarse_amounts
 from learnkit.precision.audit.trace import Batch, Job, Trace, is_out_of_memory, trace
 from learnkit.precision.masters import MASTER, arrived_half, exact_rows, exact_values, row_blocks
 from learnkit.precision.pins import describe, module_at, pins_of, set_pins, subtree
-from learnkit.precision.record import DTYPES, INPUT, LAYOUT, OWNER, Record, WeightMode, lock_of, record, weights_of
+from learnkit.precision.record import DTYPES, INPUT, LAYOUT, OWNER, WeightMode, lock_of, record, weights_of
 from learnkit.precision.scaling.scaler import scale_for
 from learnkit.precision.switch import half_weights, precision_of, weight_mode
 from learnkit.state.modules import device_of
@@ -40,8 +39,6 @@ Depth = Literal["routine", "full", "after_failure"]
 Any other batch is taken whole. After a failed pass, results that are merely close to overflow count as faults too."""
 
 _OLD_DEPTHS = {"glance": "routine", "halves": "full", "whole": "after_failure"}
-
-_said: WeakKeyDictionary[Record, set[str]] = WeakKeyDictionary()  # What was said about each model's lack of memory.
 
 
 @dataclass
@@ -175,8 +172,8 @@ class _Audit:
         return False
 
     def _say_once(self, what: str) -> None:
-        if what not in (said := _said.setdefault(record(self.model), set())):
-            said.add(what)
+        if what not in (root := record(self.model)).memory_notices:
+            root.memory_notices += (what,)
             hint = "" if self.job.independent_rows else " For independent rows, pass independent_rows=True."
             say(f"{self.precision}: {what}, because fp32 does not fit in memory.{hint}")
 

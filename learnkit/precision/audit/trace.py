@@ -146,6 +146,8 @@ def _trace(job: Job, batch: Batch, scale: float, choices: Choices | None) -> Tra
             if is_out_of_memory(error):
                 raise
             found.error = error.with_traceback(None)
+        finally:
+            notes.latest = notes.last_output = None  # A notebook keeps the traceback of Ctrl-C, which leads to these.
     found.choices, found.largest_result = replay.choices, largest.value()
     return found
 
