@@ -25,12 +25,13 @@ def card_name(device: torch.device) -> str:
 
 
 def plan(device: torch.device, precision: Precision, processes: int) -> str:
-    """The line with which a learner's first fit starts."""
+    """The message with which a learner's first fit starts."""
     name = card_name(device)
     where = "the CPU" if device.type == "cpu" else f"{device} ({name})" if name else str(device)
-    line = f"Training in {precision} on {where}" + f", as the first of {processes} processes" * (processes > 1) + "."
+    among = f", as the first of {processes} processes" if processes > 1 else ""
+    message = f"Training in {precision} on {where}{among}."
     if precision == "fp32" or not is_slow_in(device, precision):
-        return line
+        return message
     other: Precision = "bf16" if precision == "fp16" else "fp16"
     advice = "" if is_slow_in(device, other) else f" to_{other}() saves both."
-    return f"{line} It has no fast {precision} arithmetic, so this saves memory, not time.{advice}"
+    return f"{message} It has no fast {precision} arithmetic, so this saves memory, not time.{advice}"

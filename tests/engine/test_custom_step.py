@@ -1,4 +1,4 @@
-"""A step of the user's own trains as a hand-written loop does, with all of the Learner around it."""
+"""A custom step trains as a hand-written loop does, with all of the Learner around it."""
 
 import copy
 import gc

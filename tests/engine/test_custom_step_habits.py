@@ -183,7 +183,7 @@ def fake_score(run):
         (lambda run: run.update(OUTSIDE(fake_score(run)[None])), "a Linear that is not in the model"),
     ],
 )
-def test_what_a_step_leaves_untrained_gets_one_line(step, line, capsys):
+def test_what_a_step_leaves_untrained_gets_one_message(step, line, capsys):
     learn = learner_for(Gan())
     learn.fit(1)
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["Training", "epoch", "0"]

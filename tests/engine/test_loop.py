@@ -158,6 +158,17 @@ def test_cancelled_batches_add_up_their_gradients(precision):
     torch.testing.assert_close(*states, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("signal", [learnkit.CancelBatchException, learnkit.CancelTrainException])
+def test_a_cancel_after_the_step_does_not_use_its_gradients_again(signal, precision):
+    states = []
+    for cbs in ((), at(after_step=throw(signal))):
+        torch.manual_seed(0)
+        (learn := switch(one_batch_learner(), precision)).fit(2, cbs=cbs)
+        states.append(exact_state(learn))
+    assert_same_bits(*states)
+
+
 def test_stop_ends_the_fit_after_the_epoch_is_recorded():
     learn = learner()
     learn.fit(5, cbs=at(after_epoch=lambda run: setattr(run, "stop", run.epoch == 1)))

@@ -170,6 +170,8 @@ def test_state_dict_hooks(wrap):
     model.load_state_dict(model.state_dict())
     assert seen == [(model, ["weight"])] * 2
     assert [entry.hook for entry in private.load_hooks(vars(model)).values()] == [note]
+    plain = private.without_state_dict_hooks(vars(model), note)
+    assert not (plain["_state_dict_hooks"] or private.load_hooks(plain)) and private.load_hooks(vars(model))
 
 
 def test_compiled_code_notices_an_unfrozen_weight():

@@ -102,10 +102,10 @@ class Objective:
         train = self.dls.train
         return train.inputs_and_targets(cast_floats(train.first(), exact_dtype(self.model)))
 
-    def _say_once(self, line: str) -> None:
-        if line not in self._mentioned:
-            self._mentioned.add(line)
-            say(line)
+    def _say_once(self, message: str) -> None:
+        if message not in self._mentioned:
+            self._mentioned.add(message)
+            say(message)
 
     @cached_property
     def _inferred_target(self) -> Target:

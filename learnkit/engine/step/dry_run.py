@@ -23,7 +23,7 @@ MOST_BACKWARD_PASSES = 8  # Of one step. Each is audited by running the step up 
 def audit_jobs(run: Run, call: ModelCall, routine: bool) -> Iterator[Job]:
     """One for each backward pass of the step. Each must have been run before the next is asked for.
 
-    routine: nothing has gone wrong. A step of the user's own is then told that it is not training, so that it leaves
+    routine: nothing has gone wrong. A custom step is then told that it is not training, so that it leaves
     out what cannot be undone, such as drawing from another loader; unless it gives no loss that way.
     """
     model, loss_func = run.model, run.loss_func

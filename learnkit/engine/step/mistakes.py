@@ -23,7 +23,7 @@ def check_step(step: Any) -> None:
 
 
 class Mistakes:
-    """One line for each thing that a step leaves untrained. Unless that is everything, it may be meant."""
+    """Reports each thing that a step leaves untrained, once. That is an error only if nothing is trained."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -63,7 +63,7 @@ class Mistakes:
     def no_validation_loss(self) -> None:
         self._say("The step gave no loss in validation, so valid_loss is NaN. run.update(loss) only records it there.")
 
-    def _say(self, line: str) -> None:
-        if line not in self._said and not self.run.trial:
-            self._said.add(line)
-            say(line)
+    def _say(self, message: str) -> None:
+        if message not in self._said and not self.run.trial:
+            self._said.add(message)
+            say(message)

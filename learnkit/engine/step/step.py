@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from learnkit._utils.cancel import CancelBackwardException, CancelStepException, RetryBatchException
+from learnkit._utils.cancel import CancelBackwardException, CancelStepException, RetryBatchException, Signal
 from learnkit._utils.torch_private import step_unless
 from learnkit.engine.calls.loss_call import loss_and_parts
 from learnkit.engine.calls.model_call import ModelCall
@@ -78,6 +78,10 @@ class Step:
                     fire("after_step")
         except CancelStepException:
             pass
+        except Signal:  # The other cancels keep the gradients for a later step, unless this one has used them.
+            if stepped:
+                self.clear_gradients(run.opt_name)
+            raise
         self.clear_gradients(run.opt_name)
         return stepped
 
