@@ -125,14 +125,21 @@ def test_skipped_batches_do_not_hold_a_schedule_back():
     assert len(rates) < 10 and rates[-1][0] == pytest.approx(0.001)
 
 
-def test_a_loader_without_a_length_is_scheduled_too():
-    class Stream:
-        def __iter__(self):
-            return iter(batches(*blobs(40), 4))
+class Stream:
+    def __iter__(self):
+        return iter(batches(*blobs(40), 4))
 
+
+def test_a_loader_without_a_length_is_scheduled_by_steps():
     learn = Learner(DataLoaders(Stream()), mlp())
-    learn.fit(1, cbs=ParamScheduler({"lr": SchedLin(0.01, 0)}))
+    learn.fit(steps=10, cbs=ParamScheduler({"lr": SchedLin(0.01, 0)}))
     assert learn.recorder.lrs == pytest.approx([0.01 - i / 1000 for i in range(10)])
+
+
+def test_a_torch_scheduler_that_needs_no_total_works_without_a_length():
+    learn = Learner(DataLoaders(Stream()), mlp())
+    learn.fit(2, 0.01, scheduler=partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.5))
+    assert learn.recorder.lrs == pytest.approx([0.01 / 2**i for i in range(20)])
 
 
 @pytest.mark.parametrize(
