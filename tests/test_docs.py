@@ -1,5 +1,6 @@
 """Every notebook, every snippet in the manual and the self-contained examples run."""
 
+import os
 import re
 import runpy
 import sys
@@ -32,7 +33,7 @@ def test_the_snippets_of_a_page_run_in_order(page, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
-def test_links_lead_somewhere(page):
+def test_links_and_anchors_exist(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page
         assert target.exists(), file
@@ -46,10 +47,32 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    """One kernel for all notebooks, since each would spend seconds on the same imports."""
+    client = NotebookClient(nbformat.v4.new_notebook(), timeout=400)
+    with client.setup_kernel(cwd=tmp_path_factory.mktemp("kernel"), env=os.environ | {"PYTHONPATH": str(ROOT)}):
+        yield client
+
+
+# These two notebooks assert nothing about what they learn, and train for long only to draw good pictures.
+SHORTER = {
+    "05_segmentation.ipynb": {'(("train", 96), ("val", 16))': '(("train", 16), ("val", 4))'},
+    "06_generative.ipynb": {"steps=3000": "steps=45", "valid_every=1000": "valid_every=15"},
+}
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("nbs/*.ipynb")), ids=name_of)
-def test_a_notebook_runs_cleanly_and_shows_no_figure_twice(path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    notebook = NotebookClient(nbformat.read(path, 4), timeout=400).execute()
+def test_a_notebook_runs_cleanly_and_shows_no_figure_twice(path, client):
+    client.nb = notebook = nbformat.read(path, 4)
+    client.reset_execution_trackers()
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(f"import os; os.chdir({os.getcwd()!r})\n%reset -f"))
+    for long, short in SHORTER.get(path.name, {}).items():
+        assert any(long in cell.source for cell in notebook.cells)
+        for cell in notebook.cells:
+            cell.source = cell.source.replace(long, short)
+    for i, cell in enumerate(notebook.cells):
+        client.execute_cell(cell, i)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     pictures = [output.data["image/png"] for output in outputs if "image/png" in output.get("data", {})]
     assert len(set(pictures)) == len(pictures)

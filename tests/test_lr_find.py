@@ -95,7 +95,7 @@ def test_workers_that_persist_are_left_as_they_were(trained):
     assert_same_bits(*results)
 
 
-def test_callbacks_of_the_users_own_are_put_back_in_place():
+def test_custom_callbacks_are_restored_in_place():
     class Stepper(Callback):
         def __init__(self, opt, log):
             self.scheduler, self.log = torch.optim.lr_scheduler.StepLR(opt, 1, 0.9), log
@@ -243,6 +243,6 @@ def test_an_index_from_diverged_weights_is_an_error_that_leaves_the_gpu_usable()
 
 
 @pytest.mark.parametrize("options", [{"start_lr": 0}, {"start_lr": 1, "end_lr": 0.1}, {"num_it": 1}])
-def test_a_senseless_range_is_refused(options):
+def test_an_invalid_range_is_refused(options):
     with pytest.raises(ValueError, match="0 < start_lr < end_lr"):
         learner().lr_find(**options)

@@ -59,14 +59,16 @@ def from_git(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("requirement", [from_wheel, from_git])
-def test_an_installed_copy_is_complete_and_trains_in_fp16(requirement, source, tmp_path):
-    site = tmp_path / "site"
-    expected = {path.relative_to(source) for path in source.glob("learnkit/**/*.py")}
-    expected |= {"learnkit" / path.relative_to(source) for path in source.glob("callbacks/**/*.py")}
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement(source))
-    assert {path.relative_to(site) for path in site.rglob("*.py")} == expected
-    assert (site / "learnkit/py.typed").exists()
+def test_an_installed_copy_is_complete_and_trains_in_fp16(source, tmp_path):
+    """A wheel and a git URL must install the same files, so one of the copies is enough to train with."""
+    files = {path.relative_to(source): path for path in source.glob("learnkit/**/*.py")}
+    files |= {"learnkit" / path.relative_to(source): path for path in source.glob("callbacks/**/*.py")}
+    expected = {name: path.read_bytes() for name, path in files.items()}
+    for requirement in (from_git, from_wheel):
+        site = tmp_path / requirement.__name__
+        run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", site, requirement(source))
+        assert {path.relative_to(site): path.read_bytes() for path in site.rglob("*.py")} == expected
+        assert (site / "learnkit/py.typed").exists()
 
     (tmp_path / "callbacks.py").write_text("OWNER = 'the user'")
     (tmp_path / "train.py").write_text(USER_SCRIPT)

@@ -53,7 +53,7 @@ def test_weights_and_buffers_match_torchs_average(precision):
     torch.testing.assert_close(found, dict(expected))
 
 
-def test_every_verb_uses_the_average_and_training_does_not(precision, device):
+def test_every_prediction_uses_the_average_and_training_does_not(precision, device):
     learn = trained(precision, device=device)
     other = trained(precision, cbs=(), device=device)
     live, preds = exact_state(learn), learn.get_preds()[0]

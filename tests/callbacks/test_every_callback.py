@@ -22,6 +22,10 @@ OPTIONS = {
 ALL = [cb for cb in vars(callbacks).values() if inspect.isclass(cb) and issubclass(cb, Callback)]
 ADDED = [cb for cb in ALL if cb.__name__ not in ("Recorder", "ProgressCallback", "Distributed")]
 
+# These change what the others see, or which weights a fit ends with. The rest can be tested in one fit.
+ALONE = [callbacks.Checkpoint, callbacks.GradientAccumulation, callbacks.MixedPrecision, callbacks.SaveModelCallback]
+GROUPS = {cb.__name__: [cb] for cb in ALONE} | {"the rest": [cb for cb in ADDED if cb not in ALONE]}
+
 
 def image_learner(precision):
     torch.manual_seed(0)
@@ -51,22 +55,22 @@ def failing(event, error, learn, trained):
 
 
 @pytest.mark.parametrize(("precision", "error"), [("fp32", KeyError), ("fp16", KeyboardInterrupt)])
-@pytest.mark.parametrize("kind", ADDED)
-def test_an_error_at_any_event_leaves_the_learner_usable(kind, precision, error):
+@pytest.mark.parametrize("kinds", GROUPS.values(), ids=GROUPS)
+def test_an_error_at_any_event_leaves_the_learner_usable(kinds, precision, error):
     for event in EVENTS:
         Path(event).mkdir()
-        learn, cb = image_learner(precision), kind(*OPTIONS.get(kind, ()))
+        learn = image_learner(precision)
         learn.path = Path(event)
         trained, threads = [exact_state(learn)], set(threading.enumerate())
         hypers = [(group["betas"], group["weight_decay"]) for group in learn.opt.param_groups]
-        cbs = [cb, *failing(event, error, learn, trained)]
+        cbs = [*(kind(*OPTIONS.get(kind, ())) for kind in kinds), *failing(event, error, learn, trained)]
         with pytest.raises(error):
             learn.fit(2, cbs=cbs)
         assert learn.precision == precision and not torch.is_autocast_enabled("cpu") and torch.is_grad_enabled()
         assert all(p.grad is None for p in learn.model.parameters())
         assert hypers == [(group["betas"], group["weight_decay"]) for group in learn.opt.param_groups]
         assert set(threading.enumerate()) <= threads
-        if (kind, event) != (callbacks.SaveModelCallback, "after_fit"):
+        if (kinds, event) != ([callbacks.SaveModelCallback], "after_fit"):
             assert_same_bits(exact_state(learn), trained[0])
         plain = image_learner(precision)
         plain.model.load_state_dict(exact_state(learn))
@@ -93,7 +97,7 @@ def test_an_interrupted_prediction_leaves_no_average_in_the_model(precision, eve
 
 
 @pytest.mark.parametrize("kind", ADDED)
-def test_each_can_stay_on_the_learner_for_every_verb(kind):
+def test_each_can_stay_on_the_learner_for_every_method(kind):
     learn = image_learner("fp16").add_cb(kind(*OPTIONS.get(kind, ())))
     learn.load(learn.save("untrained")).validate()
     learn.lr_find(num_it=6, show_plot=False)

@@ -144,7 +144,7 @@ def test_every_order_gives_the_same_bits():
 
 
 @pytest.mark.parametrize("make", [lambda: GradientAccumulation(0), lambda: GradientClip(0), lambda: GradientClip(-1)])
-def test_senseless_settings_are_refused(make):
+def test_invalid_settings_are_refused(make):
     with pytest.raises(ValueError, match="must be"):
         make()
 

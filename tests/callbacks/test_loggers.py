@@ -121,22 +121,29 @@ def test_a_missing_tensorboard_is_named(monkeypatch):
 
 
 @pytest.mark.parametrize("append", [False, True])
-@pytest.mark.parametrize(
-    ("event", "stage", "epoch"),
-    [("epoch_done", 1, 0), ("before_epoch", 2, 0), ("after_train", 2, 0), ("epoch_done", 2, 1), ("after_fit", 2, 2)],
-)
-def test_a_resumed_script_neither_loses_nor_repeats_what_it_logged(append, event, stage, epoch):
-    def script(path, fails):
+def test_a_resumed_script_neither_loses_nor_repeats_what_it_logged(append):
+    def script(path, event="after_fit", crash_at=None):
         torch.manual_seed(0)
-        crash = throw(KeyError, lambda run: fails and (1 + run.second_stage, run.epoch) == (stage, epoch))
+        crash = throw(KeyError, lambda run: (1 + run.second_stage, run.epoch) == crash_at)
         cbs = [CSVLogger(append=append), TensorBoardCallback(), Checkpoint("run.pth", every=2), at(**{event: crash})]
         learner(path=path).fine_tune(2, cbs=cbs)
 
-    script("whole", fails=False)
-    with pytest.raises(KeyError):
-        script("broken", fails=True)
-    script("broken", fails=False)
-    assert column("train_loss", "broken/history.csv") == column("train_loss", "whole/history.csv")
-    (whole,), (broken,) = (Path(path, "runs").iterdir() for path in ("whole", "broken"))
-    for tag in ("batch/loss", "valid_loss"):
-        assert scalars(broken)[tag] == scalars(whole)[tag]
+    def logged(path):
+        (folder,) = Path(path, "runs").iterdir()
+        found = scalars(folder)
+        return column("train_loss", f"{path}/history.csv"), found["batch/loss"], found["valid_loss"]
+
+    script("whole")
+    expected = logged("whole")
+    crashes = [
+        ("epoch_done", 1, 0),
+        ("before_epoch", 2, 0),
+        ("after_train", 2, 0),
+        ("epoch_done", 2, 1),
+        ("after_fit", 2, 2),
+    ]
+    for event, stage, epoch in crashes:
+        with pytest.raises(KeyError):
+            script(path := f"{event}-{stage}-{epoch}", event, (stage, epoch))
+        script(path, event)
+        assert logged(path) == expected, path

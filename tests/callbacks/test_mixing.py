@@ -164,7 +164,7 @@ def test_validation_is_not_mixed(mixer):
 
 
 @either
-def test_p_is_the_chance_of_mixing(mixer):
+def test_p_is_the_probability_of_mixing(mixer):
     assert all(torch.equal(x, marked()) for x, *_ in seen((marked(), LABELS), classifier(3), None, [mixer(p=0)]))
 
 

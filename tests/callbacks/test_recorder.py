@@ -11,12 +11,13 @@ from learnkit import DataLoaders, Learner, accuracy
 from tests.helpers import batches, blobs, learner, mlp
 
 
-def test_the_mean_of_3000_losses_is_exact():
-    data = [(torch.ones(1, 1), torch.ones(1))] * 3000
+def test_the_mean_of_many_losses_is_exact():
+    """An fp16 sum of ones stops growing at 2,048."""
+    data = [(torch.ones(1, 1), torch.ones(1))] * 2100
     learn = Learner(DataLoaders(data, data), nn.Linear(1, 1), lambda pred, y: pred.sum() * 0 + 1).to_fp16()
     learn.fit(1)
     assert [learn.recorder.history[0][name] for name in ("train_loss", "valid_loss")] == [1.0, 1.0]
-    assert learn.recorder.losses == [1.0] * 3000
+    assert learn.recorder.losses == [1.0] * 2100
 
 
 def test_history_has_a_record_an_epoch_of_the_latest_fit():
@@ -50,7 +51,7 @@ def test_the_plots_show_what_was_recorded():
 SCRIPT = """
 import time
 from tests.helpers import *
-learn = Learner(DataLoaders(batches(*blobs(16)) * 500, batches(*blobs(16))), mlp()).to_fp16()
+learn = Learner(DataLoaders(batches(*blobs(16)) * 20, batches(*blobs(16))), mlp()).to_fp16()
 learn.fit(3, cbs=at(after_batch=lambda run: time.sleep(0.25 * (run.iter == 7))))
 import os; os._exit(0)  # Whatever was not flushed is lost.
 """

@@ -90,7 +90,7 @@ def test_fine_tune_checks_its_arguments_before_the_first_stage():
     assert_same_bits(exact_state(learn), before)
 
 
-def test_any_hyper_parameter_follows_its_schedule_and_goes_back():
+def test_any_hyper_parameter_follows_its_schedule_and_is_restored():
     learn, eps, decays, betas = ten_batches(splitter=list), [], [], []
     before = [{**group, "params": None} for group in learn.opt.param_groups]
     schedules = {
@@ -111,7 +111,7 @@ def test_momentum_means_sgds_too():
     assert learn.recorder.moms == pytest.approx([0.5 + i / 100 for i in range(10)])
 
 
-def test_a_schedule_passed_to_a_verb_beats_the_verbs_own():
+def test_a_schedule_passed_as_a_callback_overrides_that_of_the_method():
     learn = ten_batches()
     learn.fit_one_cycle(1, cbs=ParamScheduler({"mom": SchedNo(0.5)}))
     assert set(learn.recorder.moms) == {0.5} and len(set(learn.recorder.lrs)) == 10

@@ -83,7 +83,7 @@ def test_an_unknown_name_is_refused_before_training(tracker):
 
 @both
 @pytest.mark.parametrize("order", [1, -1])
-def test_the_best_weights_are_saved_and_put_back(precision, order, device):
+def test_the_best_weights_are_saved_and_restored(precision, order, device):
     learn = switch(learner(device=device, path="out"), precision)
     cbs = [EarlyStoppingCallback("my_loss", patience=2), SaveModelCallback("my_loss", fname="best")][::order]
     states = fit(learn, [3, 1, math.nan, 2, 0], *cbs)

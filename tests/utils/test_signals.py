@@ -10,7 +10,8 @@ from functools import partial
 import pytest
 import torch
 
-from tests.helpers import at, exact_state, learner
+from learnkit import DataLoaders, Learner
+from tests.helpers import at, blobs, exact_state, learner, mlp
 
 
 def interrupted(work, at_line):
@@ -37,7 +38,8 @@ def interrupted(work, at_line):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_ctrl_c_at_any_line_leaves_torch_and_the_masters_whole(seed):
-    learn, rng, kept = learner(device="cpu").to_fp16(), random.Random(seed), []
+    dls = DataLoaders.from_arrays(*blobs(40), bs=16, normalize=True)  # Two training batches and one to validate.
+    learn, rng, kept = Learner(dls, mlp(), splitter=list, device="cpu").to_fp16(), random.Random(seed), []
     originals = list(learn.model.parameters())
     learn.fit(1)
     total, _ = interrupted(lambda: learn.fit(1), -1)
@@ -61,7 +63,7 @@ def test_ctrl_c_at_any_line_leaves_torch_and_the_masters_whole(seed):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-def test_ctrl_c_does_not_wait_for_slow_code_of_the_users():
+def test_ctrl_c_does_not_wait_for_slow_user_code():
     def slow(run):
         threading.Timer(0.05, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
         time.sleep(60)
