@@ -149,6 +149,7 @@ class LRFinder(Callback):
         return self._guard if self.guarded else nullcontext()
 
     def after_backward(self, run: Run) -> None:
+        run.stepper.raise_if_out_of_range()  # The step guards the loss itself.
         if error := self._guard.error():
             raise error
         self._opt_names.add(run.opt_name)

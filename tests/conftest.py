@@ -101,6 +101,7 @@ def device(request):
 def real_data(tmp_path_factory):
     """`real_data("housing.csv")` is that file; `real_data("camvid.tar.gz")` is a folder that holds it unpacked."""
 
+    @cache
     def find(name):
         path = Path(os.environ["LEARNKIT_DATA"]) / name
         if not name.endswith(".tar.gz"):
