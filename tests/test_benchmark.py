@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch import nn
 from learnkit import CancelFitException, DataLoaders, Learner
 from learnkit.callbacks import CSVLogger, GradientAccumulation
 from learnkit.precision.cpu_kernels.overrides import has_cpu_arithmetic
+from tests.distributed.launching import finish, run_script, start
 from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, learner, mlp, switch, throw
 from tests.test_lr_find import busy_learner, outcome
 
@@ -115,20 +115,20 @@ def test_what_cannot_be_measured_is_refused():
         learner(cbs=at(after_step=throw(CancelFitException))).benchmark()
 
 
+def run_without(hidden, *arguments):
+    sys.modules.update(dict.fromkeys(hidden))
+    sys.stdout.reconfigure(encoding="utf-8")
+    run_script(*arguments)
+
+
 def table_of(command, hidden=("fastai", "lightning", "accelerate")):
     """The cells of each row that a command prints, in a Python from which the `hidden` peers are missing."""
     Path("sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({hidden}))")
-    paths = os.pathsep.join([str(Path.cwd()), str(ROOT)])
-    script, *args = command.split()
-    done = subprocess.run(
-        [sys.executable, ROOT / "benchmarks" / script, *args],
-        env=os.environ | {"PYTHONPATH": paths, "PYTHONUTF8": "1"},
-        capture_output=True,
-        encoding="utf-8",
-    )
-    assert done.returncode == 0, done.stderr
-    assert "failed" not in done.stdout, done.stdout + done.stderr
-    return [line[2:-2].split(" | ") for line in done.stdout.splitlines() if line.startswith("| ")]
+    paths, (script, *args) = os.pathsep.join([str(Path.cwd()), str(ROOT)]), command.split()
+    status = finish(start(run_without, [hidden, ROOT / "benchmarks" / script, *args], "log", PYTHONPATH=paths))
+    output = Path("log").read_text("utf-8")
+    assert status == 0 and "failed" not in output, output
+    return [line[2:-2].split(" | ") for line in output.splitlines() if line.startswith("| ")]
 
 
 PEERS = "peers.py --models mlp --rounds 1 --turn 0.01 --device cpu"

@@ -1,4 +1,4 @@
-"""Collectives on small Python objects. They run over gloo, so none makes a rank wait for its GPU.
+"""Collectives on a few numbers or small Python objects. They run over gloo, so none makes a rank wait for its GPU.
 
 Each starts with an all-gather of one fixed size. A rank that an exception has stopped can therefore pass it on at
 whichever collective the others reach next, and calls that do not match are an error rather than a hang.
@@ -8,12 +8,14 @@ import atexit
 import multiprocessing
 import os
 import pickle
+import struct
 import sys
 import time
 import traceback
 import uuid
+from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
@@ -27,10 +29,9 @@ from learnkit._utils.tree import map_tensors
 T = TypeVar("T")
 
 FIRST_BYTES = 512  # A longer message takes a second round.
-REPORT_TIMEOUT = timedelta(
-    seconds=30
-)  # How long a process that has failed waits to tell the others, before it just ends.
+REPORT_TIMEOUT = timedelta(seconds=30)  # How long a rank that has failed waits to tell the others.
 FAILED = 1000  # The urgency of an error.
+_HEADER = struct.Struct("<QI?H")  # Total length, urgency, whether the value is numbers, and length of the place.
 
 SAME_CALLS = (
     "Every process must make the same calls of fit, lr_find, validate, get_preds and tta. "
@@ -45,13 +46,22 @@ class ProcessError(RuntimeError):
 
 class Message(NamedTuple):
     urgency: int  # Above 0, the value is an exception.
-    task: str
-    topic: str
-    value: Any
+    place: str  # Where in the program the rank is.
+    value: Any  # An array of doubles travels as it is. Anything else is pickled.
 
-    def place(self) -> str:
-        task = f"in {self.task}" if self.task else "outside a fit"
-        return f"{task} (at {self.topic})" if self.topic else task
+    def encode(self) -> bytes:
+        is_numbers, place = (
+            type(self.value) is array and self.value.typecode == "d",
+            self.place.encode(errors="replace"),
+        )
+        body = place + (self.value.tobytes() if is_numbers else pickle.dumps(self.value))
+        return _HEADER.pack(_HEADER.size + len(body), self.urgency, is_numbers, len(place)) + body
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Message":
+        end, urgency, is_numbers, length = _HEADER.unpack_from(data)
+        place, value = data[_HEADER.size : _HEADER.size + length], data[_HEADER.size + length : end]
+        return cls(urgency, place.decode(), array("d", value) if is_numbers else pickle.loads(value))
 
 
 class Group:
@@ -59,7 +69,7 @@ class Group:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.default = dist.group.WORLD
         self.timeout = _timeout()
-        self.task = ""  # What the process is busy with.
+        self.task = "outside a fit"
         self.lost = False
         self._gloo: Any = dist.new_group(backend="gloo", timeout=self.timeout)
         self._collectives = 0
@@ -68,7 +78,7 @@ class Group:
 
     @contextmanager
     def busy_with(self, task: str) -> Iterator[None]:
-        outer, self.task = self.task, task
+        outer, self.task = self.task, f"in {task}"
         try:
             yield
         finally:
@@ -76,13 +86,31 @@ class Group:
 
     def gather(self, value: T, topic: str = "", timeout: timedelta | None = None) -> list[T]:
         """Every process's `value`, by rank, with its tensors on the CPU. Raises what another passes to `interrupt`."""
-        messages = self._exchange(Message(0, self.task, topic, map_tensors(Tensor.cpu, value)), timeout)
+        place = f"{self.task} (at {topic})" if topic else self.task
+        messages = self._exchange(Message(0, place, map_tensors(Tensor.cpu, value)), timeout)
         _raise_most_urgent(messages)
         for rank, message in enumerate(messages):
-            if (message.task, message.topic) != (messages[0].task, messages[0].topic):
-                places = f"process 0 is {messages[0].place()}, and process {rank} is {message.place()}"
+            if message.place != messages[0].place:
+                places = f"process 0 is {messages[0].place}, and process {rank} is {message.place}"
                 raise passed_on(ProcessError(f"The processes are out of step: {places}. {SAME_CALLS}"))
         return [message.value for message in messages]
+
+    def numbers(self, values: Iterable[float], topic: str) -> list["array[float]"]:
+        """As `gather`, for use in every step: nothing is pickled."""
+        return self.gather(array("d", values), topic)
+
+    def total(self, values: Iterable[float], topic: str) -> list[float]:
+        """The elementwise sum of `numbers`. For a flag, that is how many ranks have set it."""
+        return list(map(sum, zip(*self.numbers(values, topic), strict=True)))
+
+    def start_all(self, flags: list[bool]) -> Callable[[], list[bool]]:
+        """Start finding the flags that every rank has set. Only a rank that needs the answer calls the result for it.
+
+        It can carry no exception, so every rank must get here, even one that has failed.
+        """
+        found = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        work = dist.all_reduce(found, dist.ReduceOp.MIN, self._gloo, async_op=True)
+        return lambda: work.wait() and found.bool().tolist()
 
     def first(self, value: T, topic: str = "") -> T:
         """The first process's `value`."""
@@ -91,13 +119,13 @@ class Group:
 
     def interrupt(self, signal: Exception, urgency: int) -> None:
         """Raise `signal` in every process, unless another has something more urgent."""
-        _raise_most_urgent(self._exchange(Message(urgency, self.task, "", signal)))
+        _raise_most_urgent(self._exchange(Message(urgency, "", signal)))
 
     def report(self, error: Exception) -> None:
         """Have the others raise too. Those that wait on a GPU cannot hear it, and learn of it when this one ends."""
         if not was_passed_on(error) and not self.lost:
             with suppress(ProcessError):
-                self._exchange(Message(FAILED, self.task, "", self._failure(error)), REPORT_TIMEOUT)
+                self._exchange(Message(FAILED, "", self._failure(error)), REPORT_TIMEOUT)
             passed_on(error)
 
     def once(self, name: str, work: Callable[[], T]) -> T:
@@ -124,14 +152,13 @@ class Group:
         return ProcessError(f"Process {self.rank} failed with {type(error).__name__}: {error}\n\n{trace}")
 
     def _exchange(self, message: Message, timeout: timedelta | None = None) -> list[Message]:
-        data = pickle.dumps(tuple(message))
+        data = message.encode()
         self._collectives += 1
         self._once_calls.clear()
-        data = len(data).to_bytes(8, "little") + data
         parts = self._all_gather(data[:FIRST_BYTES], FIRST_BYTES, timeout)
-        if (rest := max(int.from_bytes(part[:8], "little") for part in parts) + 8 - FIRST_BYTES) > 0:
+        if (rest := max(_HEADER.unpack_from(part)[0] for part in parts) - FIRST_BYTES) > 0:
             parts = [a + b for a, b in zip(parts, self._all_gather(data[FIRST_BYTES:], rest, None), strict=True)]
-        return [Message(*pickle.loads(part[8:])) for part in parts]  # Pickle stops at its own end mark.
+        return list(map(Message.decode, parts))
 
     def _all_gather(self, data: bytes, size: int, timeout: timedelta | None) -> list[bytes]:
         if self.lost:
@@ -181,7 +208,9 @@ def current_group() -> Group | None:
         launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() and not multiprocessing.parent_process()
         if not launched or int(os.environ["WORLD_SIZE"]) < 2:
             return None
-        _join()
+        store, rank, size = next(dist.rendezvous("env://", timeout=_timeout()))  # type: ignore[attr-defined]
+        store.set_timeout(_timeout())
+        init_process_group(dist.PrefixStore(_name_of_this_start(store, rank, size), store), rank, size)  # type: ignore[attr-defined]
     if dist.get_world_size() < 2:
         return None
     if not _joined or _joined[0].default is not dist.group.WORLD:
@@ -198,21 +227,17 @@ def own_device() -> torch.device:
     index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
     if index >= count and (count > 1 or "TORCHELASTIC_RUN_ID" in os.environ):
         raise ValueError(
-            f"This machine has {count} GPU{'s' * (count > 1)}, but at least {index + 1} processes were started on it. "
+            f"At least {index + 1} processes were started on this machine, but its number of GPUs is {count}. "
             f"Pass --nproc-per-node {count}, or set CUDA_VISIBLE_DEVICES= to train on CPUs."
         )
     return torch.device("cuda", min(index, count - 1))
 
 
-def _join() -> None:
-    device = own_device()
-    if device.type == "cuda":
+def init_process_group(store: Any, rank: int, size: int) -> None:
+    """Also makes this rank's GPU the current one."""
+    if (device := own_device()).type == "cuda":
         torch.cuda.set_device(device)
-    with_nccl = device.type == "cuda" and dist.is_nccl_available()
-    store, rank, size = next(dist.rendezvous("env://", timeout=_timeout()))  # type: ignore[attr-defined]
-    store.set_timeout(_timeout())
-    store = dist.PrefixStore(_name_of_this_start(store, rank, size), store)  # type: ignore[attr-defined]
-    backend = "cpu:gloo,cuda:nccl" if with_nccl else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_timeout())
     atexit.register(_leave, os.getpid())
 
@@ -239,7 +264,7 @@ def _name_of_this_start(store: Any, rank: int, size: int) -> str:
 
 
 def _leave(pid: int) -> None:
-    # After a failure, a tidy end would wait for work that the others will never finish.
+    # After a failure, a normal exit would wait for work that the others will never finish.
     failed = hasattr(sys, "last_value") or any(group.lost for group in _joined)
     if os.getpid() == pid and dist.is_initialized() and not (failed and torch.cuda.is_initialized()):  # type: ignore[no-untyped-call]
         for group in _joined:

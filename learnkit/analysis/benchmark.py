@@ -21,10 +21,9 @@ from learnkit.checkpoint.trial import trial
 from learnkit.engine.events import Callback, Run
 from learnkit.engine.loop import Loop
 from learnkit.engine.optim import groups as optim
-from learnkit.precision import NonFiniteError, Precision, pins_of, precision_of, set_precision
+from learnkit.precision import DTYPES, NonFiniteError, Precision, pins_of, precision_of, set_precision
 from learnkit.precision.audit.trace import is_out_of_memory
 from learnkit.precision.cpu_kernels.overrides import has_cpu_arithmetic
-from learnkit.precision.record import DTYPES
 
 WARM_UP = 3  # The audit, the optimizer's state and any compiling fall into these steps.
 WATCHED = 2  # Steps whose memory is counted. One of them may be an epoch's short last batch.

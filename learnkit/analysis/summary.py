@@ -22,13 +22,11 @@ from learnkit.engine.calls.model_call import has_forward
 from learnkit.engine.carried_state import explaining_state
 from learnkit.engine.events import half_settings
 from learnkit.engine.loop import Loop
-from learnkit.precision import masters, pins_of, precision_of
+from learnkit.precision import DTYPES, INPUT, WeightMode, masters, pins_of, precision_of, weight_mode
 from learnkit.precision.audit.search import audit
 from learnkit.precision.audit.trace import Batch, Job, traceless
 from learnkit.precision.audit.weight_access import is_weight_copy
 from learnkit.precision.autocast import half_forward
-from learnkit.precision.record import INPUT, NAMES, WeightMode
-from learnkit.precision.switch import weight_mode
 from learnkit.state.modules import device_of, in_mode
 
 COLUMNS = ("layer", "type", "output", "parameters", "trains", "weights", "computed in", "kept in fp32 because")
@@ -156,7 +154,8 @@ class _Watch(TorchFunctionMode):
 
 
 def _names(dtypes: set[torch.dtype]) -> str:
-    return ", ".join(sorted(NAMES.get(dtype) or str(dtype).removeprefix("torch.") for dtype in dtypes))
+    short: dict[torch.dtype, str] = {dtype: name for name, dtype in DTYPES.items()}
+    return ", ".join(sorted(short.get(dtype) or str(dtype).removeprefix("torch.") for dtype in dtypes))
 
 
 def _bytes(found: Iterable[Tensor], widened: bool = False) -> int:

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from learnkit._utils.cancel import Signal
 from learnkit._utils.collectives import Group, forget_passing_on
-from learnkit._utils.params import params_of
 from learnkit.distributed import replicas
-from learnkit.distributed.averaging import Averager, leaves_of
+from learnkit.distributed.averaging import Averager
 from learnkit.distributed.lockstep import LockstepEvents
 from learnkit.distributed.loss_shares import Shares
 from learnkit.engine.events import Run
@@ -77,7 +77,7 @@ class DataParallel(Strategy):
 
     def _while_all_have_one(self, batches: Iterator[Any]) -> Iterator[Any]:
         """The shards of a stream may differ in length."""
-        while all(self.group.gather((batch := next(batches, None)) is not None, "the next batch")):
+        while not self.group.total([(batch := next(batches, None)) is None], "the next batch")[0]:
             yield batch
 
     def before_passes(self) -> None:
@@ -85,29 +85,27 @@ class DataParallel(Strategy):
             replicas.share_buffers(self.buffers, self.run.device, self.group)
 
     def backward(self, backward: Callable[[bool], None], wanted: bool, retain_graph: bool) -> None:
-        """First agree on whether there is a step, on the loss, and on how the gradients are to be averaged."""
         run, averager = self.run, self.averager
         self.averaged.discard(run.opt_name)
-        whole_step = (
-            wanted and run.will_step and not run.custom_step and all(p.grad is None for p in params_of(run.opt))
-        )
-        offered = self.shares.offer()
-        leaves = leaves_of(run.loss) if whole_step and not averager.sparse else None
-        flags = [bool(run.will_step), not wanted, leaves is None, not (leaves and averager.wraps(leaves))]
-        rows = self.group.gather([*flags, *offered], f"before_backward {run.opt_name}".rstrip())
-        stepping, cancelling, in_part, stale, *totals = map(sum, zip(*rows, strict=True))
-        run.will_step, whole_loss = bool(stepping), self.shares.settle(totals)
-        if leaves is not None and not in_part and (not stale or averager.wrap(leaves)):
-            averager.expect(run.loss)
-            try:
-                backward(retain_graph)
-            except Exception:
-                averager.finish_failed_pass()
-                raise
+        is_whole_step = wanted and run.will_step and run.custom_step is None
+        overlaps, is_stale = averager.can_overlap() if is_whole_step else (False, False)
+        whole_loss, (cancelled, late, stale) = self._agree(not wanted, not overlaps, is_stale)
+        if not late and (not stale or averager.wrap()):
+            averager.average_during(partial(backward, retain_graph))
             self.averaged.add(run.opt_name)
-        elif not cancelling:
+        elif not cancelled:
             backward(retain_graph)
         run.loss = whole_loss
+
+    def _agree(self, *flags: bool) -> tuple[Tensor, list[float]]:
+        """The one collective before a backward pass. It settles `will_step` and this rank's `loss_weight`.
+
+        Returns the loss of all ranks, and how many have set each flag.
+        """
+        run, topic = self.run, f"before_backward {self.run.opt_name}".rstrip()
+        stepping, *totals = self.group.total([bool(run.will_step), *flags, *self.shares.offer()], topic)
+        run.will_step = bool(stepping)
+        return self.shares.settle(totals[len(flags) :]), totals[: len(flags)]
 
     def average_gradients(self, anew: bool = False) -> None:
         if anew or self.run.opt_name not in self.averaged or self.events.gradients_edited:

@@ -30,7 +30,7 @@ class FullySharded(DataParallel):
         super().__init__(run, group)
         self.events.replicated = False
         if run.custom_step is not None:
-            refuse_if_sharded(run.model, "A step of your own", "Train without learn.shard().")
+            refuse_if_sharded(run.model, "A custom step", "Train without learn.shard().")
         if run.fitting and any(map(needs_closure, parts_of(run.opt))):
             refuse_if_sharded(run.model, "An optimizer with a closure", "Use another, such as AdamW.")
         if run.fitting and any(isinstance(part, torch.optim.Adafactor) for part in parts_of(run.opt)):
@@ -55,7 +55,7 @@ class FullySharded(DataParallel):
         return super().batches() if self.run.training else self._until_none_has_one(super().batches())
 
     def _until_none_has_one(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """A rank that has run out goes on taking part in the passes, with another's batch that counts for nothing."""
+        """A rank that has run out goes on taking part in the passes, on another's batch, whose results are dropped."""
         try:
             while any(have := self.group.gather((batch := next(batches, None)) is not None, "the next batch")):
                 if not all(have):
@@ -71,14 +71,14 @@ class FullySharded(DataParallel):
         super().before_passes()
         if not self.run.training:
             reset_fsdp(self.run.model)
-            self.group.gather(None, "a forward pass")  # A batch that one rank cancels is then an error, not a hang.
+            self.group.total([], "a forward pass")  # A batch that one rank cancels is then an error, not a hang.
 
     def backward(self, backward: Callable[[bool], None], wanted: bool, retain_graph: bool) -> None:
-        run = self.run
-        rows = self.group.gather([bool(run.will_step), not wanted, *self.shares.offer()], "before_backward")
-        stepping, cancelling, *totals = map(sum, zip(*rows, strict=True))
-        run.will_step, whole_loss = bool(stepping), self.shares.settle(totals)
-        reset_fsdp(run.model) if cancelling else backward(retain_graph)
-        run.loss = whole_loss
+        whole_loss, (cancelled,) = self._agree(not wanted)
+        if cancelled:
+            reset_fsdp(self.run.model)
+        else:
+            backward(retain_graph)
+        self.run.loss = whole_loss
 
     def average_gradients(self, anew: bool = False) -> None: ...

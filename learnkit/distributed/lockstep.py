@@ -1,6 +1,6 @@
 """Keep the ranks' loops in step: what a callback raises on one rank is raised on all, at the same event."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from learnkit._utils import cancel
@@ -12,7 +12,7 @@ from learnkit.engine.dispatch import Dispatcher
 from learnkit.engine.events import EVENTS, IN_A_BATCH, Run, unpredictable_events
 from learnkit.precision.scaling.gradients import changed_gradients, gradient_marks
 
-# Where two ranks raise different ones at once, the later in this list holds.
+# Where two ranks raise different ones at once, the later in this list wins.
 SIGNALS = (
     cancel.RetryBatchException,
     cancel.CancelStepException,
@@ -35,7 +35,7 @@ class LockstepEvents:
         self.barriers = set(EVENTS) - IN_A_BATCH
         self.gradients_edited = False  # On some rank, by a callback's own backward pass.
         self.replicated = True  # Every rank holds all of the weights.
-        self.muted = False  # This batch is only there to keep the other ranks company, so no callback is to count it.
+        self.muted = False  # This batch is borrowed from another rank, so no callback may count it.
 
     def add_batch_barriers(self) -> None:
         """For the events of a training batch at which any rank has a callback that is not `predictable`."""
@@ -50,7 +50,7 @@ class LockstepEvents:
         if event in ("after_train", "after_fit"):
             replicas.share_buffers(replicas.buffers_of(run.model), run.device, self.group)
             if self.replicated:
-                replicas.mend_drift(run, self.group)
+                replicas.correct_drift(run, self.group)
         watched = params_of(run.opt) if event == "after_backward" and event in self.barriers else []
         marks = gradient_marks(watched)
         with self._passing_on():
@@ -59,10 +59,6 @@ class LockstepEvents:
             run.record.update(self.group.first(run.record, event))
         elif event in self.barriers:
             self._barrier(event, gradients_edited=bool(changed_gradients(watched, marks)))
-
-    def within(self, event: str, body: Callable[[], None]) -> None:
-        with self.scopes(event):
-            body()
 
     def has_scopes(self, event: str) -> bool:
         return True
@@ -85,10 +81,10 @@ class LockstepEvents:
         except Signal as signal:
             for urgency, kind in enumerate(SIGNALS, 1):
                 if isinstance(signal, kind) and not was_passed_on(signal):
-                    self.group.interrupt(signal if type(signal) is cancel.SkipBatchException else kind(), urgency)
+                    self.group.interrupt(kind(), urgency)
             raise
 
     def _barrier(self, event: str, gradients_edited: bool = False) -> None:
-        answers = self.group.gather([bool(self.run.stop), gradients_edited], event)
-        self.run.stop, edited = map(any, zip(*answers, strict=True))
-        self.gradients_edited |= edited
+        stop, edited = self.group.total([bool(self.run.stop), gradients_edited], event)
+        self.run.stop = bool(stop)
+        self.gradients_edited |= bool(edited)

@@ -1,4 +1,4 @@
-"""Make one loss of the processes' losses, in which each counted target has the same say."""
+"""Make one loss of the processes' losses, in which each counted target has the same weight."""
 
 import math
 from collections.abc import Sequence

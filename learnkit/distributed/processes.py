@@ -1,6 +1,5 @@
 """The world of a process that torchrun has started."""
 
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -10,9 +9,8 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from learnkit._utils.collectives import Group, current_group
-from learnkit.checkpoint.run_signature import close, sample_of
 from learnkit.data import Loader
-from learnkit.data.digest import digest, digests_of, same_digest
+from learnkit.data.digest import differing, digest, digests_of, same_digest
 from learnkit.engine.world import World
 
 T = TypeVar("T")
@@ -29,7 +27,8 @@ class Processes(World):
         return self.group.gather(value, topic)
 
     def largest(self, values: Tensor) -> Tensor:
-        return torch.tensor(self.gather(values.tolist()), dtype=values.dtype, device="cpu").amax(0)
+        rows = self.group.numbers(values.flatten().tolist(), "the largest values")
+        return torch.tensor(rows, dtype=torch.float64, device="cpu").amax(0).to(values.dtype).view(values.shape)
 
     def once(self, name: str, work: Callable[[], T]) -> T:
         return self.group.once(name, work)
@@ -46,7 +45,7 @@ class Processes(World):
         """Whether the stream starts with other items in each process."""
         head = None
         with suppress(ValueError):  # This process's shard is empty.
-            head = digest([dl.source.first(sys.maxsize)])
+            head = digest([dl.source.first()])
         first, *others = self.group.gather(head, "the data")
         return not any(first == theirs or (first and theirs and same_digest(first, theirs)) for theirs in others)
 
@@ -66,19 +65,13 @@ class Processes(World):
                 generator.set_state(state)
 
     def _check_alike(self, dl: Loader, role: str) -> None:
-        sample, digests = None, {}
-        with suppress(ValueError):  # Items cannot be picked out of some ready-made batches.
-            sample = sample_of(dl)
-        with suppress(Exception):  # A dataset's attribute may not be what its name suggests.
-            digests = digests_of(dl)
-        own = (dl.n_items, dl.n_batches, dl.bs), sample, digests
-        (sizes, sample, digests), *others = self.group.gather(own, "the data")
-        for rank, (their_sizes, theirs, their_digests) in enumerate(others, 1):
-            alike = all(same_digest(digests[part], their_digests[part]) for part in digests.keys() & their_digests)
+        own = (dl.n_items, dl.n_batches, dl.bs), digests_of(dl)
+        (sizes, digests), *others = self.group.gather(own, "the data")
+        for rank, (their_sizes, their_digests) in enumerate(others, 1):
             if their_sizes != sizes:
                 told = [f"{n} items in {batches} batches of {bs}" for n, batches, bs in (sizes, their_sizes)]
                 found = f"has {told[0]} in process 0, and {told[1]} in process {rank}"
-            elif not alike or (sample and theirs and not close(sample, theirs, 1e-3)):
+            elif differing(digests, their_digests):
                 found = f"holds other items in process {rank} than in process 0"
             else:
                 continue

@@ -64,36 +64,27 @@ def start_alike(run: Run) -> None:
 
 def share_optimizer(run: Run, group: Group) -> None:
     """It differs after a `load` or a fit in one process alone."""
-    if len(set(group.gather(_checksum(tensors(list(run.opt.state.values())))))) > 1:
+    if _differ(tensors(list(run.opt.state.values())), group):
         state = group.first(run.opt.state_dict())
         if group.rank:
             run.opt.load_state_dict(state)
             align_state(run.opt)
 
 
-def mend_drift(run: Run, group: Group) -> None:
-    if (
-        len(
-            set(
-                group.gather(
-                    _checksum(p for p in run.model.parameters() if p.requires_grad or not masters.arrived_half(p))
-                )
-            )
+def correct_drift(run: Run, group: Group) -> None:
+    if not _differ((p for p in run.model.parameters() if p.requires_grad or not masters.arrived_half(p)), group):
+        return
+    if group.rank == 0:
+        warnings.warn(
+            "The processes' weights had drifted apart, and all now have the first one's. Look for a learning rate that "
+            "differs among them, or for a callback or a layer that changes weights or gradients differently in each.",
+            stacklevel=2,
         )
-        > 1
-    ):
-        if group.rank == 0:
-            warnings.warn(
-                "The processes' weights had drifted apart, and all now have the first one's. Look for a learning rate "
-                "that differs among them, or for a callback or a layer that changes weights or gradients in its own "
-                "way in each.",
-                stacklevel=2,
-            )
-        share_weights(run)
+    share_weights(run)
 
 
 def buffers_of(model: nn.Module, statistics: bool = True) -> list[Place]:
-    """The buffers in the model's `state_dict`. Running `statistics` have no say in a training pass."""
+    """The buffers in the model's `state_dict`. Running `statistics` do not affect a training pass."""
     return [
         (module, name)
         for module in model.modules()
@@ -106,8 +97,8 @@ def buffers_of(model: nn.Module, statistics: bool = True) -> list[Place]:
 def share_buffers(places: list[Place], device: torch.device, group: Group) -> None:
     found = [getattr(module, name) for module, name in places]
     plain = all(type(t) is Tensor and t.layout == torch.strided and 0 not in t.stride() for t in found)
-    layouts = group.gather(hash(tuple((t.shape, t.itemsize) for t in found)) if plain else None, "the buffers")
-    if plain and len(set(layouts)) == 1:
+    layouts = group.numbers([hash(tuple((t.shape, t.itemsize) for t in found))] if plain else [], "the buffers")
+    if plain and all(layout == layouts[0] for layout in layouts):
         return _broadcast(found, device)
     first = group.first(found)
     if group.rank and len(first) == len(places):
@@ -122,8 +113,8 @@ def _broadcast(found: Iterable[Tensor], device: torch.device) -> None:
             dist.broadcast(flat.view(torch.uint8), 0)  # As bytes, since no backend takes every dtype.
 
 
-def _checksum(found: Iterable[Tensor]) -> int:
-    return hash(tuple(checksum(t) for t in found if t.layout == torch.strided))
+def _differ(found: Iterable[Tensor], group: Group) -> bool:
+    return len(set(group.gather(hash(tuple(checksum(t) for t in found if t.layout == torch.strided))))) > 1
 
 
 @contextmanager

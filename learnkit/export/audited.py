@@ -18,11 +18,21 @@ from learnkit.engine.loop import Loop
 from learnkit.export.constants import find_constants
 from learnkit.export.fingerprint import Inputs, describe_inputs
 from learnkit.export.stored_data import LoadedData
-from learnkit.precision import Precision, pins_of, set_pins, set_precision
+from learnkit.precision import (
+    DTYPES,
+    Precision,
+    WeightMode,
+    exact_dtype,
+    half_weights,
+    lock_of,
+    pins_of,
+    precision_held,
+    set_pins,
+    set_precision,
+    weight_mode,
+)
 from learnkit.precision.audit.search import announce, audit, weight_pins
 from learnkit.precision.audit.trace import Batch, Job
-from learnkit.precision.record import DTYPES, WeightMode, lock_of
-from learnkit.precision.switch import exact_dtype, half_weights, precision_held, weight_mode
 from learnkit.state.modules import in_mode
 from learnkit.state.snapshot import Snapshot
 
@@ -66,7 +76,7 @@ def audited(loop: Loop, precision: Precision, dl: Iterable[Any] | None) -> Itera
                     announce(model, pins)
             else:
                 if precision != "fp32":
-                    audit(Job(model, partial(call, model), independent_rows=run.independent_rows), batch, "halves")
+                    audit(Job(model, partial(call, model), independent_rows=run.independent_rows), batch, "full")
                 rows = map_tensors(Tensor.clone, take_rows(batch, slice(2)) if run.independent_rows else batch)
                 constants = find_constants(model, partial(call, model, *rows))
                 xb, inputs = batch[0], describe_inputs(batch[0])

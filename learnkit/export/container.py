@@ -1,16 +1,15 @@
 """The file: safetensors, with a version, a JSON description and a checksum in its metadata."""
 
 import json
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from learnkit.checkpoint.atomic import atomic_write
 from learnkit.checkpoint.file_format import is_safetensors
+from learnkit.state.checksum import crc32
 
 VERSION = 2
 _VERSION, _DESCRIPTION, _CHECKSUM = "learnkit.export", "learnkit.description", "learnkit.crc32"
@@ -75,11 +74,9 @@ def read(path: Path) -> tuple[dict[str, Tensor], str, int]:
 
 
 def checksum(tensors: Mapping[str, Tensor], description: str) -> str:
-    crc = zlib.crc32(description.encode())
+    crc = crc32(description)
     for name, t in sorted(tensors.items()):
-        crc = zlib.crc32(f"{name} {t.dtype} {list(t.shape)}".encode(), crc)
-        if t.numel():
-            crc = zlib.crc32(t.reshape(-1).view(torch.uint8).numpy().data, crc)
+        crc = crc32(f"{name} {t.dtype} {list(t.shape)}", t, start=crc)
     return f"{crc:08x}"
 
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from learnkit._utils.tree import cast_floats, map_tensors, tensors
 from learnkit.engine.calls.model_call import ModelCall
 from learnkit.export.on_cpu import cpu_dry_run
+from learnkit.precision import exact_dtype
 from learnkit.precision.audit.faults import relative_error
-from learnkit.precision.switch import exact_dtype
 from learnkit.state.modules import device_of
 
 _LONGEST_AXIS, _MOST_VALUES, _KEPT = 4096, 2**24, 32
@@ -66,7 +66,7 @@ def predict(model: nn.Module, description: Mapping[str, Any]) -> Any:
 
 def take(model: nn.Module, description: Mapping[str, Any], rounded: Mapping[Tensor, Tensor]) -> list[float] | None:
     """With the `rounded` weights that the file will hold. None if the model refuses the input, or is random."""
-    if _has_torchscript(model) and (rounded or device_of(model).type != "cpu"):
+    if description["inputs"] is None or (_has_torchscript(model) and (rounded or device_of(model).type != "cpu")):
         return None
     try:
         with cpu_dry_run(model, rounded):
@@ -85,11 +85,11 @@ def difference(model: nn.Module, description: Mapping[str, Any]) -> str | None:
         with cpu_dry_run(model):
             found = _sample(predict(model, description))
     except Exception as error:
-        return f"it raises {type(error).__name__}: {str(error)[:200]}"
+        return f"on a test input it raises {type(error).__name__}: {str(error)[:200]}"
     if len(found) != len(expected):
-        return "its output has another shape"
+        return "on a test input its output has another shape"
     off = relative_error(found.new_tensor(expected), found, 1e-6)
-    return f"its output is off by {off:.0%}" if off > _TOLERANCE else None
+    return f"on a test input its output is off by {off:.0%}" if off > _TOLERANCE else None
 
 
 def _sample(pred: Any) -> Tensor:

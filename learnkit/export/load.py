@@ -1,4 +1,4 @@
-"""Read an export back, for `load_learner`. Names in the file are only ever looked up in fixed tables."""
+"""Read an export, for `load_learner` and `learn.load`. Names in the file are only ever looked up in fixed tables."""
 
 import copy
 import json
@@ -12,30 +12,35 @@ from torch import nn
 
 from learnkit._utils.notices import say
 from learnkit._utils.torch_private import plain_name, uncompiled
-from learnkit.checkpoint.meaning import conflicts, data_schema, vocabularies
+from learnkit.checkpoint.file_format import CheckpointError, State
+from learnkit.checkpoint.schema import conflicts, data_schema, vocabularies
 from learnkit.data import DataLoaders, Normalize
 from learnkit.data.normalize import same_statistics
-from learnkit.export import ExportError, applications, consistency, container, stored_weights
+from learnkit.export import ExportError, applications, consistency, container, fingerprint, stored_weights
 from learnkit.export.audited import check_precision
 from learnkit.export.migrations import migrated
 from learnkit.export.stored_data import loaded_data, stored_parts
 from learnkit.export.stored_loss import loss_from_json
-from learnkit.precision import Precision, masters, precision_of, set_pins, set_precision
-from learnkit.precision.record import DTYPES, INPUT, LAYOUT, WeightMode, lock_of
-from learnkit.precision.switch import weight_mode
+from learnkit.precision import (
+    DTYPES,
+    INPUT,
+    LAYOUT,
+    Precision,
+    WeightMode,
+    lock_of,
+    masters,
+    precision_of,
+    set_pins,
+    set_precision,
+    weight_mode,
+)
 from learnkit.state.snapshot import Snapshot
 
-_NONE = type(None)
-_FIELDS: dict[str, type | tuple[type, ...]] = {
-    **{"model": str, "recipe": (dict, _NONE), "precision": str, "pins": dict, "tensors": dict, "not_stored": dict},
-    **{
-        "inputs": (list, _NONE),
-        "fingerprint": (list, _NONE),
-        "small_fingerprint": bool,
-        "meaning": dict,
-        "callbacks": list,
-        "n_inp": (int, _NONE),
-    },
+_FIELD_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("model", "precision"), str),
+    **dict.fromkeys(("pins", "tensors", "not_stored", "meaning"), dict),
+    **dict.fromkeys(("inputs", "fingerprint"), list | None),
+    **{"recipe": dict | None, "small_fingerprint": bool, "callbacks": list, "n_inp": int | None},
 }
 
 
@@ -60,7 +65,7 @@ def read_export(
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be an instance of torch.nn.Module, such as model=Net(), not {model!r}.")
     check_precision(precision)
-    description, state = read_contents(path)
+    description, state = _read(path)
     given = {key: part for key, part in given.items() if part is not None}
     with _reading(path):
         parts, loss = stored_parts(description), loss_from_json(description["loss"])
@@ -68,7 +73,7 @@ def read_export(
         consistency.check_statistics(parts["normalize"], description)
     dls = loaded_data(description, parts | given)
     if check:
-        _check_meaning(path, description["meaning"], dls)
+        _check_schema(path, description["meaning"], dls)
 
     def check_outputs(model: nn.Module) -> None:
         if check and (misfit := consistency.vocabulary_misfit(model, dls.target, loss, description)):
@@ -96,7 +101,17 @@ def read_export(
     return Loaded(dls, model, loss, application, [str(name)[:100] for name in description["callbacks"]])
 
 
-def read_contents(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def export_as_state(path: Path) -> State:
+    """The export as `learn.load` takes it."""
+    try:
+        description, tensors = _read(path)
+    except ExportError as error:
+        raise CheckpointError(str(error)) from error
+    constants = {name: tensors.pop(name) for name in dict.fromkeys(description["tensors"]["constants"])}
+    return {"model": tensors, "constants": constants, "pins": description["pins"], "meaning": description["meaning"]}
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The description, in the present version, and the model's state."""
     stored, text, version = container.read(path)
     with _reading(path):
@@ -104,22 +119,22 @@ def read_contents(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         return description, stored_weights.unpack(stored, description["tensors"])
 
 
-def _check_meaning(path: Path, meaning: Mapping[str, Any], dls: DataLoaders) -> None:
+def _check_schema(path: Path, schema: Mapping[str, Any], dls: DataLoaders) -> None:
     """Parts that were passed again may have been made from other data."""
     with _reading(path):
-        faults, then = conflicts(meaning, data_schema(dls), renaming=True), meaning.get("normalize")
+        faults, then = conflicts(schema, data_schema(dls), renaming=True), schema.get("normalize")
         trained_with = None if then is None else Normalize.from_json(then)
-        for old, new in zip(vocabularies(meaning), vocabularies(data_schema(dls)), strict=False):
+        for old, new in zip(vocabularies(schema), vocabularies(data_schema(dls)), strict=False):
             if old and new and len(new) != len(old):
                 faults.append(f"the vocabulary has {len(new)} names, but it was trained on {len(old)}")
     if faults:
         raise ExportError(f"Cannot load {path}: {faults[0]}. If that is meant, pass check=False.")
-    if "normalize" in meaning and not same_statistics(trained_with, dls.normalize):
+    if "normalize" in schema and not same_statistics(trained_with, dls.normalize):
         say(f"{path} was trained with other statistics than those of normalize=: {trained_with}.")
 
 
 def _checked(description: dict[str, Any]) -> dict[str, Any]:
-    for key, kind in _FIELDS.items():
+    for key, kind in _FIELD_TYPES.items():
         if not isinstance(description[key], kind):
             raise TypeError(f"Its {key} is a {type(description[key]).__name__}.")
     texts, numbers = description["pins"].values(), description["fingerprint"] or ()
@@ -150,7 +165,8 @@ def _rebuilt(path: Path, description: dict[str, Any], state: Mapping[str, Any], 
         )
     with _reading(path):
         model = applications.build(description["recipe"], state)
-        found = stored_weights.restore(model, state, description | {"small_fingerprint": True}, check)
+        found = stored_weights.restore(model, state, description)
+        found = found or (check and fingerprint.difference(model, description | {"small_fingerprint": True}))
     if found:
         raise ExportError(
             f"The model that {path} describes is not the one that was exported: {found}. "
@@ -169,10 +185,11 @@ def _fill_given_model(
 ) -> None:
     in_fp32 = nullcontext() if precision_of(model) == "fp32" else weight_mode(model, WeightMode.REFERENCE)
     with lock_of(model).writing(), Snapshot(on_host=True).add_model(model).restored_on_error(), in_fp32:
-        if found := stored_weights.restore(model, state, description, check):
-            hint = " If that is meant, pass check=False." if found.startswith("on a test input") else ""
+        misfit = stored_weights.restore(model, state, description)
+        if found := misfit or (check and fingerprint.difference(model, description)):
             raise ValueError(
                 f"This {type(model).__name__} is not the {description['model'][:100]} that was exported to {path}: "
-                f"{found}. Build the model as it was built for training.{hint}"
+                f"{found}. Build the model as it was built for training."
+                + ("" if misfit else " If that is meant, pass check=False.")
             )
         check_outputs(model)

@@ -73,9 +73,10 @@ def _model(subject: Audited) -> tuple[dict[str, Tensor], dict[str, Any]]:
 def _change_since_built(state: dict[str, Any], about: dict[str, Any]) -> str | None:
     """Better to find out now than at load, when the process that has the model may be gone."""
     try:
-        return stored_weights.restore(applications.build(about["recipe"], state), state, about, check=True)
+        model = applications.build(about["recipe"], state)
     except MemoryError as error:
         return str(error)
+    return stored_weights.restore(model, state, about) or fingerprint.difference(model, about)
 
 
 def _not_stored(run: Run, description: dict[str, Any]) -> list[str]:

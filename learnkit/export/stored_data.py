@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from learnkit.checkpoint.meaning import data_schema
+from learnkit.checkpoint.schema import data_schema
 from learnkit.data import (
     ArrayItem,
     DataLoaders,

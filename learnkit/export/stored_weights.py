@@ -12,7 +12,6 @@ from learnkit._utils.torch_private import plain_name
 from learnkit.checkpoint.state_dicts import MismatchError, load_constants, load_weights
 from learnkit.export.audited import Audited
 from learnkit.export.constants import unsaved_tensors
-from learnkit.export.fingerprint import difference
 
 
 def pack(subject: Audited) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -73,18 +72,9 @@ def unpack(stored: Mapping[str, Tensor], notes: Mapping[str, Any]) -> dict[str, 
     return state
 
 
-def restore(model: nn.Module, state: Mapping[str, Any], description: Mapping[str, Any], check: bool) -> str | None:
-    """Load `state`, and leave the model in eval mode. Returns how it differs from the exported one, if it does."""
-    try:
-        _fill(model, state, description["tensors"])
-    except (MismatchError, RuntimeError) as error:  # torch raises the second for a buffer of another shape.
-        return str(error)
-    model.eval()
-    found = difference(model, description) if check else None
-    return found and f"on a test input {found}"
-
-
-def _fill(model: nn.Module, state: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
+def restore(model: nn.Module, state: Mapping[str, Any], description: Mapping[str, Any]) -> str | None:
+    """Load `state`, and leave the model in eval mode. Returns how the weights do not fit, if they do not."""
+    notes = description["tensors"]
     modules = {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
     params = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
     for name, original in notes["tied"].items():
@@ -93,5 +83,10 @@ def _fill(model: nn.Module, state: Mapping[str, Any], notes: Mapping[str, Any]) 
             setattr(modules[owner], leaf, params[original])
     if {state[name].dtype for name in params if name in state} == {torch.float64}:
         model.double()
-    load_weights(model, {name: value for name, value in state.items() if name not in notes["constants"]})
-    load_constants(model, {name: state[name] for name in notes["constants"]})
+    try:
+        load_weights(model, {name: value for name, value in state.items() if name not in notes["constants"]})
+        load_constants(model, {name: state[name] for name in notes["constants"]})
+    except (MismatchError, RuntimeError) as error:  # torch raises the second for a buffer of another shape.
+        return str(error)
+    model.eval()
+    return None

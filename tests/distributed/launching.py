@@ -1,23 +1,30 @@
-"""Real processes on 127.0.0.1. Run as a program, this is one of them, and runs the tests that it is sent."""
+"""Real processes on 127.0.0.1. They are forked from a server that has imported torch, which takes seconds."""
 
 import faulthandler
 import importlib
+import multiprocessing
 import os
 import pickle
 import random
+import runpy
 import signal
 import socket
-import subprocess
 import sys
 import time
 import traceback
 import warnings
-from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 150
+PRELOADED = [
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch.distributed.checkpoint",
+    "torch.distributed.run",
+    "pytest",
+]
 
 
 def free_port():
@@ -34,39 +41,77 @@ def environment(**variables):
     return os.environ | usual | {name: str(value) for name, value in variables.items()}
 
 
-def start(arguments, log, pass_fds=(), **variables):
+def start(function, arguments, log, **variables):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    process = context.Process(target=_as_a_program, args=(function, arguments, log, environment(**variables)))
+    process.start()
+    return process
+
+
+def _as_a_program(function, arguments, log, variables):
+    import torch
+
+    os.environ.clear()
+    os.environ.update(variables)
+    torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):  # On busy cores, gloo's threads spin for a lock whose holder they have preempted.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    multiprocessing.set_start_method(None, force=True)
+    multiprocessing.process._parent_process = None  # learnkit would take it for a loader's worker.
     with open(log, "w") as output:
-        return subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
-            env=environment(**variables),
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            pass_fds=pass_fds,
-        )
+        for stream in (1, 2):
+            os.dup2(output.fileno(), stream)
+    sys.stdout.reconfigure(line_buffering=True)
+    function(*arguments)
 
 
-def torchrun(arguments, log, port, per_node=2, nodes=1, node=0, **variables):
+def run_script(*arguments):
+    sys.argv = list(map(str, arguments))
+    sys.path.insert(0, str(Path(sys.argv[0]).absolute().parent))
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def _run_and_wait(*arguments):
+    """The first rank holds the job's store here, and torchrun would keep that until all have ended."""
+    run_script(*arguments)
+    sys.modules["torch.distributed"].barrier()
+
+
+def _torchrun(*arguments):
+    from torch.distributed.run import main
+
+    main(list(map(str, arguments)))
+
+
+def two_ranks(arguments, log, **variables):
+    """A script in two processes, with no launcher. They write to `{log}0.log` and `{log}1.log`."""
+    variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
+    return [start(_run_and_wait, arguments, f"{log}{rank}.log", RANK=rank, **variables) for rank in range(2)]
+
+
+def torchrun(arguments, log, port, per_node=2, nodes=1, node=0):
     where = ["--master-addr", "127.0.0.1", "--master-port", port, "--nnodes", nodes, "--node-rank", node]
-    return start(["-m", "torch.distributed.run", "--nproc-per-node", per_node, *where, *arguments], log, **variables)
+    return start(_torchrun, ["--nproc-per-node", per_node, *where, *arguments], log)
 
 
 def stop(process):
     """SIGTERM first, at which torchrun ends its workers."""
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        with suppress(subprocess.TimeoutExpired):
-            process.send_signal(number)
-            process.wait(40)
+    for end in (process.terminate, process.kill):
+        end()
+        process.join(40)
 
 
 def finish(process):
     try:
-        return process.wait(TIMEOUT)
+        process.join(TIMEOUT)
+        return process.exitcode
     finally:
         stop(process)
 
 
 class Job:
-    """Processes with the variables that torchrun sets. They are kept from test to test, since a start takes seconds."""
+    """Processes with the variables that torchrun sets. They are kept from test to test."""
 
     def __init__(self, size, folder, **variables):
         self.logs = [folder / f"{rank}.log" for rank in range(size)]
@@ -75,8 +120,7 @@ class Job:
         for rank, log in enumerate(self.logs):
             ours, theirs = Pipe()
             with theirs:
-                arguments = ["-m", "tests.distributed.launching", theirs.fileno()]
-                self.processes.append(start(arguments, log, [theirs.fileno()], RANK=rank, LOCAL_RANK=rank, **variables))
+                self.processes.append(start(serve, [theirs], log, RANK=rank, LOCAL_RANK=rank, **variables))
             self.pipes.append(ours)
 
     def run(self, module, name, arguments, folder):
@@ -95,7 +139,7 @@ class Job:
                     failures.append(f"Process {self.pipes.index(pipe)}: {failure}")
                     deadline = min(deadline, time.monotonic() + 3)
         for rank in map(self.pipes.index, waiting):
-            self.processes[rank].send_signal(signal.SIGUSR1)
+            os.kill(self.processes[rank].pid, signal.SIGUSR1)
             time.sleep(1)
             failures.append(f"Process {rank} did not finish:\n{self.logs[rank].read_text()[-3000:]}")
         return "\n".join(failures)
@@ -104,7 +148,7 @@ class Job:
         for pipe, process in zip(self.pipes, self.processes, strict=True):
             pipe.close()
             process.kill()
-            process.wait()
+            process.join()
 
 
 def serve(pipe):
@@ -124,7 +168,3 @@ def serve(pipe):
             pipe.send(None)
         except BaseException:
             pipe.send(traceback.format_exc())
-
-
-if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))

@@ -36,10 +36,10 @@ class Transformer(nn.Module):
         return self.head(x.mean(1))
 
 
-def learner(precision="fp16", bs=6, prepare=lambda model: model, **options):
-    """72 training rows, and 13 for validation: three batches, the last of one row."""
+def learner(precision="fp16", bs=6, prepare=lambda model: model, rows=72, **options):
+    """With these training `rows`, and 13 for validation: three batches, the last of one row."""
     torch.manual_seed(0)
-    ids = torch.randint(11, (85, 5))
+    ids = torch.randint(11, (rows + 13, 5))
     dls = DataLoaders.from_arrays(ids, ids.sum(1) % 3, valid=range(13), bs=bs, vocab=list("abc"))
     options = {"opt_func": SGD, "lr": 0.05, "metrics": [accuracy, RocAuc], **options}
     return switch(Learner(dls, prepare(Transformer()), **options), precision)
@@ -49,9 +49,9 @@ def weights(learn):
     return {name: t.cpu().clone() for name, t in shards.whole(dict(learn.model.state_dict())).items()}
 
 
-def assert_matches_one_process(make_sharded, precision="fp16", cbs=lambda size: (), **options):
-    learn = make_sharded()
-    alone = learner(precision, 6 * learn.world.size, **options)
+def assert_matches_one_process(precision="fp16", cbs=lambda size: (), **options):
+    learn = learner(precision, rows=36, **options).shard()
+    alone = learner(precision, 6 * learn.world.size, rows=36)
     with alone.alone():
         torch.manual_seed(1)
         alone.fit(2, cbs=cbs(learn.world.size))

@@ -65,7 +65,13 @@ def printed():
 
 @contextmanager
 def late_all_reduces():
-    """The sizes of the all-reduces that did not happen during a backward pass."""
+    """The sizes of the all-reduces of gradients that did not happen during a backward pass."""
     sizes, all_reduce = [], dist.all_reduce
-    with patch.object(dist, "all_reduce", lambda t: sizes.append(t.numel()) or all_reduce(t)):
+
+    def counted(t, *args, **options):
+        if t.is_floating_point():
+            sizes.append(t.numel())
+        return all_reduce(t, *args, **options)
+
+    with patch.object(dist, "all_reduce", counted):
         yield sizes

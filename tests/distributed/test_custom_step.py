@@ -1,4 +1,4 @@
-"""Steps of the user's own, and streams that shard themselves, in two processes."""
+"""Custom steps, and streams that shard themselves, in two processes."""
 
 import itertools
 
@@ -76,15 +76,16 @@ def on_streams(rank, world, n=None, precision="fp32"):
     "n, length", [(None, {"steps": 12, "valid_every": 5}), (80, {"n_epoch": 2}), (80, {"steps": 12})]
 )
 def test_a_stream_that_shards_itself_trains_as_the_whole_does_in_one_process(rank, n, length):
+    fit = Learner.fit_one_cycle if "steps" in length else Learner.fit  # A schedule needs a length.
     with (one := on_streams(0, 1, n)).alone():
-        one.fit_one_cycle(**length)
-    (two := on_streams(rank, 2, n)).fit_one_cycle(**length)
+        fit(one, **length)
+    fit(two := on_streams(rank, 2, n), **length)
     torch.testing.assert_close(exact_state(two), exact_state(one))
     assert two.recorder.history[-1]["valid_loss"] == pytest.approx(one.recorder.history[-1]["valid_loss"], rel=1e-5)
     assert len(two.get_preds()[1]) == 37
 
 
 def test_an_epoch_ends_with_the_shortest_shard(rank):
-    (learn := on_streams(rank, 2, [80, 40][rank], "fp16")).fit_one_cycle(2)
+    (learn := on_streams(rank, 2, [80, 40][rank], "fp16")).fit(2)
     assert len(learn.recorder.losses) == 6
     assert_in_step(learn)

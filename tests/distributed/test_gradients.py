@@ -1,6 +1,7 @@
 """Two processes take the steps that one would take on both their batches."""
 
 import copy
+import pickle
 from functools import partial
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from learnkit import Learner
 from learnkit.callbacks import EMA, GradientAccumulation, GradientClip, MixUp
+from learnkit.distributed import averaging
 from learnkit.distributed.loss_shares import Shares
 from tests.distributed.shared import (
     SGD,
@@ -82,7 +84,7 @@ def test_a_step_is_averaged_once(rank, precision):
     [("fp32", 16, True), ("fp32", 16, False), ("fp16", 16, True), ("fp16", 32, False)],
 )
 @pytest.mark.parametrize("kind", ["ignored", "all ignored in one", "weighted", "sum"])
-def test_each_target_has_the_same_say(rank, kind, precision, n_acc, on_host):
+def test_each_target_has_the_same_weight(rank, kind, precision, n_acc, on_host):
     x, y = blobs(128)
     if "ignored" in kind:
         y[1:100:2] = -100  # Process 1 gets the odd rows.
@@ -143,6 +145,44 @@ def test_a_layer_that_is_never_used_costs_no_late_all_reduce(rank):
     with late_all_reduces() as sizes:
         learner(Routed(), "fp16").fit(1)
     assert sizes == []
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_steady_step_pickles_nothing_and_walks_no_graph(rank, precision):
+    def counts(n_batches):
+        learn = switch(Learner(in_order(*blobs(32 * n_batches), 16), Routed(), nn.CrossEntropyLoss(), SGD), precision)
+        with (
+            patch.object(pickle, "dumps", wraps=pickle.dumps) as dumps,
+            patch.object(averaging, "graph_nodes", wraps=averaging.graph_nodes) as walks,
+        ):
+            learn.fit(1, 1e-3)
+        return dumps.call_count, walks.call_count
+
+    assert counts(6) == counts(9)
+
+
+def test_a_parameter_that_no_process_reaches_keeps_no_gradient(rank):
+    x, y = blobs(128)
+    x[[3, 64, 65], 0] = 7.0  # In one process, then in neither, then in both, then in neither.
+    learn, found = Learner(in_order(x, y, 16), Routed(), nn.CrossEntropyLoss(), SGD), []
+    layers = learn.model.rare, learn.model.unused
+    learn.fit(1, cbs=at(before_step=lambda run: found.append([layer.bias.grad is not None for layer in layers])))
+    assert found == [[True, False], [False, False], [True, False], [False, False]]
+
+
+def test_a_half_export_by_one_process_in_mid_fit_does_not_stop_the_averaging(rank):
+    model, (x, y) = mlp(norm=False), blobs(128)
+    expected = plain_torch(model, batches(x, y, 32))
+    learn = Learner(in_order(x, y, 16), model, nn.CrossEntropyLoss(), SGD)
+    learn.fit(1, 0.05, cbs=at(after_batch=lambda run: (rank, run.iter) == (0, 1) and learn.export(precision="fp16")))
+    torch.testing.assert_close(exact_state(learn), expected, atol=1e-5, rtol=0)
+
+
+def test_the_largest_values_of_all_processes(rank):
+    world, nan = learner().world, torch.nan
+    found = world.largest(torch.tensor([[rank, -rank], [[1.0, nan][rank], 0.5]]))
+    torch.testing.assert_close(found, torch.tensor([[1.0, 0.0], [nan, 0.5]]), equal_nan=True)
+    assert world.largest(torch.arange(200) * (1 - 2 * rank) + 2**40).equal(torch.arange(200) + 2**40)
 
 
 def test_a_backward_pass_of_a_callback_counts(rank):

@@ -21,49 +21,8 @@ def assert_all_ended():
     assert len(pids) == 2 and not psutil.wait_procs([psutil.Process(p) for p in pids if psutil.pid_exists(p)], 5)[1]
 
 
-def test_a_local_function_trains_as_one_process_would_and_only_on_loopback(capsys):
-    def train(bs):
-        torch.manual_seed(0)
-        learn = shared.learner(bs=bs)
-        learn.fit(2)
-        launched = [agent := psutil.Process().parent(), *agent.children()] if learn.world.size > 1 else []
-        sockets = [c for p in launched for c in p.net_connections() if c.status == "LISTEN"]
-        return exact_state(learn), learn.world.size, {c.laddr.ip for c in sockets}
-
-    state, size, hosts = notebook_launcher(train, 2, args=[16])
-    printed = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in printed] == ["Training", "epoch", "0", "1"]
-    assert (size, hosts) == (2, {"127.0.0.1"})
-    torch.testing.assert_close(state, notebook_launcher(train, 1, args=[32])[0])
-
-
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [(lambda: 1 / 0, r"Process 1 failed with ZeroDivisionError(.|\n)*in train"), (os.abort, "Process 1 .*SIGABRT")],
-)
-def test_a_failure_ends_every_process_and_shows_its_cause(fault, message):
-    def train():
-        Path(str(os.getpid())).touch()
-        learn = shared.learner()
-        learn.fit(1)
-        if learn.world.rank:
-            fault()
-        learn.fit(10**6)
-
-    with pytest.raises(ProcessError, match=message):
-        notebook_launcher(train, 2)
-    assert_all_ended()
-
-
-def test_a_traceback_shows_the_line_of_a_cell():
-    source, names = "def train():\n    return {}['no such key'] + 1", {}
-    exec(compile(source, CachingCompiler().cache(source), "exec"), names)
-    with pytest.raises(ProcessError, match=r"return \{\}\['no such key'\] \+ 1"):
-        notebook_launcher(names["train"], 2)
-
-
-def test_an_interrupt_ends_every_process_and_the_next_launch_works():
-    def train():
+def test_an_interrupt_ends_every_process_and_the_next_launch_trains_as_one_would_on_loopback(capsys):
+    def sleep():
         Path(str(os.getpid())).touch()
         time.sleep(1000)
 
@@ -72,11 +31,55 @@ def test_an_interrupt_ends_every_process_and_the_next_launch_works():
             time.sleep(0.1)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
+    def train(bs):
+        torch.manual_seed(0)
+        learn = shared.learner(bs=bs)
+        learn.fit(2)
+        listening = [c for p in (psutil.Process(), psutil.Process(notebook)) for c in p.net_connections()]
+        return exact_state(learn), learn.world.gather({c.laddr.ip for c in listening if c.status == "LISTEN"})
+
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
-        notebook_launcher(train, 2)
+        notebook_launcher(sleep, 2)
     assert_all_ended()
-    assert notebook_launcher(lambda: os.environ["WORLD_SIZE"], 2) == "2"
+
+    notebook = os.getpid()
+    state, hosts = notebook_launcher(train, 2, args=[16])
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["Training", "epoch", "0", "1"]
+    assert hosts == [{"127.0.0.1"}] * 2
+    torch.testing.assert_close(state, notebook_launcher(train, 1, args=[32])[0])
+
+
+CELL = """
+import os, torch
+from learnkit import DataLoaders, Learner
+
+def work():
+    open(str(os.getpid()), "w").close()
+    batches = [(torch.ones(2, 1), torch.ones(2, 1))] * 2
+    learn = Learner(DataLoaders(batches, batches), torch.nn.Linear(1, 1), torch.nn.MSELoss())
+    learn.validate()
+    if learn.world.rank:
+        {fault}
+    while True:
+        learn.validate()
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("1 / 0 + 2", r"Process 1 failed with ZeroDivisionError(.|\n)*in work\n +1 / 0 \+ 2"),
+        ("os.abort()", "Process 1 .*SIGABRT"),
+    ],
+    ids=["error", "crash"],
+)
+def test_a_failure_ends_every_process_and_shows_its_cause_and_the_line_of_its_cell(fault, message):
+    source, names = CELL.format(fault=fault), {}
+    exec(compile(source, CachingCompiler().cache(source), "exec"), names)
+    with pytest.raises(ProcessError, match=message):
+        notebook_launcher(names["work"], 2)
+    assert_all_ended()
 
 
 def test_what_cannot_be_copied_is_named():

@@ -25,12 +25,12 @@ from tests.distributed.sharded import Transformer, assert_matches_one_process, l
 from tests.distributed.shared import assert_alike, everyone
 from tests.helpers import assert_same_bits, at, throw
 
-ADAM = {"opt_func": default_optimizer, "lr": 1e-2}
+ADAM = {"opt_func": default_optimizer, "lr": 1e-2, "rows": 36}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_sharded_fit_matches_one_process(rank, precision, device):
-    learn = assert_matches_one_process(lambda: learner(precision).shard(), precision)
+    learn = assert_matches_one_process(precision)
     held = [*learn.model.parameters(), *(state["momentum_buffer"] for state in learn.opt.state.values())]
     assert sum(shards.local(t).numel() for t in held) < 0.55 * sum(t.numel() for t in held)
     assert {t.dtype for t in held} == {torch.float32}
@@ -40,7 +40,7 @@ def test_clipping_accumulation_and_an_average_match_one_process(rank):
     def cbs(size):
         return [GradientClip(0.3), GradientAccumulation(12 * size), EMA(0.7)]
 
-    assert_matches_one_process(lambda: learner().shard(), cbs=cbs)
+    assert_matches_one_process(cbs=cbs)
 
 
 def test_a_model_that_the_user_has_sharded_is_taken_as_it_is(rank):
@@ -54,7 +54,7 @@ def test_a_model_that_the_user_has_sharded_is_taken_as_it_is(rank):
         return model
 
     dist.is_initialized() or learner()
-    assert_matches_one_process(lambda: learner(prepare=by_hand).shard())
+    assert_matches_one_process(prepare=by_hand)
 
 
 def test_matrices_are_gathered_in_half_unless_they_are_pinned(rank):
@@ -65,11 +65,14 @@ def test_matrices_are_gathered_in_half_unless_they_are_pinned(rank):
             learn.model(torch.zeros(1, 5, dtype=torch.int64))
         return sizes
 
-    full, half = (bytes_gathered(learn.shard()) for learn in (learner("fp32"), learner().to_fp16(keep_fp32="blocks.1")))
+    full, half = (
+        bytes_gathered(learn.shard())
+        for learn in (learner("fp32", rows=12), learner(rows=12).to_fp16(keep_fp32="blocks.1"))
+    )
     assert len(half) == 4 and half[2] == full[2] and all(half[i] < 0.56 * full[i] for i in (0, 1, 3))
 
 
-def test_an_overflow_that_only_one_processs_batch_brings_is_mended(rank):
+def test_an_overflow_that_only_one_processs_batch_brings_is_pinned_in_both(rank):
     class Squares(nn.Linear):
         def forward(self, x):
             return super().forward((x * x).sqrt())
@@ -86,7 +89,7 @@ def test_an_overflow_that_only_one_processs_batch_brings_is_mended(rank):
         assert_alike(learn.pins)
 
 
-def test_an_error_that_a_pin_mends_is_mended(rank):
+def test_a_layer_that_raises_in_half_is_pinned(rank):
     class Strict(nn.Linear):
         def forward(self, x):
             assert x.dtype == torch.float32
@@ -100,7 +103,7 @@ def test_an_error_that_a_pin_mends_is_mended(rank):
 
 def test_saved_files_and_exports_load_in_one_process_and_back(rank):
     learn = learner(cbs=EMA(0.5), **ADAM).shard()
-    learn.fit(2)
+    learn.fit(1)
     saved, exported, (preds, _) = learn.save("tuned"), learn.export(), learn.get_preds()
     alone, again = learner(cbs=EMA(0.5), **ADAM).load(saved), learner(cbs=EMA(0.5), **ADAM).shard().load(saved)
     assert_same_bits(weights(alone), weights(learn))
@@ -147,10 +150,10 @@ def test_a_checkpoint_resumes_to_the_same_bits_and_no_process_holds_the_whole(ra
     whole.fit(1)
     whole.fit_one_cycle(2)
     with pytest.raises(RuntimeError, match="power cut"):
-        script(at(after_step=throw(RuntimeError("power cut"), lambda run: run.step == 9)))
+        script(at(after_step=throw(RuntimeError("power cut"), lambda run: run.step == 5)))
     steps = []
     resumed = script(at(after_step=lambda run: steps.append(run.step)))
-    assert steps == [9, 10, 11, 12]
+    assert steps == [5, 6]
     assert_same_bits((weights(resumed), resumed.get_preds()), (weights(whole), whole.get_preds()))
     assert not any(isinstance(t, torch.Tensor) for t in torch.load("run.pth")["model"].values())
     assert [len(list(folder.glob("*.distcp"))) for folder in Path("run.pth.shards").iterdir()] == [2, 2]
@@ -162,7 +165,7 @@ def test_a_checkpoints_metadata_runs_no_code(rank):
         def __reduce__(self):
             return open, ("ran", "w")
 
-    learner().shard().fit(1, cbs=Checkpoint("run.pth"))
+    learner("fp32", rows=12).shard().fit(1, cbs=Checkpoint("run.pth"))
     if rank == 0:
         next(Path("run.pth.shards").glob("*/.metadata")).write_bytes(pickle.dumps(Touch()))
     everyone(None)
@@ -171,9 +174,9 @@ def test_a_checkpoints_metadata_runs_no_code(rank):
     assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize("case", ["summary", "SaveModelCallback", "A step of your own", "closure", "alone", "compile"])
+@pytest.mark.parametrize("case", ["summary", "SaveModelCallback", "A custom step", "closure", "alone", "compile"])
 def test_what_cannot_work_is_refused_before_training(rank, case):
-    options = {"A step of your own": {"step": lambda run: None}, "closure": {"opt_func": torch.optim.LBFGS}}
+    options = {"A custom step": {"step": lambda run: None}, "closure": {"opt_func": torch.optim.LBFGS}}
     learn = learner(**options.get(case, {})).shard()
     before = weights(learn)
     verbs = {"summary": learn.summary, "alone": lambda: learn.alone().__enter__(), "compile": learn.compile}

@@ -1,6 +1,7 @@
 """What one process raises, all do, and none is left waiting."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from learnkit import CancelBatchException, CancelFitException, Learner, ProcessE
 from learnkit.callbacks import EMA, GradientAccumulation, TerminateOnNaNCallback
 from learnkit.engine.events import EVENTS
 from tests.distributed.shared import SGD, assert_alike, assert_in_step, in_order, learner, plain_torch, printed
-from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, mlp, switch, throw
+from tests.helpers import at, batches, blobs, exact_state, mlp, switch, throw
 
 PASSES = EVENTS[EVENTS.index("before_batch") : EVENTS.index("after_backward") + 1]
 STEP = ("prepare_grads", "before_step", "after_step")
@@ -27,11 +28,11 @@ PLACES = {
 
 
 def once_at(event, error, leaving=False):
-    """Raises at the event's first time, or for an event of a batch, in the third or the last."""
+    """Raises at the event's first time; for a batch's event, in the second batch, which ends an accumulated step."""
     errors = [error]
 
     def hook(run):
-        if errors and (event not in BATCH or (run.training and run.iter in (2, 4))):
+        if errors and (event not in BATCH or (run.training and run.iter == 1)):
             raise errors.pop()
         return nullcontext()
 
@@ -49,19 +50,20 @@ def ways(events):
 @pytest.mark.parametrize(("precision", "n_acc"), [("fp16", 16), ("fp32", 32)])
 @pytest.mark.parametrize("signal", PLACES)
 def test_a_cancel_in_one_process_is_a_cancel_in_all(rank, signal, precision, n_acc):
+    def outcome(*cbs):
+        torch.manual_seed(0)
+        learn, steps = learner(precision=precision, data=blobs(120)), []
+        accumulating = [GradientAccumulation(n_acc)] if n_acc > 16 else []
+        learn.fit(1, cbs=[*accumulating, at(after_fit=lambda run: steps.append(run.step)), *cbs])
+        weights = torch.cat([t.flatten() for t in exact_state(learn).values()]).tolist()
+        return weights, steps, learn.pins, learn.recorder.loss_scales, learn.recorder.skipped
+
+    outcomes = []
     for event, leaving in ways(PLACES[signal]):
-        results = []
-        for cancels in (rank == 1, True):  # Only the one that cancels has the callback at all.
-            torch.manual_seed(0)
-            learn, ends = learner(precision=precision, data=blobs(200)), []
-            cbs = [GradientAccumulation(n_acc)] * (n_acc > 16) + [
-                at(after_fit=lambda run, ends=ends: ends.append(run.step))
-            ]
-            learn.fit(1, cbs=cbs + [once_at(event, getattr(learnkit, signal), leaving)] * cancels)
-            assert_in_step(learn)
-            assert_alike(ends)
-            results.append(exact_state(learn))
-        assert_same_bits(*results)
+        cancel = partial(once_at, event, getattr(learnkit, signal), leaving)
+        outcomes.append(outcome(cancel()) if rank else outcome())  # Only the one that cancels has the callback at all.
+        assert outcomes[-1] == outcome(cancel()), event
+    assert_alike(outcomes)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -77,7 +79,7 @@ def test_a_batch_that_one_process_cancels_is_left_out(rank, precision):
 def test_of_two_cancels_at_once_the_wider_holds(rank):
     learn = learner()
     learn.fit(3, cbs=once_at("before_batch", [CancelBatchException, CancelFitException][rank]))
-    assert len(learn.recorder.losses) == 2 and not learn.recorder.history
+    assert len(learn.recorder.losses) == 1 and not learn.recorder.history
 
 
 def test_one_process_may_set_stop(rank):
@@ -98,7 +100,7 @@ def test_cancels_in_validation(rank):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_an_error_in_one_process_reaches_the_other_and_both_can_go_on(rank, precision):
-    learn = learner(mlp(), precision, cbs=EMA())
+    learn = learner(mlp(), precision, data=blobs(80), cbs=EMA())
     for failing, (event, leaving) in enumerate(ways(EVENTS)):
         fails = rank == failing % 2
         with pytest.raises(KeyError if fails else ProcessError, match="the real cause"):

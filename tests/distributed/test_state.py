@@ -75,7 +75,7 @@ def draws():
     return [float(torch.rand(())), random.random(), np.random.rand()]
 
 
-def test_with_one_seed_the_chances_differ_in_a_fit_and_not_after_it(rank):
+def test_with_one_seed_the_random_numbers_differ_in_a_fit_and_not_after_it(rank):
     learn, drawn = learner(), []
     for _ in range(2):
         learn.fit(1, cbs=at(after_pred=lambda run: drawn.extend(draws())))
@@ -112,7 +112,7 @@ def test_buffers_that_training_reads_are_the_first_process_s(rank):
     assert_in_step(learn)
 
 
-def test_drift_is_mended_and_told(rank):
+def test_drift_is_corrected_with_a_warning(rank):
     learn = learner()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -170,5 +170,5 @@ def test_the_third_process_picks_its_device(monkeypatch, gpus, by_torchrun, expe
         if expected:
             assert own_device() == torch.device(expected)
         else:
-            with pytest.raises(ValueError, match="has 2 GPUs, but at least 3 processes"):
+            with pytest.raises(ValueError, match=r"At least 3 processes .* number of GPUs is 2"):
                 own_device()

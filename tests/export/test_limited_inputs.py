@@ -10,7 +10,10 @@ from torch import nn
 from learnkit import DataLoaders, Learner, load_learner
 from tests.export.models import VOCAB, assert_agree, description_of, mlp, trained
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*lacks the preprocessing collate_fn")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*preprocessing collate_fn"),
+    pytest.mark.usefixtures("one_onnx_registry"),
+]
 
 NODES = 24
 

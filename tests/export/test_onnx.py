@@ -14,6 +14,8 @@ from learnkit.precision import set_pins
 from tests.export.models import CASES, VOCAB, Sampling, TwoInputs, assert_agree, mlp, probs, table, trained
 from tests.helpers import assert_same_bits, exact_state
 
+pytestmark = pytest.mark.usefixtures("one_onnx_registry")
+
 
 def feed(file, x):
     names = [value.name for value in onnx.load(file).graph.input]

@@ -1,11 +1,8 @@
 """Image models and real data, as they are deployed."""
 
 import json
-import os
 import shutil
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +13,14 @@ import torch
 import torch.nn.functional as F
 from onnx.reference import ReferenceEvaluator
 from PIL import Image
-from safetensors.torch import load_file
 from torch import nn
 
-import learnkit
 from learnkit import DataLoaders, ExportError, Learner, load_learner
-from learnkit.export import container
 from learnkit.vision import ImageDataLoaders, SegmentationDataLoaders, unet_learner, vision_learner
-from tests.export.models import assert_agree, probs
+from tests.distributed.launching import finish, run_script, start
+from tests.export.models import assert_agree, description_of, probs, rewritten
+
+pytestmark = pytest.mark.usefixtures("one_onnx_registry")
 
 SERVER = """
 import json, sys, onnxruntime, torch
@@ -56,16 +53,17 @@ def classifier(images, arch="resnet10t", **options):
     return vision_learner(dls, arch, pretrained=False, **options)
 
 
-def test_resnet18_is_half_the_size_and_agrees_in_a_new_process_without_its_data_or_code(images):
-    learn = classifier(images, "resnet18", loss_func=lambda pred, y: F.cross_entropy(pred, y)).to_fp16()
+def test_a_resnet_is_half_the_size_and_agrees_in_a_new_process_without_its_data_or_code(images):
+    learn = classifier(images, loss_func=lambda pred, y: F.cross_entropy(pred, y)).to_fp16()
     learn.fit(2, 1e-4)
     for export, suffix in ((learn.export, "safetensors"), (learn.export_onnx, "onnx")):
         assert export(f"half.{suffix}").stat().st_size <= 0.52 * export(f"full.{suffix}", "fp32").stat().st_size
     label, _, expected = learn.predict(shutil.copy(images[0], "new.png"))
     assert 0.02 < expected[0] < 0.98  # Saturated probabilities would agree whatever the weights.
     shutil.rmtree("images")
-    env = os.environ | {"PYTHONPATH": str(Path(learnkit.__file__).parents[1]), "HF_HUB_OFFLINE": "1"}
-    output = subprocess.run([sys.executable, "-c", SERVER], env=env, check=True, capture_output=True, text=True).stdout
+    Path("server.py").write_text(SERVER)
+    assert finish(start(run_script, ["server.py"], "log", HF_HUB_OFFLINE=1)) == 0, Path("log").read_text()
+    output = Path("log").read_text().splitlines()[-1]
     found_label, found, from_onnx = json.loads(output)
     assert found_label == label
     assert_agree(found, expected, 1e-2)
@@ -118,17 +116,16 @@ def test_a_model_changed_since_it_was_built_says_so_at_export(images, change, ca
         ({"arch": "local-dir:images"}, "not the name of a timm architecture"),
         ({"arch": "vit_gigantic_patch14_224"}, "far larger model"),
         ({"n_in": 100_000, "size": [256, 256]}, "far larger model"),
-        ({"arch": "resnet18"}, "not the one that was exported"),
+        ({"arch": "test_resnet"}, "not the one that was exported"),
         ({"kind": "subprocess"}, "cannot build"),
     ],
 )
-def test_a_recipe_that_does_not_suit_the_file_is_refused(images, recipe, message):
-    file = classifier(images).export(precision="fp16")
-    description = json.loads(container.read(file)[1])
+def test_a_recipe_that_does_not_suit_the_file_is_refused(recipe, message):
+    file = Path(__file__).parents[1] / "fixtures/exports-0.2.0/classifier.safetensors"
+    description = description_of(file)
     description["recipe"] |= recipe
-    container.write(Path("edited"), load_file(file), description)
     with pytest.raises(ExportError, match=message):
-        load_learner("edited")
+        load_learner(rewritten(file, description))
 
 
 def made_up_houses():
