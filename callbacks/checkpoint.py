@@ -13,34 +13,21 @@ from torch import nn
 from learnkit._utils.cancel import CancelFitException
 from learnkit._utils.notices import say
 from learnkit._utils.tree import tensors
-from learnkit.checkpoint import sharded, stand_in
+from learnkit.checkpoint import missing_weights, sharded
 from learnkit.checkpoint.atomic import check_writable
-from learnkit.checkpoint.differences import BEHAVIOUR, changed
 from learnkit.checkpoint.file_format import CheckpointError, State
-from learnkit.checkpoint.fit_state import (
-    edits_since,
-    epoch_start,
-    fit_state_of,
-    load_epoch_start,
-    load_fit_state,
-    load_loader_state,
-)
-from learnkit.checkpoint.history import History
-from learnkit.checkpoint.preemption import Preemption
-from learnkit.checkpoint.rng_state import fresh_workers, rng_state_of, set_rng_state
-from learnkit.checkpoint.run_lock import run_lock
-from learnkit.checkpoint.run_signature import behaviour_of, loss_tensors_of, mutable_signature_of, signature_of
-from learnkit.checkpoint.save_load import (
-    all_or_nothing,
-    apply_state,
-    callback_states,
-    load_callback_states,
-    on_all_ranks,
-)
+from learnkit.checkpoint.resume.differences import changed, changed_options
+from learnkit.checkpoint.resume.fit_files import FitFiles, is_extended
+from learnkit.checkpoint.resume.fit_state import FitState, edits_since
+from learnkit.checkpoint.resume.preemption import Preemption
+from learnkit.checkpoint.resume.results import Results
+from learnkit.checkpoint.resume.rng_state import fresh_workers, rng_state_of, set_rng_state
+from learnkit.checkpoint.resume.signature import loss_digests, mutable_signature_of, signature_of
+from learnkit.checkpoint.save_load import callback_states, load_callback_states, naming_file, on_all_ranks
 from learnkit.engine.events import Callback, ReadBatches, Run
 
-# A script may make a new Checkpoint for each fit, so its place among the fits is kept with the model too.
-_HISTORIES: WeakKeyDictionary[nn.Module, dict[Path, History]] = WeakKeyDictionary()
+# A script may make a new Checkpoint for each fit, so the count of its fits is kept with the model too.
+_FILES: WeakKeyDictionary[nn.Module, dict[Path, FitFiles]] = WeakKeyDictionary()
 
 
 class Checkpoint(Callback):
@@ -48,11 +35,10 @@ class Checkpoint(Callback):
 
         learn.fine_tune(10, cbs=Checkpoint("run.pth", every=200))
 
-    path: the file, from `learn.path`.
-    every: optimizer steps between writes, or None. Each epoch's end, Ctrl-C and SIGTERM are written too.
+    path: the file, relative to `learn.path`. It holds the latest fit, and each earlier one gets a file beside it.
+    every: optimizer steps between writes, or None. It also writes after each epoch, and on Ctrl-C or SIGTERM.
     resume: False ignores the file, and overwrites it.
-    keep: how many earlier fits of the script keep their end beside the file, or None for all. One that the
-        script went on to predict with, or that was its model's last, is always kept.
+    keep: keep the files of only this many earlier fits, for a script that does not use the others' weights.
     with_frozen: as for `learn.save`.
     """
 
@@ -63,7 +49,7 @@ class Checkpoint(Callback):
         path: str | os.PathLike[str],
         every: int | None = 1000,
         resume: bool = True,
-        keep: int | None = 4,
+        keep: int | None = None,
         with_frozen: bool | None = None,
     ) -> None:
         if every is not None and (not isinstance(every, Integral) or every < 1):
@@ -72,9 +58,9 @@ class Checkpoint(Callback):
             raise ValueError(f"keep is a number of files from 0 up, or None, not {keep!r}.")
         self.path, self.every, self.resume, self.keep = Path(path), every, resume, keep
         self.with_frozen = with_frozen
-        self._history: History | None = None
+        self._files: FitFiles | None = None
         self._fit: _Fit | None = None
-        self._told = False
+        self._announced = False
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -83,41 +69,25 @@ class Checkpoint(Callback):
         if run.trial:
             yield
             return
-        history = self._history_for(run)
+        files = self._files_for(run)
         with ExitStack() as stack:
             with on_all_ranks(run.world):
                 if run.world.rank == 0:
-                    stack.enter_context(run_lock(history.path))
-                    history.check_not_taken(self.resume)
-            yield from self._around_locked_fit(run, history)
-
-    def _around_locked_fit(self, run: Run, history: History) -> Iterator[None]:
-        signature, saved = self._find(run, history)
-        history.begin_fit(run.model)
-        if saved is not None and (saved["finished"] or len(saved["fits"]) > len(history.passed) + 1):
-            _skip(run, history, signature, saved)
-            raise CancelFitException
-        with on_all_ranks(run.world):
-            if run.world.rank == 0:
-                check_writable(history.path)
-        run.resumed, history.ends_last = saved is not None, history.ends_last and saved is None
-        fit = _Fit(run, history, signature, self, saved)
-        del saved  # It holds a copy of every weight.
-        try:
-            self._fit = fit
-            with fit.preemption.deferring(), fresh_workers(run):
-                yield
-                fit.finish()
-        except BaseException as error:
-            if not fit.ended:
-                history.interrupted = signature, (left := mutable_signature_of(run))
-                # Only a notebook tries again in the same process.
-                if run.world.size == 1 and not isinstance(error, (SystemExit, GeneratorExit)):
-                    with suppress(Exception):  # The error may have left the data or the device unusable.
-                        left |= behaviour_of(run, twice=False)
-            raise
-        finally:
-            self._fit = None
+                    stack.enter_context(files.locked(self.resume))
+                fit = _Fit(run, files, self)
+            stack.enter_context(fit.rollback)
+            if not fit.start():
+                raise CancelFitException
+            try:
+                self._fit = fit
+                with fit.preemption.deferring(), fresh_workers(run):
+                    yield
+                    fit.finish()
+            except BaseException as error:
+                fit.note_interrupt(error)
+                raise
+            finally:
+                self._fit = None
 
     def around_epoch(self, run: Run) -> Iterator[None]:
         fit = None if run.trial else self._fit
@@ -131,119 +101,189 @@ class Checkpoint(Callback):
         return self._fit.batches(read) if self._fit is not None and run.training and not run.trial else read()
 
     def before_validate(self, run: Run) -> None:
-        self._told = False
+        self._announced = False
 
     def batch_done(self, run: Run) -> None:
-        if not run.training and self._fit is not None and self._fit.preemption.signals.received and not self._told:
-            say("Checkpoint: saving as soon as this validation is done. Ctrl-C stops at once, without that.")
-            self._told = True
+        if not run.training and self._fit is not None and self._fit.preemption.signals.received and not self._announced:
+            say("Checkpoint: saving as soon as this validation is done. Ctrl-C stops at once, without saving.")
+            self._announced = True
 
-    def _history_for(self, run: Run) -> History:
+    def _files_for(self, run: Run) -> FitFiles:
         if sum(isinstance(cb, Checkpoint) for cb in run.cbs) > 1:
             raise ValueError("This fit has two Checkpoint callbacks. Remove one: learn.remove_cb(Checkpoint).")
         path = Path(os.path.abspath(run.path / self.path.expanduser()))
         if path.is_dir() or path.suffix == ".safetensors":
             raise ValueError(f"Checkpoint cannot write to {path}. Give it the name of a file, such as 'run.pth'.")
-        own = self._history if self._history is not None and self._history.path == path else History(path)
-        self._history = _HISTORIES.setdefault(run.model, {}).setdefault(path, own)
-        return self._history
-
-    def _find(self, run: Run, history: History) -> tuple[State, State | None]:
-        with on_all_ranks(run.world):
-            signature = signature_of(run)
-        signature = run.world.gather(signature)[0]
-        with on_all_ranks(run.world):
-            saved = history.find(signature, self.resume)
-        found = run.world.gather((history.token, saved and saved["moment"]["position"]))
-        if any(position != found[0][1] for _, position in found):
-            raise CheckpointError(
-                f"The processes do not all see the same {history.path}. Put it on a disk that they share."
-            )
-        history.token = found[0][0]
-        return signature, saved
-
-
-def _skip(run: Run, history: History, signature: State, saved: State) -> None:
-    index, path = len(history.passed), history.path
-    line = f"Checkpoint: skipping fit {index + 1}, which is already finished in {path}."
-    with on_all_ranks(run.world):
-        if (end_state := history.end_state(saved)) is not None:
-            with all_or_nothing(path, run.model, run.opt, run.cbs):
-                load_fit_state(run, end_state, edits_since(end_state, saved["fits"][index], signature))
-                load_loader_state(run, end_state, between_passes=True)
-            for cb in run.cbs:
-                cb.fit_skipped(run)
-            say(f"{line} The learner is as that fit left it. To train anew, pass resume=False.")
-        else:
-            holds = "the weights it had before"
-            with suppress(CheckpointError), all_or_nothing(path, run.model, None, run.cbs):
-                apply_state(later := sharded.resolved(saved, run.model), run.model, None)
-                load_callback_states(later["callbacks"], run.cbs)
-                holds = "the weights of a later fit"
-            load_callback_states(saved["fits"][index].get("outcome", {}), run.cbs)
-            stand_in.mark(run.model)
-            say(f"{line} {history.end_of(index).name} is missing, so the learner has {holds}. keep=None keeps all.")
-    history.pass_fit(saved["fits"][index], ends_last=end_state is saved, restored=end_state is not None)
+        own = self._files if self._files is not None and self._files.path == path else FitFiles(path)
+        self._files = _FILES.setdefault(run.model, {}).setdefault(path, own)
+        return self._files
 
 
 class _Fit:
     """One fit under a Checkpoint. It acts between the other callbacks' events, so their order cannot matter."""
 
-    def __init__(self, run: Run, history: History, signature: State, owner: Checkpoint, saved: State | None) -> None:
-        self.run, self.history, self.signature, self.saved = run, history, signature, saved
-        self.every, self.keep, self.resume = owner.every, owner.keep, owner.resume
-        self.with_frozen = owner.with_frozen
-        self.edits = {} if saved is None else edits_since(saved, saved["fits"][-1], signature)
-        self.preemption = Preemption(run.world)
+    def __init__(self, run: Run, files: FitFiles, options: Checkpoint) -> None:
+        self.run, self.files, self.options = run, files, options
+        self.state, self.results, self.preemption = FitState(run), Results(run), Preemption(run.world)
+        self.signature: State = {}
+        self.file = files.path  # Where this fit is written.
+        self.saved: State | None = None  # What it resumes from, until that is fully restored.
+        self.rollback = ExitStack()  # Undoes the restore, if the code turns out to be edited.
         self.start_of_epoch: State = {}
         self.start_of_pass: State = {}  # Over the data. In a fit by steps, one may span several epochs.
         self.saved_at = 0
-        self.begun = self.ended = self.in_mid_epoch = False
+        self.can_roll_back = self.begun = self.ended = self.in_mid_epoch = False
+
+    def start(self) -> bool:
+        """Look for this fit in the files. Returns whether it needs training."""
+        run, files, options = self.run, self.files, self.options
+        latest, number = self._find(), len(files.passed) + 1
+        is_earlier = latest is not None and number < len(latest["fits"])
+        with on_all_ranks(run.world):
+            saved = files.read_own_file() if is_earlier else latest
+            if saved is not None:
+                with naming_file(files.own_file if is_earlier else files.path):
+                    saved = self.saved = sharded.resolved(saved, run.model)
+                self.state.edits = edits_since(saved, self.signature)
+                self.rollback.enter_context(self.state.restored_on_error(saved))
+                self.can_roll_back = True
+        if saved is None and latest is not None and options.keep is not None:
+            self._skip_without_weights(latest["fits"][number - 1])
+            return False
+        if saved is not None and self._is_over(saved, is_earlier):
+            self._skip(saved)
+            return False
+        if is_earlier:
+            self.file = files.own_file
+        if is_earlier and saved is None:
+            say(
+                f"Checkpoint: training fit {number} again, since {self.file.name} is missing. If the script does not "
+                "use that fit's weights, pass keep=4 to skip it."
+            )
+        with on_all_ranks(run.world):
+            if run.world.rank == 0:
+                check_writable(self.file)
+                if latest is None:
+                    files.keep_previous_fit(options.keep, options.resume)
+        run.resumed = saved is not None
+        return True
+
+    def _find(self) -> State | None:
+        run, files = self.run, self.files
+        with on_all_ranks(run.world):
+            signature = signature_of(run, self.results)
+        self.signature = run.world.gather(signature)[0]
+        with on_all_ranks(run.world):
+            latest = files.find(self.signature, self.options.resume)
+        tokens, positions = zip(*run.world.gather((files.token, latest and latest["moment"]["position"])), strict=True)
+        if any(position != positions[0] for position in positions):
+            raise CheckpointError(f"The processes do not all see the same {files.path}. Put it on a shared disk.")
+        files.token = tokens[0]
+        return latest
+
+    def _is_over(self, saved: State, is_earlier: bool) -> bool:
+        if is_earlier:
+            return not saved.get("partial")
+        position = saved["moment"]["position"]
+        if position["stop"] or not is_extended(saved, self.signature):
+            return bool(saved["finished"])
+        if self.run.n_steps is not None:  # Its last epoch was cut short by the earlier number of steps.
+            position["epoch"] = min(position["epoch"], position["step"] // self.run.valid_every)
+        return False
+
+    def _skip(self, saved: State) -> None:
+        run = self.run
+        self._load(saved)
+        self.state.load_loader_state(saved, between_passes=True)
+        self._check_results(saved)
+        for cb in run.cbs:
+            cb.fit_skipped(run)
+        self._pass(saved["fits"][-1])
+        say(
+            f"Checkpoint: skipping fit {len(self.files.passed)}, which is already finished in {self.files.path}. "
+            "The learner is as that fit left it. To train it again, pass resume=False."
+        )
+
+    def _skip_without_weights(self, signature: State) -> None:
+        number, name = len(self.files.passed) + 1, self.files.own_file.name
+        load_callback_states(signature.get("outcome", {}), self.run.cbs)
+        missing_weights.refuse_use(
+            self.run.model,
+            f"The model lacks the weights of fit {number}, which was skipped although {name} is missing. Remove keep= "
+            "from the Checkpoint, and the next run trains that fit again.",
+        )
+        self._pass(signature)
+        say(f"Checkpoint: skipping fit {number}, which is already finished. Its weights were not kept.")
+
+    def _pass(self, signature: State) -> None:
+        self.files.passed.append(signature)
+        self.files.interrupted, self.ended = None, True
+
+    def _load(self, saved: State) -> None:
+        with on_all_ranks(self.run.world), naming_file(self.file):
+            self.state.load(saved)
+
+    def _check_results(self, saved: State) -> None:
+        """The last part of a restore, at the point of the fit where the checkpoint was written."""
+        found = self.results.differences(saved["moment"].get("results"))
+        if found := self.run.world.gather(found)[0]:
+            settings, edits = saved["fits"][-1]["settings"], self.state.edits
+            for name in filter(lambda name: name.startswith("model."), edits):
+                found += changed_options(name.removeprefix("model."), settings[name], edits[name])
+            advice = (
+                " If it is unchanged, a callback may set a value that the code reads: restore it in load_state_dict."
+            )
+            self.files.refuse(found, advice)
+        self.rollback.close()
+        self.can_roll_back = False
 
     def begin_epoch(self) -> None:
-        run = self.run
-        if not self.begun:
-            self.begun = True
-            if self.saved is not None:
-                self.restore(self.saved)
-        if self.saved is None or "start" not in self.start_of_epoch:
-            self.start_of_epoch = {"start": epoch_start(run)}
+        if not self.begun and self.saved is not None:
+            self._restore(self.saved)
+        self.begun = True
+        if self.saved is None or not self.in_mid_epoch:
+            self.start_of_epoch = {"start": self.state.epoch_start()}
 
-    def restore(self, saved: State) -> None:
-        run, path = self.run, self.history.path
-        with on_all_ranks(run.world), all_or_nothing(path, run.model, run.opt, run.cbs):
-            load_fit_state(run, saved, self.edits)
-        opening = saved["moment"]["processes"][run.world.rank]["opening"] or {}
-        self.saved_at, self.in_mid_epoch = run.step, "start" in opening
-        self.start_of_epoch, self.start_of_pass = (_only(key, opening) for key in ("start", "chance"))
+    def _restore(self, saved: State) -> None:
+        run = self.run
+        self._load(saved)
+        start = saved["moment"]["processes"][run.world.rank]["opening"] or {}
+        self.saved_at, self.in_mid_epoch = run.step, "start" in start
+        self.start_of_epoch, self.start_of_pass = (_only(key, start) for key in ("start", "chance"))
         done = not self.in_mid_epoch and (run.stop or run.epoch >= run.n_epochs)
         place = f"at epoch {run.epoch}, batch {run.iter}" if run.n_steps is None else f"at step {run.step}"
-        place = "after its last epoch" if done else place
-        say(f"Checkpoint: resuming fit {len(self.history.passed) + 1} from {path}, {place}.")
         if self.in_mid_epoch:
-            # The epoch is started again, for what that does to the data. `batches` undoes what it does to the state.
-            load_epoch_start(run, opening["start"], self.edits)
-        elif done or not self.start_of_pass:
-            load_loader_state(run, saved, between_passes=True)
-            self.saved = None
+            # The epoch's first events run again, to set up the data. `_resume_pass` undoes their effect on the state.
+            self.state.load_epoch_start(start["start"])
+        else:
+            self._check_results(saved)
+            if done or not self.start_of_pass:
+                self.state.load_loader_state(saved, between_passes=True)
+                self.saved = None
+        place = "after its last epoch" if done else place
+        say(f"Checkpoint: resuming fit {len(self.files.passed) + 1} from {self.file}, {place}.")
         if done:
             raise CancelFitException
 
-    def resume_pass(self, read: ReadBatches, saved: State) -> Iterator[Any]:
-        run, place, now = self.run, saved["moment"]["position"]["iter"], rng_state_of(self.run)
+    def _resume_pass(self, read: ReadBatches, saved: State) -> Iterator[Any]:
+        run, place, rng_state = self.run, saved["moment"]["position"]["iter"], rng_state_of(self.run)
         set_rng_state(run, self.start_of_pass["chance"])
-        run.iter = 0 if load_loader_state(run, saved) else place
-        batches, run.iter = read(), place
-        load_fit_state(run, saved, self.edits) if self.in_mid_epoch else set_rng_state(run, now)
+        run.iter = 0 if self.state.load_loader_state(saved) else place
+        batches, run.iter, self.saved = read(), place, None
+        if self.in_mid_epoch:
+            self._load(saved)
+            self._check_results(saved)
+        else:
+            set_rng_state(run, rng_state)
         return batches
 
     def batches(self, read: ReadBatches) -> Iterator[Any]:
-        run, preemption = self.run, self.preemption
+        run, every = self.run, self.options.every
         if self.saved is None:
             self.start_of_pass = {"chance": rng_state_of(run)}
             batches = read()
         else:
-            batches, self.saved = self.resume_pass(read, self.saved), None
+            batches = self._resume_pass(read, self.saved)
         try:
             while True:
                 try:
@@ -251,51 +291,59 @@ class _Fit:
                 except StopIteration:
                     return
                 except Exception:  # A signal to the whole process group ends the loader's workers too.
-                    if preemption.signals.received and run.world.size == 1 and run.iter and not run.pending:
+                    if self.preemption.signals.received and run.world.size == 1 and run.iter and not run.pending:
                         self.save(run.epoch, self.start_of_epoch | self.start_of_pass)
                     raise
-                due = self.every is not None and run.step // self.every > self.saved_at // self.every
-                if (preemption.poll() or due) and not run.pending:
+                if run.seen == 1:  # Report state that cannot be saved now, rather than at the first write.
+                    self.state.variables.state_dict()
+                due = every is not None and run.step // every > self.saved_at // every
+                if (self.preemption.poll() or due) and not run.pending:
                     self.save(run.epoch, self.start_of_epoch | self.start_of_pass)
         finally:
             del batches  # A notebook keeps the traceback, which would keep the workers.
 
-    def save(self, epoch: int, start_of_epoch: State | None = None) -> None:
-        self.write(fit_state_of(self.run, epoch, start_of_epoch, self.with_frozen, self.history.path))
-        self.stop_if_asked()
+    def save(self, epoch: int, start_of_epoch: State | None) -> None:
+        self._write(self.file, epoch, start_of_epoch, finished=False, partial=True)
+        self._stop_if_signalled()
 
     def finish(self) -> None:
-        """A fit that was cancelled in mid-epoch, perhaps for lack of time, can go on until a later fit replaces it."""
-        finished = bool(self.run.stop or self.run.epoch >= self.run.n_epochs)
-        with on_all_ranks(self.run.world):
-            now = mutable_signature_of(self.run) | behaviour_of(self.run, twice=False)
-        self.note_changes(now, (*BEHAVIOUR, "facts"))
-        states = callback_states(self.run.cbs)  # Such as the recorder's, for when the fit's end is no longer kept.
+        """A fit that was cancelled in mid-epoch, perhaps for lack of time, is resumed until a later fit follows it."""
+        run = self.run
+        finished = bool(run.stop or run.epoch >= run.n_epochs)
+        with on_all_ranks(run.world):
+            self._note_changes(mutable_signature_of(run, Results(run)))
+        states = callback_states(run.cbs)  # Such as the recorder's, for a rerun that lacks this fit's file.
         self.signature["outcome"] = {name: state for name, state in states.items() if state and not tensors(state)}
-        self.write(
-            fit_state_of(self.run, self.run.epoch, None, self.with_frozen, self.history.path),
-            finished=finished,
-            aside=not finished,
-        )
-        self.history.pass_fit(self.signature, ends_last=finished)
-        self.ended = True
-        self.stop_if_asked()
+        start = None if run.n_steps is None else self.start_of_pass
+        self._write(self.file if finished else self.files.own_file, run.epoch, start, finished=finished)
+        self._pass(self.signature)
+        self._stop_if_signalled()
 
-    def note_changes(self, now: State, parts: tuple[str, ...]) -> None:
-        """What the fit itself changes is state rather than a setting, and is no sign of an edit."""
-        self.signature["varies"] = sorted({*self.signature["varies"], *changed(self.signature, now, parts)})
+    def note_interrupt(self, error: BaseException) -> None:
+        """For a notebook, which tries again with the learner as the interrupted fit left it."""
+        if not (self.ended or self.can_roll_back or isinstance(error, (SystemExit, GeneratorExit))):
+            with suppress(Exception):  # The error may have left the data or the device unusable.
+                self.files.interrupted = self.signature, mutable_signature_of(self.run, Results(self.run))
 
-    def write(self, state: State | None, **how: bool) -> None:
-        self.note_changes({"loss_tensors": loss_tensors_of(self.run)}, ("loss_tensors",))
-        with on_all_ranks(self.run.world):
-            self.history.write(state, self.signature, self.keep, self.resume, **how)
+    def _note_changes(self, now: State) -> None:
+        self.signature["varies"] = sorted({*self.signature["varies"], *changed(self.signature, now)})
+
+    def _write(self, file: Path, epoch: int, start_of_epoch: State | None, **flags: bool) -> None:
+        run, files = self.run, self.files
+        self._note_changes({"digests": loss_digests(run)})
+        results = self.results.compute(epoch)
+        state = self.state.collect(epoch, start_of_epoch, self.options.with_frozen, files.path)
+        with on_all_ranks(run.world):
             if state is not None:
-                sharded.remove_unused(self.history.path)
-        self.saved_at = self.run.step
+                state["moment"]["results"] = results
+                files.write(file, state | flags, self.signature, self.options.resume)
+        if file == files.path:
+            files.note_write()
+        self.saved_at = run.step
 
-    def stop_if_asked(self) -> None:
+    def _stop_if_signalled(self) -> None:
         if number := self.preemption.agreed():
-            say(f"Checkpoint: saved {self.history.path} at step {self.run.step}. Run the same code again to go on.")
+            say(f"Checkpoint: saved {self.file} at step {self.run.step}. Run the same code again to resume.")
             self.preemption.signals.deliver(number)
 
 

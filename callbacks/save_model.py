@@ -11,7 +11,7 @@ from learnkit._utils.notices import say
 from learnkit._utils.tree import map_tensors
 from learnkit.callbacks.tracker import TrackerCallback
 from learnkit.checkpoint import file_format, frozen, save_load
-from learnkit.checkpoint.atomic import bring_back, check_writable
+from learnkit.checkpoint.atomic import check_writable, restore_name
 from learnkit.checkpoint.state_dicts import load_weights, weights_of
 from learnkit.engine.dispatch import as_predicted
 from learnkit.engine.events import Run
@@ -94,7 +94,7 @@ class SaveModelCallback(TrackerCallback):
                 load_weights(run.model, self._weights, without=frozen.left_out(run.model, None))
             with save_load.on_all_ranks(run.world):  # Another fit may have taken the name since the best epoch.
                 here = self.best_epoch is not None or run.second_stage
-                if run.world.rank == 0 and here and not self._bring_back(self._file):
+                if run.world.rank == 0 and here and not self._restore_name(self._file):
                     save_load.save_state(self._file, run.model, dls=run.dls, writer=self._writer)
             earlier = "the first stage" if run.second_stage else "an earlier fit"
             when = earlier if self.best_epoch is None else f"epoch {self.best_epoch}"
@@ -106,11 +106,11 @@ class SaveModelCallback(TrackerCallback):
         files = [self._file_of_epoch(i) for i in range(run.epoch)] if self.every_epoch else [self._file]
         with save_load.on_all_ranks(run.world):
             for file in files if run.world.rank == 0 else ():
-                if not self._bring_back(file) and self._weights:  # The model has them.
+                if not self._restore_name(file) and self._weights:  # The model has them.
                     save_load.save_state(file, run.model, dls=run.dls, writer=self._writer)
 
-    def _bring_back(self, file: Path) -> bool:
-        return bring_back(file, lambda other: file_format.peek(other).get("writer") == self._writer)
+    def _restore_name(self, file: Path) -> bool:
+        return restore_name(file, lambda other: file_format.peek(other).get("writer") == self._writer)
 
     def _file_of_epoch(self, epoch: int) -> Path:
         return self._file.with_stem(f"{self._file.stem}_{epoch}")
@@ -126,7 +126,7 @@ class SaveModelCallback(TrackerCallback):
             with save_load.on_all_ranks(run.world):
                 if run.world.rank == 0:
                     if run.resumed:  # So that this fit's earlier file is replaced, and not kept beside the new one.
-                        self._bring_back(file)
+                        self._restore_name(file)
                     opt = run.opt if self.with_opt else None
                     save_load.save_state(file, run.model, opt, dls=run.dls, writer=self._writer)
         self.last_saved_path = file

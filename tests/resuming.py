@@ -1,4 +1,4 @@
-"""A small run with shuffling and dropout, and ways to break it off."""
+"""A small run with shuffling and dropout, and ways to interrupt it."""
 
 import os
 import random
@@ -90,7 +90,7 @@ def outcome(learn):
 
 
 def assert_resumes(script, n=14, how=None, seed=1, every=4, **options):
-    """`script(learn, cbs)` ends with the same bits without a Checkpoint as it does broken off in batch `n`."""
+    """`script(learn, cbs)` gives the same bits without a Checkpoint as when interrupted in batch `n` and resumed."""
     unbroken = new_learner(path="unbroken", **options)
     script(unbroken, [])
     expected = outcome(unbroken)
@@ -115,7 +115,8 @@ def killed_script(folder, moment=None):
     """Two fits that die at the `moment`th call or return of any function. Unkilled, it notes how many there are."""
     torch.set_num_threads(1)
     os.chdir(folder)
-    learn = new_learner("fp16", cbs=[EMA(0.9), GradientAccumulation(16), CSVLogger(), Checkpoint("run.pth", every=2)])
+    cbs = [EMA(0.9), GradientAccumulation(16), CSVLogger(), Checkpoint("run.pth", every=1)]
+    learn = new_learner("fp16", data=lambda: arrays(32), cbs=cbs)
     writing, events = [], 0
 
     def count(frame, event, arg):

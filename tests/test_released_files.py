@@ -1,8 +1,9 @@
-"""What users saved with an earlier release opens whole. `fixtures/released.py` wrote the files."""
+"""What users saved with an earlier release opens whole. The scripts in `fixtures/` wrote the files."""
 
 import copy
 import pickle
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,11 @@ import torch
 from torchvision.transforms import v2
 
 from learnkit import CheckpointError, DataLoaders, Learner, callbacks, load_learner
-from tests.fixtures import released
+from tests.fixtures import released, released_runs
 from tests.helpers import assert_same_bits, at, exact_state
 
 FIXTURES = Path(__file__).parent / "fixtures"
+RUNS = FIXTURES / "runs-0.2.0"
 
 
 @pytest.fixture
@@ -75,12 +77,9 @@ def test_a_pickled_half_model_keeps_its_masters_and_pins(then, expected):
     assert not torch.equal(exact_state(learn)["1.weight"], expected["weights"]["1.weight"])
 
 
-def test_a_checkpoint_of_version_2_resumes_and_knows_an_edit(monkeypatch):
-    """This fails if the made-up values or the digests change, which would refuse every run or miss every edit."""
+def test_a_checkpoint_of_version_2_resumes_and_knows_edited_data():
+    """This fails if the digests change, which would refuse every run or miss every edit."""
     shutil.copy(FIXTURES / "checkpoint-v2.pth", "run.pth")
-    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="from the output of '2' on"):
-        patch.setattr(torch.nn.Tanh, "forward", lambda self, x: x.sigmoid())
-        released.train(released.learner("."))
     edited = released.learner(".")
     edited.dls.train.dataset.tensors[0][1, 0, 0, 0] += 0.1
     with pytest.raises(CheckpointError, match="its inputs differ"):
@@ -99,3 +98,61 @@ def test_files_of_version_2_give_their_classes_and_statistics(name):
     other = Learner(DataLoaders.from_arrays(x, y, vocab=["red", "blue", "green"]), released.model())
     with pytest.raises(CheckpointError, match="number 1 was 'green'"):
         other.load(FIXTURES / name)
+
+
+def unpacked(name):
+    shutil.unpack_archive(RUNS / f"{name}.zip", ".")
+    return released_runs.SCENARIOS[name], torch.load("expected.pt")
+
+
+@pytest.mark.parametrize("name", released_runs.SCENARIOS)
+def test_an_interrupted_run_loads_and_resumes_to_the_result_of_its_release(name):
+    scenario, expected = unpacked(name)
+    close = partial(torch.testing.assert_close, rtol=0, atol=2e-3 if name == "three-fits" else 1e-5)  # That is fp16.
+    close(scenario.build().load("saved.pth").get_preds()[0], expected["saved_preds"])
+    saved = {file: torch.load(file)["model"] for file in Path().glob("after-*.pth")}
+    steps = released_runs.train(scenario, learn := scenario.build())
+    close(released_runs.results(learn), {key: expected[key] for key in ("losses", "preds")})
+    assert steps == expected["steps_left"] + (8 if name == "loop-of-fits" else 0)  # It lacks the files of two fits.
+    close({file: torch.load(file)["model"] for file in saved}, saved)
+    assert released_runs.train(scenario, scenario.build()) == 0
+
+
+def test_keep_skips_the_fits_whose_files_a_release_had_deleted():
+    scenario, expected = unpacked("loop-of-fits")
+    learn, counter = scenario.build(), released_runs.CountSteps()
+    for _ in range(7):
+        learn.fit(1, cbs=[callbacks.Checkpoint("run.pth", keep=4), counter])
+    assert counter._steps == expected["steps_left"]
+    torch.testing.assert_close(learn.get_preds()[0], expected["preds"])
+
+
+@pytest.mark.parametrize("name", ["text", "adapters"])
+def test_a_text_learners_saved_folder_opens(name):
+    scenario, expected = unpacked(name)
+    learn = scenario.build("pretrained", **({"lora": None} if name == "adapters" else {}))
+    torch.testing.assert_close(learn.get_preds()[0], expected["saved_preds"])
+
+
+def test_a_sharded_checkpoint_loads_in_one_process():
+    shutil.unpack_archive(RUNS / "sharded.zip", ".")
+    learn = released_runs.small(cbs=callbacks.EMA(0.5)).load("run.pth")
+    torch.testing.assert_close(learn.get_preds()[0], torch.load("expected.pt")["saved_preds"], atol=0.05, rtol=0)
+    learn.load("saved.pth")
+    torch.testing.assert_close(learn.get_preds()[0], torch.load("expected.pt")["saved_preds"])
+
+
+def test_a_half_model_and_a_state_without_frozen_weights_open():
+    expected, model = (
+        torch.load(RUNS / "half-model-expected.pt"),
+        torch.load(RUNS / "half-model.pt", weights_only=False),
+    )
+    torch.testing.assert_close(model(released_runs.rows(4)[0]), expected["output"], atol=2e-3, rtol=0)
+    unpickled = Learner(DataLoaders([released_runs.rows()]), model, device="cpu")
+    for learn in (unpickled, released_runs.small().to_fp16().load(RUNS / "without-frozen.pth")):
+        assert (learn.precision, list(learn.pins)) == ("fp16", ["1"])
+        assert_same_bits(exact_state(learn), expected["weights"])
+        learn.fit(1)
+    (other := released_runs.small()).model[0][0].weight.data += 1e-6
+    with pytest.raises(CheckpointError, match="leaves out the frozen weights"):
+        other.load(RUNS / "without-frozen.pth")

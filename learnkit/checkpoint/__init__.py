@@ -1,1 +1,1 @@
-"""The parts of `learn.save`, `learn.load` and `Checkpoint`."""
+"""Saving and loading: the file format, atomic writes, weights and optimizer state. `resume/` builds on these."""

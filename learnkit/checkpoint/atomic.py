@@ -5,7 +5,6 @@ import glob
 import os
 import re
 import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -14,8 +13,11 @@ from itertools import count
 from pathlib import Path
 
 from learnkit._utils.notices import say
+from learnkit.checkpoint.lock import try_lock
 
-ABANDONED = 24 * 3600  # Seconds, where no lock can tell whether the writer still lives.
+ABANDONED = 24 * 3600  # Seconds after which a temporary folder is removed, where no lock can tell whether it is in use.
+
+_LOCK = ".writer.lock"
 
 
 @contextmanager
@@ -24,10 +26,10 @@ def atomic_write(path: str | os.PathLike[str], replaces: Callable[[Path], bool] 
 
     Missing folders are made, a link is followed, and an existing file's permissions are kept.
 
-    replaces: whether the file that is there may go. If not, it stays under a numbered name. None replaces any.
+    replaces: whether an existing file may be overwritten. If not, it is kept under a numbered name. None always may.
     """
     target = Path(path).expanduser().resolve()
-    with _workplace(path, target) as folder:
+    with _temporary_folder(path, target) as folder:
         temporary = folder / target.name
         yield temporary
         _sync(temporary, os.O_RDWR)
@@ -55,7 +57,7 @@ def _set_aside(file: Path) -> Path:
             return aside
 
 
-def bring_back(file: Path, is_wanted: Callable[[Path], bool]) -> bool:
+def restore_name(file: Path, is_wanted: Callable[[Path], bool]) -> bool:
     """Give `file`'s name back to a file that was kept under a number. Returns whether it now names a wanted file."""
     if file.exists() and is_wanted(file):
         return True
@@ -72,12 +74,12 @@ def bring_back(file: Path, is_wanted: Callable[[Path], bool]) -> bool:
 
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Raise now what `atomic_write` would raise as it starts."""
-    with _workplace(path, Path(path).expanduser().resolve()):
+    with _temporary_folder(path, Path(path).expanduser().resolve()):
         pass
 
 
 @contextmanager
-def _workplace(path: str | os.PathLike[str], target: Path) -> Iterator[Path]:
+def _temporary_folder(path: str | os.PathLike[str], target: Path) -> Iterator[Path]:
     """A temporary folder beside `target`."""
     if target.exists() and not target.is_file():
         kind = IsADirectoryError if target.is_dir() else OSError
@@ -86,7 +88,7 @@ def _workplace(path: str | os.PathLike[str], target: Path) -> Iterator[Path]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(target.parent, prefix)
-        with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as folder, _lock(Path(folder)):
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as folder, try_lock(Path(folder, _LOCK)):
             yield Path(folder)
     except OSError as error:
         named = str(error.filename or prefix)
@@ -105,30 +107,14 @@ def _sync(path: Path, mode: int) -> None:
         os.close(descriptor)
 
 
-@contextmanager
-def _lock(folder: Path) -> Iterator[bool]:
-    """Yields whether the lock was had. The system lets go of it when a process dies."""
-    if sys.platform == "win32":
-        yield False
-        return
-    import fcntl
-
-    descriptor, locked = os.open(folder, os.O_RDONLY), False
-    try:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            locked = True
-        yield locked
-    finally:
-        os.close(descriptor)
-
-
 def _remove_abandoned(parent: Path, prefix: str) -> None:
-    """Take away what killed writers of this file left behind."""
+    """Remove what killed writers of this file left behind."""
     for folder in parent.glob(glob.escape(prefix) + "*"):
         with suppress(OSError):
             old = time.time() - folder.stat().st_mtime > ABANDONED
-            if old or any(folder.iterdir()):  # An empty one may be a live writer's that is not locked yet.
-                with _lock(folder) as locked:
-                    if old or locked:
-                        shutil.rmtree(folder)
+            # One with no data yet may belong to a live writer that is about to lock it.
+            if old or any(file.name != _LOCK for file in folder.iterdir()):
+                with try_lock(folder / _LOCK) as locked:
+                    abandoned = old or locked
+                if abandoned:
+                    shutil.rmtree(folder)

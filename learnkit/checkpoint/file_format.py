@@ -2,9 +2,10 @@
 
 import pickle
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -14,14 +15,16 @@ from learnkit._utils.tree import tensors
 from learnkit.checkpoint.atomic import atomic_write
 from learnkit.checkpoint.migrations import migrated
 
-FORMAT, VERSION = "learnkit.state", 2
+FORMAT, VERSION = "learnkit.state", 3
 # What a file may unpack to. torch compresses nothing, and weights that were zipped afterwards shrink to about half.
 MOST_EXPANSION, ALWAYS_ALLOWED = 20, 2**26
+
+SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors")  # A name with one of these is a path.
 
 State = dict[str, Any]
 
 _FIELDS: State = {"version": int, "model": dict, "pins": dict, "optimizer": (dict, type(None)), "callbacks": dict}
-_PEEKED = ("shards", "format", "token", "writer")
+_PEEKED = ("format", "writer", "token", "finished", "fits", "shards")
 _OTHERS_WEIGHTS = ("model", "state_dict", "model_state_dict")
 # What fastai keeps beside the weights. They are read as blanks.
 _PASSED_OVER = (
@@ -34,22 +37,25 @@ class CheckpointError(ValueError):
     """A file cannot be loaded, or belongs to another model or run. Nothing was changed."""
 
 
-def write(path: Path, state: State, replaces: Callable[[State], bool] | None = None) -> None:
-    """replaces: whether the file that is there may go, from what `peek` gives. Else it is kept under another name."""
-    with (
-        atomic_write(path, None if replaces is None else lambda old: replaces(peek(old))) as temporary,
-        temporary.open("wb") as file,
-    ):
-        try:
-            torch.save({"format": FORMAT, "version": VERSION, **encoded(state)}, file)
-        except RuntimeError as error:  # Torch's attempt to close the archive fails too, and hides the cause.
-            if isinstance(error.__context__, (OSError, KeyboardInterrupt)):
-                raise error.__context__ from None
-            raise
+def write(path: Path, state: State, replaces: Callable[[Path], bool] | None = None) -> None:
+    """replaces: whether an existing file may be overwritten. If not, it is kept under a numbered name."""
+    with atomic_write(path, replaces) as temporary, temporary.open("wb") as file, write_errors_unmasked():
+        torch.save({"format": FORMAT, "version": VERSION, **encoded(state)}, file)
+
+
+@contextmanager
+def write_errors_unmasked() -> Iterator[None]:
+    """After a failed write, torch's attempt to close the archive fails too, and hides the cause."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error.__context__, (OSError, KeyboardInterrupt)):
+            raise error.__context__ from None
+        raise
 
 
 def peek(path: Path) -> State:
-    """Who wrote the file, with no tensor read. Empty if it is not of this format."""
+    """Which fit wrote the file, without reading its tensors. Empty if it is missing or of another format."""
     try:
         _check_size(path, sum(entry.file_size for entry in _entries(path)))
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -74,7 +80,7 @@ def read(path: Path) -> State:
                 "Upgrade learnkit."
             )
         wrong = [key for key, kind in _FIELDS.items() if not isinstance(content.get(key, 0.0), kind)]
-        if version == VERSION and not isinstance(content.get("meaning"), dict):
+        if version != 1 and not isinstance(content.get("meaning"), dict):
             wrong.append("meaning")
         if wrong:
             raise CheckpointError(f"{path} is damaged: it has no valid {wrong[0]!r}. Load another copy.")
@@ -110,7 +116,8 @@ def _content(path: Path) -> Any:
 
             return load_file(path)
         _check_size(path, sum(entry.file_size for entry in _entries(path)))
-        _check_sums(path)
+        if zipfile.is_zipfile(path):
+            verify_checksums(path)
         blanks: list[Any] = [(type("Blank", (_Blank,), {}), name) for name in _PASSED_OVER]
         with torch.serialization.safe_globals(blanks), path.open("rb") as file:
             content = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
@@ -151,12 +158,11 @@ def _check_size(path: Path, unpacked: int) -> None:
         )
 
 
-def _check_sums(path: Path) -> None:
-    """Torch writes a checksum for each tensor, unless it is told not to, but never reads one."""
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            if any(entry.CRC for entry in archive.infolist()) and (name := archive.testzip()):
-                raise zipfile.BadZipFile(f"{name} does not match its checksum.")
+def verify_checksums(file: Path | IO[bytes]) -> None:
+    """`torch.save` writes a CRC for each tensor, unless it is told not to, but `torch.load` never checks one."""
+    with zipfile.ZipFile(file) as archive:
+        if any(entry.CRC for entry in archive.infolist()) and (name := archive.testzip()):
+            raise zipfile.BadZipFile(f"{name} does not match its checksum")
 
 
 def _objects_in(path: Path) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -14,8 +15,8 @@ from torch.optim import Optimizer
 from learnkit._utils.notices import say
 from learnkit._utils.storable import storable
 from learnkit._utils.torch_private import plain_name
-from learnkit.checkpoint import file_format, frozen, sharded, stand_in
-from learnkit.checkpoint.file_format import CheckpointError, State
+from learnkit.checkpoint import file_format, frozen, missing_weights, sharded
+from learnkit.checkpoint.file_format import SUFFIXES, CheckpointError, State
 from learnkit.checkpoint.optimizer_state import kind_of, load_optimizer_state, optimizer_state
 from learnkit.checkpoint.schema import conflicts, data_schema, normalization_for
 from learnkit.checkpoint.state_dicts import MismatchError, load_constants, load_weights, some, weights_of
@@ -28,8 +29,6 @@ from learnkit.precision.record import INPUT, LAYOUT, lock_of
 from learnkit.state.snapshot import Snapshot
 
 Name = str | os.PathLike[str]
-
-SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors")
 
 
 def save_state(
@@ -52,13 +51,13 @@ def save_state(
     if path.suffix == ".safetensors":
         raise ValueError(f"{path} would not be a safetensors file. Use learn.export, or a name that ends in .pth.")
 
-    def replaces(old: State) -> bool:
+    def replaces(file: Path) -> bool:
+        old = file_format.peek(file)
         return bool(old) and "token" not in old and writer in (None, old.get("writer"))
 
-    if stand_in.may_write(model, path):
-        with lock_of(model).reading():
-            about = {"meaning": {} if dls is None else data_schema(dls), "writer": writer}
-            file_format.write(path, (state or state_of(model, opt, cbs, with_frozen)) | about, replaces)
+    with lock_of(model).reading():
+        about = {"meaning": {} if dls is None else data_schema(dls), "writer": writer}
+        file_format.write(path, (state or state_of(model, opt, cbs, with_frozen)) | about, replaces)
     return path
 
 
@@ -75,19 +74,19 @@ def load_state(
     """Load a file from `save_state`, or a plain `state_dict`, in the model's precision. An error changes nothing."""
     state, cbs = read(Path(path)), list(cbs)
     notes = []
-    with all_or_nothing(path, model, opt, cbs):
+    with naming_file(path), restored_on_error(model, [opt, *cbs]):
         state = sharded.resolved(state, model)
-        saved, meaning = state.get("optimizer"), state.get("meaning", {})
+        saved, schema = state.get("optimizer"), state.get("meaning", {})
         if opt is not None and saved is not None and saved.get("kind") != kind_of(opt):
             notes.append(f"its optimizer is {saved.get('kind')}, so this {type(opt).__name__} starts afresh")
             state["optimizer"] = None
         notes += apply_state(state, model, opt, strict=strict)
         load_callback_states(state.get("callbacks", {}), cbs)
-        faults = [] if dls is None else conflicts(meaning, data_schema(dls))
+        faults = [] if dls is None else conflicts(schema, data_schema(dls))
         take_normalization = None
-        if dls is not None and meaning.keys() & {"normalize", "rounded_statistics"}:
+        if dls is not None and schema.keys() & {"normalize", "rounded_statistics"}:
             try:
-                take_normalization = partial(_take_normalization, dls, normalization_for(meaning, dls), path)
+                take_normalization = partial(_take_normalization, dls, normalization_for(schema, dls), path)
             except CheckpointError as error:
                 faults.append(str(error))
         if faults and strict:
@@ -97,8 +96,6 @@ def load_state(
         _mention_unused_average(path, state, cbs)
         if take_normalization:
             take_normalization()
-    stand_in.clear(model)
-    stand_in.unused.discard(model)
 
 
 def _take_normalization(dls: DataLoaders, normalize: Normalize | None, path: Name) -> None:
@@ -177,14 +174,19 @@ def load_callback_states(states: dict[str, State], cbs: Iterable[Callback]) -> N
 
 
 @contextmanager
-def all_or_nothing(path: Name, model: nn.Module, opt: Optimizer | None, cbs: Iterable[Callback]) -> Iterator[None]:
-    """Undo a load that fails, and name the file in its error."""
-    # Loading replaces the tensors of optimizers and callbacks, so only the model's need a copy.
+def restored_on_error(model: nn.Module, others: list[Any]) -> Iterator[None]:
+    """The scope of a load. It replaces the tensors of optimizers and callbacks, so only the model's need a copy."""
+    with lock_of(model).writing(), missing_weights.being_loaded(model):
+        before = Snapshot(on_host=True).add_model(model).add_object(others, values=False)
+        with before.restored_on_error():
+            yield
+
+
+@contextmanager
+def naming_file(path: Name) -> Iterator[None]:
+    """Turn any error into a `CheckpointError` that names the file."""
     try:
-        with lock_of(model).writing():
-            before = Snapshot(on_host=True).add_model(model).add_object([opt, *cbs], values=False)
-            with before.restored_on_error():
-                yield
+        yield
     except Exception as error:
         reason = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
         cause = None if isinstance(error, CheckpointError) else error

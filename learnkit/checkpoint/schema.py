@@ -1,6 +1,6 @@
-"""What weights mean: the classes that their outputs stand for, and the columns and statistics of their inputs.
+"""The data's schema: the classes that a model's outputs stand for, and the columns and statistics of its inputs.
 
-Every kind of file holds this, and every way of loading one checks it.
+Every kind of file holds it under the key "meaning", and every way of loading one checks it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,26 +19,26 @@ ROUNDED_VALUES = 64  # A checkpoint of version 1 has this many means and stds at
 def data_schema(dls: DataLoaders) -> State:
     """As JSON. A file of an earlier version lacks some of the keys."""
     normalize, target = dls.normalize, dls.target
-    meaning = {
+    schema = {
         "vocab": _as_text(dls.vocab),
         "columns": dls.input_columns(),
         "normalize": normalize and Normalize.to_json(normalize) | {"class": type(normalize).__name__},
     }
     if hasattr(dls.preprocess, "checksum"):
-        meaning["encoding"] = dls.preprocess.checksum
+        schema["encoding"] = dls.preprocess.checksum
     if not isinstance(target, Heads):
-        return meaning
+        return schema
     heads = zip(target.names, target.kinds, strict=True)
-    return meaning | {"heads": [{"name": name, "vocab": _as_text(kind.vocab)} for name, kind in heads]}
+    return schema | {"heads": [{"name": name, "vocab": _as_text(kind.vocab)} for name, kind in heads]}
 
 
 def _as_text(vocab: Sequence[Any] | None) -> list[str] | None:
     return None if vocab is None else [str(name) for name in vocab]
 
 
-def vocabularies(meaning: Mapping[str, Any]) -> list[list[str]]:
+def vocabularies(schema: Mapping[str, Any]) -> list[list[str]]:
     """That of each head, empty where there is none."""
-    return [head["vocab"] or [] for head in meaning.get("heads") or [{"vocab": meaning.get("vocab")}]]
+    return [head["vocab"] or [] for head in schema.get("heads") or [{"vocab": schema.get("vocab")}]]
 
 
 def conflicts(then: Mapping[str, Any], now: Mapping[str, Any], renaming: bool = False) -> list[str]:
@@ -52,7 +52,7 @@ def conflicts(then: Mapping[str, Any], now: Mapping[str, Any], renaming: bool = 
             "its table was encoded from other training rows or columns. Build the loaders from the same ones, or use "
             "learn.export and load_learner, whose file holds the encoding"
         )
-    old, new = ([head["name"] for head in meaning.get("heads") or ()] for meaning in (then, now))
+    old, new = ([head["name"] for head in schema.get("heads") or ()] for schema in (then, now))
     if (i := _first_moved(old, new)) is not None:
         found.append(
             f"it was trained on other targets: number {i} was {old[i]!r} and is {new[i]!r} here. Put them in the "
@@ -83,12 +83,12 @@ def _first_moved(old: Sequence[str], new: Sequence[str]) -> int | None:
     return next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b and shared & {a, b}), None)
 
 
-def normalization_for(meaning: Mapping[str, Any], dls: DataLoaders) -> Normalize | None:
+def normalization_for(schema: Mapping[str, Any], dls: DataLoaders) -> Normalize | None:
     """The normalization that a file's weights need. Raises if `dls` cannot take it."""
     own: Normalize | None = dls.normalize
-    if "rounded_statistics" in meaning:
-        return _from_rounded(meaning["rounded_statistics"], own)
-    if (saved := meaning["normalize"]) is None:
+    if "rounded_statistics" in schema:
+        return _from_rounded(schema["rounded_statistics"], own)
+    if (saved := schema["normalize"]) is None:
         return None
     if saved["class"] != type(own).__name__ and not (saved["class"] == "Normalize" and own is None):
         raise CheckpointError(f"its inputs were normalized by a {saved['class']}. Pass one as normalize=")

@@ -3,6 +3,8 @@
 The file holds all else, with a placeholder for each sharded tensor. It is written last, so it names whole folders only.
 """
 
+import errno
+import io
 import pickle
 import shutil
 import uuid
@@ -37,6 +39,7 @@ _IN_METADATA = {
 def written(state: State, path: Path, world: World) -> tuple[State, str]:
     """Every process must call this. Returns the state with placeholders, and the folder from the file's own."""
     import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.api import CheckpointException
 
     found: dict[str, Tensor] = {}
 
@@ -46,16 +49,29 @@ def written(state: State, path: Path, world: World) -> tuple[State, str]:
         found[key := str(len(found))] = t.detach()
         return _TAG, key, tuple(t.shape), t.dtype, [getattr(placement, "dim", None) for placement in t.placements]
 
+    class Writer(dcp.FileSystemWriter):  # type: ignore[name-defined,misc]
+        def write_data(self, *args: Any, **kwargs: Any) -> Any:
+            with file_format.write_errors_unmasked():  # An error reaches the other ranks without its context.
+                return super().write_data(*args, **kwargs)
+
     state, folder = map_tensors(placeholder, state), f"{path.name}.shards/{world.gather(uuid.uuid4().hex)[0]}"
-    dcp.save(found, checkpoint_id=path.parent / folder)  # type: ignore[attr-defined]
+    try:
+        dcp.save(found, storage_writer=Writer(path.parent / folder))  # type: ignore[attr-defined]
+    except CheckpointException as error:  # It holds a traceback for each rank, and is not an `Exception`.
+        shutil.rmtree(path.parent / folder, ignore_errors=True)
+        rank, (cause, _) = next(iter(error.failures.items()))
+        reason = getattr(cause, "strerror", None) or f"{type(cause).__name__}: {cause}"
+        message = f"Could not write the shards of {path} in process {rank}: {reason}. The last checkpoint is unchanged."
+        raise OSError(getattr(cause, "errno", None) or errno.EIO, message) from None
     return state, folder
 
 
 def remove_unused(path: Path) -> None:
-    """The folders that neither the checkpoint nor the end of an earlier fit names."""
+    """Remove the folders of shards that no file beside `path` needs, such as an earlier fit's file or a backup."""
     if (root := path.with_name(f"{path.name}.shards")).is_dir():
-        files = (file for file in path.parent.iterdir() if file.is_file() and file.name.startswith(path.stem))
-        used = {file_format.peek(file).get("shards") for file in files}
+        suffixes = (*file_format.SUFFIXES, path.suffix)
+        files = (file for file in path.parent.iterdir() if file.suffix in suffixes or path.stem in file.name)
+        used = {file_format.peek(file).get("shards") for file in files if file.is_file()}
         for folder in root.iterdir():
             if f"{root.name}/{folder.name}" not in used and len(folder.name) == 32:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -93,6 +109,14 @@ def resolved(state: State, model: nn.Module) -> State:
             with (folder / ".metadata").open("rb") as file:
                 return _MetadataUnpickler(file).load()
 
+        def read_data(self, plan: Any, planner: Any) -> Any:
+            for index in {item.storage_index for item in plan.items}:  # Each is an archive from `torch.save`.
+                place = self.storage_data[index]
+                with (folder / place.relative_path).open("rb") as file:
+                    file.seek(place.offset)
+                    file_format.verify_checksums(io.BytesIO(file.read(place.length)))
+            return super().read_data(plan, planner)
+
     with _errors_of(folder):
         dcp.load(found, storage_reader=Reader(folder), no_dist=True)  # type: ignore[attr-defined]
     return state
@@ -106,7 +130,7 @@ def _errors_of(folder: Path) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That it is loading without collectives.
             yield
-    except CheckpointException as error:  # Which is no `Exception`.
+    except CheckpointException as error:
         raise CheckpointError(f"{folder} is damaged: {next(iter(error.failures.values()))[0]}") from None
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from learnkit._utils.notices import quietly
 from learnkit._utils.tree import map_tensors
-from learnkit.checkpoint.rng_state import fresh_workers, rng_state_of, set_rng_state
+from learnkit.checkpoint.resume.rng_state import fresh_workers, rng_state_of, set_rng_state
 from learnkit.engine.loop import Loop
 from learnkit.precision.record import WeightMode
 from learnkit.precision.switch import weight_mode
@@ -19,7 +19,7 @@ from learnkit.state.snapshot import Snapshot
 def trial(loop: Loop) -> Iterator[None]:
     """However the block ends, restore the model, the optimizer, the Learner's callbacks and the RNGs."""
     run = loop.run
-    run.trial, own = True, [cb for cb in run.cbs if not any(cb is guest for guest in loop.per_call_callbacks)]
+    run.trial, own = True, [cb for cb in run.cbs if not any(cb is other for other in loop.per_call_callbacks)]
     with ExitStack() as stack:
         stack.callback(set_rng_state, run, rng_state_of(run))
         stack.enter_context(fresh_workers(run))

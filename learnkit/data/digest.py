@@ -61,8 +61,12 @@ def digests_of(dl: Loader) -> dict[str, Digest]:
         found["sampling weights"] = digest(weights)
     with suppress(Exception):  # A `collate_fn` may refuse a single item.
         if (sums := _sampled_sums(dl)) and sums == _sampled_sums(dl):  # Otherwise the items are random.
-            found[SAMPLED] = {"exact": 0, "sums": sums, "margins": [SAMPLE_TOLERANCE * abs(total) for total in sums]}
+            found[SAMPLED] = sample_digest(sums)
     return found
+
+
+def sample_digest(sums: list[float]) -> Digest:
+    return {"exact": 0, "sums": sums, "margins": [SAMPLE_TOLERANCE * abs(total) for total in sums]}
 
 
 def differing(a: Mapping[str, Digest], b: Mapping[str, Digest]) -> list[str]:

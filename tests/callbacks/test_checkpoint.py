@@ -39,8 +39,8 @@ def one_cycle(learn, cbs):
 
 
 def pictures():
-    x, y = blobs(104, features=16)
-    return DataLoaders.from_arrays(x.view(-1, 1, 4, 4), y, valid_pct=24 / 104, bs=8, seed=0)
+    x, y = blobs(40, features=16)
+    return DataLoaders.from_arrays(x.view(-1, 1, 4, 4), y, valid_pct=8 / 40, bs=8, seed=0)
 
 
 def conv_net():
@@ -58,18 +58,18 @@ def test_resume_is_exact(name, precision):
     def script(learn, cbs):
         learn.fit_one_cycle(4, cbs=[getattr(callbacks, name)(**EVERY_CALLBACK[name]), *cbs])
 
-    _, batches = assert_resumes(script, 26, ctrl_c, precision=precision, data=pictures, model=conv_net)
-    assert batches == (4 if name == "EarlyStoppingCallback" else 14)
+    _, batches = assert_resumes(script, 11, ctrl_c, every=None, precision=precision, data=pictures, model=conv_net)
+    assert batches == (1 if name == "EarlyStoppingCallback" else 5)
 
 
 @pytest.mark.parametrize("how", [None, ctrl_c])
-@pytest.mark.parametrize("n", [4, 10, 11, 20, 21, 30])
+@pytest.mark.parametrize("n", [4, 5, 6, 10, 11, 15])
 def test_resume_with_many_callbacks_at_the_edges_of_epochs(n, how):
     def script(learn, cbs):
         names = ["MixUp", "EMA", "GradientAccumulation", "ReduceLROnPlateau", "SaveModelCallback"]
         one_cycle(learn, [*cbs, *(getattr(callbacks, name)(**EVERY_CALLBACK[name]) for name in names)])
 
-    assert_resumes(script, n, how, every=1, precision="fp16")
+    assert_resumes(script, n, how, every=1, precision="fp16", data=lambda: arrays(40))
 
 
 @pytest.mark.parametrize("every, repeated", [(1, 17), (4, 18), (None, 20)])

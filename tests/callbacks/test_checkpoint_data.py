@@ -21,7 +21,7 @@ def one_cycle(learn, cbs):
 class Noisy(Dataset):
     """Augments from each global generator and, if asked to, from its own."""
 
-    def __init__(self, n=80, own=False):
+    def __init__(self, n=32, own=False):
         self.x, self.y = blobs(n)
         self.transforms = [
             {"numpy": np.random.default_rng(0), "old": np.random.RandomState(0), "python": random.Random(0)}
@@ -37,8 +37,8 @@ class Noisy(Dataset):
 
 class Stream(IterableDataset):
     def __iter__(self):
-        x, y = blobs(80)
-        return ((x[i] + random.random(), y[i]) for i in random.sample(range(80), 80))
+        x, y = blobs(32)
+        return ((x[i] + random.random(), y[i]) for i in random.sample(range(32), 32))
 
 
 class CountsEpochs(Sampler):
@@ -46,20 +46,20 @@ class CountsEpochs(Sampler):
         self.epoch = 0
 
     def __len__(self):
-        return 80
+        return 32
 
     def __iter__(self):
         self.epoch += 1
-        return iter(random.Random(self.epoch).sample(range(80), 80))
+        return iter(random.Random(self.epoch).sample(range(32), 32))
 
 
 def valid():
-    return DataLoader(Noisy(24), 8)
+    return DataLoader(Noisy(8), 8)
 
 
 LOADERS = {
-    "dataset": lambda: DataLoaders.from_dsets(Noisy(), Noisy(24), bs=8),
-    "dataset in workers": lambda: DataLoaders.from_dsets(Noisy(), Noisy(24), bs=8, num_workers=2),
+    "dataset": lambda: DataLoaders.from_dsets(Noisy(), Noisy(8), bs=8),
+    "dataset in workers": lambda: DataLoaders.from_dsets(Noisy(), Noisy(8), bs=8, num_workers=2),
     "torch": lambda: DataLoaders(DataLoader(Noisy(), 8, shuffle=True), valid()),
     "torch in workers": lambda: DataLoaders(DataLoader(Noisy(), 8, shuffle=True, num_workers=2), valid()),
     "generator": lambda: DataLoaders(DataLoader(Noisy(), 8, True, generator=torch.Generator().manual_seed(0)), valid()),
@@ -70,9 +70,10 @@ LOADERS = {
 }
 
 
-@pytest.mark.parametrize("kind, n", [*itertools.product(LOADERS, [14]), ("generator", 20), ("stream", 20)])
+@pytest.mark.parametrize("kind, n", [*itertools.product(LOADERS, [6]), ("generator", 8), ("stream", 8)])
 def test_data_order_and_augmentation(kind, n):
-    assert assert_resumes(one_cycle, n, ctrl_c, data=LOADERS[kind], seed=kind != "list")[1] == 30 - n
+    script = (lambda learn, cbs: learn.fit(3, cbs=cbs)) if kind == "stream" else one_cycle  # That needs a length.
+    assert assert_resumes(script, n, ctrl_c, data=LOADERS[kind], seed=kind != "list")[1] == 12 - n
 
 
 def test_persistent_workers_start_anew_for_each_epoch():
@@ -83,7 +84,7 @@ def test_persistent_workers_start_anew_for_each_epoch():
     one_cycle(unbroken, Checkpoint("unbroken.pth"))
     expected = outcome(unbroken)
     with pytest.raises(Crash):
-        one_cycle(new_learner(data=data), [Checkpoint("run.pth", 4), Break(14)])
+        one_cycle(new_learner(data=data), [Checkpoint("run.pth", 2), Break(7)])
     resumed = new_learner(data=data, seed=1)
     one_cycle(resumed, Checkpoint("run.pth"))
     assert_same_bits(outcome(resumed), expected)

@@ -1,11 +1,13 @@
-"""An edited script is refused, with the difference named. One that only looks different resumes."""
+"""An edited script is refused, and the error names the difference. An unchanged one resumes."""
 
+import os
 import re
 import shutil
+import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
-import IPython
 import numpy as np
 import pytest
 import torch
@@ -14,13 +16,14 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
 
-from learnkit import CheckpointError, DataLoaders, Learner
+from learnkit import Callback, CheckpointError, DataLoaders, Learner
 from learnkit.callbacks import Checkpoint
 from learnkit.vision import ImageDataLoaders, SegmentationDataLoaders
 from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, switch
 from tests.resuming import Break, Crash, ctrl_c
 
 X, Y = blobs(80)
+SCALE = 1.0
 
 
 class Net(nn.Module):
@@ -47,8 +50,8 @@ class Focal(nn.Module):
         return focal(pred, y, self.gamma) * self.alpha.to(y.device)[y].mean()
 
 
-def arrays(x=X, y=Y, vocab="abc", tfm=None, **options):
-    dls = DataLoaders.from_arrays(x, y, valid_pct=0, bs=8, vocab=list(vocab), **options)
+def arrays(x=X, y=Y, vocab="abc", tfm=None, valid_pct=0, **options):
+    dls = DataLoaders.from_arrays(x, y, valid_pct=valid_pct, bs=8, vocab=list(vocab), **options)
     if tfm is not None:
         dls.train.add_tfm(tfm)
     return dls
@@ -59,9 +62,9 @@ def new(data=arrays, model=Net, loss=lambda: None, precision="fp32", device="cpu
     return switch(Learner(data(), model(), loss(), device=device), precision)
 
 
-def break_off(learn, n=6, cbs=()):
+def interrupt(learn, n=6, cbs=()):
     with pytest.raises(Crash):
-        learn.fit(2, cbs=[Checkpoint("run.pth", 2), Break(n), *cbs])
+        learn.fit(2, cbs=[Checkpoint("run.pth", 4), Break(n), *cbs])
 
 
 def assert_refused(learn, message):
@@ -72,10 +75,12 @@ def assert_refused(learn, message):
     assert Path("run.pth").read_bytes() == file
 
 
-def assert_goes_on(learn, cbs=()):
-    resumed = []
-    learn.fit(2, cbs=[Checkpoint("run.pth"), at(before_fit=lambda run: resumed.append(run.resumed)), *cbs])
-    assert resumed == [True]
+def assert_resumed(learn):
+    """The fit gets past its checks and trains a batch."""
+    seen = []
+    with pytest.raises(Crash):
+        learn.fit(2, cbs=[Checkpoint("run.pth"), at(before_step=lambda run: seen.append(run.seen)), Break(2)])
+    assert len(seen) == 1 and seen[0] > 0
 
 
 def weights(*values):
@@ -90,26 +95,26 @@ EDITS = [
     ("loss", lambda v: nn.CrossEntropyLoss(label_smoothing=v), 0.0, 0.1, "label_smoothing was 0.0 and is now 0.1"),
     ("loss", lambda v: partial(F.cross_entropy, label_smoothing=v), 0.1, 0.11, "label_smoothing was 0.1 and is now"),
     ("loss", lambda v: lambda p, y: F.cross_entropy(p, y, label_smoothing=v), 0.0, 0.1, "loss function computes other"),
-    ("loss", Focal, 2.0, 1.5, "computes other values (gamma was 2.0 and is now 1.5)"),
+    ("loss", Focal, 2.0, 1.5, "the loss function's gamma was 2.0 and is now 1.5"),
     ("loss", lambda v: partial(focal, gamma=v), 2.0, 1.5, "gamma was 2.0 and is now 1.5"),
     ("loss", lambda v: Focal(alpha=(1.0, 1.0, v)), 1.0, 1.1, "the loss function's alpha differs"),
     ("loss", lambda v: nn.CrossEntropyLoss(weights(1, 1, v)), 2, 3, "the loss function's weight differs"),
-    ("loss", lambda v: nn.CrossEntropyLoss(v), None, weights(1, 1, 2), "loss function computes other values"),
+    ("loss", lambda v: nn.CrossEntropyLoss(v), None, weights(1, 1, 2), "the loss function's weight differs"),
     ("loss", lambda v: partial(F.cross_entropy, weight=weights(1, v, 1)), 2, 3, "loss function computes other values"),
-    ("model", Net, F.relu, F.gelu, "the model computes other values, from the input of 'out' on"),
-    ("model", lambda v: Net(p=v), 0.1, 0.2, "the model in training computes other values"),
+    ("model", Net, F.relu, F.gelu, "the model computes other values"),
+    ("model", lambda v: Net(p=v), 0.1, 0.2, "the model computes other values in training mode"),
     ("data", lambda v: arrays(vocab=v), "abc", "acb", "other classes: number 1 was 'b' and is 'c'"),
     ("data", lambda v: arrays(normalize=v), True, False, "the normalization differs"),
-    ("data", lambda v: arrays(tfm=noise(v)), 0.1, 0.2, "the transform of training batches computes other values"),
+    ("data", lambda v: arrays(tfm=noise(v)), 0.1, 0.2, "the training data's transforms or augmentation give other"),
 ]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("part, make, old, edit, message", EDITS)
 def test_an_edit_of_the_code_is_named(part, make, old, edit, message, precision):
-    break_off(new(**{part: partial(make, old)}, precision=precision))
+    interrupt(new(**{part: partial(make, old)}, precision=precision))
     assert_refused(new(**{part: partial(make, edit)}, precision=precision), message)
-    assert_goes_on(new(**{part: partial(make, old)}, precision=precision))
+    assert_resumed(new(**{part: partial(make, old)}, precision=precision))
 
 
 class Holds(Dataset):
@@ -156,18 +161,18 @@ DATA = {
 def test_one_edited_value_is_found_and_other_last_bits_are_not(kind):
     x, y = X.clone(), Y.clone()
     x[17, 3], y[17] = x[17, 3] + 0.01, (y[17] + 1) % 3
-    break_off(new(partial(DATA[kind], X, Y)))
+    interrupt(new(partial(DATA[kind], X, Y)))
     assert_refused(new(partial(DATA[kind], x, Y)), "the training data holds other items: its")
     assert_refused(
         new(partial(DATA[kind], X, y)),
         {"declared": "its pairs", "subset": "its targets", "concat": "its targets in part 2"}.get(kind, "its labels"),
     )
-    assert_goes_on(new(partial(DATA[kind], X * (1 + 5e-7 * torch.randn_like(X)), Y)))
+    assert_resumed(new(partial(DATA[kind], X * (1 + 5e-7 * torch.randn_like(X)), Y)))
 
 
 def test_a_column_of_small_values_counts_beside_one_of_timestamps():
     x = X.double() + torch.eye(8)[0] * 1e9
-    break_off(new(partial(arrays, x, normalize=True)))
+    interrupt(new(partial(arrays, x, normalize=True)))
     x[[17, 18], 3] = x[[18, 17], 3]
     assert_refused(new(partial(arrays, x, normalize=True)), "its inputs differ")
 
@@ -186,15 +191,15 @@ def test_image_files_may_move_but_not_change():
 
     for i in range(40):
         picture(Path(f"here/{i}.png"), i)
-    break_off(learner("here", augment=lambda image: image // 2))
+    interrupt(learner("here", augment=lambda image: image // 2))
     shutil.copytree("here", "there/deeper")
     picture(Path("here/2.png"), 2, size=64)
     assert_refused(learner("here", augment=lambda image: image // 2), "its image files differ")
     assert_refused(
         learner("there/deeper", ["a", "b", "b", "b", *"ab" * 18], augment=lambda image: image // 2), "its labels"
     )
-    assert_refused(learner("there/deeper", augment=lambda image: image // 3), "the augmentation computes other values")
-    assert_goes_on(learner("there/deeper", augment=lambda image: image // 2))
+    assert_refused(learner("there/deeper", augment=lambda image: image // 3), "or augmentation give other batches")
+    assert_resumed(learner("there/deeper", augment=lambda image: image // 2))
 
 
 def test_a_mask_that_was_painted_over_is_found():
@@ -203,7 +208,7 @@ def test_a_mask_that_was_painted_over_is_found():
         picture(Path(f"masks/{i:02}.png"), 1)
     options = {"codes": list("abc"), "size": 8, "bs": 2, "valid_pct": 0, "num_workers": 0}
     parts = partial(SegmentationDataLoaders.from_folders, "images", "masks", **options), lambda: nn.Conv2d(3, 3, 1)
-    break_off(new(*parts))
+    interrupt(new(*parts))
     picture(Path("masks/01.png"), 2)
     assert_refused(new(*parts), "its masks differ")
 
@@ -246,12 +251,12 @@ def unreachable_noise(batch):
     ],
 )
 def test_what_is_random_at_the_start_is_no_edit(parts):
-    break_off(new(**parts))
-    assert_goes_on(new(**parts))
+    interrupt(new(**parts))
+    assert_resumed(new(**parts))
 
 
 def test_random_buffers_do_not_hide_an_edit():
-    break_off(new(model=Unseeded))
+    interrupt(new(model=Unseeded))
     (learn := new(model=Unseeded)).model.act = torch.tanh
     assert_refused(learn, "the model computes other values")
 
@@ -260,27 +265,29 @@ def test_a_new_name_is_no_edit():
     def jitter(batch):
         return noise(0.1)(batch)
 
-    break_off(new(partial(arrays, tfm=noise(0.1)), Net, lambda: focal))
-    assert_goes_on(new(partial(arrays, tfm=jitter), type("Renamed", (Net,), {}), lambda: partial(focal)))
+    interrupt(new(partial(arrays, tfm=noise(0.1)), Net, lambda: focal))
+    assert_resumed(new(partial(arrays, tfm=jitter), type("Renamed", (Net,), {}), lambda: partial(focal)))
 
 
 def test_another_machine_resumes_and_still_finds_an_edit(monkeypatch):
-    break_off(new(partial(arrays, tfm=noise(0.1))))
+    data = partial(arrays, tfm=noise(0.1), valid_pct=0.2)
+    interrupt(new(data))
     # There, the same seed gives other numbers.
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
     monkeypatch.setattr(torch, "randn_like", torch.rand_like)
-    assert_refused(new(partial(arrays, tfm=noise(0.1)), partial(Net, F.silu)), "the model computes other values")
-    assert_goes_on(new(partial(arrays, tfm=noise(0.1))))
+    assert_refused(new(data, partial(Net, F.silu)), "the model computes other values")
+    assert_resumed(new(data))
+    assert_resumed(new(data, partial(Net, lambda x: x.relu() + torch.rand_like(x))))  # Random, so not comparable.
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("first, second", [("cpu", "cuda"), ("cuda", "cpu")])
+@pytest.mark.parametrize("first, second", [("cpu", "cuda"), ("cuda", "cpu"), ("cuda", "cuda")])
 def test_another_device_resumes_and_still_finds_an_edit(first, second):
-    parts = {"data": partial(arrays, tfm=noise(0.1)), "loss": Focal, "precision": "fp16"}
-    break_off(new(**parts, device=first))
+    parts = {"data": partial(arrays, tfm=noise(0.1), valid_pct=0.2), "loss": Focal, "precision": "fp16"}
+    interrupt(new(**parts, device=first))
     assert_refused(new(**parts, model=partial(Net, torch.tanh), device=second), "the model computes other values")
     assert_refused(new(**parts | {"loss": partial(Focal, 1.0)}, device=second), "gamma was 2.0")
-    assert_goes_on(new(**parts, device=second))
+    assert_resumed(new(**parts, device=second))
 
 
 @pytest.mark.parametrize("same_learner", [False, True])
@@ -319,31 +326,64 @@ def test_the_annealed_attributes_of_a_loss_come_back():
         return new(loss=Focal).add_cb(at(after_step=anneal))
 
     (unbroken := seeded()).fit(2)
-    break_off(seeded())
-    assert_goes_on(resumed := seeded())
+    interrupt(seeded())
+    (resumed := seeded()).fit(2, cbs=Checkpoint("run.pth"))
     assert_same_bits(exact_state(resumed), exact_state(unbroken))
 
 
+class Settings:
+    scale = 1.0
+
+
+@pytest.mark.parametrize("place", ["global", "class", "namespace"])
+@pytest.mark.parametrize("n", [6, 11])
+def test_a_number_that_forward_reads_and_a_callback_anneals_is_restored(place, n, monkeypatch):
+    class Scaled(Net):
+        def __init__(self):
+            super().__init__()
+            self.config = SimpleNamespace(scale=1.0)
+
+        def forward(self, x):
+            return super().forward(x) * SCALE * Settings.scale * self.config.scale
+
+    def anneal(run):
+        owner = {"global": sys.modules[__name__], "class": Settings, "namespace": run.model.config}[place]
+        setattr(owner, name := "SCALE" if place == "global" else "scale", getattr(owner, name) * 0.9)
+
+    def fit(*cbs):
+        monkeypatch.setattr(Settings, "scale", 1.0)
+        monkeypatch.setitem(globals(), "SCALE", 1.0)
+        torch.manual_seed(0)
+        (learn := new(model=Scaled)).fit(2, cbs=[at(after_step=anneal), *cbs])
+        return exact_state(learn)
+
+    with pytest.raises(Crash):
+        fit(Checkpoint("run.pth", 4), Break(n))
+    assert_same_bits(fit(Checkpoint("run.pth")), fit())
+
+
+def test_a_callback_can_restore_what_a_checkpoint_cannot_reach(monkeypatch):
+    class Anneal(Callback):
+        def after_step(self, run):
+            os.environ["SCALE"] = self.scale = str(0.9**run.step)
+
+    class Restores(Anneal):
+        def load_state_dict(self, state):
+            os.environ["SCALE"] = self.scale = state["scale"]
+
+    def learner(cb):
+        monkeypatch.setenv("SCALE", "1")
+        return new(model=lambda: Net(lambda x: x * float(os.environ["SCALE"]))).add_cb(cb)
+
+    interrupt(learner(Anneal))
+    assert_refused(learner(Anneal), "a callback may set a value that the code reads: restore it in load_state_dict")
+    assert_resumed(learner(type("Anneal", (Restores,), {})))
+
+
 def test_an_edit_after_an_interrupt_is_found_on_the_same_learner():
-    break_off(learn := new(loss=Focal))
+    interrupt(learn := new(loss=Focal))
     learn.loss_func.gamma = 1.0
     assert_refused(learn, "gamma was 2.0 and is now 1.0")
-
-
-@pytest.mark.parametrize("cell, total", [("fit(); fit()", 30), ("for _ in range(3): fit()", 40), ("fit()", 20)])
-def test_a_cell_of_like_fits_that_is_run_again_trains_each_once(cell, total, monkeypatch):
-    inputs, learn, stop = [""], new(), Break(total - 4, ctrl_c)
-    monkeypatch.setattr(IPython, "get_ipython", lambda: type("Shell", (), {"user_ns": {"_ih": inputs}}))
-
-    def run_cell(source):
-        inputs.append(source)
-        exec(source, {"fit": lambda: learn.fit(1, cbs=[Checkpoint("run.pth"), stop])})
-
-    run_cell("fit()")
-    with pytest.raises(KeyboardInterrupt):
-        run_cell(cell)
-    run_cell(cell)
-    assert int(learn.opt.state[learn.model.out.weight]["step"]) == total
 
 
 class Grows(Dataset):

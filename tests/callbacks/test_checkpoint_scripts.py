@@ -27,7 +27,7 @@ def test_fine_tune(n, repeated, capsys):
 
 
 @pytest.mark.parametrize("shared", ["one", "new", "on the learner"])
-@pytest.mark.parametrize("n", [16, 36])
+@pytest.mark.parametrize("n", [7, 15])
 def test_the_code_between_fits_sees_what_it_saw(shared, n):
     views = []
 
@@ -37,7 +37,7 @@ def test_the_code_between_fits_sees_what_it_saw(shared, n):
             learn.add_cbs(own)
 
         def given():
-            return [Checkpoint("run.pth", 4) if cb in own and shared == "new" else cb for cb in cbs]
+            return [Checkpoint("run.pth", 2) if cb in own and shared == "new" else cb for cb in cbs]
 
         views.append(seen := [])
         learn.add_cb(EMA(0.8)).freeze().fit(1, cbs=[SaveModelCallback(), *given()])
@@ -48,7 +48,7 @@ def test_the_code_between_fits_sees_what_it_saw(shared, n):
         learn.model[1] = nn.Linear(16, 4)
         learn.to_bf16().fit(1, cbs=given())
 
-    assert_resumes(script, n)
+    assert_resumes(script, n, every=2, data=lambda: arrays(32))
     assert_same_bits(views[2], views[0])
 
 
@@ -69,7 +69,7 @@ def test_a_finished_script_trains_nothing_and_says_so(capsys):
     assert re.fullmatch(r"Checkpoint: skipping fit 1, .*run\.pth.*resume=False\.\n", capsys.readouterr().out)
 
 
-def test_the_same_fit_again_trains_on_and_a_fit_may_be_added():
+def test_the_same_fit_again_trains_further_and_a_fit_may_be_added():
     learn = new_learner()
     assert [trained_batches(learn, 1, cbs=[Checkpoint("run.pth")]) for _ in range(2)] == [10, 10]
     learn = new_learner()
@@ -90,13 +90,63 @@ def test_one_checkpoint_serves_the_learners_of_a_loop():
     assert_same_bits(script([Checkpoint("run.pth", 4)]), script([]))
 
 
-def test_a_missing_end_of_a_fit_is_named_and_costs_no_training(capsys):
-    def script(learn, cbs):
-        Path("run.fit1.pth").unlink(missing_ok=True)
-        learn.fine_tune(2, cbs=cbs)
+def test_a_fit_whose_file_is_missing_is_trained_again_and_the_later_one_still_resumes(capsys):
+    (unbroken := new_learner()).fine_tune(2)
+    expected = outcome(unbroken)
+    with pytest.raises(Crash):
+        new_learner().fine_tune(2, cbs=[Checkpoint("run.pth", 4), Break(16)])
+    Path("run.fit1.pth").unlink()
+    with pytest.raises(Crash):
+        new_learner().fine_tune(2, cbs=[Checkpoint("run.pth", 4), Break(6)])
+    assert "training fit 1 again, since run.fit1.pth is missing" in capsys.readouterr().out
+    (resumed := new_learner(seed=1)).fine_tune(2, cbs=[Checkpoint("run.pth", 4), counter := Break(1000)])
+    assert_same_bits(outcome(resumed), expected)
+    assert 1000 - counter._left == (10 - 4) + (20 - 4)
 
-    assert_resumes(script, 16)
-    assert "run.fit1.pth is missing, so the learner has the weights of a later fit" in capsys.readouterr().out
+
+@pytest.mark.parametrize(
+    ("first", "second", "trained"),
+    [
+        ({"n_epoch": 2}, {"n_epoch": 4}, 20),
+        ({"steps": 7, "valid_every": 5}, {"steps": 9, "valid_every": 5}, 2),
+        ({"steps": 10}, {"steps": 13}, 3),
+    ],
+)
+def test_a_finished_fit_at_a_constant_rate_can_be_made_longer(first, second, trained):
+    (unbroken := new_learner("fp16")).fit(**second)
+    new_learner("fp16").fit(**first, cbs=Checkpoint("run.pth"))
+    for expected in (trained, 0):
+        learn = new_learner("fp16", seed=1)
+        assert trained_batches(learn, **second, cbs=[Checkpoint("run.pth")]) == expected
+        assert_same_bits((exact_state(learn), learn.recorder.losses), (exact_state(unbroken), unbroken.recorder.losses))
+    with pytest.raises(CheckpointError, match="the number of"):
+        new_learner("fp16").fit(**first, cbs=Checkpoint("run.pth"))
+
+
+@pytest.mark.parametrize("why", ["a later fit", "a callback's schedule", "stopped early"])
+def test_other_fits_are_not_made_longer(why):
+    def script(n_epoch):
+        decay = at(after_step=lambda run: run.opt.param_groups[-1].update(lr=0.01 * (1 - run.progress)))
+        cbs = {"a callback's schedule": [decay], "stopped early": [EarlyStoppingCallback(min_delta=10)]}.get(why, [])
+        learn = new_learner(data=lambda: arrays(16))
+        return [
+            trained_batches(learn, n, cbs=[Checkpoint("run.pth"), *cbs]) for n in [n_epoch, 1][: 1 + ("later" in why)]
+        ]
+
+    script(3)
+    if why == "stopped early":
+        assert script(4) == [0]
+    else:
+        with pytest.raises(CheckpointError, match="the number of epochs was 3 and is now 4"):
+            script(4)
+
+
+def test_of_two_equal_fits_a_retry_continues_the_interrupted_one():
+    learn = new_learner()
+    learn.fit(1, cbs=Checkpoint("run.pth"))
+    with pytest.raises(KeyboardInterrupt):
+        learn.fit(1, cbs=[Checkpoint("run.pth"), Break(6, ctrl_c)])
+    assert trained_batches(learn, 1, cbs=[Checkpoint("run.pth")]) == 4
 
 
 class Unfreezes(Callback):
@@ -132,7 +182,7 @@ class StopAt(Callback):
             raise CancelFitException
 
 
-def test_a_fit_cancelled_in_mid_epoch_goes_on_with_the_new_setting():
+def test_a_fit_cancelled_in_mid_epoch_continues_with_the_new_setting():
     unbroken = new_learner()
     unbroken.fit(3)
     expected = outcome(unbroken)
@@ -193,22 +243,20 @@ OTHER_RUNS = {
 
 
 @pytest.mark.parametrize("finished", [False, True])
-@pytest.mark.parametrize("difference", OTHER_RUNS)
-def test_another_run_is_refused_with_the_difference_named(difference, finished):
+def test_another_run_is_refused_with_the_difference_named(finished):
     def fit(learn, n_epoch=3, n_acc=8, cbs=(), **options):
         learn.fit_one_cycle(n_epoch, cbs=[Checkpoint("run.pth"), GradientAccumulation(n_acc), *cbs], **options)
 
     fit(new_learner(), cbs=[] if finished else [StopAt(14)])
-    learner_options, fit_options = OTHER_RUNS[difference]
-    learn, file = new_learner(seed=1, **learner_options), Path("run.pth").read_bytes()
-    before = exact_state(learn)
-    with pytest.raises(
-        CheckpointError, match=f"run.pth is from a different run: .*{re.escape(difference)}.*resume=False"
-    ):
-        fit(learn, **fit_options)
-    assert_same_bits(exact_state(learn), before)
-    assert Path("run.pth").read_bytes() == file
-    learn.fit(1)
+    for difference, (learner_options, fit_options) in OTHER_RUNS.items():
+        learn, file = new_learner(seed=1, **learner_options), Path("run.pth").read_bytes()
+        before = exact_state(learn)
+        message = f"run.pth is from a different run: .*{re.escape(difference)}.*resume=False"
+        with pytest.raises(CheckpointError, match=message):
+            fit(learn, **fit_options)
+        assert_same_bits(exact_state(learn), before)
+        assert Path("run.pth").read_bytes() == file
+        learn.fit(steps=1)
 
 
 def test_files_that_hold_no_fit_are_refused_and_kept():

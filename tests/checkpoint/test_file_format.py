@@ -104,7 +104,7 @@ class MakesAFolder:
         ({"epoch": 1}, r"keys \['epoch'\]"),
         (nn.Linear(2, 2), r"Python objects \(torch.nn.modules.linear.Linear\).*state_dict"),
         ({"model": MakesAFolder()}, "not a checkpoint"),
-        ({"format": "learnkit.state", "version": 3}, "newer format.*Upgrade"),
+        ({"format": "learnkit.state", "version": 4}, "newer format.*Upgrade"),
         ({"format": "learnkit.state", "version": 1}, "damaged"),
         (mlp(classes=4).state_dict(), r"another model: 1\.weight is \(4, 16\) in the file and \(3, 16\)"),
         (mlp(norm=False).state_dict(), r"another model: the file lacks 0\.1\.weight"),

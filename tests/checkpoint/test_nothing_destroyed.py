@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,10 @@ import torch
 
 from learnkit import CheckpointError
 from learnkit.callbacks import Checkpoint, CSVLogger, SaveModelCallback
-from tests.helpers import assert_same_bits, at, exact_state, learner
-from tests.resuming import Break, Crash, assert_resumes, hold_with_a_worker, new_learner
+from tests.helpers import assert_same_bits, at, exact_state, learner, mlp
+from tests.resuming import Break, Crash, arrays, assert_resumes, hold_with_a_worker, new_learner
+
+small_learner = partial(new_learner, data=lambda: arrays(16))  # Two batches an epoch.
 
 
 def files(folder="."):
@@ -115,7 +118,7 @@ def test_a_file_of_another_kind_is_kept(first, second):
     assert files() == ["a.pth"] if first == second else Path("a.1.pth").read_bytes() == content
 
 
-def test_a_checkpoint_keeps_a_file_that_has_the_name_of_a_fits_end():
+def test_a_checkpoint_keeps_a_file_that_has_the_name_of_an_earlier_fits():
     content = learner().save("run.fit1.pth").read_bytes()
     new_learner().fine_tune(1, cbs=Checkpoint("run.pth"))
     assert Path("run.fit1.1.pth").read_bytes() == content
@@ -175,53 +178,65 @@ def test_a_run_whose_file_was_taken_between_two_fits_is_refused(resume):
     assert Path("run.pth").read_bytes() == content
 
 
-@pytest.mark.parametrize("keep, ends", [(0, []), (1, [7]), (4, [4, 5, 6, 7]), (None, range(1, 8))])
-def test_only_the_latest_ends_are_kept(keep, ends):
-    learn = new_learner(cbs=Checkpoint("run.pth", keep=keep))
-    for _ in range(8):
+@pytest.mark.parametrize("keep, kept", [(0, []), (2, [3, 4]), (None, range(1, 5))])
+def test_keep_limits_the_files_of_earlier_fits(keep, kept):
+    learn = small_learner(cbs=Checkpoint("run.pth", keep=keep))
+    for _ in range(5):
         learn.fit(1)
-    assert files() == [*(f"run.fit{i}.pth" for i in ends), "run.pth"]
-    assert len(torch.load("run.pth")["fits"][-1]) < 3  # A fit like the last adds next to nothing.
+    assert files() == [*(f"run.fit{i}.pth" for i in kept), "run.pth"]
+    assert len(torch.load("run.pth")["fits"][-1]) < 3  # A fit like the previous one adds almost nothing.
 
 
-def test_a_rerun_past_dropped_ends_is_exact_and_spoils_no_file():
+def test_a_rerun_past_deleted_fits_is_exact_and_has_their_tables():
     def script(learn, cbs):
         rate, anneal = 1e-2, at(after_train=lambda run: setattr(run.model[0][3], "p", run.model[0][3].p * 0.9))
-        for i in range(8):
+        cbs = [Checkpoint("run.pth", 1, keep=1) if isinstance(cb, Checkpoint) else cb for cb in cbs]
+        for _ in range(4):
             learn.fit(1, rate, cbs=[anneal, *cbs])
-            rate = learn.recorder.losses[-1] / 100
-            learn.save(f"after-{i}")
+            rate = learn.recorder.history[-1]["valid_loss"] / 100
 
-    assert_resumes(script, 76)
+    assert assert_resumes(script, 8, data=lambda: arrays(16))[1] == 1
     assert not Path("run.fit1.pth").exists()
-    name = "models/after-0.pth"
-    assert_same_bits(exact_state(new_learner().load(name)), exact_state(new_learner().load(f"unbroken/{name}")))
 
 
-def test_an_export_after_a_skipped_fit_whose_end_was_deleted_leaves_the_first_file():
-    def script():
-        learn = new_learner(cbs=Checkpoint("run.pth"))
-        learn.fit(1)
-        learn.export("first.safetensors")
-        learn.fit(1)
-        return Path("first.safetensors").read_bytes()
+USES = {
+    "save": lambda learn: learn.save("first.pth"),
+    "export": lambda learn: learn.export("first.pth"),
+    "get_preds": lambda learn: learn.get_preds(),
+    "forward": lambda learn: learn.model(torch.ones(2, 8)),
+    "state_dict": lambda learn: learn.model.state_dict(),
+}
 
-    first = script()
-    Path("run.fit1.pth").unlink()
-    assert script() == first
+
+def test_a_fit_that_was_skipped_without_its_weights_cannot_be_saved_or_predict():
+    first = small_learner(cbs=Checkpoint("run.pth", keep=0))
+    first.fit(1)
+    content, preds = first.save("first.pth").read_bytes(), first.get_preds()
+    first.fit(1)
+    (rerun := small_learner(cbs=Checkpoint("run.pth", keep=0))).fit(1)
+    with pytest.raises(CheckpointError, match="another model"):
+        rerun.load(learner(mlp(norm=False)).save("other.pth"))
+    for use in USES.values():
+        with pytest.raises(CheckpointError, match=r"lacks the weights of fit 1.*Remove keep="):
+            use(rerun)
+    assert Path("first.pth").read_bytes() == content
+    assert_same_bits(rerun.load("first.pth").get_preds(), preds)
+    (retrained := small_learner(cbs=Checkpoint("run.pth"))).fit(1)
+    assert_same_bits(retrained.get_preds(), preds)
 
 
 @pytest.mark.parametrize("folds", [False, True])
-def test_a_rerun_of_many_fits_predicts_as_the_first_run_did(folds):
-    def script():
-        checkpoint, learn, learners, preds = Checkpoint("run.pth"), new_learner(), [], []
-        for i in range(8):
-            learners.append(learn := new_learner(seed=i) if folds else learn)
-            learn.fit(1, cbs=checkpoint)
-            preds += [] if folds else [learn.get_preds()[0]]
-        return preds + [each.get_preds()[0] for each in learners]
+def test_a_rerun_of_many_fits_saves_and_predicts_as_the_first_run_did(folds):
+    def script(counter):
+        checkpoint, learn, learners, found = Checkpoint("run.pth"), small_learner(), [], []
+        for i in range(6):
+            learners.append(learn := small_learner(seed=i) if folds else learn)
+            learn.fit(1, cbs=[checkpoint, counter])
+            found.append(torch.load(learn.save(f"after-{i}"))["model"])
+            found += [] if folds else [learn.get_preds()[0]]
+        return found + [each.get_preds()[0] for each in learners]
 
-    assert_same_bits(script(), script())
+    assert_same_bits(script(Break(None)), script(Break(1)))
 
 
 def test_the_same_export_again_leaves_no_copies():
@@ -232,12 +247,12 @@ def test_the_same_export_again_leaves_no_copies():
 
 
 @pytest.mark.parametrize("options", [{}, {"at_end": True}, {"every_epoch": True}])
-@pytest.mark.parametrize("broken_at", [None, 55])
+@pytest.mark.parametrize("broken_at", [None, 11])
 def test_after_a_skipped_fit_its_own_best_model_is_loaded(options, broken_at):
     def script(folder, cbs=()):
         states = []
         for fold in range(3):
-            learn = new_learner(seed=fold, path=folder)
+            learn = small_learner(seed=fold, path=folder)
             learn.fit(2, cbs=[SaveModelCallback(**options), Checkpoint(f"fold{fold}.pth"), *cbs])
             states.append(exact_state(learn.load("model_0" if "every_epoch" in options else "model")))
         return states
@@ -246,14 +261,6 @@ def test_after_a_skipped_fit_its_own_best_model_is_loaded(options, broken_at):
         script("again", [Break(broken_at)])
     assert_same_bits([script("again"), script("again")], [script("once")] * 2)
     assert files("again/models") == files("once/models")
-
-
-def test_a_skipped_fit_has_its_table_even_if_its_end_is_gone():
-    def script():
-        learn = new_learner(cbs=Checkpoint("run.pth", keep=1))
-        return [learn.fit(1) or learn.recorder.history[-1]["valid_loss"] for _ in range(5)]
-
-    assert script() == script() and not Path("run.fit1.pth").exists()
 
 
 def test_a_resumed_tracker_forgets_the_best_of_another_score():

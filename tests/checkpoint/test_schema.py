@@ -143,7 +143,7 @@ def test_load_learner_checks_a_target_that_is_passed(kind):
     assert load_learner(file, mlp(), target=kind(list("ABC"))).predict(X[0])[0] in "ABC"
 
 
-def test_onnx_metadata_has_the_meaning():
+def test_onnx_metadata_has_the_schema():
     import onnx
 
     learn = new()

@@ -1,1 +1,1 @@
-"""The state of a fit in progress, and how a checkpoint recognizes its own run."""
+"""What `Checkpoint` needs to resume a fit: its whole state, its files, and the checks that the script is the same."""

@@ -11,12 +11,12 @@ from learnkit.engine.world import World
 
 POLL_SECONDS, POLL_BATCHES = 1.0, 50  # Ranks ask each other for signals after whichever of these comes first.
 
-_shielding: list["Preemption"] = []
+_deferring: list["Preemption"] = []
 
 
 def _leave_process_group() -> None:
     """torchrun signals a whole process group, but a loader's workers must last until the ranks have all saved."""
-    if _shielding:
+    if _deferring:
         os.setpgid(0, 0)
 
 
@@ -33,12 +33,12 @@ class Preemption:
     def deferring(self) -> Iterator[None]:
         try:
             if self.world.size > 1:
-                _shielding.append(self)
+                _deferring.append(self)
             with self.signals.deferring():
                 yield
         finally:
-            if self in _shielding:
-                _shielding.remove(self)
+            if self in _deferring:
+                _deferring.remove(self)
 
     def agreed(self) -> int:
         """The signal that any rank has received, or 0."""
