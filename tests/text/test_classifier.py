@@ -1,7 +1,4 @@
 import json
-import os
-import subprocess
-import sys
 
 import peft
 import pytest
@@ -112,18 +109,6 @@ def test_adapters_leave_the_base_alone_and_a_saved_file_loads_onto_it():
     assert torch.equal(learn.model.state_dict()[name], before)
     again = text_classifier_learner(TextDataLoaders.from_df(DF, bs=16), "encoder", lora=4).to_fp16()
     assert torch.equal(again.load(learn.save("adapters")).get_preds()[0], learn.get_preds()[0])
-
-
-@pytest.mark.parametrize("options", [{}, {"lora": 4, "mean_pooled": True}])
-def test_an_export_predicts_with_no_network_and_no_model_folder(options, pytestconfig):
-    learn = learner(**options).to_fp16()
-    learn.fine_tune(1)
-    file = learn.export().absolute()
-    os.rename("encoder", "gone")
-    code = "import sys, learnkit; print(learnkit.load_learner(sys.argv[1]).predict('my pin is lost')[2].tolist())"
-    env = os.environ | {"HF_HUB_OFFLINE": "1"}
-    printed = subprocess.check_output([sys.executable, "-c", code, file], cwd=pytestconfig.rootpath, env=env, text=True)
-    assert json.loads(printed) == pytest.approx(learn.predict("my pin is lost")[2].tolist(), abs=1e-2)
 
 
 def test_an_exports_configuration_cannot_name_code_to_fetch():

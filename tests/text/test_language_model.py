@@ -90,7 +90,7 @@ def test_a_residual_stream_past_65504_trains_and_generates_as_in_fp32(family, de
         switch(continuing(folder, lora=replace(ALL_LAYERS, r=4, lora_alpha=8), device=device), precision)
         for precision in ("fp32", "fp16")
     )
-    states = full.model(**full.dls.valid.first(2), output_hidden_states=True).hidden_states
+    states = full.model(**full.dls.valid.first(), output_hidden_states=True).hidden_states
     assert states[2].abs().max() > 65504
     untrained = continuing(folder, lora=4, device=device).to_fp16()
     assert untrained.generate(PROMPTS, 8) == full.generate(PROMPTS, 8)
@@ -103,7 +103,7 @@ def test_a_residual_stream_past_65504_trains_and_generates_as_in_fp32(family, de
     assert sum(p.numel() for p in half_weights(half.model)) >= 0.95 * sum(p.numel() for p in half.model.parameters())
 
 
-def test_an_overflow_that_only_a_generated_token_brings_is_mended():
+def test_an_overflow_that_only_a_generated_token_brings_is_pinned():
     full = continuing(tiny.decoder())
     written = full.tokenizer(full.generate("my card", 2))["input_ids"]
 
@@ -208,7 +208,7 @@ def test_the_example_script(pytestconfig, monkeypatch, capsys):
     assert "perplexity" in capsys.readouterr().out and peft.PeftConfig.from_pretrained("adapters").r == 8
 
 
-def test_training_goes_on_from_saved_adapters_and_from_a_peft_model():
+def test_training_continues_from_saved_adapters_and_from_a_peft_model():
     learn = continuing(tiny.decoder(), lora=4)
     learn.fit(1, 1e-2)
     folder, loss = learn.save_pretrained("first"), learn.validate()["valid_loss"]

@@ -48,7 +48,7 @@ def test_an_empty_text_is_named_by_its_row(cell):
             learn.predict_df(items)
 
 
-def test_truncation_is_counted_in_one_line(capsys):
+def test_truncation_is_counted_in_one_message(capsys):
     learn = text_classifier_learner(TextDataLoaders.from_df(DF, seq_len=8), tiny.encoder())
     n_long = (DF.text.str.split().str.len() + 2 > 8).sum()
     assert capsys.readouterr().out == f"{n_long} of 120 texts were cut to 8 tokens. To keep more, raise seq_len.\n"
@@ -108,7 +108,7 @@ def test_a_table_of_texts_stays_text():
         assert "\x1b" not in repr(table) and "Loan" in repr(table)
 
 
-def test_questions_and_answers_with_no_prompt_col_do_not_pass_in_silence(capsys):
+def test_questions_and_answers_with_no_prompt_col_get_an_error_or_a_message(capsys):
     df = pd.DataFrame({"question": [f"q {i}" for i in range(30)], "answer": [f"a {i}" for i in range(30)]})
     with pytest.raises(ValueError, match="prompt_col="):
         TextDataLoaders.from_df(df)

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,18 @@ def _save(path, content=(200, 30, 30), size=(16, 16), **options):
         content = Image.new("RGB", size, content)
     (Image.fromarray(content) if isinstance(content, np.ndarray) else content).save(path, **options)
     return path
+
+
+@pytest.fixture(autouse=True)
+def _one_core(request, monkeypatch):
+    """`num_workers="auto"` then forks no workers, which for so few images would take most of a test's time."""
+    cores = {0, 1} if "auto_workers" in request.fixturenames else {0}
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: cores, raising=False)
+
+
+@pytest.fixture
+def auto_workers():
+    """For a test in which `num_workers="auto"` starts a worker."""
 
 
 @pytest.fixture

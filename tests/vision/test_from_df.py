@@ -1,5 +1,6 @@
 """A competition's data: a DataFrame, folds, and a submission."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from torch import nn
 
 from learnkit import Category, Interpretation, Learner, MultiCategory, Number, load_learner
 from learnkit.vision import ImageDataLoaders, aug_transforms, get_image_files
+from learnkit.vision.preprocess import ReadImage
 
 CLASSES = ["blue", "green", "red"]
 
@@ -108,6 +110,15 @@ def test_a_submission_has_each_file_with_its_prediction(df):
         learn.predict_df(df)
 
 
+def test_workers_read_new_images_as_predict_does(df, auto_workers, monkeypatch):
+    learn = Learner(ImageDataLoaders.from_df(df, "photos", size=8, bs=4), model())
+    expected = torch.stack([learn.predict(file)[2] for file in get_image_files("photos")])
+    read, here = ReadImage.fitted, os.getpid()
+    monkeypatch.setattr(ReadImage, "fitted", lambda *args: read(*args) if os.getpid() != here else pytest.fail("here"))
+    torch.testing.assert_close(learn.get_preds(learn.dls.test_dl("photos"))[0], expected)
+    learn.fit(1)
+
+
 @pytest.mark.parametrize("augment", [True, aug_transforms()])
 def test_a_submission_with_tta_is_what_tta_gives(df, augment):
     learn = Learner(loaders(df, augment=augment), model())
@@ -139,7 +150,7 @@ def test_an_export_flips_for_tta_only_if_training_did(df):
         load_learner(Learner(loaders(df, augment=False), model()).export(), model()).predict_df("photos", tta=True)
 
 
-def test_weights_in_another_order_are_refused_and_positions_that_may_be_labels_get_a_line(df, capsys):
+def test_weights_in_another_order_are_refused_and_positions_that_may_be_labels_get_a_message(df, capsys):
     with pytest.raises(ValueError, match="weights has another index"):
         loaders(df, weights=df.fold.sort_index())
     loaders(df, valid=[0, 1])

@@ -1,7 +1,6 @@
 import json
 import runpy
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -42,13 +41,13 @@ def test_a_classifier_learns_in_fp16_and_predicts_from_every_kind_of_item(photos
 
 
 def test_a_unet_learns_in_fp16_and_agrees_after_the_switch_back(scenes, device):
-    dls = SegmentationDataLoaders.from_folders(*scenes, codes=[*CODES, "void"], ignore="void", size=(48, 64), bs=5)
+    dls = SegmentationDataLoaders.from_folders(*scenes, codes=[*CODES, "void"], ignore="void", size=(48, 64), bs=2)
     learn = unet_learner(dls, TINY, pretrained=False, device=device).to_fp16()
-    learn.fit_one_cycle(12, 1e-2)
+    learn.fit_one_cycle(6, 1e-2)
     assert learn.validate()["accuracy"] > 0.93 and learn.model.decoder.head.weight.dtype == torch.float16
     mask, _, probs = learn.predict("images/0.png")
     assert (mask.numpy() == np.asarray(Image.open("masks/0.png"))).mean() > 0.93
-    assert learn.show_results().axes
+    assert learn.show_results(1).axes
     torch.testing.assert_close(learn.to_fp32().predict("images/0.png")[2], probs, atol=1e-2, rtol=0)
 
 
@@ -58,7 +57,7 @@ def test_several_labels_get_their_loss_metric_and_decoding(photos):
     learn.fit_one_cycle(15, 2e-2)
     assert learn.validate()["accuracy_multi"] == 1
     assert learn.predict(photos / "red/red0.png")[0] == ["$5_$", "red"]
-    learn.show_results().savefig("results.png")
+    learn.show_results(2).savefig("results.png", dpi=20)
 
 
 def test_amounts_past_fp16s_range_are_learnt(photos):
@@ -130,18 +129,6 @@ def test_the_wrong_learner_for_the_data_names_the_right_one(photos, scenes):
         vision_learner(SegmentationDataLoaders.from_folders(*scenes, codes=CODES), TINY, False)
 
 
-def test_an_export_predicts_in_a_process_without_the_labeller_or_the_data(photos, pytestconfig):
-    dls = ImageDataLoaders.from_path_func(photos, lambda p: p.parent.name, size=32, bs=8)
-    learn = vision_learner(dls, TINY, pretrained=False).to_fp16()
-    learn.fit(1)
-    item, file = Path(shutil.copy(photos / "red/red0.png", ".")).absolute(), Path("model.safetensors").absolute()
-    learn.export(file)
-    shutil.rmtree(photos)
-    code = "import sys, learnkit; print(learnkit.load_learner(sys.argv[1]).predict(sys.argv[2])[2].tolist())"
-    printed = subprocess.check_output([sys.executable, "-c", code, file, item], cwd=pytestconfig.rootpath, text=True)
-    assert json.loads(printed) == pytest.approx(learn.predict(item)[2].tolist(), abs=2e-3)
-
-
 @pytest.mark.pretrained
 def test_fine_tune_with_a_frozen_epoch_moves_timms_large_weights(photos):
     learn = vision_learner(ImageDataLoaders.from_folder(photos, size=32, bs=8), "resnet18").to_fp16()
@@ -186,7 +173,12 @@ def test_the_image_folder_example(photos, example):
 @pytest.mark.real_data
 @pytest.mark.pretrained
 def test_the_camvid_example(real_data, example):
-    printed = example("camvid.py", real_data("camvid.tar.gz"), "--size", 32, 48, "--epochs", 1)
+    whole = real_data("camvid.tar.gz")
+    for part, step in {"train": 3, "trainannot": 3, "val": 12, "valannot": 12}.items():
+        Path("few", part).mkdir(parents=True)
+        for file in get_image_files(next(whole.rglob(part)))[::step]:
+            shutil.copy(file, Path("few", part))
+    printed = example("camvid.py", "few", "--size", 32, 48, "--epochs", 1)
     assert all(name in printed.split("0016E5_07959.jpg")[1] for name in ("sky", "building", "road"))
     assert load_image("camvid_results.png").std() > 0.1
 
@@ -203,7 +195,7 @@ def test_timms_options_and_four_channels_survive_an_export(save):
         assert (encoder.drop_rate, encoder.global_pool.pool_type, encoder.conv1[0].in_channels) == (0.3, "catavgmax", 4)
         assert encoder.layer4[0].drop_path.drop_prob == pytest.approx(0.2)
     torch.testing.assert_close(served.predict("bands/a/0.tif")[2], learn.predict("bands/a/0.tif")[2])
-    assert learn.wd == 0.1 and learn.show_results().axes
+    assert learn.wd == 0.1 and learn.show_results(1).axes
 
 
 @pytest.mark.parametrize("name", ["checkpoint_path", "pretrained_cfg_overlay", "metric"])

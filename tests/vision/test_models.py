@@ -1,11 +1,12 @@
 import json
-import subprocess
+import runpy
 import sys
 
 import pytest
 import timm
 import torch
 
+import learnkit.vision
 from learnkit.vision import build_model
 
 FAMILIES = [
@@ -57,7 +58,7 @@ def test_a_misspelt_name_gets_a_suggestion():
         build_model(recipe(arch="resnet_18"))
 
 
-def test_without_the_extra_the_error_gives_the_command(pytestconfig):
-    code = "import sys; sys.modules['timm'] = None; import learnkit.vision"
-    result = subprocess.run([sys.executable, "-c", code], cwd=pytestconfig.rootpath, capture_output=True, text=True)
-    assert 'needs timm. In your clone of learnkit, run: pip install ".[vision]"' in result.stderr
+def test_without_the_extra_the_error_gives_the_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    with pytest.raises(ImportError, match=r'needs timm. In your clone of learnkit, run: pip install ".\[vision\]"'):
+        runpy.run_path(learnkit.vision.__file__)

@@ -11,6 +11,7 @@ from torch import nn
 from torchmetrics.detection import MeanAveragePrecision
 from torchvision.models.detection import FCOS
 from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.fcos import FCOSHead
 from torchvision.ops import nms
 
 from learnkit import Boxes, DataLoaders, Interpretation, Learner, Normalize, Picture, Points, load_learner
@@ -36,7 +37,7 @@ def test_points_are_learnt_in_fp16_and_predicted_in_the_photos_pixels(squares, d
     df = squares.assign(x=squares.x + 20, y=squares.y + 20)
     dls = ImageDataLoaders.from_df(df, "squares", label_col=["x", "y"], target=Points(), size=32, bs=8)
     learn = vision_learner(dls, TINY, False, device=device).to_fp16()
-    learn.fit_one_cycle(12, 1e-2)
+    learn.fit_one_cycle(6, 1e-2)
     frame = learn.predict_df()
     found, true = np.array(frame.prediction.tolist())[:, 0], df[["x", "y"]].to_numpy()[frame.index]
     assert np.abs(found - true).mean() < 4
@@ -53,7 +54,8 @@ def detector(n_classes):
     layers = [(nn.Conv2d(a, 32, 3, 2, 1), nn.GroupNorm(4, 32), nn.ReLU()) for a in (3, 32, 32)]
     backbone = nn.Sequential(*(layer for block in layers for layer in block))
     backbone.out_channels = 32
-    return FCOS(backbone, n_classes, 48, 64, anchor_generator=AnchorGenerator(((8,),), ((1.0,),)))
+    head, anchors = FCOSHead(32, 1, n_classes, num_convs=1), AnchorGenerator(((8,),), ((1.0,),))
+    return FCOS(backbone, n_classes, 48, 64, anchor_generator=anchors, head=head, detections_per_img=10)
 
 
 @pytest.fixture
@@ -134,8 +136,8 @@ def test_columns_of_widths_are_not_taken_for_corners(squares):
 
 @pytest.mark.parametrize(("given", "wanted"), [(1, 3), (3, 1)])
 def test_a_picture_may_have_other_channels_than_its_image(squares, given, wanted):
-    target = Picture(channels=wanted)
-    dls = ImageDataLoaders.from_path_func("squares", lambda file: file, target=target, channels=given, size=32, bs=8)
+    target, files = Picture(channels=wanted), get_image_files("squares")[:5]
+    dls = ImageDataLoaders.from_path_func("squares", files, lambda file: file, target=target, channels=given, size=32)
     learn = unet_learner(dls, TINY, False).to_fp16()
     learn.fit(1)
     x, y = dls.valid.first(1)
@@ -144,7 +146,7 @@ def test_a_picture_may_have_other_channels_than_its_image(squares, given, wanted
     assert len(learn.show_results(1).axes) == 3
 
 
-def test_a_target_in_colour_for_a_grey_image_gets_a_question(squares, save):
+def test_a_colour_target_for_a_grey_image_needs_its_channels(squares, save):
     options = {"target": Picture(), "channels": 1, "size": 16}
     with pytest.raises(ImageError, match=r"Picture\(channels=3\)"):
         ImageDataLoaders.from_path_func("squares", lambda file: file, **options).one_batch()
@@ -159,9 +161,9 @@ def blurred(y):
 
 @pytest.mark.parametrize("shrink", [blurred, lambda y: F.interpolate(y, scale_factor=0.5, mode="area")])
 def test_super_resolution_beats_its_input(shrink):
-    y = F.interpolate(torch.rand(160, 3, 11, 11), 32)
-    learn = unet_learner(DataLoaders.from_arrays(shrink(y), y, bs=16), TINY, False).to_fp16()
-    learn.fit_one_cycle(4, 1e-2)
+    y = F.interpolate(torch.rand(80, 3, 11, 11), 32)
+    learn = unet_learner(DataLoaders.from_arrays(shrink(y), y, bs=4), TINY, False).to_fp16()
+    learn.fit_one_cycle(2, 1e-2)
     preds, y = learn.get_preds()
     bicubic = F.interpolate(shrink(y), 32, mode="bicubic")
     assert F.mse_loss(preds, y) < 0.8 * F.mse_loss(bicubic, y)
@@ -171,10 +173,10 @@ def test_super_resolution_beats_its_input(shrink):
 @pytest.mark.real_data
 @pytest.mark.pretrained
 def test_super_resolution_of_photos_from_files_beats_its_input(real_data, save):
-    files = get_image_files(real_data("cifar10.tar.gz") / "cifar10/valid")[::5]
+    files = get_image_files(real_data("cifar10.tar.gz") / "cifar10/valid")[::10]
     for i, file in enumerate(files):
         save(f"blurred/{i}.png", (255 * blurred(load_image(file)[None])[0]).round().byte().permute(1, 2, 0).numpy())
-    dls = ImageDataLoaders.from_path_func("blurred", lambda f: files[int(f.stem)], target=Picture(), size=32, bs=16)
+    dls = ImageDataLoaders.from_path_func("blurred", lambda f: files[int(f.stem)], target=Picture(), size=32, bs=8)
     learn = unet_learner(dls).to_fp16()
     learn.fine_tune(2)
     x, y = (torch.cat(part) for part in zip(*dls.valid, strict=True))

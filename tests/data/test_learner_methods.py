@@ -1,4 +1,4 @@
-"""Every verb of the Learner over every kind of data."""
+"""Every method of the Learner over every kind of data."""
 
 import io
 from functools import partial
@@ -36,7 +36,7 @@ MAKERS = {
 
 @pytest.mark.parametrize("switch", ["to_fp32", "to_fp16"])
 @pytest.mark.parametrize("kind", MAKERS)
-def test_every_verb(kind, switch, device):
+def test_every_method(kind, switch, device):
     learn = Learner(MAKERS[kind](), nn.Linear(4, 3), metrics=accuracy, device=device)
     items = [{"input": x} for x in X] if kind == "dicts" else X
     test = learn.dls.test_dl(items)

@@ -1,4 +1,4 @@
-"""Slips that would otherwise train a wrong model without a word."""
+"""Mistakes that would otherwise silently train a wrong model."""
 
 import io
 import shutil
