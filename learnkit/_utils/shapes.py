@@ -41,7 +41,7 @@ def _squeezed(shape: Sequence[int]) -> list[int]:
 
 
 @contextmanager
-def rows_paired(pred: Any, yb: Any, pair_in: Any = None) -> Iterator[None]:
+def rows_paired(pred: Any, yb: Any) -> Iterator[None]:
     """For a user's loss: an elementwise op on an output and a target gets both in the output's shape.
 
     Reshaping beforehand would break the losses that line the two up themselves, some of them silently. Tensors that

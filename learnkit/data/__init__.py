@@ -24,7 +24,8 @@ To build loaders for a new kind of file, such as images:
 - `preprocess` may also have `collate(items)`; `items_in(folder)`, a dict from names to items; `with_label(item, label,
   target)`, for labels that are resized with their item; and `on_photo(item, target, decoded, probs)`, which undoes
   that for a prediction.
-- A dataset may have `item_names` and `raw_item(i)`, for `predict_df` and the largest losses.
+- A dataset may have `item_names` and `raw_item(i)`, for `predict_df` and the largest losses; and
+  `independent_items = True`, with which `show_results` spreads its items over the data.
 """
 
 from learnkit.data.batches import split_batch, to_half

@@ -186,14 +186,19 @@ class Loader:
         batch = self._prepare_seeded(self.source.first())
         return batch if n is None else first_rows(batch, n)
 
+    @property
+    def independent_items(self) -> bool:
+        """Whether the dataset declares that any of its items make a batch, as separate images and texts do."""
+        return bool(getattr(self.dataset, "independent_items", False))
+
     def showcase(self, n: int) -> Any:
         """A batch of the items at `showcased(n)`."""
-        return self.take(self.showcased(n)) if hasattr(self.dataset, "is_sorted") else self.first(n)
+        return self.take(self.showcased(n)) if self.independent_items else self.first(n)
 
     def showcased(self, n: int) -> Sequence[int]:
-        """Up to `n` items to draw: the first, or evenly spaced ones if the dataset says that it `is_sorted`."""
+        """Up to `n` items to draw: evenly spaced if they are independent, since files are often sorted by class."""
         n = min(n, self.bs or n, self.n_items or n)
-        return evenly_spaced(n, self.n_items or n) if hasattr(self.dataset, "is_sorted") else range(n)
+        return evenly_spaced(n, self.n_items or n) if self.independent_items else range(n)
 
     def describe(self, indices: Sequence[int]) -> dict[str, list[str]] | None:
         """These items as columns of text, if that is how the dataset shows them."""

@@ -4,7 +4,7 @@ These are the tables that can be found from outside: those of Hugging Face model
 the ones that a model declares as `id_counts`, a dict from an input's position to its number of embeddings.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
@@ -16,7 +16,7 @@ from learnkit.data.targets.kinds import check_labels
 RESIZE = "Use the model's own tokenizer, or call model.resize_token_embeddings(len(tokenizer)) after adding tokens."
 
 _MOST_RESERVED = 2  # Rows of a position table that RoBERTa, BART and OPT do not use for positions.
-_DETECTOR_CLASSES = (
+_DETECTOR_CLASSES: tuple[Callable[[Any], int], ...] = (
     attrgetter("roi_heads.box_predictor.cls_score.out_features"),
     attrgetter("head.classification_head.num_classes"),
     attrgetter("head.classification_head.num_columns"),
@@ -24,6 +24,7 @@ _DETECTOR_CLASSES = (
 
 
 def has_tables(model: nn.Module | None) -> bool:
+    """Whether any of these checks may apply."""
     return any(hasattr(model, name) for name in ("config", "id_counts", "anchor_generator", "roi_heads"))
 
 
@@ -48,21 +49,27 @@ def check_ids(model: nn.Module, inputs: Any) -> None:
             raise ValueError(f"A text has {ids.shape[-1]} tokens, but the model only {limit} positions. Lower seq_len.")
 
 
-def check_labels_for_own_loss(model: Any, y: Any) -> None:
+def check_labels_for_own_loss(y: Any, n_classes: int) -> None:
     """Raise if a model that computes its own loss has no class for one of these labels."""
     if isinstance(y, (list, tuple)) and y and isinstance(y[0], Mapping):
         advice = "A detector needs num_classes=len(dls.vocab), which counts the background as class 0."
-        for count_classes in _DETECTOR_CLASSES:
-            with suppress(AttributeError):
-                for boxes in y:
-                    _check_range(boxes.get("labels"), count_classes(model), "label", advice, "classes")
-    elif isinstance(y, Tensor) and y.is_cpu and _text_config(model) is not None:
-        name = type(model).__name__
-        if name.endswith("Classification") and model.config.num_labels > 1:
-            check_labels(y, model.config.num_labels)
-        elif name.endswith(("LM", "LMHeadModel", "ForConditionalGeneration")):
-            with suppress(AttributeError):
-                check_labels(y, model.get_output_embeddings().out_features)
+        for boxes in y:
+            _check_range(boxes.get("labels"), n_classes, "label", advice, "classes")
+    elif isinstance(y, Tensor) and y.is_cpu:
+        check_labels(y, n_classes)
+
+
+def count_classes(model: Any) -> int | None:
+    """The classes of the loss that a detector or a Hugging Face model computes. None if its labels go unchecked."""
+    name, lookups = type(model).__name__, list(_DETECTOR_CLASSES)
+    if _text_config(model) is not None and name.endswith("Classification") and model.config.num_labels > 1:
+        lookups = [attrgetter("config.num_labels")]
+    elif _text_config(model) is not None and name.endswith(("LM", "LMHeadModel", "ForConditionalGeneration")):
+        lookups = [lambda model: model.get_output_embeddings().out_features]
+    for lookup in lookups:
+        with suppress(AttributeError):
+            return int(lookup(model))
+    return None
 
 
 def count_embeddings(model: Any) -> int | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from learnkit._utils.tree import map_tensors, tensors
 from learnkit.data.batches import as_batch, join_batch, split_batch, to_device, to_half
-from learnkit.data.model_limits import check_ids, check_labels_for_own_loss, has_tables
+from learnkit.data.model_limits import check_ids, check_labels_for_own_loss, count_classes, has_tables
 from learnkit.data.setting import Setting, Transform
 from learnkit.data.targets.heads import Heads
 from learnkit.data.targets.kinds import Category, Picture, Target, check_labels
@@ -36,6 +36,7 @@ class Preparation:
         self.stays_on_host = self.device is None or self.device.type == "cpu"
         self.checks_labels = for_loss and not self.stays_on_host
         self.model = setting.model if has_tables(setting.model) else None
+        self.n_classes = None if self.model is None else count_classes(self.model)
         self.labelled: bool | None = None
 
     def each(self, batches: Iterable[Any]) -> Iterator[Any]:
@@ -78,8 +79,9 @@ class Preparation:
     def _check_against_model(self, batch: Any) -> None:
         inputs, y = self._split(batch)
         check_ids(self.model, inputs)
-        if isinstance(batch, Mapping) or self.setting.owner.loss_func is None:  # The model then gets the labels.
-            check_labels_for_own_loss(self.model, y)
+        model_gets_labels = isinstance(batch, Mapping) or self.setting.owner.loss_func is None
+        if self.n_classes and model_gets_labels:
+            check_labels_for_own_loss(y, self.n_classes)
 
     def _with_class_indices(self, batch: Any, check: bool) -> Any:
         """Class names become indices. With `check`, an index that has no name is an error."""

@@ -87,6 +87,8 @@ def prepared(kind: str, source: Any, model: Any, lora: Any, checkpointing: bool,
     for module in model.modules():
         if hasattr(module, "compute_type_is_set"):  # bitsandbytes' layers then compute in their input's dtype.
             module.compute_dtype, module.compute_type_is_set = None, True
+            # In eval mode on such a CPU they would repack their weights for good, for a kernel that has no backward.
+            module.support_avx512bf16_for_cpu = False
     if checkpointing:
         # transformers 5 renamed it midway.
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable

@@ -20,7 +20,6 @@ from learnkit.engine.events import Callback, Callbacks, Run
 from learnkit.engine.inference import each_batch
 from learnkit.learner import take_options
 from learnkit.precision import NonFiniteError
-from learnkit.precision.record import lock_of
 from learnkit.state.modules import in_mode
 from learnkit.text import backbone
 from learnkit.text.metrics import Perplexity
@@ -104,7 +103,7 @@ class LanguageModelLearner(TextLearner):
         model: Any = self.model
         while True:
             try:
-                with lock_of(model).writing(), self.as_predicted(), in_mode(model, training=False):
+                with self.as_predicted(), in_mode(model, training=False):
                     return model.generate(input_ids=ids, attention_mask=mask, **options)  # type: ignore[no-any-return]
             except _NotFinite as error:
                 pins, so_far = self.pins, error.args[0]

@@ -38,7 +38,7 @@ class Texts:
 class TokenizedTexts:
     """All tokens in one array for each of the model's inputs."""
 
-    is_sorted = True  # A table often is, by class.
+    independent_items = True
 
     def __init__(self, raw: Texts, tokenize: Tokenize) -> None:
         self.raw, self.labels, self.n_cut, self.is_packed = raw, raw.labels, 0, tokenize.task == "continue"

@@ -89,7 +89,8 @@ def test_get_preds_on_a_shuffled_loader_that_drops_its_last_batch():
 @pytest.mark.parametrize(
     "wrap", [lambda d: DataLoaders.from_dsets(d, d, 8), lambda d: DataLoaders(*[DataLoader(d, 8)] * 2)]
 )
-def test_show_results_reads_and_predicts_only_what_it_shows(wrap):
+@pytest.mark.parametrize("independent", [False, True])
+def test_show_results_reads_one_batch_or_only_the_independent_rows_that_it_shows(wrap, independent):
     reads, rows = [], []
 
     class Lazy:
@@ -100,10 +101,12 @@ def test_show_results_reads_and_predicts_only_what_it_shows(wrap):
             reads.append(i)
             return X[i % 100], Y[i % 100]
 
-    learn = Learner(wrap(Lazy()), nn.Linear(4, 3))
+    learn = Learner(wrap(Lazy()), nn.Linear(4, 3), independent_rows=independent)
     learn.model.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
-    learn.show_results(max_n=4)
-    assert len(reads) <= 8 and rows == [4]
+    assert learn.target == Category()
+    reads.clear()
+    assert len(learn.show_results(max_n=4).axes[0].texts) == 6 * (4 + 1)
+    assert rows == [4 if independent else 8] and len(set(reads)) == rows[0]
 
 
 def test_a_label_outside_the_vocabulary_is_named_and_leaves_the_learner_usable(device):

@@ -37,7 +37,7 @@ class Images:
     read: ReadImage
     annotation: Annotation | None
     transform: PhotoAugment | None = None
-    is_sorted = True  # The first files are all of one class or one scene.
+    independent_items = True
 
     @property
     def files(self) -> list[str]:
