@@ -153,6 +153,20 @@ def test_inputs_that_the_batch_shares_are_left_whole(mixer, name, device):
     assert any(not torch.equal(x, marked()) for x, *_ in found)
 
 
+@pytest.mark.cuda
+@both
+@either
+@pytest.mark.parametrize("masks", [False, True])
+@pytest.mark.parametrize("bad_batch", [0, 2])
+def test_a_bad_label_is_named_before_a_kernel_sees_it(precision, mixer, masks, bad_batch):
+    y, model = (marked().argmax(1), nn.Conv2d(6, 6, 1)) if masks else (LABELS, classifier(6))
+    data = [(marked(), y.where(y != 1, 9) if i == bad_batch else y) for i in range(4)]
+    learn = Learner(DataLoaders(data), model, nn.CrossEntropyLoss(torch.arange(1.0, 7)), device="cuda")
+    with pytest.raises(ValueError, match=r"\b9\b"):
+        switch(learn, precision).fit(1, cbs=[mixer, GradientAccumulation(12)])
+    assert torch.ones(2, device="cuda").sum().item() == 2
+
+
 @either
 def test_validation_is_not_mixed(mixer):
     data = [(marked(), LABELS)]
