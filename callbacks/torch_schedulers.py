@@ -112,10 +112,7 @@ class SteppedSchedulers(Callback):
                 scheduler.load_state_dict(copy.deepcopy(saved))
 
     def _find_held(self, run: Run) -> list[LRScheduler]:
-        """The schedulers of the run's optimizer that were given, or that a callback or the custom step refers to."""
-        hooks = hook_table([cb for cb in run.cbs if cb is not self]).values()
-        code = [run.custom_step, *(hook for pairs in hooks for _, hook in pairs)]
-        return [s for s in (*(each for _, each in self._given), *reachable(code)) if _belongs_to(s, run.opt)]
+        return [each for _, each in self._given if _belongs_to(each, run.opt)] + stepped_by_user(run)
 
     def _make(self, run: Run) -> list[LRScheduler]:
         made: list[Any] = []
@@ -132,6 +129,13 @@ class SteppedSchedulers(Callback):
         return made
 
 
+def stepped_by_user(run: Run) -> list[LRScheduler]:
+    """The schedulers of the run's optimizer that a callback or the custom step refers to."""
+    hooks = hook_table([cb for cb in run.cbs if not isinstance(cb, SteppedSchedulers)]).values()
+    code = [run.custom_step, *(hook for pairs in hooks for _, hook in pairs)]
+    return [found for found in reachable(code) if _belongs_to(found, run.opt)]
+
+
 def _length(run: Run) -> float:
     """A scheduler that does not ask for the number of steps also works on a stream."""
     return math.inf if run.n_steps is None and run.n_train is None else total_steps(run)
@@ -145,7 +149,7 @@ def _call(make: Callable[..., Any], opt: Optimizer, run: Run) -> Any:
         return make(opt, total_steps(run)) if rest else make(opt)
     if not set(required) <= {"num_training_steps", "total_steps", "steps", "T_max"}:
         raise TypeError(f"The scheduler lacks {required[0]}. Pass a function: lambda opt, steps: Scheduler(opt, ...).")
-    return make(opt, **dict.fromkeys(required, total_steps(run)))
+    return make(opt, **{name: total_steps(run) for name in required})
 
 
 def _belongs_to(scheduler: Any, opt: Optimizer) -> bool:

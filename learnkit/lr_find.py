@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import pairwise
 from statistics import median
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from learnkit._utils.asserts import AssertGuard, BadProbabilityError
 from learnkit._utils.cancel import CancelEpochException, CancelFitException
 from learnkit._utils.notices import say
 from learnkit.callbacks.schedule import SchedExp
+from learnkit.callbacks.torch_schedulers import stepped_by_user
 from learnkit.checkpoint.trial import trial
 from learnkit.display.figures import finish, new_figure
 from learnkit.display.plots import BLUE, ORANGE, RED
@@ -105,7 +107,9 @@ def lr_find(
     run, cause = loop.run, None
     # A CPU raises ordinary errors, and compiled code cannot be guarded.
     finder = LRFinder(start_lr, end_lr, num_it, stop_div, guarded=run.device.type != "cpu" and loop.net is run.model)
-    with trial(loop):
+    with trial(loop), ExitStack() as stack:
+        for scheduler in stepped_by_user(run):
+            stack.callback(scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict()))
         optim.set_hypers(run.opt, start_lr, wd)
         run.n_epochs, run.cbs = 2 * num_it, [*run.cbs, finder]
         try:

@@ -120,6 +120,19 @@ def test_custom_callbacks_are_restored_in_place():
     assert stepper.log is log and not vars(late)
 
 
+@pytest.mark.parametrize("stepped_in", ["step", "callback"])
+def test_a_scheduler_in_a_closure_is_restored(stepped_in):
+    def step(run):
+        if run.update(run.compute_loss(run.forward())):
+            scheduler.step()
+
+    learn = learner(step=step) if stepped_in == "step" else learner(cbs=at(after_step=lambda run: scheduler.step()))
+    scheduler = torch.optim.lr_scheduler.LambdaLR(learn.opt, lambda i: 0.5**i)
+    learn.lr_find(num_it=8, show_plot=False)
+    learn.fit(1)
+    assert learn.recorder.lrs == pytest.approx([1e-3 / 2**i for i in range(5)])
+
+
 def test_divergence_leaves_no_pins_and_says_nothing(capsys):
     learn, pins = learner(mlp(norm=False), opt_func=torch.optim.SGD).to_fp16(), []
     learn.lr_find(end_lr=1e12, stop_div=False, show_plot=False, cbs=at(after_batch=lambda run: pins.extend(learn.pins)))
