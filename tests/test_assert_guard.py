@@ -157,6 +157,16 @@ def test_take_moves_the_record_to_a_new_guard():
     assert guard.take() is None
 
 
+def test_code_compiles_to_one_graph_under_the_guard():
+    def loss(x, labels):
+        return F.cross_entropy(x[labels], labels)
+
+    x, labels = torch.randn(3, 5).cuda(), torch.arange(3).cuda()
+    with AssertGuard() as guard:
+        found = torch.compile(loss, backend="eager", fullgraph=True)(x, labels)
+    assert found == loss(x, labels) and guard.error() is None
+
+
 def test_ops_on_the_cpu_raise_their_own_errors():
     with AssertGuard() as guard, pytest.raises(IndexError):
         F.cross_entropy(torch.zeros(1, 2), torch.tensor([2]))

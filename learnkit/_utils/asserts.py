@@ -106,7 +106,8 @@ class AssertGuard(TorchFunctionMode):
             "If tokens were added to a tokenizer, resize the model's embeddings; if these are positions, the "
             "sequence is too long."
         )
-        return self.integers(ids, 0, size - 1, message)
+        safe: Tensor = self.integers(ids, 0, size - 1, message)
+        return safe
 
     def integers(self, values: Any, low: int, high: int, message: str, ignore: int | None = None) -> Any:
         """`values`, clamped to a range, except where they are `ignore`. Other dtypes are left for torch to judge."""

@@ -59,7 +59,8 @@ class Variables:
         for owner, before in self._attributes:
             now = _attributes(owner, self._names)
             for name in now.keys() - before.keys():
-                delattr(owner, name)
+                if not isinstance(now[name], ModuleType):  # Python sets a submodule on its package only once.
+                    delattr(owner, name)
             for name, value in before.items():
                 if name not in now or now[name] is not value:
                     setattr(owner, name, value)
