@@ -38,8 +38,6 @@ Depth = Literal["routine", "full", "after_failure"]
 """Where rows are independent, a routine audit takes the most extreme ones and a full audit takes all, half at a time.
 Any other batch is taken whole. After a failed pass, results that are merely close to overflow count as faults too."""
 
-_OLD_DEPTHS = {"glance": "routine", "halves": "full", "whole": "after_failure"}
-
 
 @dataclass
 class Findings:
@@ -65,7 +63,6 @@ def audit(job: Job, batch: Batch, depth: Depth = "routine") -> Findings:
 
     Raises `OutOfRangeError` if even the fp32 pass would trip a device-side assert.
     """
-    depth = _OLD_DEPTHS.get(depth, depth)  # type: ignore[assignment]
     with lock_of(model := job.model).writing():
         if job.by_hand and not _holds_its_own_weights(model):
             return Findings(broken="model")
