@@ -19,10 +19,10 @@ from learnkit.precision.record import lock_of
 
 
 class SaveModelCallback(TrackerCallback):
-    """Save the weights that were scored whenever `monitor` is the best so far, and put the best back at the end.
+    """Save the weights that were scored whenever `monitor` is the best so far, and restore the best after the fit.
 
     fname: a name for `learn.load`. A file of that name which this fit did not write is kept as `fname.1`.
-    every_epoch: save each epoch, or each nth, as `fname_0`, `fname_1` and so on instead, and put nothing back.
+    every_epoch: save each epoch, or each nth, as `fname_0`, `fname_1` and so on instead, and restore nothing.
     at_end: save only once, after the last epoch, whatever its score.
     with_opt: save the optimizer's state too. See `TrackerCallback` for the other options.
     """
@@ -101,7 +101,7 @@ class SaveModelCallback(TrackerCallback):
             say(f"Kept the weights of {when}, with {self.monitor} {self.best:.6g}. They are in {self._file}.")
 
     def fit_skipped(self, run: Run) -> None:
-        """A later fit has taken the names of this one's files, and the script may be about to load one."""
+        """A later fit may have reused the names of this one's files, which the script may be about to load."""
         self._file = save_load.file_for(self.fname, run.path)
         files = [self._file_of_epoch(i) for i in range(run.epoch)] if self.every_epoch else [self._file]
         with save_load.on_all_ranks(run.world):

@@ -58,14 +58,14 @@ def _set_aside(file: Path) -> Path:
 
 
 def restore_name(file: Path, is_wanted: Callable[[Path], bool]) -> bool:
-    """Give `file`'s name back to a file that was kept under a number. Returns whether it now names a wanted file."""
+    """Swap `file` with a numbered copy for which `is_wanted` holds. Returns whether `file` is now a wanted one."""
     if file.exists() and is_wanted(file):
         return True
     numbered = re.compile(rf"{re.escape(file.stem)}\.\d+{re.escape(file.suffix)}")
     kept = (other for other in file.parent.glob(f"{glob.escape(file.stem)}.*") if numbered.fullmatch(other.name))
     if (wanted := next(filter(is_wanted, kept), None)) is None:
         return False
-    aside = _set_aside(file) if file.exists() else None  # At no moment is either without a name.
+    aside = _set_aside(file) if file.exists() else None  # Both files always have a name, even after a kill.
     os.replace(wanted, file)
     if aside is not None:
         os.replace(aside, wanted)

@@ -16,7 +16,7 @@ from learnkit.checkpoint.atomic import atomic_write
 from learnkit.checkpoint.migrations import migrated
 
 FORMAT, VERSION = "learnkit.state", 3
-# What a file may unpack to. torch compresses nothing, and weights that were zipped afterwards shrink to about half.
+# Limits on the unpacked size. torch compresses nothing, and weights that were zipped afterwards shrink to about half.
 MOST_EXPANSION, ALWAYS_ALLOWED = 20, 2**26
 
 SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors")  # A name with one of these is a path.
@@ -25,9 +25,9 @@ State = dict[str, Any]
 
 _FIELDS: State = {"version": int, "model": dict, "pins": dict, "optimizer": (dict, type(None)), "callbacks": dict}
 _PEEKED = ("format", "writer", "token", "finished", "fits", "shards")
-_OTHERS_WEIGHTS = ("model", "state_dict", "model_state_dict")
-# What fastai keeps beside the weights. They are read as blanks.
-_PASSED_OVER = (
+_FOREIGN_WEIGHT_KEYS = ("model", "state_dict", "model_state_dict")
+# fastai saves these beside the weights. They are read as empty placeholders.
+_IGNORED_CLASSES = (
     *("fastcore.foundation.L", "numpy.dtype", "numpy.ndarray"),
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
 )
@@ -85,7 +85,7 @@ def read(path: Path) -> State:
         if wrong:
             raise CheckpointError(f"{path} is damaged: it has no valid {wrong[0]!r}. Load another copy.")
         return migrated(decoded(content)) | ({"folder": str(path.parent)} if "shards" in content else {})
-    nested = [content.get(key) for key in _OTHERS_WEIGHTS] if isinstance(content, dict) else []
+    nested = [content.get(key) for key in _FOREIGN_WEIGHT_KEYS] if isinstance(content, dict) else []
     for weights in (*nested, content):
         if _are_weights(weights):
             return {"model": weights}
@@ -109,7 +109,7 @@ class _Blank:
 
 
 def _content(path: Path) -> Any:
-    path.open("rb").close()  # A file that is missing or not ours to read is not a damaged one.
+    path.open("rb").close()  # Report a missing or forbidden file as such, not as damaged.
     try:
         if is_safetensors(path):
             from safetensors.torch import load_file
@@ -118,7 +118,7 @@ def _content(path: Path) -> Any:
         _check_size(path, sum(entry.file_size for entry in _entries(path)))
         if zipfile.is_zipfile(path):
             verify_checksums(path)
-        blanks: list[Any] = [(type("Blank", (_Blank,), {}), name) for name in _PASSED_OVER]
+        blanks: list[Any] = [(type("Blank", (_Blank,), {}), name) for name in _IGNORED_CLASSES]
         with torch.serialization.safe_globals(blanks), path.open("rb") as file:
             content = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
         # A tensor with a stride of 0 takes no room until it is copied. Tied weights count once.
@@ -167,6 +167,6 @@ def verify_checksums(file: Path | IO[bytes]) -> None:
 
 def _objects_in(path: Path) -> list[str]:
     try:
-        return sorted(set(torch.serialization.get_unsafe_globals_in_checkpoint(path)) - set(_PASSED_OVER))
+        return sorted(set(torch.serialization.get_unsafe_globals_in_checkpoint(path)) - set(_IGNORED_CLASSES))
     except (ValueError, RuntimeError, pickle.UnpicklingError):
         return []

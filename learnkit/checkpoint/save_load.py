@@ -42,7 +42,7 @@ def save_state(
     with_frozen: bool | None = None,
     state: State | None = None,
 ) -> Path:
-    """Write the exact weights and the rest to `path`, atomically. A file of another kind there is kept aside.
+    """Write the exact weights and the rest to `path`, atomically. A file of another kind there gets a number.
 
     writer: the id of a fit, which replaces only the files that have its id.
     state: what `state_of` gave, for a sharded model, whose state all processes must gather together.
@@ -120,7 +120,7 @@ def _mention_unused_average(path: Name, state: State, cbs: list[Callback]) -> No
 def state_of(
     model: nn.Module, opt: Optimizer | None, cbs: Iterable[Callback], with_frozen: bool | None = None
 ) -> State:
-    """The tensors are the live ones."""
+    """The tensors are not copied."""
     left_out = frozen.left_out(model, with_frozen)
     return {
         "model": weights_of(model, left_out),
@@ -135,7 +135,7 @@ def state_of(
 def apply_state(
     state: State, model: nn.Module, opt: Optimizer | None, *, strict: bool = True, exactly: bool = False
 ) -> list[str]:
-    """Returns what did not match. Unless it is done `exactly`, the model's own pins and hyper-parameters stay."""
+    """Returns what did not match. Without `exactly`, the model keeps its own pins and hyperparameters."""
     left_out = state.get("left_out", {})
     if strict:
         frozen.check_same(model, left_out)
@@ -218,7 +218,7 @@ def find(name: Name, folder: Path) -> Path:
 
 @contextmanager
 def on_all_ranks(world: World) -> Iterator[None]:
-    """The processes leave the block together, and an error in one is an error in all."""
+    """All ranks leave the block together, and an error on one is raised on all."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Take a model's weights, and load them or explain why not. Names are plain, whichever parts are compiled."""
+"""Get and load a model's weights, and explain a mismatch. Names have no `_orig_mod`, whatever is compiled."""
 
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
@@ -16,7 +16,7 @@ from learnkit.state.modules import device_of
 
 
 class MismatchError(ValueError):
-    """Weights do not fit a model. The message says how, for the caller to put into a sentence of its own."""
+    """Weights do not fit a model. The message is a clause for the caller's own error."""
 
     def __init__(self, differences: Sequence[str], some_fit: bool = False) -> None:
         super().__init__("; ".join(differences))
@@ -46,15 +46,15 @@ def load_weights(
     """Copy `saved` into the model, and return what did not match. After an error the model is partly loaded."""
     own = model.state_dict(keep_vars=True)
     weights = _under_own_names(own, saved)
-    misfits = {key: text for key, t in own.items() if key in weights and (text := _misfit(key, t, weights[key]))}
-    for key in misfits:
+    mismatches = {key: text for key, t in own.items() if key in weights and (text := _mismatch(key, t, weights[key]))}
+    for key in mismatches:
         del weights[key]
     _tie(own, weights)
     weights.update({key: shards.like(value, own.get(key)) for key, value in weights.items()})
     found = model.load_state_dict(weights, strict=False)
-    differences = [some(list(misfits.values()), "; ")] if misfits else []
+    differences = [some(list(mismatches.values()), "; ")] if mismatches else []
     if missing := [
-        plain_name(key) for key in found.missing_keys if key not in misfits and not _belongs_to(key, without)
+        plain_name(key) for key in found.missing_keys if key not in mismatches and not _belongs_to(key, without)
     ]:
         differences.append(f"the file lacks {some(missing)}")
     if found.unexpected_keys:
@@ -66,7 +66,7 @@ def load_weights(
 
 
 def load_constants(model: nn.Module, constants: Mapping[str, Tensor]) -> None:
-    """Put in tensors that `state_dict` leaves out: plain attributes, and buffers that are not persistent."""
+    """Load tensors that `state_dict` leaves out: plain attributes, and buffers that are not persistent."""
     modules = {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
     for name, value in constants.items():
         owner, _, leaf = name.rpartition(".")
@@ -93,7 +93,7 @@ def _under_own_names(own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[s
     return weights
 
 
-def _misfit(key: str, own: Any, saved: Any) -> str | None:
+def _mismatch(key: str, own: Any, saved: Any) -> str | None:
     """The shapes of buffers are left to torch, since some modules resize theirs as they load."""
     if not isinstance(own, Tensor) or key.endswith("_extra_state"):
         return None
@@ -124,4 +124,5 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 
 def some(names: Sequence[str], between: str = ", ") -> str:
+    """The first three for a message, and how many more there are."""
     return between.join(name[:200] for name in names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -335,20 +335,22 @@ class Settings:
     scale = 1.0
 
 
-@pytest.mark.parametrize("place", ["global", "class", "namespace"])
+@pytest.mark.parametrize("place", ["global", "class", "namespace", "module"])
 @pytest.mark.parametrize("n", [6, 11])
 def test_a_number_that_forward_reads_and_a_callback_anneals_is_restored(place, n, monkeypatch):
     class Scaled(Net):
         def __init__(self):
             super().__init__()
-            self.config = SimpleNamespace(scale=1.0)
+            self.config, self.scale = SimpleNamespace(scale=1.0), 1.0
 
         def forward(self, x):
-            return super().forward(x) * SCALE * Settings.scale * self.config.scale
+            return super().forward(x) * SCALE * Settings.scale * self.config.scale * self.scale
 
     def anneal(run):
-        owner = {"global": sys.modules[__name__], "class": Settings, "namespace": run.model.config}[place]
-        setattr(owner, name := "SCALE" if place == "global" else "scale", getattr(owner, name) * 0.9)
+        owner = {"global": sys.modules[__name__], "class": Settings, "namespace": run.model.config}.get(
+            place, run.model
+        )
+        setattr(owner, name := "SCALE" if place == "global" else "scale", getattr(owner, name) * np.float64(0.9))
 
     def fit(*cbs):
         monkeypatch.setattr(Settings, "scale", 1.0)
@@ -360,6 +362,22 @@ def test_a_number_that_forward_reads_and_a_callback_anneals_is_restored(place, n
     with pytest.raises(Crash):
         fit(Checkpoint("run.pth", 4), Break(n))
     assert_same_bits(fit(Checkpoint("run.pth")), fit())
+
+
+CHANGES = {
+    "function": lambda model: setattr(model, "act", torch.tanh),
+    "layer": lambda model: setattr(model, "act", nn.Tanh()),
+    "hook": lambda model: model.out.register_forward_hook(lambda module, args, out: out.clamp(max=0)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_code_that_a_callback_swaps_in_is_no_edit(change):
+    def learner():
+        return new().add_cb(at(before_epoch=lambda run: CHANGES[change](run.model)))
+
+    interrupt(learner(), 11)
+    assert_resumed(learner())
 
 
 def test_a_callback_can_restore_what_a_checkpoint_cannot_reach(monkeypatch):

@@ -1,4 +1,4 @@
-"""Have all ranks agree that Ctrl-C or SIGTERM has come, so that they save a checkpoint together."""
+"""Make all ranks agree that Ctrl-C or SIGTERM has arrived, so that they save a checkpoint together."""
 
 import os
 import signal
@@ -25,6 +25,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class Preemption:
+    """Defers those signals until a checkpoint is written."""
+
     def __init__(self, world: World) -> None:
         self.world, self.signals = world, DeferredSignals(signal.SIGINT, signal.SIGTERM)
         self._due, self._batches, self._polled = 1, 0, time.perf_counter()
@@ -45,14 +47,14 @@ class Preemption:
         return max(self.world.gather(self.signals.received))
 
     def poll(self) -> int:
-        """As `agreed`, but several ranks ask only now and then, since asking makes each wait for its device."""
+        """Like `agreed`, but several ranks check only occasionally, since the collective synchronizes them."""
         if self.world.size == 1:
             return self.signals.received
         self._batches += 1
         if self._batches < self._due:
             return 0
         answers = self.world.gather((self.signals.received, (time.perf_counter() - self._polled) / self._batches))
-        number, seconds_a_batch = map(max, zip(*answers, strict=True))
-        self._due = 1 if number else min(int(POLL_SECONDS / max(seconds_a_batch, 1e-9)), POLL_BATCHES)
+        number, seconds_per_batch = map(max, zip(*answers, strict=True))
+        self._due = 1 if number else min(int(POLL_SECONDS / max(seconds_per_batch, 1e-9)), POLL_BATCHES)
         self._batches, self._polled = 0, time.perf_counter()
         return int(number)

@@ -8,12 +8,15 @@ import sys
 import warnings
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from learnkit._utils.torch_private import module_hooks
 from learnkit._utils.tree import cast_floats, map_tensors, tensors
 from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.resume.rng_state import seeded
@@ -50,6 +53,7 @@ class Results:
     def __init__(self, run: Run) -> None:
         self._run, self._loss_func = run, run.loss_func  # A callback may replace the loss during training.
         self._loaders = {role: dl for role, dl in (("training", run.dls.train), ("validation", run.dls.valid)) if dl}
+        self._code = _code_of(run.model)
         self._batches: dict[str, Any] = {}
         self.batch_summaries: dict[str, list[Summary]] = {}
         for role, dl in self._loaders.items():
@@ -60,7 +64,12 @@ class Results:
                     if not dl.source.is_stream:
                         self.batch_summaries[role] = summaries
 
-    def compute(self, epoch: int, seed: int = 0) -> State:
+    def to_store(self, epoch: int) -> State | None:
+        """None once the fit has replaced a layer or a function, or added a hook, since no checkpoint restores those."""
+        is_unchanged = list(map(id, _code_of(self._run.model))) == list(map(id, self._code))
+        return self._compute(epoch) if all(self._run.world.gather(is_unchanged)) else None
+
+    def _compute(self, epoch: int, seed: int = 0) -> State:
         """In fp32, and without side effects. A pass that fails, as for lack of memory, is left out."""
         found: State = {"epoch": epoch, "environment": environment(self._run.device)}
         for mode, role in (
@@ -76,9 +85,9 @@ class Results:
 
     def differences(self, then: State | None) -> list[str]:
         """How the code now computes other values than it did `then`, from the weights that were saved then."""
-        if then is None:  # The file is from a version that stored no results.
+        if then is None:
             return []
-        now = self.compute(then["epoch"])
+        now = self._compute(then["epoch"])
         is_same = now["environment"] == then["environment"]
         tolerance = OTHER_ENVIRONMENT if not is_same else SAME_CPU if self._run.device.type == "cpu" else SAME_GPU
         # Random numbers differ between environments, and training mode mostly draws some.
@@ -86,7 +95,8 @@ class Results:
         modes = [mode for mode in modes if agree(then[mode]["batch"], now[mode]["batch"])]
         changes = {mode: part for mode in modes if (part := _first_change(then[mode], now[mode], tolerance))}
         # What does not repeat here, or in another environment depends on the seed, is no sign of an edit.
-        repeats = [self.compute(then["epoch"], 0 if is_same else seed) for seed in (1, 2)] if changes else []
+        seeds = (1, 2) if any(self._run.world.gather(bool(changes))) else ()  # A sharded model needs every rank.
+        repeats = [self._compute(then["epoch"], 0 if is_same else seed) for seed in seeds]
         for mode, part in changes.items():
             if all(mode in again and agree(now[mode][part], again[mode][part], tolerance / 1000) for again in repeats):
                 loss = "the loss function" if self._run.custom_step is None else "the step function"
@@ -107,6 +117,13 @@ class Results:
         if step.gave_no_loss and training:
             found = _run_job(run, DryRunStep(run, call, training=True).job(), xb, yb, training, seed)
         return found
+
+
+def _code_of(model: nn.Module) -> list[Any]:
+    modules = list(model.modules())
+    attributes = (value for module in modules for value in vars(module).values())
+    functions = [value for value in attributes if isinstance(value, (FunctionType, BuiltinFunctionType, partial))]
+    return [*modules, *functions, *module_hooks(modules)]
 
 
 def _run_job(run: Run, job: Job, xb: tuple[Any, ...], yb: tuple[Any, ...], training: bool, seed: int) -> State:

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from learnkit._utils.torch_private import restarting_workers
 from learnkit.checkpoint.file_format import State
-from learnkit.checkpoint.resume.variables import Variable, is_users, model_code, walk
+from learnkit.checkpoint.resume.variables import Variable, is_users, model_roots, walk
 from learnkit.checkpoint.save_load import by_name
 from learnkit.engine.events import Run
 from learnkit.state import rng
@@ -65,7 +65,7 @@ def fresh_workers(run: Run) -> Iterator[None]:
 def _holders(run: Run) -> dict[str, Any]:
     """Generators, and samplers and streams, which may count their epochs; each by its path."""
     loaders = {"train": run.dls.train, "valid": run.dls.valid}
-    roots = {"loss": run.loss_func, "step": run.custom_step} | model_code(run.model)
+    roots = {"loss": run.loss_func, "step": run.custom_step} | model_roots(run.model)
     # learnkit's own callbacks draw from the global generators.
     roots |= {name: cb for name, cb in by_name(run.cbs).items() if "learnkit.callbacks" not in type(cb).__module__}
     roots |= {role: (dl.source, dl.tfms) for role, dl in loaders.items() if dl is not None}

@@ -6,6 +6,7 @@ Checkpoints store these paths, such as `step.count` or `train.0.data.transforms.
 import argparse
 import copy
 import io
+import math
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,7 +25,7 @@ from learnkit.engine.events import Run
 from learnkit.engine.optim.optimizers import parts_of
 from learnkit.state.checksum import checksum, crc32
 from learnkit.state.hooks import cells_of, globals_of, names_in
-from learnkit.state.modules import is_stock, own_attributes
+from learnkit.state.modules import own_attributes
 
 DEPTH, WIDTH = 10, 100  # How far the search goes. A longer container holds data.
 LARGE_TENSOR = 2**20  # From this size on, a tensor is checked for changes on its device.
@@ -110,9 +111,8 @@ def _is_core(module: str) -> bool:
     return (package := module.partition(".")[0]) in _CORE_PACKAGES or package in sys.stdlib_module_names
 
 
-def model_code(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules that may name variables, by their paths."""
-    return {f"model.{plain_name(name)}": module for name, module in model.named_modules() if not is_stock(module)}
+def model_roots(model: nn.Module) -> dict[str, nn.Module]:
+    return {f"model.{plain_name(name)}": module for name, module in model.named_modules()}
 
 
 def has_state_dict(value: Any) -> bool:
@@ -122,15 +122,15 @@ def has_state_dict(value: Any) -> bool:
 class Variables:
     """The variables that have changed since the fit began. Those that have not are settings, which a user may edit.
 
-    Of a custom step, that is any value that a file can hold. Of the loss and the model's code, it is single numbers,
-    such as a temperature that a callback anneals.
+    Of a custom step, that is any value that a file can hold. Of the loss and the model, it is small values, such
+    as a temperature that a callback anneals.
     """
 
     def __init__(self, run: Run) -> None:
         step = run.custom_step
         self._declares_state = step is None or has_state_dict(step)
         self._step = {"step": step.__self__ if isinstance(step, MethodType) else step}
-        self._others = {"loss": run.loss_func} | model_code(run.model)
+        self._others = {"loss": run.loss_func} | model_roots(run.model)
         self._saved_elsewhere = [run.loss_func, run.opt, *parts_of(run.opt), *run.cbs, *run.model.modules()]
         self._start: dict[str, tuple[Any, Any]] = {}  # Each one's object and fingerprint.
         self._restored: set[str] = set()  # These stay in later checkpoints.
@@ -175,10 +175,10 @@ class Variables:
 
         if not self._declares_state:
             yield from (each for each in walk(self._step, enter, self._saved_elsewhere) if each.owner is not None)
-        others = walk(self._others, _is_users_object, self._saved_elsewhere)
-        yield from (
-            each for each in others if _is_number(each.value) and not isinstance(each.owner, (nn.Module, tuple))
+        others = walk(
+            self._others, lambda each: _is_users_object(each) and not _is_small(each.value), self._saved_elsewhere
         )
+        yield from (each for each in others if each.owner is not None and _is_small(each.value))
 
     def _by_path(self) -> dict[str, Variable]:
         walks = (walk(roots, _is_users_object, self._saved_elsewhere) for roots in (self._step, self._others))
@@ -201,10 +201,11 @@ def _is_users_object(variable: Variable) -> bool:
     return is_users(value if isinstance(value, FunctionType) else type(value))
 
 
-def _is_number(value: Any) -> bool:
-    return (
-        type(value) in (bool, int, float) or isinstance(value, np.number) or (type(value) is Tensor and not value.ndim)
-    )
+def _is_small(value: Any) -> bool:
+    if type(value) in (Tensor, np.ndarray):
+        return math.prod(value.shape) <= WIDTH and is_storable(value)
+    items = value if type(value) in (list, tuple, set) else [value]
+    return len(items) <= WIDTH and all(type(item) in _SCALARS or isinstance(item, np.number) for item in items)
 
 
 def _has_own_state(value: Any) -> bool:
