@@ -58,8 +58,8 @@ from learnkit.engine.outline import outline
 from learnkit.engine.placement import Placement, default_device, on_device
 from learnkit.engine.step.mistakes import check_step
 from learnkit.engine.world import World
-from learnkit.export.as_weights import export_as_state
 from learnkit.export.container import is_export
+from learnkit.export.load import export_as_state
 from learnkit.export.onnx.writer import export_onnx
 from learnkit.export.save import export
 from learnkit.lr_find import Suggest, Sweep, lr_find, valley

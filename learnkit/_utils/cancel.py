@@ -34,12 +34,4 @@ class CancelFitException(Signal):
 
 
 class RetryBatchException(Signal):
-    """Run the batch again from `around_batch`."""
-
-
-class SkipBatchException(CancelBatchException):
-    """Something in the batch is not finite. If only a scaled gradient `overflowed`, its loss still counts."""
-
-    def __init__(self, overflowed: bool) -> None:
-        super().__init__(overflowed)
-        self.overflowed = overflowed
+    """A pass failed in half precision, and new pins prevent that. Run the batch again from `around_batch`."""

@@ -141,9 +141,9 @@ def test_a_loader_with_a_state_is_not_read_again(data):
 
 
 def test_another_number_of_steps_is_another_run():
-    new_learner().fit(steps=3, cbs=Checkpoint("run.pth"))
+    new_learner().fit_one_cycle(steps=3, cbs=Checkpoint("run.pth"))
     with pytest.raises(CheckpointError, match="number of steps was 3 and is now 4"):
-        new_learner().fit(steps=4, cbs=Checkpoint("run.pth"))
+        new_learner().fit_one_cycle(steps=4, cbs=Checkpoint("run.pth"))
 
 
 @pytest.mark.parametrize(

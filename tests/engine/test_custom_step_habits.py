@@ -53,6 +53,9 @@ def test_audits_and_checkpoints_draw_nothing_from_a_second_loader(precision):
             loss = loss + run.model(x).square().mean()
         run.update(loss)
 
+    with pytest.raises(TypeError, match="state_dict"):
+        stepping(step, precision).fit(1, cbs=Checkpoint("run.pth"))
+    step.state_dict, step.load_state_dict = dict, lambda state: None
     stepping(step, precision).fit(1, cbs=Checkpoint("run.pth"))
     assert drawn == list(range(10))
 

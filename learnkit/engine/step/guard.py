@@ -46,7 +46,7 @@ class StepGuard:
         if asserts is None or compiled or has_compiled_part(modules):
             return
         all_ops = partial(_all_ops, asserts, [m for m in modules if isinstance(m, nn.TransformerEncoder)])
-        ids = partial(_embedding_ids, asserts, [m for m in modules if type(m).forward in _LOOKUPS])
+        ids = partial(_embedding_ids, asserts, list(filter(_is_plain_embedding, modules)))
         if run.custom_step is not None:
             self.custom_step = all_ops
         elif any_rows:
@@ -75,7 +75,10 @@ class StepGuard:
             raise next(filter(None, map(AssertGuard.error, unread)))
 
 
-_LOOKUPS = (nn.Embedding.forward, nn.EmbeddingBag.forward)  # A subclass's own `forward` may take other inputs.
+def _is_plain_embedding(module: nn.Module) -> bool:
+    """A subclass's own `forward` may take other inputs than ids."""
+    kinds = nn.Embedding, nn.EmbeddingBag
+    return isinstance(module, kinds) and type(module).forward in (kind.forward for kind in kinds)
 
 
 def _all_ops(asserts: AssertGuard, encoders: list[nn.TransformerEncoder]) -> AbstractContextManager[Any]:

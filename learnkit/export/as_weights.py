@@ -1,3 +1,0 @@
-from learnkit.export.load import export_as_state
-
-__all__ = ["export_as_state"]
