@@ -18,12 +18,6 @@ TEXTS = [
 ]
 
 
-def half_share(model):
-    return sum(p.numel() for p in model.parameters() if p.element_size() == 2) / sum(
-        p.numel() for p in model.parameters()
-    )
-
-
 @pytest.mark.parametrize(
     ("name", "options", "independent_rows"),
     [
@@ -49,27 +43,27 @@ def test_healthy_image_models_get_no_pins(name, options, independent_rows, devic
         assert (learn.pins, learn.recorder.skipped) == ({}, [])
 
 
-def from_hub(kind, name, vocab=None):
-    """vocab: keep only this many tokens and those of the texts. The rest are up to half of the weights."""
+def from_hub(kind, name):
+    """Its vocabulary is cut to 2,000 tokens and those of the texts. The rest are up to half of the weights."""
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
     model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name)
-    if vocab:
-        kept = torch.cat([torch.arange(vocab), batch["input_ids"].flatten()]).unique()
-        batch["input_ids"] = torch.searchsorted(kept, batch["input_ids"])
-        embedding = model.get_input_embeddings()
-        embedding.weight.data = embedding.weight.data[kept]
-        embedding.num_embeddings = model.config.vocab_size = len(kept)
+    kept = torch.cat([torch.arange(2000), batch["input_ids"].flatten()]).unique()
+    for p in model.parameters():
+        if len(p) == model.config.vocab_size:
+            p.data = p.data[kept]
+    model.config.vocab_size = model.get_input_embeddings().num_embeddings = len(kept)
+    batch["input_ids"] = torch.searchsorted(kept, batch["input_ids"])
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     return model, batch
 
 
 @pytest.mark.pretrained
 def test_distilbert_learns_by_its_own_loss_with_no_pins(device):
-    model, batch = from_hub("SequenceClassification", "distilbert/distilbert-base-uncased", vocab=2000)
+    model, batch = from_hub("SequenceClassification", "distilbert/distilbert-base-uncased")
     batch["labels"] = torch.tensor([0, 1, 1, 0])
     learn = Learner(DataLoaders([batch] * 6, [batch]), model, metrics=accuracy, device=device).to_fp16()
     learn.fit(1, 1e-4)
@@ -81,7 +75,7 @@ def test_distilbert_learns_by_its_own_loss_with_no_pins(device):
 
 @pytest.mark.pretrained
 def test_distilgpt2_trains_and_generates_with_no_pins(device):
-    model, batch = from_hub("CausalLM", "distilbert/distilgpt2", vocab=2000)
+    model, batch = from_hub("CausalLM", "distilbert/distilgpt2")
     with torch.no_grad():
         loss = model(**batch).loss.item()
     learn = Learner(DataLoaders([batch] * 2, [batch]), model, device=device).to_fp16()
@@ -105,7 +99,7 @@ def test_flan_t5_fine_tunes_in_fp16(device):
     assert learn.recorder.skipped == []
     assert learn.recorder.history[0]["valid_loss"] < 0.8 * exact.loss.item()
     half = learn.get_preds(act=lambda out: out.logits)[0]
-    assert half_share(model) >= 0.95
+    assert sum(p.numel() for p in model.parameters() if p.element_size() == 4) <= 0.05 * 76_961_152  # Its full size.
     assert relative(half, learn.to_fp32().get_preds(act=lambda out: out.logits)[0]) < 2e-3
 
 

@@ -83,6 +83,19 @@ def test_a_loss_scale_is_found_without_the_audits_gradients(make):
     assert (learn.recorder.loss_scales, learn.recorder.skipped) == (unaudited.recorder.loss_scales, [])
 
 
+def test_a_custom_step_that_only_just_fits_trains_to_the_same_bits(capsys):
+    def fit(learn):
+        learn.step = lambda run: run.update(F.mse_loss(run.model(*run.xb), *run.yb))
+        learn.fit(1)
+
+    unaudited, _, peak = run_unaudited(fit, deep, loss_scale=256)
+    learn = learner(deep, loss_scale=256)
+    with limited_to(1.02 * peak):
+        fit(learn)
+    assert_same_bits(exact_state(learn), exact_state(unaudited))
+    assert capsys.readouterr().out.count("does not fit in memory") == 1
+
+
 def test_the_forward_pass_is_still_audited():
     def faulty():
         return deep().insert(0, Code(lambda m, x: x + 5000 - 5000))
