@@ -155,7 +155,7 @@ def test_every_cpu_target_gets_a_figure():
     assert [float(row[1]) for row in rows if row[0].startswith("Host reads")] == [0, 1]
 
 
-def test_the_gpu_command_rehearses_on_a_cpu():
+def test_the_gpu_command_has_a_dry_run_on_a_cpu():
     _, *rows = table_of("gpu_targets.py --models lora_llama --device cpu --rounds 1 --turn 0.01")
     assert not [row for row in rows if row[3] == "not measured" or "fastai" in row[0]]
     assert len([row for row in rows if row[3] in ("met", "MISSED")]) == 4

@@ -2,31 +2,35 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from learnkit._utils.asserts import AssertGuard, OutOfRangeError
 from learnkit._utils.notices import add_context
-from learnkit.engine.events import Run
 
 
 @contextmanager
-def guarded(run: Run, what: str, independent_rows: bool) -> Iterator[None]:
-    """Inside, a bad index on a GPU raises an error instead of a device-side assert. `what` starts the explanation."""
-    guard = AssertGuard()
+def guarded(device: torch.device, independent_rows: bool) -> Iterator[None]:
+    """Inside, a bad index on a GPU raises an error instead of tripping a device-side assert."""
+    if independent_rows or device.type == "cpu":
+        yield
+        return
+    # The guard cannot see into compiled code.
+    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    with eager, AssertGuard() as guard:
+        try:
+            yield
+        finally:  # Any other error may just follow from the value that the guard put in.
+            if bad_value := guard.error():
+                raise bad_value
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Add to an error `what` was done with the rows."""
     try:
-        with ExitStack() as stack:
-            if not independent_rows and run.device.type != "cpu":
-                if "torch._dynamo" in sys.modules:  # The guard cannot see into compiled code.
-                    stack.enter_context(torch.compiler.set_stance("force_eager"))
-                stack.enter_context(guard)
-            try:
-                yield
-            finally:  # Any other error may just follow from the value that the guard put in.
-                if bad_value := guard.error():
-                    raise bad_value
+        yield
     except (IndexError, RuntimeError, OutOfRangeError) as error:
-        if not independent_rows:
-            add_context(error, f"{what} That cannot work if the rows of a batch refer to each other, as in a graph.")
+        add_context(error, f"{what} That cannot work if the rows of a batch refer to each other, as in a graph.")
         raise

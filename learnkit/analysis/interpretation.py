@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from learnkit._utils.outputs import head_index, head_outputs, head_targets, without_loss
 from learnkit._utils.tree import count_rows, take_rows
-from learnkit.analysis.guard import guarded
+from learnkit.analysis.guard import explained, guarded
 from learnkit.analysis.importance import permutation_importance
 from learnkit.data import Category, DataLoaders, Heads, Loader, MultiCategory
 from learnkit.data.batches import count_items, has_rows, is_list_of_images
@@ -83,7 +83,8 @@ class Interpretation:
             losses[-1] += _item_losses(run).tolist()
             self._counts = self._counts + self._count(run)
 
-        inference.each_batch(loop, self.dl, note, read)
+        with explained("A model with its own loss is run on one item at a time.") if one_at_a_time else nullcontext():
+            inference.each_batch(loop, self.dl, note, read)
         parts = run.world.gather((losses, self._counts))
         turns = zip_longest(*(own for own, _ in parts), fillvalue=())
         self.losses = torch.tensor([loss for turn in turns for batch in turn for loss in batch])
@@ -120,7 +121,10 @@ class Interpretation:
         names = (name if len(name) <= 30 else f"…{name[-29:]}" for name in self._item_names(idxs))
         titles = [f"{name}, loss {number(float(self.losses[i]))}" for name, i in zip(names, idxs, strict=True)]
         loop = self.learn.new_loop(loss=False, single=True)
-        with guarded(loop.run, "The chosen items are predicted as a batch of their own.", loop.run.independent_rows):
+        with (
+            explained("The items are predicted as one new batch."),
+            guarded(loop.run.device, loop.run.independent_rows),
+        ):
             return inference.batch_figure(loop, self.dl, self.dl.take(idxs), len(idxs), idxs, titles)
 
     def permutation_importance(self, repeats: int = 3) -> dict[str, float]:
@@ -128,7 +132,7 @@ class Interpretation:
         run = self.learn.new_loop().run
 
         def loss_on(dl: Loader) -> float:
-            with guarded(run, "Permutation importance shuffles a column among the rows.", run.independent_rows):
+            with explained("A column is shuffled among the rows."), guarded(run.device, run.independent_rows):
                 return self.learn.validate(dl)["valid_loss"]
 
         return permutation_importance(self.learn.dls, self.dl, loss_on, repeats)
@@ -267,7 +271,7 @@ class _GuardSingleItems(Callback):
     training_only = True
 
     def around_batch(self, run: Run) -> AbstractContextManager[None]:
-        return guarded(run, "A model that computes its own loss is run on one item at a time.", run.independent_rows)
+        return guarded(run.device, run.independent_rows)
 
 
 def _items(batch: Any) -> Iterator[Any]:
@@ -282,7 +286,7 @@ def _item_losses(run: Run) -> Tensor:
     assert run.loss_func is not None
     n = count_items(run.xb, run.yb)
     losses = []
-    with guarded(run, "An item's loss is the loss of its row alone.", independent_rows=takes_scores(run.loss_func)):
+    with explained("An item's loss is the loss of its row alone."), guarded(run.device, takes_scores(run.loss_func)):
         for row in (slice(i, i + 1) for i in range(n)):
             yb = take_rows(run.yb, row)
             loss = run.loss if n == 1 else compute_loss(run.loss_func, take_rows(run.pred, row), yb)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from learnkit._utils.asserts import AssertGuard
 from learnkit._utils.torch_private import plain_name, version
 from learnkit._utils.tree import tensors
 from learnkit.state.snapshot import dry_run
@@ -27,7 +28,7 @@ def find_constants(model: nn.Module, predict: Callable[[], Any]) -> list[str]:
         return []
     with dry_run(model), torch.no_grad():
         try:
-            with _Reads() as reads:
+            with AssertGuard(), _Reads() as reads:
                 predict()
         except torch.OutOfMemoryError:
             raise
