@@ -31,16 +31,15 @@ def watched(job: Job, batch: Batch, stateful: list[nn.Module]) -> Iterator[Calla
     Raises `RetryBatchException` if the pass fails, and there are new pins that fix it.
     """
     root = record(job.model)
-    _audit_if_due(job, batch, _ranges(job, batch))
+    _audit_if_due(job, batch)
     before, pin_changes = Snapshot().add_forward_state(stateful), root.pin_changes
 
     def retry_if_fixed() -> None:
         with root.lock.writing():
             after = Snapshot().add_forward_state(stateful)
             before.restore()
-            if (
-                root.pin_changes != pin_changes or audit(job, batch, "after_failure").pinned
-            ):  # Another thread may be first.
+            pinned_by_another_thread = root.pin_changes != pin_changes
+            if pinned_by_another_thread or audit(job, batch, "after_failure").pinned:
                 raise RetryBatchException from None
             after.restore()
 
@@ -64,12 +63,8 @@ def _read(values: list[Tensor]) -> list[float]:
     return torch.stack([value.to(values[0].device) for value in values]).tolist() if values else []
 
 
-def _ranges(job: Job, batch: Batch) -> input_range.Ranges:
-    return input_range.read(batch[0], device_of(job.model))
-
-
-def _audit_if_due(job: Job, batch: Batch, ranges: input_range.Ranges) -> None:
-    root = record(job.model)
+def _audit_if_due(job: Job, batch: Batch, read_sizes: bool = True) -> None:
+    root, ranges = record(job.model), input_range.read(batch[0], device_of(job.model)) if read_sizes else []
 
     def is_new() -> bool:
         limits = input_limits(root, job.by_hand, root.covered, len(ranges))
@@ -98,12 +93,12 @@ def call_by_hand(model: nn.Module, args: Any, kwargs: Any) -> Any:
         if not root.audited or is_sharded(model) or not is_eager(tensors(batch), root.device_type):
             return job.forward(*batch)
         if root.form is WeightMode.MASTER and torch.is_grad_enabled():  # A training loop must not wait for the device.
-            _audit_if_due(job, batch, [])
+            _audit_if_due(job, batch, read_sizes=False)
             return job.forward(*batch)
         if not _is_immutable([*args, *kwargs.values()]):
             # `forward` may add to an argument, such as a cache. The audit gets copies, and there is no second try.
             job.forward = lambda xb, yb: _call_on_copies(model, *xb)
-            _audit_if_due(job, batch, _ranges(job, batch))
+            _audit_if_due(job, batch)
             return model.forward(*args, **kwargs)
         stateful = [module for module in all_modules(model) if module.training or not is_stock(module)]
         while True:
