@@ -137,7 +137,7 @@ def show_results(loop: Loop, dl: Loader, max_n: int) -> Any:
     check_count(max_n)
     loop.objective.target  # noqa: B018 (raises if it is not known how to draw)
     # A batch's rows may refer to each other, as a graph's do, unless the learner or the dataset declares otherwise.
-    can_pick = loop.run.independent_rows or hasattr(dl.dataset, "showcase")
+    can_pick = loop.run.independent_rows or dl.independent_items
     whole = not can_pick or dl.dataset is None or dl.bs is None or may_carry_state(loop.run.model)
     shown = range(min(max_n, dl.bs or max_n, dl.n_items or max_n)) if whole else dl.showcased(max_n)
     return batch_figure(loop, dl, dl.first() if whole else dl.showcase(max_n), max_n, shown)

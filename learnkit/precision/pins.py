@@ -18,8 +18,8 @@ def pins_of(model: nn.Module) -> dict[str, str]:
     return {key: reason for key, reason in record(model).pins.items() if key} | pins
 
 
-def set_pins(model: nn.Module, pins: Mapping[str, str], *, on_trial: bool = False) -> None:
-    """Make these the model's only pins. Those `on_trial` widen no weight that arrived in half."""
+def set_pins(model: nn.Module, pins: Mapping[str, str], *, widen: bool = True) -> None:
+    """Make these the model's only pins. Without `widen`, pinned weights that arrived in half stay half."""
     modules = dict(model.named_modules())
     if unknown := pins.keys() - {INPUT, LAYOUT, *modules}:
         raise ValueError(f"The model has no module {min(unknown)!r} to keep in fp32.")
@@ -30,7 +30,7 @@ def set_pins(model: nn.Module, pins: Mapping[str, str], *, on_trial: bool = Fals
         for name, module in modules.items():
             record(module).pins = {"": pins[name]} if name in pins else {}
         record(model).pins |= {key: pins[key] for key in (INPUT, LAYOUT) if key in pins}
-        install(model, widen_pinned=not on_trial)
+        install(model, widen_pinned=widen)
 
 
 def module_at(model: nn.Module, name: str) -> nn.Module:

@@ -17,7 +17,7 @@ from learnkit._utils.asserts import AssertGuard
 from learnkit._utils.host_copies import host_copy
 from learnkit._utils.torch_private import has_compiled_part
 from learnkit._utils.tree import tensors
-from learnkit.data.model_limits import has_tables
+from learnkit.data.model_limits import count_classes
 from learnkit.engine.events import Run, half_settings
 
 READ_EVERY = 256  # Batches whose flags may wait on the device, where the step has no read of its own.
@@ -49,7 +49,7 @@ class StepGuard:
         ids = partial(_embedding_ids, asserts, list(filter(_is_plain_embedding, modules)))
         if run.custom_step is not None:
             self.custom_step = all_ops
-        elif any_rows:
+        elif any_rows or (model_loss and count_classes(run.model) is None):
             self.forward = all_ops
         elif model_loss:
             self.forward = lambda: ids() if _loader_checked_labels(run) else all_ops()
@@ -103,6 +103,5 @@ def _embedding_ids(asserts: AssertGuard, embeddings: list[nn.Module]) -> Iterato
 
 
 def _loader_checked_labels(run: Run) -> bool:
-    """It does that on the host, for the models whose sizes it can look up."""
-    labels = [y for y in tensors(run.yb) if not y.is_floating_point()]
-    return has_tables(run.model) and all(host_copy(y) is not None for y in labels)
+    """It does that on the host, unless a transform may change them."""
+    return not run.dl.tfms and all(host_copy(y) is not None for y in tensors(run.yb) if not y.is_floating_point())

@@ -164,7 +164,7 @@ class _Audit:
             if not (is_out_of_memory(error) and together.all_ranks_failed(self.model)):
                 raise
         gc.collect()  # The traceback's frames hold the activations, and may be part of a cycle.
-        set_pins(self.model, before, on_trial=True)
+        set_pins(self.model, before, widen=False)
         self.findings = Findings()
         return False
 
@@ -235,7 +235,7 @@ class _Audit:
 
     def _pin(self, pins: dict[str, str]) -> None:
         if pins:
-            set_pins(self.model, pins | pins_of(self.model), on_trial=True)
+            set_pins(self.model, pins | pins_of(self.model), widen=False)
 
     def _output_pins(self, exact: Trace, amounts: list[Amounts]) -> dict[str, str]:
         """A regression's last layers, if half cannot tell its targets apart. They need not fail first."""
@@ -261,7 +261,7 @@ class _Audit:
         before = pins_of(self.model)
 
         def with_pins(names: list[str]) -> None:
-            set_pins(self.model, before | dict.fromkeys(names, f"in {self.precision} {fault.reason}"), on_trial=True)
+            set_pins(self.model, before | dict.fromkeys(names, f"in {self.precision} {fault.reason}"), widen=False)
 
         def helps(names: list[str]) -> bool:
             with_pins(names)
