@@ -28,8 +28,8 @@ GROWTH = {"fit": 5 * 32 + 32 * 8, "validate": 2 * 32 + 56}
 
 def loop(table, workers, args):
     found = workers["own"].call(overheads.loop_overhead, args.steps // 2, 6 * args.rounds)
-    for verb, value, limit in zip(("fit", "fit_one_cycle"), found, (1.05, 1.2), strict=True):
-        table.add(f"`{verb}` over a hand-written loop: MLP 32-64-10, batch 32, SGD", value, "at most", limit)
+    for method, value, limit in zip(("fit", "fit_one_cycle"), found, (1.05, 1.2), strict=True):
+        table.add(f"`{method}` over a hand-written loop: MLP 32-64-10, batch 32, SGD", value, "at most", limit)
 
 
 def step(table, workers, args):
@@ -148,11 +148,11 @@ def imports(table, workers, args):
 
 def growth(table, workers, args):
     measure = partial(workers["own"].call, overheads.growth, max(args.steps // 10, 1), args.rounds)
-    for verb, limit in GROWTH.items():
+    for method, limit in GROWTH.items():
         for precision in ("fp32", args.precision):
-            seconds, size = measure(precision, verb)
-            table.add(f"Time for ten times the items: `{verb}`, {precision}", seconds, "at most", 11)
-            table.add(f"Peak bytes for each further batch of 32: `{verb}`, {precision}", size, "at most", limit)
+            seconds, size = measure(precision, method)
+            table.add(f"Time for ten times the items: `{method}`, {precision}", seconds, "at most", 11)
+            table.add(f"Peak bytes for each further batch of 32: `{method}`, {precision}", size, "at most", limit)
 
 
 def audit(table, workers, args):

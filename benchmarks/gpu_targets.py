@@ -22,7 +22,7 @@ COMPILED, FULL = Setup("learnkit", "fp16", same=True, compiled=True), Setup("lea
 
 
 def speed(table, workers, args, name):
-    setups = [LOOP, OURS, DEFAULTS, FULL, *[FASTAI] * installed("fastai")]
+    setups = [LOOP, OURS, DEFAULTS, FULL, *([FASTAI] if installed("fastai") else [])]
     timings = race(workers, setups, name, args.size, args.device, args.rounds, args.turn)
     speedup = partial(_speedup, timings)
     table.add(

@@ -92,7 +92,7 @@ def audits_share(precision, name, size, steps):
     return 100 * sum(spent) / (time.process_time() - start)
 
 
-def growth(steps, rounds, precision, verb):
+def growth(steps, rounds, precision, method):
     """For ten times the batches of arrays: the ratio of the times, and the peak bytes that each further batch adds."""
 
     def job(n):
@@ -100,7 +100,9 @@ def growth(steps, rounds, precision, verb):
         dls = DataLoaders.from_arrays(x, y, valid_pct=0, bs=32, normalize=True)
         learn = Learner(dls, workload("mlp", "cpu")[0], metrics=accuracy, device=CPU)
         getattr(learn, f"to_{precision}")()
-        return partial(learn.fit_one_cycle, 1) if verb == "fit" else partial(learn.validate, learn.dls.train.ordered())
+        return (
+            partial(learn.fit_one_cycle, 1) if method == "fit" else partial(learn.validate, learn.dls.train.ordered())
+        )
 
     def peak(job):
         with tensor_memory() as tensors:

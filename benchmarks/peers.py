@@ -16,7 +16,7 @@ from workers import Workers, race
 
 MODELS = ("mlp", "alexnet", "wide_resnet", "resnet50", "unet", "transformer", "lstm")
 LIBRARIES = ("loop", "learnkit", *PEERS)
-HOPELESS = 8  # Times the fp32 loop's step. No choice of optimizer mends that, so it is not waited for twice.
+HOPELESS = 8  # Times the fp32 loop's step. No optimizer makes up for that, so it is timed only once.
 
 
 def compare(workers, args, precision, same, hopeless):

@@ -81,16 +81,15 @@ class Targets:
         """`value` is a number, or the reason why there is none."""
         target = f"{relation} {limit:g}{unit}" if relation else ""
         if isinstance(value, str):
-            self.unmeasured += [measure] * bool(relation)
-            return row(measure, value, target, "not measured" * bool(relation))
-        met = relation is None or RELATIONS[relation](value, limit)
-        self.missed += [measure] * (not met)
-        row(
-            measure,
-            f"{value:{'.3f' if abs(value) < 10 else '.1f'}}{unit}",
-            target,
-            "MISSED" if not met else "met" * bool(relation),
-        )
+            shown, result = value, "not measured" if relation else ""
+        else:
+            shown = f"{value:{'.3f' if abs(value) < 10 else '.1f'}}{unit}"
+            result = "" if not relation else "met" if RELATIONS[relation](value, limit) else "MISSED"
+        if result == "not measured":
+            self.unmeasured.append(measure)
+        elif result == "MISSED":
+            self.missed.append(measure)
+        row(measure, shown, target, result)
 
     def measure(self, measure, compute, *target):
         """Add what `compute()` returns, or how its worker failed."""

@@ -33,7 +33,7 @@ class Failed(Exception):
 
 
 class Worker:
-    """A process that runs the functions it is sent. It starts on first use, and anew after a failure."""
+    """A process that runs the functions it is sent. It starts on first use, and again after a failure."""
 
     def __init__(self, threads=1, deadline=None):
         self.threads, self.deadline, self.process = threads, deadline, None
