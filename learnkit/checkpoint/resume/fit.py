@@ -22,6 +22,10 @@ from learnkit.checkpoint.resume.signature import loss_digests, mutable_signature
 from learnkit.checkpoint.save_load import callback_states, load_callback_states, naming_file, on_all_ranks
 from learnkit.engine.events import ReadBatches, Run
 
+_IF_UNCHANGED = (
+    " If the script is unchanged, a callback may set a value that the code reads: restore it in load_state_dict."
+)
+
 
 @dataclass
 class Options:
@@ -51,7 +55,7 @@ class CheckpointedFit:
     def start(self) -> bool:
         """Look for this fit in the files. Returns whether it needs training."""
         run, files, options = self.run, self.files, self.options
-        latest, number = self._find(), len(files.passed) + 1
+        latest, number = self._find(), len(files.done) + 1
         is_earlier = latest is not None and number < len(latest["fits"])
         with on_all_ranks(run.world):
             saved = files.read_own_file() if is_earlier else latest
@@ -96,6 +100,7 @@ class CheckpointedFit:
         return latest
 
     def _is_over(self, saved: State, is_earlier: bool) -> bool:
+        """Whether the saved fit has nothing left to train. One that was made longer is prepared to continue."""
         if is_earlier:
             return not saved.get("partial")
         position = saved["moment"]["position"]
@@ -112,25 +117,25 @@ class CheckpointedFit:
         self._check_results(saved)
         for cb in run.cbs:
             cb.fit_skipped(run)
-        self._pass(saved["fits"][-1])
+        self._mark_as_done(saved["fits"][-1])
         say(
-            f"Checkpoint: skipping fit {len(self.files.passed)}, which is already finished in {self.files.path}. "
+            f"Checkpoint: skipping fit {len(self.files.done)}, which is already finished in {self.files.path}. "
             "The learner is as that fit left it. To train it again, pass resume=False."
         )
 
     def _skip_without_weights(self, signature: State) -> None:
-        number, name = len(self.files.passed) + 1, self.files.own_file.name
+        number, name = len(self.files.done) + 1, self.files.own_file.name
         load_callback_states(signature.get("outcome", {}), self.run.cbs)
         missing_weights.refuse_use(
             self.run.model,
             f"The model lacks the weights of fit {number}, which was skipped although {name} is missing. Remove keep= "
             "from the Checkpoint, and the next run trains that fit again.",
         )
-        self._pass(signature)
+        self._mark_as_done(signature)
         say(f"Checkpoint: skipping fit {number}, which is already finished. Its weights were not kept.")
 
-    def _pass(self, signature: State) -> None:
-        self.files.passed.append(signature)
+    def _mark_as_done(self, signature: State) -> None:
+        self.files.done.append(signature)
         self.files.interrupted, self.ended = None, True
 
     def _load(self, saved: State) -> None:
@@ -144,14 +149,12 @@ class CheckpointedFit:
             settings, edits = saved["fits"][-1]["settings"], self.state.edits
             for name in filter(lambda name: name.startswith("model."), edits):
                 found += changed_options(name.removeprefix("model."), settings[name], edits[name])
-            advice = (
-                " If it is unchanged, a callback may set a value that the code reads: restore it in load_state_dict."
-            )
-            self.files.refuse(found, advice)
+            self.files.refuse(found, _IF_UNCHANGED)
         self.rollback.close()
         self.can_roll_back = False
 
     def begin_epoch(self) -> None:
+        """A resumed fit is restored here, since callbacks may create their state in `before_fit`."""
         if not self.begun and self.saved is not None:
             self._restore(self.saved)
         self.begun = True
@@ -175,7 +178,7 @@ class CheckpointedFit:
                 self.state.load_loader_state(saved, between_passes=True)
                 self.saved = None
         place = "after its last epoch" if done else place
-        say(f"Checkpoint: resuming fit {len(self.files.passed) + 1} from {self.file}, {place}.")
+        say(f"Checkpoint: resuming fit {len(self.files.done) + 1} from {self.file}, {place}.")
         if done:
             raise CancelFitException
 
@@ -192,6 +195,7 @@ class CheckpointedFit:
         return batches
 
     def batches(self, read: ReadBatches) -> Iterator[Any]:
+        """The training batches, from the saved position on, with a write between two of them when one is due."""
         run, every = self.run, self.options.every
         if self.saved is None:
             self.start_of_pass = {"chance": rng_state_of(run)}
@@ -208,7 +212,7 @@ class CheckpointedFit:
                     if self.preemption.signals.received and run.world.size == 1 and run.iter and not run.pending:
                         self.save(run.epoch, self.start_of_epoch | self.start_of_pass)
                     raise
-                if run.seen == 1:  # Report state that cannot be saved now, rather than at the first write.
+                if run.seen == 1 and run.custom_step:  # Report state that cannot be saved now, not at the first write.
                     self.state.variables.state_dict()
                 due = every is not None and run.step // every > self.saved_at // every
                 if (self.preemption.poll() or due) and not run.pending:
@@ -230,7 +234,7 @@ class CheckpointedFit:
         self.signature["outcome"] = {name: state for name, state in states.items() if state and not tensors(state)}
         start = None if run.n_steps is None else self.start_of_pass
         self._write(self.file if finished else self.files.own_file, run.epoch, start, finished=finished)
-        self._pass(self.signature)
+        self._mark_as_done(self.signature)
         self._stop_if_signalled()
 
     def note_interrupt(self, error: BaseException) -> None:

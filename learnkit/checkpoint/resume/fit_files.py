@@ -28,14 +28,14 @@ class FitFiles:
 
     path: Path
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # Marks the files of one run.
-    passed: list[State] = field(default_factory=list)  # The signatures of those fits.
+    done: list[State] = field(default_factory=list)  # The signatures of those fits.
     stamp: tuple[int, ...] | None = None  # Of the checkpoint, as this run last saw it.
     interrupted: tuple[State, State] | None = None  # The signature of an interrupted fit, at its start and its end.
 
     @property
     def own_file(self) -> Path:
         """The file of the current fit, once a later one has started."""
-        return self._file_of(len(self.passed) + 1)
+        return self._file_of(len(self.done) + 1)
 
     @contextmanager
     def locked(self, resume: bool) -> Iterator[None]:
@@ -48,7 +48,7 @@ class FitFiles:
                 raise CheckpointError(
                     f"Another fit is writing {self.path} right now. Give Checkpoint another path, or stop that fit."
                 )
-            was_written = self.passed and _stamp(self.path) not in (None, self.stamp)
+            was_written = self.done and _stamp(self.path) not in (None, self.stamp)
             if was_written and not (resume and self._is_ours(self.path)):
                 raise CheckpointError(
                     f"Another run has written {self.path} since this one's last fit. Give Checkpoint another path."
@@ -69,7 +69,7 @@ class FitFiles:
             )
         if latest["token"] != self.token:
             vars(self).update(vars(FitFiles(self.path, latest["token"])))
-        self.stamp, fits, index = _stamp(self.path), latest["fits"], len(self.passed)
+        self.stamp, fits, index = _stamp(self.path), latest["fits"], len(self.done)
         if index >= len(fits):
             return None
         self._undo_interrupted_changes(signature)
@@ -77,12 +77,12 @@ class FitFiles:
         for candidate in range(index, -1, -1) if self.interrupted else [index]:
             if not differences(fits[candidate], signature, self._ignored(latest, candidate, signature)):
                 signature["varies"] = list(fits[candidate]["varies"])
-                del self.passed[candidate:]
+                del self.done[candidate:]
                 return latest
         self.refuse(differences(fits[index], signature, self._ignored(latest, index, signature)))
 
     def refuse(self, found: list[str], advice: str = "") -> NoReturn:
-        which = f", in its fit {len(self.passed) + 1}" if self.passed else ""
+        which = f", in its fit {len(self.done) + 1}" if self.done else ""
         raise CheckpointError(
             f"{self.path} is from a different run{which}: {some(found, '; ')}. Give Checkpoint another path, or pass "
             f"resume=False to overwrite it. To start from its weights, call learn.load(path) first.{advice}"
@@ -92,7 +92,7 @@ class FitFiles:
         """What may differ from the fit at `index` although the script is unchanged, or only trains for longer."""
         then = latest["fits"][index]
         # A fit that is skipped does not repeat its changes to the data or the code.
-        ignored = {entry for fit in self.passed for entry in fit["varies"]}
+        ignored = {entry for fit in self.done for entry in fit["varies"]}
         ignored |= {(part, label) for part, label in then["varies"] if part == "digests" and label.startswith(LOSS)}
         if index == len(latest["fits"]) - 1 and is_extended(latest, signature):
             ignored |= {("facts", EPOCHS if EPOCHS in then["facts"] else STEPS)}
@@ -110,13 +110,13 @@ class FitFiles:
     def read_own_file(self) -> State | None:
         with suppress(FileNotFoundError):
             state = file_format.read(self.own_file)
-            if state.get("token") == self.token and len(state["fits"]) == len(self.passed) + 1:
+            if state.get("token") == self.token and len(state["fits"]) == len(self.done) + 1:
                 return state
         return None
 
     def keep_previous_fit(self, keep: int | None, resume: bool) -> None:
         """Give the previous fit its own file, before a new one writes to the checkpoint's path."""
-        n, latest = len(self.passed), file_format.peek(self.path) if self.passed else {}
+        n, latest = len(self.done), file_format.peek(self.path) if self.done else {}
         if latest.get("token") == self.token and latest["finished"] and len(latest["fits"]) == n:
             with atomic_write(self._file_of(n), lambda old: self._replaces(old, resume)) as temporary:
                 try:
@@ -127,7 +127,7 @@ class FitFiles:
             oldest.unlink()
 
     def write(self, file: Path, state: State, signature: State, resume: bool) -> None:
-        fits = [*self.passed, signature]
+        fits = [*self.done, signature]
         # Each signature goes without the parts that equal those of the one before, so a loop of fits adds little.
         packed = [
             {part: value for part, value in fit.items() if part == "outcome" or before.get(part) != value}

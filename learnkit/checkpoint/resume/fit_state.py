@@ -19,9 +19,10 @@ from learnkit._utils.torch_private import plain_name
 from learnkit._utils.tree import map_tensors, tensors
 from learnkit.checkpoint import sharded
 from learnkit.checkpoint.file_format import State
+from learnkit.checkpoint.resume.attribute_paths import SCALARS
 from learnkit.checkpoint.resume.rng_state import rng_state_of, set_rng_state
-from learnkit.checkpoint.resume.signature import SCALARS, is_setting, modules_of
-from learnkit.checkpoint.resume.variables import Variables, has_state_dict
+from learnkit.checkpoint.resume.signature import is_setting, modules_of
+from learnkit.checkpoint.resume.variables import ChangedVariables, has_state_dict
 from learnkit.checkpoint.save_load import (
     apply_state,
     by_name,
@@ -45,7 +46,7 @@ class FitState:
     """Collects and restores the state of one fit."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.variables = run, Variables(run)
+        self.run, self.variables = run, ChangedVariables(run)
         self.edits: dict[str, State] = {}  # Settings that the user has edited, which a restore must not overwrite.
 
     def collect(self, epoch: int, start_of_epoch: State | None, with_frozen: bool | None, path: Path) -> State | None:

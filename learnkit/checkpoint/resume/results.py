@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from learnkit._utils.torch_private import module_hooks
 from learnkit._utils.tree import cast_floats, map_tensors, tensors
 from learnkit.checkpoint.file_format import State
+from learnkit.checkpoint.resume.attribute_paths import is_users
 from learnkit.checkpoint.resume.rng_state import seeded
-from learnkit.checkpoint.resume.variables import is_users
 from learnkit.data import Loader
 from learnkit.data.batches import to_device
 from learnkit.data.digest import pattern

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from learnkit._utils.torch_private import restarting_workers
 from learnkit.checkpoint.file_format import State
-from learnkit.checkpoint.resume.variables import Variable, is_users, model_roots, walk
+from learnkit.checkpoint.resume.attribute_paths import Variable, is_users, model_roots, walk
 from learnkit.checkpoint.save_load import by_name
 from learnkit.engine.events import Run
 from learnkit.state import rng

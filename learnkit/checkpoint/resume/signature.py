@@ -22,6 +22,7 @@ from learnkit._utils.torch_private import plain_name, uncompiled
 from learnkit._utils.tree import tensors
 from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.optimizer_state import hypers_of
+from learnkit.checkpoint.resume.attribute_paths import SCALARS
 from learnkit.checkpoint.resume.results import Results, environment
 from learnkit.checkpoint.resume.rng_state import rng_state_of, set_rng_state
 from learnkit.checkpoint.save_load import by_name
@@ -33,7 +34,6 @@ from learnkit.engine.optim.optimizers import parts_of
 from learnkit.precision import precision_of
 from learnkit.state.modules import is_stock, own_attributes
 
-SCALARS = (type(None), bool, int, float, str)
 EPOCHS, STEPS, AUGMENTATION, LOSS = (
     "the number of epochs",
     "the number of steps",
@@ -114,7 +114,8 @@ def loss_digests(run: Run) -> State:
             own = dict(module.named_buffers(recurse=False)) | own_attributes(module)
             if name == "loss.":
                 own |= {key: p for key, p in module.named_parameters(recurse=False) if not p.requires_grad}
-                own |= {"weight": torch.zeros(0)} if getattr(module, "weight", ...) is None else {}
+                if getattr(module, "weight", ...) is None:  # So that adding class weights is a difference.
+                    own["weight"] = torch.zeros(0)
             held |= {f"{name.removeprefix('loss.')}.{key}".lstrip("."): value for key, value in own.items()}
     of_model = {*run.model.parameters(), *run.model.buffers()} if held else set()
     return {
