@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 
 @contextmanager
 def try_lock(file: Path) -> Iterator[bool | None]:
     """Yields True with the lock, False if it is held elsewhere, and None if this folder allows no locks."""
+    from filelock import FileLock, Timeout  # It is slow to import.
+
     with ExitStack() as stack:
         locked: bool | None = None
         try:

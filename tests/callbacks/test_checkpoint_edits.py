@@ -255,6 +255,20 @@ def test_what_is_random_at_the_start_is_no_edit(parts):
     assert_resumed(new(**parts))
 
 
+@pytest.mark.parametrize("kind", ["batch sampler", "stream"])
+def test_data_that_starts_with_other_items_is_no_edit_but_a_transform_of_the_same_ones_is(kind):
+    def data(start, size=0.1):
+        rows = torch.arange(80).roll(start).view(10, 8).tolist()
+        loader = DataLoader(TensorDataset(X, Y), batch_sampler=rows)
+        dls = DataLoaders(loader if kind == "batch sampler" else type("Stream", (), {"__iter__": loader.__iter__})())
+        dls.train.add_tfm(noise(size))
+        return dls
+
+    interrupt(new(partial(data, 0)))
+    assert_refused(new(partial(data, 0, 0.2)), "transforms or augmentation give other batches")
+    assert_resumed(new(partial(data, 3)))
+
+
 def test_random_buffers_do_not_hide_an_edit():
     interrupt(new(model=Unseeded))
     (learn := new(model=Unseeded)).model.act = torch.tanh

@@ -61,7 +61,7 @@ def _entries(value: Any) -> Iterator[tuple[Any, Any, Any, Any]]:
                 used = sorted(names_in(value.__code__) & vars(item).keys())
                 yield from ((f"{name}.{key}", vars(item)[key], item, key) for key in used)
         for defaults in (value.__defaults__ or (), value.__kwdefaults__ or {}):
-            yield from ((f"default {name}", *rest) for name, *rest in _entries(defaults))
+            yield from ((f"default {key}", item, defaults, key) for key, item, _, _ in _entries(defaults))
     elif isinstance(value, (list, tuple, dict)) and len(value) <= WIDTH:
         items = list(value.items() if isinstance(value, dict) else enumerate(value))
         yield from ((key, item, value, key) for key, item in items if type(key) in (str, int))

@@ -1,7 +1,7 @@
 """Compare two signatures, and describe how they differ."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import nn
@@ -32,14 +32,14 @@ def differences(then: State, now: State, ignored: Collection[Entry] = ()) -> lis
         old, new = (_numbers(signature["settings"]["loss."]) for signature in (then, now))
         found = changed_options(f"{LOSS}'s", old, new)
     if not found and then["environment"] == now["environment"]:  # Elsewhere, the same seed gives other numbers.
-        roles = [label for part, label in entries if part == "batches"]
+        roles = [label.split()[0] for part, label in entries if part == "batches"]
         found = [f"the {role} data's transforms or augmentation give other batches" for role in roles]
     return found
 
 
 def changed(then: State, now: State) -> list[Entry]:
     """The entries that both have, and that differ."""
-    comparisons = {
+    comparisons: dict[str, Callable[[Any, Any], bool]] = {
         "facts": _equal,
         "settings": _equal,
         "digests": same_digest,
@@ -49,7 +49,7 @@ def changed(then: State, now: State) -> list[Entry]:
         (part, label)
         for part, same in comparisons.items()
         for label, new in now.get(part, {}).items()
-        if label in then[part] and not same(then[part][label], new)  # type: ignore[operator]
+        if label in then[part] and not same(then[part][label], new)
     ]
 
 

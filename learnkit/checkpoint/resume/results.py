@@ -32,6 +32,7 @@ from learnkit.precision.audit.trace import Job, traceless
 from learnkit.precision.hardware import card_name
 from learnkit.precision.record import WeightMode
 from learnkit.precision.switch import exact_dtype, weight_mode
+from learnkit.state.checksum import crc32
 from learnkit.state.modules import in_mode
 from learnkit.state.snapshot import dry_run
 
@@ -58,11 +59,13 @@ class Results:
         self.batch_summaries: dict[str, list[Summary]] = {}
         for role, dl in self._loaders.items():
             with suppress(Exception):  # The fit itself will report a fault in the data.
-                batch, summaries = _first_batch(run, dl)
-                if agree(summaries, _first_batch(run, dl)[1]):  # Otherwise it uses an RNG that cannot be seeded.
-                    self._batches[role] = batch
-                    if not dl.source.is_stream:
-                        self.batch_summaries[role] = summaries
+                raw, batch, summaries = _first_batch(run, dl)
+                if agree(summaries, _first_batch(run, dl)[2]):  # Otherwise it uses an RNG that cannot be seeded.
+                    # A stream or a custom batch sampler may start with other items in each run. The label then
+                    # identifies the items, so that only transforms of the same ones are compared.
+                    varies = dl.source.is_stream or getattr(dl.source, "own_batcher", False)
+                    label = f"{role} {crc32(repr(_summaries(raw)))}" if varies else role
+                    self._batches[role], self.batch_summaries[label] = batch, summaries
 
     def to_store(self, epoch: int) -> State | None:
         """None once the fit has replaced a layer or a function, or added a hook, since no checkpoint restores those."""
@@ -137,8 +140,8 @@ def _run_job(run: Run, job: Job, xb: tuple[Any, ...], yb: tuple[Any, ...], train
         return {"outputs": outputs, "loss": _summaries(job.loss and job.loss(pred, yb))}
 
 
-def _first_batch(run: Run, dl: Loader) -> tuple[Any, list[Summary]]:
-    """With the loader's augmentation and transforms. The summaries cover several draws of the transforms."""
+def _first_batch(run: Run, dl: Loader) -> tuple[Any, Any, list[Summary]]:
+    """The augmented batch before and after the loader's transforms, and summaries of several draws of those."""
     modules = [f for f in dl.tfms if isinstance(f, nn.Module)]
     with dry_run(nn.Module(), *modules, code=dl.tfms), seeded(run):
         if dl is run.dls.train and dl.source.augments:
@@ -150,7 +153,7 @@ def _first_batch(run: Run, dl: Loader) -> tuple[Any, list[Summary]]:
         for _ in range(DRAWS if dl.tfms else 1):
             batch = dl.prepare(map_tensors(Tensor.clone, raw))
             summaries += _summaries(batch)
-    return map_tensors(lambda t: t.detach().cpu().requires_grad_(t.requires_grad), batch), summaries
+    return raw, map_tensors(lambda t: t.detach().cpu().requires_grad_(t.requires_grad), batch), summaries
 
 
 def _summaries(tree: Any) -> list[Summary]:

@@ -65,7 +65,8 @@ def fresh_workers(run: Run) -> Iterator[None]:
 def _holders(run: Run) -> dict[str, Any]:
     """Generators, and samplers and streams, which may count their epochs; each by its path."""
     loaders = {"train": run.dls.train, "valid": run.dls.valid}
-    roots = {"loss": run.loss_func, "step": run.custom_step} | model_roots(run.model)
+    roots: dict[str, Any] = {"loss": run.loss_func, "step": run.custom_step}
+    roots |= model_roots(run.model)
     # learnkit's own callbacks draw from the global generators.
     roots |= {name: cb for name, cb in by_name(run.cbs).items() if "learnkit.callbacks" not in type(cb).__module__}
     roots |= {role: (dl.source, dl.tfms) for role, dl in loaders.items() if dl is not None}
