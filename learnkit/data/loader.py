@@ -214,7 +214,7 @@ class Loader:
             return self.prepare(self.source.take(places), for_loss=False)
         if self.source.collate:  # It makes a whole batch of any items.
             return self._prepare_seeded(self.source.take(places))
-        batches = repeatably(lambda: list(self.source.batches_holding(places)), generators=self.generators())
+        batches = repeatably(lambda: list(self.source.batches_holding(places)))
         return pick_rows(((held, self._prepare_seeded(batch)) for held, batch in batches), places)
 
     def _prepare_seeded(self, batch: Any) -> Any:

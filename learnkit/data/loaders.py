@@ -153,7 +153,7 @@ class DataLoaders:
     ) -> Self:
         """Loaders over tensors, arrays or DataFrames, split at random by `seed`, or by the mask or positions `valid`.
 
-        `x` and `y` may each be a tuple of several, and `y` may be left out. `n_inp` moves the line between them.
+        `x` and `y` may each be a tuple of several, and `y` may be left out. `n_inp` moves the boundary between them.
         `normalize=True` takes its statistics from the training rows. Other arguments go to `from_dsets`.
         """
         names, target = vocab_and_target(vocab, target)
@@ -272,11 +272,10 @@ class DataLoaders:
     def check_normalization(self, normalize: Normalize) -> None:
         """Raise if these statistics do not fit the inputs."""
         if self.has_data:
-            loader = self.train.within(replace(self._setting, normalize=normalize))
-            loader.first(1)
+            self.train.within(replace(self._setting, normalize=normalize)).first(1)
 
     def adopt(self, dl: Iterable[Any]) -> Loader:
-        """Any loader as one of these. A plain one is treated like the validation data."""
+        """`dl` with this device, precision and normalization. A plain loader also gets the validation transforms."""
         loader = dl if isinstance(dl, Loader) else Loader(dl)
         own = loader.setting
         if own is self._setting:
@@ -342,33 +341,32 @@ class DataLoaders:
             data = self.preprocess.new_dataset(items, self.target if with_labels else None)
             return self.adopt(Loader.from_dataset(data, bs or 1024, labelled=with_labels))
         like, n_inputs = self._valid or self._train, self._count_inputs() if self._knows_inputs else None
-        setting = replace(
-            self._setting, target=self.target or (self._heads(None) if self.n_inp or with_labels else None)
-        )
+        target = self.target or (self._given_heads() if self.n_inp or with_labels else None)
+        setting = replace(self._setting, target=target)
         return self.adopt(items_loader(items, with_labels, bs, like, setting, self.item_preprocess(), n_inputs))
 
-    def _heads(self, loss_func: Any) -> Heads | None:
+    def _given_heads(self) -> Heads | None:
         """If there are several targets: their kinds, as far as those were given."""
         if isinstance(self.target, Heads) or not self.has_data:
             return self.target if isinstance(self.target, Heads) else None
-        return heads_in(*self.train.inputs_and_targets(self.train.first(2)), loss_func, self.vocab)
+        return heads_in(*self.train.inputs_and_targets(self.train.first(2)), None, self.vocab)
 
     def target_for(self, loss_func: Any = None) -> Target:
         """The kind of target: `target` if it was given, else what the labels and the loss say."""
         if self.settled_target is not None or not self.has_data:
             return self.target or Target(self.vocab)
         train = self.train
+        xb, yb = train.inputs_and_targets(train.first(2))
 
         def more() -> Any:
             at_hand = type(train.dataset) is TensorDataset and not train.tfms
-            return train.split(train.dataset.tensors if at_hand else train.first(1024))[1]
+            return train.split(train.dataset.tensors if at_hand else train.first())[1]
 
-        y = as_one(train.inputs_and_targets(train.first(1))[1])
-        if ((isinstance(y, (tuple, list)) and y[1:]) or self.target) and (heads := self._heads(loss_func)):
-            self._setting.inferred = infer_heads(heads, y, more, loss_func)
-        else:
-            self._setting.inferred = infer_target(y, more, loss_func, self.vocab)
-        return self._setting.inferred
+        heads = self.target if isinstance(self.target, Heads) else heads_in(xb, yb, loss_func, self.vocab)
+        y = as_one(yb)
+        found = infer_heads(heads, y, more, loss_func) if heads else infer_target(y, more, loss_func, self.vocab)
+        self._setting.inferred = found
+        return found
 
     def one_batch(self) -> Any:
         """A training batch, as iterating `train` gives it."""
@@ -390,7 +388,7 @@ class DataLoaders:
         try:
             target = self.inferred_target or self.target_for(None)
         except ValueError:  # With no loss to go by, targets of an unclear kind are shown as they are.
-            target = self._heads(None) or (Picture() if isinstance(y, Tensor) and y.ndim > 2 else Target())
+            target = self._given_heads() or (Picture() if isinstance(y, Tensor) and y.ndim > 2 else Target())
         return results_figure(self, target, xb, y, None, max_n=max_n, columns=columns)
 
     def decode_inputs(self, xb: Any) -> Any:
@@ -402,7 +400,7 @@ class DataLoaders:
         return _columns_of(self.preprocess)
 
     def __repr__(self) -> str:
-        target = self.settled_target or self._setting.inferred
+        target = self.inferred_target
         kinds = dict(zip(target.names, target.kinds, strict=True)) if isinstance(target, Heads) else target
         rows = {
             "training": self._train and self._train.size(),

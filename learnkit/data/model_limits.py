@@ -81,7 +81,7 @@ def count_embeddings(model: Any) -> int | None:
 
 def count_positions(model: nn.Module) -> int | None:
     """The most tokens that a Hugging Face model can take, if it looks positions up in a table rather than computing."""
-    most = getattr(_text_config(model), "max_position_embeddings", None)
+    most: int = getattr(_text_config(model), "max_position_embeddings", None) or 0
     for name, module in model.named_modules() if most else ():
         tables = dict(module.named_buffers(recurse=False))
         if isinstance(module, nn.Embedding):

@@ -35,7 +35,8 @@ class Preparation:
         self.device, self.pixels = setting.live.device, setting.pixels
         self.stays_on_host = self.device is None or self.device.type == "cpu"
         self.checks_labels = for_loss and not self.stays_on_host
-        self.model = setting.model if has_tables(setting.model) else None
+        model = getattr(setting.owner, "model", None)
+        self.model: Any = model if has_tables(model) else None
         self.n_classes = None if self.model is None else count_classes(self.model)
         self.labelled: bool | None = None
 

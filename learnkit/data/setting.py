@@ -32,9 +32,5 @@ class Setting:
         return self if self.owner is None else self.owner
 
     @property
-    def model(self) -> Any:
-        return getattr(self.owner, "model", None)
-
-    @property
     def pixels(self) -> bool:
         return bool(getattr(self.preprocess, "pixels", False))

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
@@ -65,16 +64,10 @@ class Source:
         """The user's loader or stream, if it has a `state_dict` that holds the position of `batches`."""
         return self.iterable if type(self) is Source and has_state(self.iterable) else None
 
-    @contextmanager
-    def position_kept(self) -> Iterator[None]:
-        """Reading from a resumable stream in this block does not advance it."""
-        stream: Any = self.dataset if isinstance(self.iterable, DataLoader) else self.iterable
-        state = copy.deepcopy(stream.state_dict()) if self.is_stream and has_state(stream) else None
-        try:
-            yield
-        finally:
-            if state is not None:
-                stream.load_state_dict(state)
+    @property
+    def block_size(self) -> int | None:
+        """If `take` can read any item directly: the batch size of `ordered()`."""
+        return None
 
     def draw_seed(self) -> int:
         return draw_seed()
@@ -98,27 +91,47 @@ class Source:
 
     def first(self, n: int | None = None) -> Any:
         """The first whole batch, or its first `n` items."""
-        with self.position_kept():
-            batch = repeatably(self._first_batch, generators=self.generators())
+        if self.block_size and self.n_items:
+            return self.take(range(min(n or self.block_size, self.block_size, self.n_items)))
+        batch = self.for_peeking()._first_batch()
         return batch if n is None else first_rows(batch, n)
 
+    def for_peeking(self) -> "Source":
+        """`ordered()`, for reading a few batches: it starts no workers, and draws from none of the loader's RNGs."""
+        return self
+
     def _first_batch(self) -> Any:
-        batches = iter(self.iterable)
-        batch = self._peeked[0] if self._peeked else next(batches, None)
-        if batch is None:
-            raise ValueError(EMPTY)
-        if iter(self.iterable) is batches:  # A stream that does not start again would lose the batch.
-            self._peeked = [batch]
-        return batch
+        def read() -> Any:
+            batches = iter(self.iterable)
+            batch = self._peeked[0] if self._peeked else next(batches, None)
+            if batch is None:
+                raise ValueError(EMPTY)
+            if iter(self.iterable) is batches:  # A stream that does not start again would lose the batch.
+                self._peeked = [batch]
+            return batch
+
+        # A resumable stream is put back where it was.
+        stream: Any = self.dataset if isinstance(self.iterable, DataLoader) else self.iterable
+        state = copy.deepcopy(stream.state_dict()) if self.is_stream and has_state(stream) else None
+        try:
+            return repeatably(read)
+        finally:
+            if state is not None:
+                stream.load_state_dict(state)
 
     def take(self, indices: Sequence[int]) -> Any:
         """A batch of the items at these places in `ordered()`."""
-        return repeatably(lambda: pick_rows(self.batches_holding(indices), indices), generators=self.generators())
+        return repeatably(lambda: pick_rows(self.batches_holding(indices), indices))
 
     def batches_holding(self, indices: Sequence[int]) -> Iterator[tuple[range, Any]]:
         """The whole batches of `ordered()` in which these items are, each with the places of its items."""
+        if (size := self.block_size) and (n := self.n_items):
+            check_indices(indices, n)
+            blocks = (range(start, min(start + size, n)) for start in sorted({i - i % size for i in indices}))
+            yield from ((places, self.take(places)) for places in blocks)
+            return
         start, last = 0, max(indices)
-        for batch in self.ordered().batches():
+        for batch in self.for_peeking().batches():
             places = range(start, start := start + count_rows(batch))
             if any(i in places for i in indices) or not has_rows(batch):
                 yield places, batch
@@ -185,14 +198,6 @@ def rows_to_train_on(n: int, bs: int, world: int) -> int:
     """How many of `n` rows fill batches that leave no rank with a last batch of one row, which BatchNorm refuses."""
     tail = n % (bs * world)
     return n - tail if tail < min(bs, 2) * world and n > tail else n
-
-
-def blocks_holding(source: Source, indices: Sequence[int], n: int, bs: int) -> Iterator[tuple[range, Any]]:
-    """`batches_holding` for a source that can read any of its `n` items."""
-    check_indices(indices, n)
-    for start in sorted({i - i % bs for i in indices}):
-        places = range(start, min(start + bs, n))
-        yield places, source.take(places)
 
 
 def pick_rows(batches: Iterable[tuple[range, Any]], indices: Sequence[int]) -> Any:

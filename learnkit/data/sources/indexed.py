@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from learnkit.data.batches import as_batch
-from learnkit.data.sources.base import EMPTY, Source, blocks_holding, check_enough, check_indices, rows_to_train_on
+from learnkit.data.sources.base import Source, check_enough, check_indices, rows_to_train_on
 from learnkit.data.sources.sampling import grouped, weighted_order
 from learnkit.data.sources.workers import Workers
 from learnkit.data.targets.kinds import brief
@@ -110,6 +110,10 @@ class Indexed(Source):
         return self.size
 
     @property
+    def block_size(self) -> int:
+        return self.size
+
+    @property
     def n_items(self) -> int:
         return len(self.data if self.rows is None else self.rows)
 
@@ -163,20 +167,12 @@ class Indexed(Source):
     def augmented(self) -> "Indexed":
         return replace(self.ordered(), augmenting=True)
 
-    def first(self, n: int | None = None) -> Any:
-        if not self.n_items:
-            raise ValueError(EMPTY)
-        return self.take(range(min(n or self.size, self.size, self.n_items)))
-
     def take(self, indices: Sequence[int]) -> Any:
         check_indices(indices, self.n_items)
         indices = indices if self.rows is None else self.rows[list(indices)].tolist()
         if self.workers is None:
             return self._rows(torch.tensor(indices, dtype=torch.int64, device="cpu"))
         return self.workers.reader[list(indices), mix(0, 0, 0), False]
-
-    def batches_holding(self, indices: Sequence[int]) -> Iterator[tuple[range, Any]]:
-        return blocks_holding(self, indices, self.n_items, self.size)
 
     def shard(self, rank: int, world: int, training: bool) -> "Indexed":
         if training:

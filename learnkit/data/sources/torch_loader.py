@@ -21,9 +21,7 @@ from torch.utils.data import (
 
 from learnkit._utils.torch_private import altered_loader
 from learnkit.data.sources.base import (
-    EMPTY,
     Source,
-    blocks_holding,
     check_enough,
     check_indices,
     has_state,
@@ -102,20 +100,18 @@ class _IterableStyle(_TorchSource):
     def n_items(self) -> int | None:
         return length(self.dataset) if self.batcher is not None else None
 
-    def _in_order(self, bs: int | None) -> DataLoader[Any]:
+    def _in_order(self) -> DataLoader[Any]:
         # Workers take turns, which would interleave the stream.
-        batcher = None if bs is None else BatchSampler(self.sampler, bs, drop_last=False)
-        return altered_loader(self.loader, batch_sampler=batcher, batch_size=bs, drop_last=False, num_workers=0)
+        batcher = None if self.bs is None else BatchSampler(self.sampler, self.bs, drop_last=False)
+        return altered_loader(self.loader, batch_sampler=batcher, batch_size=self.bs, drop_last=False, num_workers=0)
 
     def ordered(self) -> Source:
         if not self.loader.drop_last and not self.loader.num_workers:
             return self
-        return _IterableStyle(self._in_order(self.bs))
+        return _IterableStyle(self._in_order())
 
-    def first(self, n: int | None = None) -> Any:
-        loader = altered_loader(self._in_order(self.bs and min(n or self.bs, self.bs)), generator=torch.Generator())
-        with self.position_kept():
-            return Source(loader).first(n)
+    def for_peeking(self) -> Source:
+        return Source(altered_loader(self._in_order(), generator=torch.Generator()))
 
 
 class _MapStyle(_TorchSource):
@@ -162,13 +158,15 @@ class _MapStyle(_TorchSource):
         return self.reading(plan, num_workers=0, generator=torch.Generator())
 
     @property
-    def _usual_bs(self) -> int:
+    def block_size(self) -> int | None:
+        if self.batcher is None:
+            return None
         return self.bs or statistics.median_low([len(batch) for batch in self._drawn[0]] or [1])
 
     def _ordered_plan(self) -> Sequence[Any]:
-        if self.batcher is None:
+        if self.block_size is None:
             return self.items
-        return BatchSampler(self.items, self._usual_bs, drop_last=False)  # type: ignore[return-value]
+        return BatchSampler(self.items, self.block_size, drop_last=False)  # type: ignore[return-value]
 
     def ordered(self) -> Source:
         in_order = type(self.sampler) is SequentialSampler and not self.own_batcher
@@ -178,12 +176,12 @@ class _MapStyle(_TorchSource):
 
     def first(self, n: int | None = None) -> Any:
         # A custom batch sampler may group items that belong together, such as the pairs of a contrastive loss.
-        as_sampled = n is None and self.own_batcher and not isinstance(self, _FixedBatches)
-        batches = self._drawn[0] if as_sampled else self._ordered_plan()
-        plan = [batch if self.batcher is None else batch[:n] for batch in islice(batches, 1)]
-        if not plan:
-            raise ValueError(EMPTY)
-        return Source(self._in_process(plan)).first(n)
+        if n is None and self.own_batcher and not isinstance(self, _FixedBatches):
+            return Source(self._in_process(self._drawn[0][:1])).first()
+        return super().first(n)
+
+    def for_peeking(self) -> Source:
+        return Source(self._in_process(self._ordered_plan()))
 
     def take(self, indices: Sequence[int]) -> Any:
         if self.batcher is None:
@@ -191,11 +189,6 @@ class _MapStyle(_TorchSource):
         items = self.items
         check_indices(indices, len(items))
         return repeatably(lambda: next(iter(self._in_process([[items[i] for i in indices]]))))
-
-    def batches_holding(self, indices: Sequence[int]) -> Iterator[tuple[range, Any]]:
-        if self.batcher is None:
-            return Source(self._in_process(self.items)).batches_holding(indices)
-        return blocks_holding(self, indices, len(self.items), self._usual_bs)
 
     def shard(self, rank: int, world: int, training: bool) -> Source:
         if not training:
