@@ -1,7 +1,7 @@
 """Check a batch on the host against the sizes of tables inside the model. On a GPU, an index past one is fatal.
 
-These are the tables that can be found from outside: those of Hugging Face models, of torchvision's detectors, and
-the ones that a model declares as `id_counts`, a dict from an input's position to its number of embeddings.
+These are the tables of Hugging Face models and of torchvision's detectors. The step guards all other embeddings, but
+only on a GPU, and not in `generate` or in compiled code.
 """
 
 from collections.abc import Callable, Mapping
@@ -25,14 +25,12 @@ _DETECTOR_CLASSES: tuple[Callable[[Any], int], ...] = (
 
 def has_tables(model: nn.Module | None) -> bool:
     """Whether any of these checks may apply."""
-    return any(hasattr(model, name) for name in ("config", "id_counts", "anchor_generator", "roi_heads"))
+    return any(hasattr(model, name) for name in ("config", "anchor_generator", "roi_heads"))
 
 
 def check_ids(model: nn.Module, inputs: Any) -> None:
-    """Raise if a batch's inputs hold a token or a category code that has no embedding, or too long a text."""
+    """Raise if a batch's inputs hold a token that has no embedding, or too long a text."""
     if not isinstance(inputs, Mapping):
-        for position, count in getattr(model, "id_counts", {}).items():
-            _check_range(inputs[position], count, "category code", "Use the loaders that the model was built for.")
         return
     ids, config = inputs.get("input_ids"), _text_config(model)
     # Beside images or audio, ids past the table are placeholders that the model replaces.
@@ -43,10 +41,8 @@ def check_ids(model: nn.Module, inputs: Any) -> None:
     n_types = getattr(config, "type_vocab_size", None)
     _check_range(inputs.get("token_type_ids"), n_types, "token type", "Use the model's own tokenizer.")
     is_long = ids.shape[-1] > (getattr(config, "max_position_embeddings", None) or ids.shape[-1]) - _MOST_RESERVED
-    if is_long and (limit := count_positions(model)):
-        _check_range(inputs.get("position_ids"), limit + _MOST_RESERVED, "position", "Shorten the texts.")
-        if ids.shape[-1] > limit and "position_ids" not in inputs:
-            raise ValueError(f"A text has {ids.shape[-1]} tokens, but the model only {limit} positions. Lower seq_len.")
+    if is_long and "position_ids" not in inputs and (limit := count_positions(model)) and ids.shape[-1] > limit:
+        raise ValueError(f"A text has {ids.shape[-1]} tokens, but the model only {limit} positions. Lower seq_len.")
 
 
 def check_labels_for_own_loss(y: Any, n_classes: int) -> None:

@@ -54,11 +54,6 @@ class TabularModel(nn.Module):
         self.register_buffer("y_mean", torch.zeros(sum(outputs)))
         self.register_buffer("y_std", torch.ones(sum(outputs)))
 
-    @property
-    def id_counts(self) -> dict[int, int]:
-        """For the loaders' check: the second input indexes this many embeddings."""
-        return {1: self.categories.num_embeddings}
-
     def forward(self, numbers: Tensor, codes: Tensor) -> Any:
         features = torch.cat([self.numbers(numbers), self.categories(codes)], 1).flatten(1)
         out = self.head(self.body(features)) * self.y_std + self.y_mean

@@ -42,7 +42,7 @@ def test_every_method(kind, switch, device):
     test = learn.dls.test_dl(items)
     getattr(learn, switch)()
     learn.fit(3, 0.1)
-    learn.fit_one_cycle(3, 0.1)
+    learn.fit_one_cycle(lr_max=0.1, **{"steps": 12} if kind == "stream" else {"n_epoch": 3})
     preds, y = learn.get_preds()
     assert learn.validate()["accuracy"] == pytest.approx((preds.argmax(1) == y).double().mean().item())
     assert learn.validate()["accuracy"] >= 0.8

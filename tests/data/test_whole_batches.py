@@ -1,5 +1,7 @@
 """Transforms get only whole batches, and each batch reaches the GPU as its loader yielded it."""
 
+import random
+
 import pytest
 import torch
 from torch import nn
@@ -42,9 +44,18 @@ def test_a_transform_that_mixes_rows_gets_only_whole_batches(maker, device):
     assert dls.target_for(None).kind == "category"
 
 
-def test_the_first_batch_of_a_custom_batch_sampler_is_one_that_it_draws():
-    pairs = [[i, i + 12] for i in range(12)]
-    assert torch.equal(Loader(DataLoader(TensorDataset(X, Y), batch_sampler=pairs)).first()[0], X[[0, 12]])
+class Pairs:
+    def __init__(self, fixed):
+        self.fixed, self.rng = fixed, random.Random(0)
+
+    def __iter__(self):
+        others = range(12, 24) if self.fixed else self.rng.sample(range(12, 24), 12)
+        return iter(self.rng.sample(list(map(list, enumerate(others))), 12))
+
+
+@pytest.mark.parametrize(("fixed", "rows"), [(True, [0, 12]), (False, [0, 1])])
+def test_the_first_batch_of_a_batch_sampler_is_the_same_in_every_run_and_keeps_fixed_groups(fixed, rows):
+    assert torch.equal(Loader(DataLoader(TensorDataset(X, Y), batch_sampler=Pairs(fixed))).first()[0], X[rows])
 
 
 def test_a_graph_is_never_sliced_for_its_transform(device):

@@ -175,9 +175,11 @@ class _MapStyle(_TorchSource):
         return _FixedBatches(self, self._ordered_plan())
 
     def first(self, n: int | None = None) -> Any:
-        # A custom batch sampler may group items that belong together, such as the pairs of a contrastive loss.
+        # A custom batch sampler may keep fixed groups of items together, such as the nodes of a graph.
         if n is None and self.own_batcher and not isinstance(self, _FixedBatches):
-            return Source(self._in_process(self._drawn[0][:1])).first()
+            one, two = (sorted(list(map(_python_index, batch)) for batch in epoch) for epoch in self._drawn)
+            if one == two:
+                return Source(self._in_process(one[:1])).first()
         return super().first(n)
 
     def for_peeking(self) -> Source:
