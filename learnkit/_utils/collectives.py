@@ -110,7 +110,12 @@ class Group:
         """
         found = torch.tensor(flags, dtype=torch.uint8, device="cpu")
         work = dist.all_reduce(found, dist.ReduceOp.MIN, self._gloo, async_op=True)
-        return lambda: work.wait() and found.bool().tolist()
+
+        def result() -> list[bool]:
+            work.wait()
+            return found.bool().tolist()
+
+        return result
 
     def first(self, value: T, topic: str = "") -> T:
         """The first process's `value`."""

@@ -121,7 +121,7 @@ def _suits_ddp(module: nn.Module) -> bool:
 
 
 def _accumulators(params: list[Tensor]) -> Any:
-    node = _Accumulators.apply(*params).grad_fn  # type: ignore[no-untyped-call]
+    node = _Accumulators.apply(*params).grad_fn
     return node and node.next_functions
 
 

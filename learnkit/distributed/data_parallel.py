@@ -20,11 +20,13 @@ _running: list[nn.Module] = []  # A callback may call a learner in mid-fit.
 
 
 class DataParallel(Strategy):
-    """The ranks start from the first one's state, agree before each backward pass, and average their gradients."""
+    """The ranks start from rank 0's state, agree before each backward pass, and average their gradients."""
+
+    replicated = True  # Every rank holds all of the weights and the optimizer's state.
 
     def __init__(self, run: Run, group: Group) -> None:
         self.run, self.group = run, group
-        self.events: LockstepEvents = LockstepEvents(run, group)
+        self.events: LockstepEvents = LockstepEvents(run, group, self.replicated)
         self.averaged: set[str] = set()  # The optimizers whose gradients are the same on every rank.
 
     @contextmanager
@@ -34,8 +36,9 @@ class DataParallel(Strategy):
         try:
             with group.busy_with("a fit" if run.fitting else "a pass without training"):
                 replicas.check_alike(run, group)
-                if run.model not in _running[:-1]:  # In mid-fit they are alike, and may be a swapped-in average.
-                    self._share_weights()
+                # In mid-fit the weights are alike, and may be a swapped-in average.
+                if self.replicated and run.model not in _running[:-1]:
+                    replicas.share_weights(run)
                 replicas.share_buffers(replicas.buffers_of(run.model), run.device, group)
                 with self._fitting() if run.fitting else super().running():
                     yield
@@ -51,7 +54,8 @@ class DataParallel(Strategy):
     @contextmanager
     def _fitting(self) -> Iterator[None]:
         run, group = self.run, self.group
-        self._share_optimizer()
+        if self.replicated:
+            replicas.share_optimizer(run, group)
         self.events.add_batch_barriers()
         self.averager, self.shares = Averager(run, group), Shares(run, on_host=run.device.type == "cpu")
         self.buffers = replicas.buffers_of(run.model, statistics=False)
@@ -61,12 +65,6 @@ class DataParallel(Strategy):
                 yield
         finally:
             del self.averager
-
-    def _share_weights(self) -> None:
-        replicas.share_weights(self.run)
-
-    def _share_optimizer(self) -> None:
-        replicas.share_optimizer(self.run, self.group)
 
     def batches(self) -> Iterator[Any]:
         run = self.run

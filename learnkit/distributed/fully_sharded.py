@@ -26,9 +26,10 @@ def strategy_for(run: Run) -> Strategy:
 class FullySharded(DataParallel):
     """FSDP2 averages the gradients in each backward pass, and there are no copies of the weights to keep alike."""
 
+    replicated = False
+
     def __init__(self, run: Run, group: Group) -> None:
         super().__init__(run, group)
-        self.events.replicated = False
         if run.custom_step is not None:
             refuse_if_sharded(run.model, "A custom step", "Train without learn.shard().")
         if run.fitting and any(map(needs_closure, parts_of(run.opt))):
@@ -46,10 +47,6 @@ class FullySharded(DataParallel):
                 yield
         finally:
             reset_fsdp(self.run.model)
-
-    def _share_weights(self) -> None: ...
-
-    def _share_optimizer(self) -> None: ...
 
     def batches(self) -> Iterator[Any]:
         return super().batches() if self.run.training else self._until_none_has_one(super().batches())

@@ -25,16 +25,15 @@ SIGNALS = (
 
 
 class LockstepEvents:
-    """Adds a barrier after each event at which one rank might decide otherwise than the rest.
+    """Adds a barrier after each event at which one rank might decide differently from the rest.
 
     Batches without training have none, since their number may differ from rank to rank.
     """
 
-    def __init__(self, run: Run, group: Group) -> None:
-        self.run, self.group, self.dispatcher = run, group, Dispatcher(run)
+    def __init__(self, run: Run, group: Group, replicated: bool) -> None:
+        self.run, self.group, self.replicated, self.dispatcher = run, group, replicated, Dispatcher(run)
         self.barriers = set(EVENTS) - IN_A_BATCH
         self.gradients_edited = False  # On some rank, by a callback's own backward pass.
-        self.replicated = True  # Every rank holds all of the weights.
         self.muted = False  # This batch is borrowed from another rank, so no callback may count it.
 
     def add_batch_barriers(self) -> None:

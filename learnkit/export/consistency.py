@@ -37,14 +37,10 @@ def check_image_sizes(description: Mapping[str, Any], preprocess_given: bool, mo
 def check_statistics(normalize: Any, description: Mapping[str, Any]) -> None:
     if isinstance(normalize, Normalize) and description["inputs"]:
         rows = {
-            spec["key"] or i: torch.empty(2, *spec["shape"], device="meta", dtype=_float_or_int(spec["dtype"]))
+            spec["key"] or i: torch.empty(2, *spec["shape"], device="meta", dtype=fingerprint.DTYPES[spec["dtype"]])
             for i, spec in enumerate(description["inputs"])
         }
         normalize.encode_inputs(tuple(rows.values()) if 0 in rows else rows)
-
-
-def _float_or_int(dtype: str) -> torch.dtype:
-    return torch.float32 if dtype.startswith("float") else torch.int64
 
 
 def vocabulary_misfit(model: nn.Module, target: Target | None, loss: Any, about: Mapping[str, Any]) -> str | None:

@@ -21,7 +21,7 @@ from learnkit.state.modules import device_of
 _LONGEST_AXIS, _MOST_VALUES, _KEPT = 4096, 2**24, 32
 _SMALL_IMAGE = 64
 _TOLERANCE = 0.01
-_DTYPES = {
+DTYPES = {
     str(dtype).removeprefix("torch."): dtype
     for dtype in (torch.float32, torch.float64, torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool)
 }
@@ -34,7 +34,7 @@ def describe_inputs(xb: tuple[Any, ...]) -> Inputs | None:
     """None if the inputs are not plain tensors."""
     keyed = len(xb) == 1 and isinstance(xb[0], Mapping)
     named = [(key, t) for key, t in xb[0].items() if isinstance(t, Tensor)] if keyed else [(None, t) for t in xb]
-    if not all(isinstance(t, Tensor) and t.dtype in _DTYPES.values() and not t.is_nested for _, t in named):
+    if not all(isinstance(t, Tensor) and t.dtype in DTYPES.values() and not t.is_nested for _, t in named):
         return None
     return [{"key": key, "shape": list(t.shape[1:]), "dtype": str(t.dtype).removeprefix("torch.")} for key, t in named]
 
@@ -51,7 +51,7 @@ def made_up(inputs: Inputs, small: bool = False) -> tuple[Any, ...]:
         raise ValueError(f"Inputs of shape {str(shapes)[:100]} are too large to be made up.")
     values = []
     for spec, shape in zip(inputs, shapes, strict=True):
-        dtype, steps = _DTYPES[spec["dtype"]], (torch.arange(2 * math.prod(shape), device="cpu") * 618 + 700) % 997 + 1
+        dtype, steps = DTYPES[spec["dtype"]], (torch.arange(2 * math.prod(shape), device="cpu") * 618 + 700) % 997 + 1
         values.append((steps / 998 if dtype.is_floating_point else steps > 300).reshape(2, *shape).to(dtype))
     if inputs and inputs[0]["key"] is not None:
         return ({spec["key"]: value for spec, value in zip(inputs, values, strict=True)},)

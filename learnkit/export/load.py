@@ -166,7 +166,8 @@ def _rebuilt(path: Path, description: dict[str, Any], state: Mapping[str, Any], 
     with _reading(path):
         model = applications.build(description["recipe"], state)
         found = stored_weights.restore(model, state, description)
-        found = found or (check and fingerprint.difference(model, description | {"small_fingerprint": True}))
+        if check and not found:
+            found = fingerprint.difference(model, description | {"small_fingerprint": True})
     if found:
         raise ExportError(
             f"The model that {path} describes is not the one that was exported: {found}. "
