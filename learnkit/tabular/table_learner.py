@@ -12,7 +12,7 @@ from learnkit.data import Category, DataLoaders, Heads, HeadsLoss, Loader, Numbe
 from learnkit.data.targets.heads import kinds_in
 from learnkit.learner import Learner
 from learnkit.pretrained import ApplicationLearner, mean_and_std, usual_metric
-from learnkit.tabular.table_loaders import TabularDataLoaders, encoded_anew
+from learnkit.tabular.table_loaders import TabularDataLoaders, reencoded
 from learnkit.tabular.table_model import StandardizedLoss, TabularModel
 
 RATE = 5e-3
@@ -26,11 +26,11 @@ class TabularLearner(ApplicationLearner):
             return dls
         own, encoding = dls.view(None), self.dls.preprocess
         own.preprocess = encoding
-        own.train, own.valid = encoded_anew(dls.train, encoding), dls.valid and encoded_anew(dls.valid, encoding)
+        own.train, own.valid = reencoded(dls.train, encoding), dls.valid and reencoded(dls.valid, encoding)
         return own
 
     def loader(self, dl: Iterable[Any] | None = None) -> Loader:
-        return super().loader(encoded_anew(dl, self.dls.preprocess) if isinstance(dl, Loader) else dl)
+        return super().loader(reencoded(dl, self.dls.preprocess) if isinstance(dl, Loader) else dl)
 
 
 def tabular_learner(

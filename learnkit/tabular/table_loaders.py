@@ -121,7 +121,7 @@ def _input_kinds(table: Table, others: list[Column], cats: list[Column], conts: 
     return kinds
 
 
-def encoded_anew(dl: Loader, encoding: Encoding) -> Loader:
+def reencoded(dl: Loader, encoding: Encoding) -> Loader:
     """The same rows under the encoding that a model was trained with."""
     source, old = dl.source, dl.dataset
     if not (isinstance(source, Indexed) and isinstance(old, Rows)) or old.encoding is encoding:

@@ -150,7 +150,7 @@ def test_only_training_is_augmented_and_numbers_are_not(photos):
     assert not varies(ImageDataLoaders.from_path_func(photos, lambda p: 0.5, size=8).train)
 
 
-def test_the_users_transforms_are_drawn_anew_for_each_item(photos):
+def test_the_users_transforms_are_drawn_again_for_each_item(photos):
     dls = ImageDataLoaders.from_folder(photos, size=8, augment=[v2.RandomInvert(), v2.RandomCrop(6)])
     x, _ = dls.one_batch()
     assert x.shape == (24, 3, 8, 8)
@@ -200,7 +200,7 @@ def test_a_file_that_changes_between_epochs_is_read_again(photos, save):
 
 
 @pytest.mark.parametrize("form", [int, bool])
-def test_one_hot_rows_get_a_question_and_then_their_classes(photos, form):
+def test_one_hot_rows_need_a_target_and_then_give_their_classes(photos, form):
     def one_hot(file):
         return [form(file.parent.name == name) for name in ("red", "green", "blue")]
 
@@ -211,7 +211,7 @@ def test_one_hot_rows_get_a_question_and_then_their_classes(photos, form):
         assert dls.train.first(1)[1][0].tolist() == first
 
 
-def test_integer_keypoints_get_a_question_and_tag_numbers_do_not(photos):
+def test_integer_keypoints_need_a_target_and_tag_numbers_do_not(photos):
     with pytest.raises(ValueError, match=r"such as \[8, 20\]\. Pass target=Points"):
         ImageDataLoaders.from_path_func(photos, lambda p: [8, 20])
     assert ImageDataLoaders.from_path_func(photos, lambda p: [8, 20][: len(p.parent.name) - 2]).vocab == [8, 20]

@@ -134,7 +134,7 @@ def test_a_bad_size_is_refused(size):
 @pytest.mark.parametrize(
     "options", [{"photometric": "rgb"}, {"photometric": "rgb", "extrasamples": [0]}, {"photometric": "minisblack"}]
 )
-def test_a_fourth_band_gets_a_question(options):
+def test_a_fourth_band_needs_the_channels_option(options):
     bands = np.random.default_rng(0).integers(256, size=(6, 7, 4), dtype=np.uint8)
     tifffile.imwrite("scene.tif", bands if options["photometric"] == "rgb" else bands.transpose(2, 0, 1), **options)
     with pytest.raises(ImageError, match=r"scene\.tif: it has 4 bands.*channels=4"):

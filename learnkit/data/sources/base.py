@@ -51,7 +51,7 @@ class Source:
 
     @property
     def is_stream(self) -> bool:
-        """Whether its batches can only be read in turn."""
+        """Whether its batches can only be read sequentially."""
         return type(self) is Source and not isinstance(self.iterable, Sequence)
 
     @property

@@ -146,7 +146,7 @@ class Indexed(Source):
         return self.workers.read(jobs, pin)
 
     def order(self, seed: int) -> Tensor | None:
-        """The items of an epoch, or None for each once and in turn."""
+        """The items of an epoch, or None for each once, in order."""
         if not self.shuffle:
             return self.rows
         generator = torch.Generator().manual_seed(seed)
