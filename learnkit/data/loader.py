@@ -152,7 +152,8 @@ class Loader:
         device = self.setting.live.device
         batches = self.source.batches(skip, seed, pin=device is not None and device.type == "cuda")
         prepare = Preparation(self.setting, self.tfms, self._has_target, may_refill=self.source.may_refill)
-        return prepare.each(batches)
+        holds_tensors = isinstance(self.source, Indexed) and self.source.workers is None
+        return prepare.each(batches, like=self.dataset.tensors if holds_tensors else None)
 
     def __iter__(self) -> Iterator[Any]:
         dtype = self.setting.live.dtype

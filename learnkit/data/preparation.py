@@ -1,6 +1,6 @@
 """From a source's batch to the model's: checks, the move to the device, transforms and normalization."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -40,26 +40,30 @@ class Preparation:
         self.n_classes = None if self.model is None else count_classes(self.model)
         self.labelled: bool | None = None
 
-    def each(self, batches: Iterable[Any]) -> Iterator[Any]:
-        return (self(batch) for batch in batches)
+    def each(self, batches: Iterator[Any], like: Any = None) -> Iterator[Any]:
+        """like: tensors of the batches' own types and devices, if those are known beforehand."""
+        return batches if self._is_ready(like) else (self(batch) for batch in batches)
+
+    def _is_ready(self, batch: Any) -> bool:
+        has_work = self.tfms or self.setting.normalize or self.pixels or self.model is not None
+        return not has_work and self.stays_on_host and _are_host_tensors(batch)
 
     def __call__(self, batch: Any) -> Any:
-        normalize = self.setting.normalize
-        is_ready = self.stays_on_host and _are_host_tensors(batch)
-        if is_ready and not (self.tfms or normalize or self.pixels) and self.model is None:
+        if self._is_ready(batch):
             return batch
+        normalize, stays = self.setting.normalize, self.stays_on_host and _are_host_tensors(batch)
         batch, tfms = as_batch(batch), [f for f in self.tfms if f is not to_half]
         if self.labelled is None:
             self.labelled = self.has_target(batch)
         # A transform may change the labels and the ids, so only the step can check those.
-        if self.labelled and not is_ready:
+        if self.labelled and not stays:
             batch = self._with_class_indices(batch, check=self.checks_labels and not tfms)
         if self.model is not None and not tfms:
             self._check_against_model(batch)
         # MPS has no float64, and large raw values need it until they are normalized.
         on_mps = self.device is not None and self.device.type == "mps"
         move_last = on_mps and any(t.dtype == torch.float64 for t in tensors(batch))
-        if self.device is not None and not (is_ready or move_last):
+        if self.device is not None and not (stays or move_last):
             batch = to_device(batch, self.device, self.may_refill)
         if self.pixels:
             inputs, y = self._split(batch)
