@@ -77,7 +77,8 @@ class MixedPrecision(Callback):
             return
         if self.scaler.dynamic:
             for name, saved in {"": state["scaler"], **state.get("scalers", {})}.items():
-                vars(settings.scalers[name]).update({_SCALER_STATE[key]: value for key, value in saved.items()})
+                known = {attribute: saved[key] for key, attribute in _SCALER_STATE.items() if key in saved}
+                vars(settings.scalers[name]).update(known)
         settings.skipped = SkippedBatches(state["skipped"] - bad["total"], bad["total"], bad["in_a_row"], bad["cause"])
         settings.covered = list(state.get("covered", ()))
 
