@@ -19,7 +19,6 @@ from learnkit._utils.torch_private import plain_name
 from learnkit._utils.tree import map_tensors, tensors
 from learnkit.checkpoint import sharded
 from learnkit.checkpoint.file_format import State
-from learnkit.checkpoint.resume.attribute_paths import SCALARS
 from learnkit.checkpoint.resume.rng_state import rng_state_of, set_rng_state
 from learnkit.checkpoint.resume.signature import is_setting, modules_of
 from learnkit.checkpoint.resume.variables import ChangedVariables, has_state_dict
@@ -35,6 +34,7 @@ from learnkit.checkpoint.schema import data_schema
 from learnkit.engine.events import Callback, Run, hooks
 from learnkit.precision.record import record
 from learnkit.state.modules import is_stock, own_attributes
+from learnkit.state.walk import SCALARS
 
 # State with more elements than this, such as averaged weights, is assumed to be the same on every rank.
 SMALL_STATE = 2**18

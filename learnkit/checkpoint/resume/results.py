@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from learnkit._utils.torch_private import module_hooks
 from learnkit._utils.tree import cast_floats, map_tensors, tensors
 from learnkit.checkpoint.file_format import State
-from learnkit.checkpoint.resume.attribute_paths import is_users
 from learnkit.checkpoint.resume.rng_state import seeded
 from learnkit.data import Loader
 from learnkit.data.batches import to_device
@@ -35,6 +34,7 @@ from learnkit.precision.switch import exact_dtype, weight_mode
 from learnkit.state.checksum import crc32
 from learnkit.state.modules import in_mode
 from learnkit.state.snapshot import dry_run
+from learnkit.state.walk import is_users
 
 # Tolerances, as fractions of a tensor's root mean square.
 SAME_CPU = 1e-4  # The same kernels run again.

@@ -14,10 +14,12 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from learnkit._utils.torch_private import restarting_workers
 from learnkit.checkpoint.file_format import State
-from learnkit.checkpoint.resume.attribute_paths import Variable, is_users, model_roots, walk
+from learnkit.checkpoint.resume.variables import is_data, model_roots
 from learnkit.checkpoint.save_load import by_name
 from learnkit.engine.events import Run
 from learnkit.state import rng
+from learnkit.state.modules import is_stock
+from learnkit.state.walk import Variable, is_core, is_users, walk
 
 
 def rng_state_of(run: Run) -> State:
@@ -66,7 +68,7 @@ def _holders(run: Run) -> dict[str, Any]:
     """Generators, and samplers and streams, which may count their epochs; each by its path."""
     loaders = {"train": run.dls.train, "valid": run.dls.valid}
     roots: dict[str, Any] = {"loss": run.loss_func, "step": run.custom_step}
-    roots |= model_roots(run.model)
+    roots |= {path: module for path, module in model_roots(run.model).items() if not is_stock(module)}
     # learnkit's own callbacks draw from the global generators.
     roots |= {name: cb for name, cb in by_name(run.cbs).items() if "learnkit.callbacks" not in type(cb).__module__}
     roots |= {role: (dl.source, dl.tfms) for role, dl in loaders.items() if dl is not None}
@@ -83,7 +85,9 @@ def _may_hold_generators(variable: Variable) -> bool:
     value, owner = variable.value, variable.owner
     if isinstance(owner, FunctionType) and (not is_users(owner) or type(value).__module__.startswith("learnkit")):
         return False  # The internals of a library, or a Learner that a function names.
-    return not isinstance(value, (type, ModuleType, Tensor, np.ndarray, Run, logging.Logger))
+    if isinstance(value, (type, ModuleType)):  # The class of an object may be from the user's installed package.
+        return is_users(value) or (owner is None and not is_core(value))
+    return not (isinstance(value, (Tensor, np.ndarray, Run, logging.Logger)) or is_data(value))
 
 
 def _state(part: Any) -> Any:

@@ -22,7 +22,6 @@ from learnkit._utils.torch_private import plain_name, uncompiled
 from learnkit._utils.tree import tensors
 from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.optimizer_state import hypers_of
-from learnkit.checkpoint.resume.attribute_paths import SCALARS
 from learnkit.checkpoint.resume.results import Results, environment
 from learnkit.checkpoint.resume.rng_state import rng_state_of, set_rng_state
 from learnkit.checkpoint.save_load import by_name
@@ -33,6 +32,7 @@ from learnkit.engine.events import Callback, Run, hooks
 from learnkit.engine.optim.optimizers import parts_of
 from learnkit.precision import precision_of
 from learnkit.state.modules import is_stock, own_attributes
+from learnkit.state.walk import SCALARS
 
 EPOCHS, STEPS, AUGMENTATION, LOSS = (
     "the number of epochs",

@@ -4,26 +4,36 @@ import argparse
 import copy
 import io
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from learnkit._utils.storable import is_storable, storable
-from learnkit.checkpoint.resume.attribute_paths import SCALARS, WIDTH, Variable, assign, is_users, model_roots, walk
+from learnkit._utils.torch_private import plain_name
 from learnkit.engine.events import Run
 from learnkit.engine.optim.optimizers import parts_of
 from learnkit.state.checksum import checksum, crc32
+from learnkit.state.walk import SCALARS, Variable, assign, is_users, walk
 
+SMALL = 100  # A container with more items holds data, and is not searched.
 LARGE_TENSOR = 2**20  # From this size on, a tensor is checked for changes on its device.
 
 _CONTAINERS = (list, tuple, dict, set, deque)
 _REBOUND = "<rebound>"  # In a saved state, the paths of the variables that were assigned rather than edited in place.
+
+
+def model_roots(model: nn.Module) -> dict[str, nn.Module]:
+    return {f"model.{plain_name(name)}": module for name, module in model.named_modules()}
+
+
+def is_data(value: Any) -> bool:
+    return isinstance(value, _CONTAINERS) and len(value) > SMALL
 
 
 def has_state_dict(value: Any) -> bool:
@@ -81,19 +91,25 @@ class ChangedVariables:
                 assign(found[path].owner, found[path].key, saved)
 
     def _tracked(self) -> Iterator[Variable]:
-        def enter(variable: Variable) -> bool:
-            return _is_users_object(variable) and not is_storable(variable.value)
-
+        """Values that are saved whole are not entered."""
         if not self._declares_state:
-            yield from (each for each in walk(self._step, enter, self._saved_elsewhere) if each.owner is not None)
-        others = walk(
-            self._others, lambda each: _is_users_object(each) and not _is_small(each.value), self._saved_elsewhere
+            yield from (each for each in self._walk(self._step, is_storable) if _is_variable(each))
+        yield from (
+            each for each in self._walk(self._others, _is_small) if _is_variable(each) and _is_small(each.value)
         )
-        yield from (each for each in others if each.owner is not None and _is_small(each.value))
 
     def _by_path(self) -> dict[str, Variable]:
-        walks = (walk(roots, _is_users_object, self._saved_elsewhere) for roots in (self._step, self._others))
-        return {variable.path: variable for variables in walks for variable in variables}
+        return {each.path: each for roots in (self._step, self._others) for each in self._walk(roots, lambda _: False)}
+
+    def _walk(self, roots: Mapping[str, Any], is_leaf: Callable[[Any], bool]) -> Iterator[Variable]:
+        def enter(variable: Variable) -> bool:
+            return variable.path in roots or (_is_users_object(variable.value) and not is_leaf(variable.value))
+
+        return walk(roots, enter, skip=self._saved_elsewhere)
+
+
+def _is_variable(variable: Variable) -> bool:
+    return variable.owner is not None and not (isinstance(variable.owner, type) and variable.key.startswith("__"))
 
 
 def _cannot_save(kind: str, path: str) -> TypeError:
@@ -103,20 +119,19 @@ def _cannot_save(kind: str, path: str) -> TypeError:
     )
 
 
-def _is_users_object(variable: Variable) -> bool:
-    value = variable.value
-    if isinstance(value, (type, ModuleType, Dataset)) or _has_own_state(value):
+def _is_users_object(value: Any) -> bool:
+    if isinstance(value, Dataset) or is_data(value) or _has_own_state(value):
         return False
-    if isinstance(value, (*_CONTAINERS, partial, MethodType, SimpleNamespace, argparse.Namespace)):
+    if isinstance(value, (*_CONTAINERS, partial, MethodType, BuiltinMethodType, SimpleNamespace, argparse.Namespace)):
         return True
-    return is_users(value if isinstance(value, FunctionType) else type(value))
+    return is_users(value if isinstance(value, (FunctionType, type, ModuleType)) else type(value))
 
 
 def _is_small(value: Any) -> bool:
     if type(value) in (Tensor, np.ndarray):
-        return (value.numel() if isinstance(value, Tensor) else value.size) <= WIDTH and is_storable(value)
+        return (value.numel() if isinstance(value, Tensor) else value.size) <= SMALL and is_storable(value)
     items = value if type(value) in (list, tuple, set) else [value]
-    return len(items) <= WIDTH and all(type(item) in SCALARS or isinstance(item, np.number) for item in items)
+    return len(items) <= SMALL and all(type(item) in SCALARS or isinstance(item, np.number) for item in items)
 
 
 def _has_own_state(value: Any) -> bool:
