@@ -115,6 +115,8 @@ def test_an_interrupted_run_loads_and_resumes_to_the_result_of_its_release(name)
     close(released_runs.results(learn), {key: expected[key] for key in ("losses", "preds")})
     assert steps == expected["steps_left"] + (8 if name == "loop-of-fits" else 0)  # It lacks the files of two fits.
     close({file: torch.load(file)["model"] for file in saved}, saved)
+    results = torch.load("run.pth")["moment"]["results"]  # A pass that fails would be left out silently.
+    assert all(results[mode]["outputs"] and results[mode]["loss"] for mode in ("eval", "train"))
     assert released_runs.train(scenario, scenario.build()) == 0
 
 
