@@ -108,12 +108,13 @@ class Group:
 
         It can carry no exception, so every rank must get here, even one that has failed.
         """
-        found = torch.tensor(flags, dtype=torch.uint8, device="cpu")
-        work = dist.all_reduce(found, dist.ReduceOp.MIN, self._gloo, async_op=True)
+        own = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        work = self._gloo.allgather(parts, own, timeout=self.timeout)
 
         def result() -> list[bool]:
             work.wait()
-            return found.bool().tolist()
+            return torch.stack(parts).bool().all(0).tolist()
 
         return result
 

@@ -1,8 +1,10 @@
 """Whole scripts, in processes that fail, are killed, and start again."""
 
 import csv
-import shutil
+import os
+import tarfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -95,13 +97,15 @@ def position(file):
 
 
 @pytest.mark.real_data
-def test_two_launchers_resume_the_example_exactly_after_it_was_killed(real_data):
-    whole = real_data("cifar10.tar.gz") / "cifar10"
-    for folder in whole.glob("*/*"):
-        part = Path("data", folder.relative_to(whole))
-        part.mkdir(parents=True)
-        for file in sorted(folder.iterdir())[: 40 if folder.parent.name == "train" else 5]:
-            shutil.copy(file, part)
+def test_two_launchers_resume_the_example_exactly_after_it_was_killed():
+    with tarfile.open(Path(os.environ["LEARNKIT_DATA"], "cifar10.tar.gz")) as archive:
+        counts = Counter()
+        for member in filter(tarfile.TarInfo.isfile, archive):
+            *_, part, label, name = Path(member.name).parts
+            counts[part, label] += 1
+            if counts[part, label] <= (24 if part == "train" else 5):
+                Path("data", part, label).mkdir(parents=True, exist_ok=True)
+                Path("data", part, label, name).write_bytes(archive.extractfile(member).read())
 
     first, second = logs_of(two_ranks(example("unbroken"), "unbroken"), "unbroken")
     assert "top-5" in first and "images_per_s" in first and second == ""

@@ -1,5 +1,6 @@
 import os
 import signal
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from IPython.core.compilerop import CachingCompiler
 
 from learnkit import ProcessError, notebook_launcher
 from tests.distributed import shared
+from tests.distributed.launching import start
 from tests.helpers import exact_state
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs Linux or macOS")
@@ -48,6 +50,29 @@ def test_an_interrupt_ends_every_process_and_the_next_launch_trains_as_one_would
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["Training", "epoch", "0", "1"]
     assert hosts == [{"127.0.0.1"}] * 2
     torch.testing.assert_close(state, notebook_launcher(train, 1, args=[32])[0])
+
+
+def kernel():
+    def work():
+        signal.signal(signal.SIGTERM, lambda *_: Path(f"saved-{os.environ['RANK']}").touch() or os._exit(0))
+        Path(str(os.getpid())).touch()
+        time.sleep(1000)
+
+    os.environ["TMPDIR"], tempfile.tempdir = os.getcwd(), None  # Nothing will be left to delete the job's folder.
+    notebook_launcher(work, 2)
+
+
+def test_the_death_of_the_kernel_sends_every_process_sigterm():
+    process = start(kernel, [], "log")
+    try:
+        while len(list(Path().glob("[0-9]*"))) < 2:
+            assert process.is_alive(), Path("log").read_text()
+            time.sleep(0.1)
+    finally:
+        process.kill()
+        process.join()
+    assert_all_ended()
+    assert sorted(file.name for file in Path().glob("saved-*")) == ["saved-0", "saved-1"]
 
 
 CELL = """
