@@ -78,7 +78,7 @@ def compare(name, make, shape, steps, accumulate, rounds):
     if learn.world.size == 1:
         raise SystemExit(__doc__)
     batches = [batch] * steps * learn.world.size
-    learn.dls, cbs = DataLoaders(batches), [GradientAccumulation(shape[0] * accumulate)] * (accumulate > 1)
+    learn.dls, cbs = DataLoaders(batches), [GradientAccumulation(shape[0] * accumulate)] if accumulate > 1 else []
     net = DistributedDataParallel(model.to(learn.device))
     opt = torch.optim.AdamW(net.parameters(), fused=True)
     watch = Stopwatch()

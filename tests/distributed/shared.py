@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from learnkit import DataLoaders, Learner
+from learnkit.callbacks import GradientAccumulation
 from tests.helpers import assert_same_bits, blobs, exact_state, mlp, switch
 
 SGD = partial(torch.optim.SGD, momentum=0.9)
@@ -40,6 +41,11 @@ def learner(model=None, precision="fp32", bs=16, data=None, **options):
     dls = DataLoaders.from_arrays(*data or blobs(200), bs=bs, vocab=["a", "b", "c"])
     options = {"loss_func": nn.CrossEntropyLoss(), "opt_func": SGD, "lr": 0.05, "splitter": None, **options}
     return switch(Learner(dls, mlp(norm=False) if model is None else model, **options), precision)
+
+
+def accumulating(n_acc):
+    """The callbacks for `n_acc` rows a step, in batches of 16."""
+    return [GradientAccumulation(n_acc)] if n_acc > 16 else []
 
 
 def plain_torch(model, steps, loss_func=None, lr=0.05):

@@ -22,7 +22,7 @@ X, Y = blobs(200)
 def test_two_processes_match_one(rank, name, precision, within):
     def fit(learn, bs):
         torch.manual_seed(1)
-        learn.fit(2, cbs=[GradientAccumulation(2 * bs)] * (name == "accumulating gan"))
+        learn.fit(2, cbs=GradientAccumulation(2 * bs) if name == "accumulating gan" else None)
 
     step = Sam() if name == "sam" else Gan(noise_of_rows)
     step.opt_func = SGD if name == "sam" else {"generator": SGD, "critic": lambda p, lr: SGD(p, lr=lr)}

@@ -18,6 +18,7 @@ from learnkit.distributed import averaging
 from learnkit.distributed.loss_shares import Shares
 from tests.distributed.shared import (
     SGD,
+    accumulating,
     assert_alike,
     assert_in_step,
     everyone,
@@ -34,7 +35,7 @@ TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 2e-2}
 def assert_as_plain_torch(model, x, y, precision="fp32", n_acc=16, loss_func=None, lr=0.05):
     expected = plain_torch(model, batches(x, y, 2 * n_acc) * 2, loss_func, lr)
     learn = switch(Learner(in_order(x, y, 16), model, loss_func or nn.CrossEntropyLoss(), SGD), precision)
-    learn.fit(2, lr, cbs=[GradientAccumulation(n_acc)] * (n_acc > 16))
+    learn.fit(2, lr, cbs=accumulating(n_acc))
     torch.testing.assert_close(exact_state(learn), expected, atol=TOLERANCE[precision], rtol=0)
     assert_in_step(learn)
     return learn

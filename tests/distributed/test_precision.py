@@ -10,6 +10,7 @@ from learnkit.distributed.batchnorm import synchronize
 from learnkit.precision.audit.trace import Job, Spot, trace
 from tests.distributed.shared import (
     SGD,
+    accumulating,
     assert_alike,
     assert_in_step,
     in_order,
@@ -34,7 +35,7 @@ def test_an_overflow_in_one_process_is_skipped_in_both(rank, n_acc):
 
     learn, states = ordered_learner(mlp(), *blobs(128), loss_scale=1024), []
     look = at(after_pred=overflow, after_batch=lambda run: run.skipped and states.append(exact_state(learn)))
-    learn.fit(1, cbs=[look, *[GradientAccumulation(n_acc)] * (n_acc > 16)])
+    learn.fit(1, cbs=[look, *accumulating(n_acc)])
     assert (learn.recorder.skipped, learn.recorder.loss_scales) == ([1], [1024, 1024, 512, 512])
     assert states[2]["0.1.num_batches_tracked"] == 1
     assert_same_bits(states[2]["1.weight"], states[1]["1.weight"])

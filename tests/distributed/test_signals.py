@@ -9,9 +9,18 @@ from torch import nn
 
 import learnkit
 from learnkit import CancelBatchException, CancelFitException, Learner, ProcessError
-from learnkit.callbacks import EMA, GradientAccumulation, TerminateOnNaNCallback
+from learnkit.callbacks import EMA, TerminateOnNaNCallback
 from learnkit.engine.events import EVENTS
-from tests.distributed.shared import SGD, assert_alike, assert_in_step, in_order, learner, plain_torch, printed
+from tests.distributed.shared import (
+    SGD,
+    accumulating,
+    assert_alike,
+    assert_in_step,
+    in_order,
+    learner,
+    plain_torch,
+    printed,
+)
 from tests.helpers import at, batches, blobs, exact_state, mlp, switch, throw
 
 PASSES = EVENTS[EVENTS.index("before_batch") : EVENTS.index("after_backward") + 1]
@@ -53,8 +62,7 @@ def test_a_cancel_in_one_process_is_a_cancel_in_all(rank, signal, precision, n_a
     def outcome(*cbs):
         torch.manual_seed(0)
         learn, steps = learner(precision=precision, data=blobs(120)), []
-        accumulating = [GradientAccumulation(n_acc)] if n_acc > 16 else []
-        learn.fit(1, cbs=[*accumulating, at(after_fit=lambda run: steps.append(run.step)), *cbs])
+        learn.fit(1, cbs=[*accumulating(n_acc), at(after_fit=lambda run: steps.append(run.step)), *cbs])
         weights = torch.cat([t.flatten() for t in exact_state(learn).values()]).tolist()
         return weights, steps, learn.pins, learn.recorder.loss_scales, learn.recorder.skipped
 
@@ -161,7 +169,7 @@ def test_nan_in_one_process_terminates_both(rank, n_acc):
     x[65] = torch.nan
     learn = Learner(in_order(x, y, 16), mlp(), nn.CrossEntropyLoss())
     with printed() as output:
-        learn.fit(2, cbs=[TerminateOnNaNCallback(), *[GradientAccumulation(n_acc)] * (n_acc > 16)])
+        learn.fit(2, cbs=[TerminateOnNaNCallback(), *accumulating(n_acc)])
     assert ("Stopped at batch 2" in output.getvalue()) == (rank == 0)
     assert all(t.isfinite().all() for t in exact_state(learn).values())
     assert_in_step(learn)
@@ -173,6 +181,6 @@ def test_calls_that_do_not_match_are_an_error(rank):
         learn.fit(1) if rank else learn.validate()
     validating = at(after_epoch=lambda run: learn.validate())
     with pytest.raises(ProcessError, match="out of step"):
-        learn.fit(1, cbs=[validating] * (rank == 0))
+        learn.fit(1, cbs=None if rank else validating)
     learn.fit(2, cbs=validating)
     assert_in_step(learn)

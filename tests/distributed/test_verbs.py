@@ -26,12 +26,11 @@ from learnkit.callbacks import (
     Checkpoint,
     CSVLogger,
     EarlyStoppingCallback,
-    GradientAccumulation,
     MixUp,
     ReduceLROnPlateau,
     SaveModelCallback,
 )
-from tests.distributed.shared import assert_alike, assert_in_step, everyone, learner, printed
+from tests.distributed.shared import accumulating, assert_alike, assert_in_step, everyone, learner, printed
 from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, mlp, throw
 
 LOADERS = {
@@ -176,7 +175,7 @@ def test_a_fit_resumes_to_the_same_bits(rank, precision, n_acc):
     def script(name, *cbs):
         torch.manual_seed(0)
         learn = learner(nn.Sequential(mlp(), nn.Dropout(0.2)), precision, splitter=lambda model: model[0], cbs=EMA())
-        cbs = [*cbs, MixUp(), Checkpoint(name, every=1), *[GradientAccumulation(n_acc)] * (n_acc > 16)]
+        cbs = [*cbs, MixUp(), Checkpoint(name, every=1), *accumulating(n_acc)]
         learn.fine_tune(2, 0.05, cbs=cbs)
         return exact_state(learn), learn.get_preds()[0], learn.recorder.losses, torch.rand(3)
 
