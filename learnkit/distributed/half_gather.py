@@ -58,5 +58,5 @@ class HalfGather:
 
 def _wire_dtype(owners: list[nn.Module], ndim: int) -> torch.dtype:
     own = record(owners[0])
-    is_half = own.dtype in HALVES and own.form < WeightMode.REFERENCE and ndim > 1 and not any(map(stays_fp32, owners))
+    is_half = own.dtype in HALVES and own.mode < WeightMode.REFERENCE and ndim > 1 and not any(map(stays_fp32, owners))
     return own.dtype if is_half else torch.float32

@@ -50,7 +50,7 @@ def autocast(device_type: str, dtype: torch.dtype) -> Iterator[None]:
 def half_forward(model: nn.Module, device_type: str, forward: Callable[[Any], Any], xb: Any) -> Any:
     """`forward(xb)` as a half model computes a batch: half inputs, autocast, and fp32 outputs."""
     root: Record = vars(model)[RECORD]
-    if root.dtype not in HALVES or root.form >= WeightMode.REFERENCE:
+    if root.dtype not in HALVES or root.mode >= WeightMode.REFERENCE:
         return widen(forward(xb), contiguous=True)
     if INPUT not in root.pins:
         xb = cast_floats(xb, root.dtype)
@@ -146,7 +146,7 @@ class HalfForward(WeakMethod):
         if in_half and not (own.pins or self.has_rule or self.replaced):  # Nearly every call, so it is kept short.
             module: Any = self._module()
             return type(module).forward(module, *args, **kwargs)
-        if own.form >= WeightMode.REFERENCE:
+        if own.mode >= WeightMode.REFERENCE:
             return self._call_module(args, kwargs)
         if "" in own.pins:
             args, kwargs = cast_floats((args, kwargs), torch.float32)
@@ -162,10 +162,10 @@ class HalfForward(WeakMethod):
 
     def _from_outside(self, args: Any, kwargs: Any) -> Any:
         own, module = self.record, self.module
-        if own.form is WeightMode.HALF:
+        if own.mode is WeightMode.HALF:
             refresh_half_copies(torch_private.all_modules(module))
         may_begin_training = (
-            own.form is WeightMode.HALF and torch.is_grad_enabled() and torch_private.can_hook_saved_tensors()
+            own.mode is WeightMode.HALF and torch.is_grad_enabled() and torch_private.can_hook_saved_tensors()
         )
         with (
             self._compile_scope(),

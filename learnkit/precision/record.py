@@ -42,8 +42,8 @@ Form = WeightMode  # The name in pickled models of 0.2.0.
 class Record:
     dtype: torch.dtype = torch.float32
     device_type: str = "cpu"
-    form: WeightMode = WeightMode.HALF
-    in_scope: bool = False  # A `with` block has set the form, and only its end changes that.
+    mode: WeightMode = WeightMode.HALF
+    in_scope: bool = False  # A `with` block has set the mode, and only its end changes that.
     owner: int = 0  # The id of the model that this module was last switched with. A copy keeps its original's.
     pins: dict[str, str] = field(default_factory=dict)  # Why the module (""), or a root's INPUT or LAYOUT, is pinned.
     lock: ModelLock = field(default_factory=ModelLock)  # One for all the modules of a model.
@@ -60,6 +60,7 @@ class Record:
     covered: list[tuple[float, float]] = field(default_factory=list)  # The sizes of input that those audits vouch for.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = {"mode" if key == "form" else key: value for key, value in state.items()}  # As 0.2.0 called it.
         vars(self).update(vars(Record()) | state, in_scope=False, in_a_fit=False, channels_last=False)
 
 
@@ -82,8 +83,8 @@ def weights_of(module: nn.Module) -> list[Tensor]:
 def begin_training(owner: int) -> None:
     """Put the masters into a half model, and into its deep copies: a teacher may follow it by very small steps."""
     for module in list(half_modules):
-        if (own := record(module)).owner == owner and own.form <= WeightMode.MASTER:
-            own.form = WeightMode.MASTER
+        if (own := record(module)).owner == owner and own.mode <= WeightMode.MASTER:
+            own.mode = WeightMode.MASTER
             for p in weights_of(module):
                 if p.requires_grad or not masters.arrived_half(p):
                     masters.widen(p)

@@ -76,7 +76,7 @@ def set_precision(model: nn.Module, precision: Precision) -> None:
 
 def _switch(model: nn.Module, precision: Precision) -> None:
     before, root = precision_of(model), record(model)
-    if root.in_scope and root.form >= WeightMode.REFERENCE:
+    if root.in_scope and root.mode >= WeightMode.REFERENCE:
         return
     if precision != before:
         if root.in_a_fit:
@@ -87,7 +87,7 @@ def _switch(model: nn.Module, precision: Precision) -> None:
             say(f"{precision}: the model was float64; its master weights are fp32 from here on.")
             model.float()
         root.inferred = 0
-    root.owner, root.is_root, root.form = id(model), True, root.form if root.in_scope else WeightMode.HALF
+    root.owner, root.is_root, root.mode = id(model), True, root.mode if root.in_scope else WeightMode.HALF
     try:
         root.dtype = DTYPES[precision]
         install(model)
@@ -108,30 +108,30 @@ def sync(model: nn.Module) -> None:
 def sync_if_changed(model: nn.Module, modules: list[nn.Module]) -> None:
     """A `sync` that reads no weight unless one of the model's `modules` is new, or was cast or trained by hand."""
     root, owner = record(model), id(model)
-    dtype, form = root.dtype, root.form if root.in_scope else WeightMode.HALF
+    dtype, mode = root.dtype, root.mode if root.in_scope else WeightMode.HALF
     for module in modules:
         own = module.__dict__.get(RECORD)
-        if own is None or own.dtype is not dtype or own.form is not form or own.owner != owner:
+        if own is None or own.dtype is not dtype or own.mode is not mode or own.owner != owner:
             root.inferred = 0
             return sync(model)
-    if dtype in HALVES and form is WeightMode.HALF:
+    if dtype in HALVES and mode is WeightMode.HALF:
         refresh_half_copies(modules)
 
 
 @contextmanager
-def weight_mode(model: nn.Module, form: WeightMode) -> Iterator[None]:
-    """Inside, the model is in this form. One that computes in fp32 already goes on doing so."""
+def weight_mode(model: nn.Module, mode: WeightMode) -> Iterator[None]:
+    """Inside, the model is in this mode. One that computes in fp32 already goes on doing so."""
     root = record(model)
     with root.lock.writing(), at_safe_points():
         if not root.owner:
             sync(model)
-        outer = root.form, root.in_scope
+        outer = root.mode, root.in_scope
         try:
-            root.form, root.in_scope = form if root.form <= WeightMode.MASTER else max(form, root.form), True
+            root.mode, root.in_scope = mode if root.mode <= WeightMode.MASTER else max(mode, root.mode), True
             install(model)
             yield
         finally:
-            root.form, root.in_scope = outer
+            root.mode, root.in_scope = outer
             install(model)
 
 
@@ -167,20 +167,20 @@ def half_weights(model: nn.Module) -> set[Tensor]:
 
 @torch.inference_mode(False)
 def install(model: nn.Module, widen_pinned: bool = True) -> None:
-    """Bring every module to the precision and the form in the model's record.
+    """Bring every module to the precision and the mode in the model's record.
 
     widen_pinned: False leaves pinned weights that arrived in half as they are, for the audit to widen op by op.
     """
     root, half, device_type = record(model), half_weights(model), device_of(model).type
     for module in all_modules(model):
         own = record(module)
-        own.dtype, own.form, own.in_scope, own.owner = root.dtype, root.form, root.in_scope, root.owner
+        own.dtype, own.mode, own.in_scope, own.owner = root.dtype, root.mode, root.in_scope, root.owner
         own.lock, own.is_root = root.lock, root.is_root and module is model
         if device_type != "meta":  # A copy on "meta" is called with other weights, through `functional_call`.
             own.device_type = device_type
         forward = vars(module).get(_FORWARD) or _adopt(module)
         for p in filterfalse(is_shard, weights_of(module)):  # A shard is its master, and is gathered in half.
-            if p in half and not _holds_master(p, root.form):
+            if p in half and not _holds_master(p, root.mode):
                 masters.narrow(p, root.dtype)
             elif p in half or widen_pinned or isinstance(module, NORMS) or _holds_master(p, WeightMode.REFERENCE):
                 masters.widen(p)
@@ -193,7 +193,7 @@ def install(model: nn.Module, widen_pinned: bool = True) -> None:
                 buffer.data = buffer.data.float()
         # The root's wrapper also makes another thread's call wait for the end of an audit.
         last_wrapped = WeightMode.REFERENCE if own.is_root else WeightMode.MASTER
-        if root.dtype in HALVES and root.form <= last_wrapped and uncompiled(module) is module:
+        if root.dtype in HALVES and root.mode <= last_wrapped and uncompiled(module) is module:
             forward.install()
             half_modules.add(module)
         else:
@@ -203,10 +203,10 @@ def install(model: nn.Module, widen_pinned: bool = True) -> None:
         by_hand.watch_optimizers()
 
 
-def _holds_master(p: Tensor, form: WeightMode) -> bool:
-    if form in (WeightMode.HALF, WeightMode.EXACT):
-        return form is WeightMode.EXACT
-    is_trained = p.requires_grad and (form is WeightMode.MASTER or p.dtype == torch.float32)
+def _holds_master(p: Tensor, mode: WeightMode) -> bool:
+    if mode in (WeightMode.HALF, WeightMode.EXACT):
+        return mode is WeightMode.EXACT
+    is_trained = p.requires_grad and (mode is WeightMode.MASTER or p.dtype == torch.float32)
     return is_trained or not masters.arrived_half(p)
 
 

@@ -92,7 +92,7 @@ def call_by_hand(model: nn.Module, args: Any, kwargs: Any) -> Any:
     with root.lock.reading(), rng.sharing():
         if not root.audited or is_sharded(model) or not is_eager(tensors(batch), root.device_type):
             return job.forward(*batch)
-        if root.form is WeightMode.MASTER and torch.is_grad_enabled():  # A training loop must not wait for the device.
+        if root.mode is WeightMode.MASTER and torch.is_grad_enabled():  # A training loop must not wait for the device.
             _audit_if_due(job, batch, read_sizes=False)
             return job.forward(*batch)
         if not _is_immutable([*args, *kwargs.values()]):

@@ -90,7 +90,7 @@ def traceless(job: Job) -> Iterator[None]:
     """The scope of a pass that changes nothing and runs no collective. In it, a bad index raises on a GPU too."""
     model, root, device_type = job.model, record(job.model), device_of(job.model).type
     params = [p for part in (model, *job.others) for p in part.parameters() if not nn.parameter.is_lazy(p)]
-    in_fp32 = [m for m in model.modules() if root.form >= WeightMode.REFERENCE or stays_fp32(m)]
+    in_fp32 = [m for m in model.modules() if root.mode >= WeightMode.REFERENCE or stays_fp32(m)]
     with ExitStack() as stack:
         stack.enter_context(root.lock.writing())
         stack.enter_context(torch.autocast(device_type, enabled=False))  # The user may have turned it on.
@@ -99,7 +99,7 @@ def traceless(job: Job) -> Iterator[None]:
         if job.backward:
             stack.callback(GradientsAside(params).drop)
         for module in model.modules():
-            if root.form >= WeightMode.REFERENCE and not is_stock(module):  # A half pass leaves half tensors.
+            if root.mode >= WeightMode.REFERENCE and not is_stock(module):  # A half pass leaves half tensors.
                 carried = {key: value for key, value in own_attributes(module).items() if key != RECORD}
                 vars(module).update(map_tensors(lambda t: t if isinstance(t, nn.Parameter) else widen(t), carried))
             if isinstance(module, nn.SyncBatchNorm) and module.training:  # It then normalizes by this rank's rows.
@@ -131,7 +131,7 @@ def _trace(job: Job, batch: Batch, scale: float, choices: Choices | None) -> Tra
     with traceless(job), torch.set_grad_enabled(job.backward or (job.by_hand and torch.is_grad_enabled())):
         try:
             with replay:
-                with notes, notes.masked, notes.layers if record(model).form >= WeightMode.REFERENCE else largest:
+                with notes, notes.masked, notes.layers if record(model).mode >= WeightMode.REFERENCE else largest:
                     pred = forward(xb) if job.by_hand else half_forward(model, device_type, forward, xb)
                 notes.note_predictions(pred)
                 if job.loss is not None:
