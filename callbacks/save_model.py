@@ -15,7 +15,6 @@ from learnkit.checkpoint.atomic import check_writable, restore_name
 from learnkit.checkpoint.state_dicts import load_weights, weights_of
 from learnkit.engine.dispatch import as_predicted
 from learnkit.engine.events import Run
-from learnkit.precision.record import lock_of
 
 
 class SaveModelCallback(TrackerCallback):
@@ -90,8 +89,7 @@ class SaveModelCallback(TrackerCallback):
         if self.at_end:
             self._save(run, self._file)
         elif self._weights:
-            with lock_of(run.model).writing():
-                load_weights(run.model, self._weights, without=frozen.left_out(run.model, None))
+            load_weights(run.model, self._weights, without=frozen.left_out(run.model, None))
             with save_load.on_all_ranks(run.world):  # Another fit may have taken the name since the best epoch.
                 here = self.best_epoch is not None or run.second_stage
                 if run.world.rank == 0 and here and not self._restore_name(self._file):

@@ -15,6 +15,7 @@ from learnkit._utils.cancel import (
     CancelValidException,
 )
 from learnkit._utils.collectives import ProcessError
+from learnkit._utils.errors import NonFiniteError
 from learnkit.analysis.interpretation import ClassificationInterpretation, Interpretation, SegmentationInterpretation
 from learnkit.checkpoint.file_format import CheckpointError
 from learnkit.data import (
@@ -55,7 +56,6 @@ from learnkit.metrics import (
     rmse,
     top_k_accuracy,
 )
-from learnkit.precision import NonFiniteError
 from learnkit.serving import load_learner
 
 __version__ = "0.3.0.dev0"

@@ -14,6 +14,7 @@ import numpy as np
 
 from learnkit._utils.asserts import AssertGuard, BadProbabilityError
 from learnkit._utils.cancel import CancelEpochException, CancelFitException
+from learnkit._utils.errors import NonFiniteError
 from learnkit._utils.notices import say
 from learnkit.callbacks.schedule import SchedExp
 from learnkit.callbacks.torch_schedulers import stepped_by_user
@@ -23,7 +24,6 @@ from learnkit.display.plots import BLUE, ORANGE, RED
 from learnkit.engine.events import Callback, Run
 from learnkit.engine.loop import Loop
 from learnkit.engine.optim import groups as optim
-from learnkit.precision import NonFiniteError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from learnkit._utils.cancel import CancelEpochException, CancelFitException
+from learnkit._utils.errors import NonFiniteError, is_out_of_memory
 from learnkit._utils.notices import say
 from learnkit._utils.torch_private import watching_results
 from learnkit._utils.tree import count_rows, tensors
@@ -21,8 +22,7 @@ from learnkit.checkpoint.trial import trial
 from learnkit.engine.events import Callback, Run
 from learnkit.engine.loop import Loop
 from learnkit.engine.optim import groups as optim
-from learnkit.precision import DTYPES, NonFiniteError, Precision, pins_of, precision_of, set_precision
-from learnkit.precision.audit.trace import is_out_of_memory
+from learnkit.precision import DTYPES, Precision, pins_of, precision_of, set_precision
 from learnkit.precision.cpu_kernels.overrides import has_cpu_arithmetic
 
 WARM_UP = 3  # The audit, the optimizer's state and any compiling fall into these steps.

@@ -19,7 +19,7 @@ from learnkit._utils.collectives import Group
 from learnkit._utils.params import params_of
 from learnkit._utils.torch_private import is_reentrant_checkpoint
 from learnkit.engine.events import Run
-from learnkit.precision.scaling.gradients import graph_nodes
+from learnkit.state.gradients import graph_nodes
 
 BUCKET = 2**23  # Elements in one all-reduce or broadcast.
 

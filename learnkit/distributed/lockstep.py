@@ -10,7 +10,7 @@ from learnkit._utils.params import params_of
 from learnkit.distributed import replicas
 from learnkit.engine.dispatch import Dispatcher
 from learnkit.engine.events import EVENTS, IN_A_BATCH, Run, unpredictable_events
-from learnkit.precision.scaling.gradients import changed_gradients, gradient_marks
+from learnkit.state.gradients import changed_gradients, gradient_marks
 
 # Where two ranks raise different ones at once, the later in this list wins.
 SIGNALS = (

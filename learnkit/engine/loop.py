@@ -18,6 +18,7 @@ from learnkit._utils.cancel import (
     CancelValidException,
     Signal,
 )
+from learnkit._utils.errors import is_out_of_memory
 from learnkit._utils.signals import at_safe_points, ctrl_c, safe_point
 from learnkit.data import Loader
 from learnkit.data.targets.losses import loss_family
@@ -41,14 +42,13 @@ from learnkit.engine.step.custom_step import CustomStep
 from learnkit.engine.step.guard import StepGuard
 from learnkit.engine.step.step import Step
 from learnkit.engine.strategy import Strategy
-from learnkit.precision.audit.trace import is_out_of_memory
 from learnkit.precision.device_rules import differentiable_rnns
 from learnkit.precision.record import lock_of
-from learnkit.precision.switch import exact_dtype, precision_held
+from learnkit.precision.switch import precision_held
 from learnkit.precision.training.half_policy import HalfPolicy
 from learnkit.precision.training.policy import Policy
 from learnkit.state import rng
-from learnkit.state.modules import in_mode
+from learnkit.state.modules import exact_dtype, in_mode
 
 
 @dataclass(eq=False)

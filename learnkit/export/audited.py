@@ -22,7 +22,6 @@ from learnkit.precision import (
     DTYPES,
     Precision,
     WeightMode,
-    exact_dtype,
     half_weights,
     lock_of,
     pins_of,
@@ -33,7 +32,7 @@ from learnkit.precision import (
 )
 from learnkit.precision.audit.search import announce, audit, weight_pins
 from learnkit.precision.audit.trace import Batch, Job
-from learnkit.state.modules import in_mode
+from learnkit.state.modules import exact_dtype, in_mode
 from learnkit.state.snapshot import Snapshot
 
 

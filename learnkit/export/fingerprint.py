@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from learnkit._utils.tree import cast_floats, map_tensors, tensors
 from learnkit.engine.calls.model_call import ModelCall
 from learnkit.export.on_cpu import cpu_dry_run
-from learnkit.precision import exact_dtype
 from learnkit.precision.audit.faults import relative_error
-from learnkit.state.modules import device_of
+from learnkit.state.modules import device_of, exact_dtype
 
 _LONGEST_AXIS, _MOST_VALUES, _KEPT = 4096, 2**24, 32
 _SMALL_IMAGE = 64

@@ -1,13 +1,13 @@
 """Half precision for any torch model, with or without a Learner."""
 
+from learnkit._utils.errors import NonFiniteError
 from learnkit.precision import old_pickles
 from learnkit.precision.audit.inference import call_by_hand
 from learnkit.precision.autocast import HalfForward
 from learnkit.precision.pins import pins_of, set_pins
 from learnkit.precision.record import DTYPES, INPUT, LAYOUT, Precision, WeightMode, lock_of
-from learnkit.precision.scaling.scaler import LossScaler, NonFiniteError
+from learnkit.precision.scaling.scaler import LossScaler
 from learnkit.precision.switch import (
-    exact_dtype,
     exact_weights,
     half_weights,
     precision_held,
@@ -29,7 +29,6 @@ __all__ = [
     "NonFiniteError",
     "Precision",
     "WeightMode",
-    "exact_dtype",
     "exact_weights",
     "half_weights",
     "lock_of",

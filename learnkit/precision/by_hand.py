@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from learnkit._utils.errors import NonFiniteError
 from learnkit._utils.params import params_of
 from learnkit._utils.torch_private import hide_from_compiler, step_hooks
 from learnkit._utils.tree import HALVES
 from learnkit.precision.record import OWNER, begin_training, checked_owners
 from learnkit.precision.scaling.gradients import any_not_finite
-from learnkit.precision.scaling.scaler import NonFiniteError
 
 _prepared: WeakSet[Optimizer] = WeakSet()
 

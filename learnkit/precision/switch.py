@@ -60,12 +60,6 @@ def precision_of(model: nn.Module) -> Precision:
     return NAMES.get(max(sizes, key=sizes.__getitem__, default=torch.float32), "fp32")
 
 
-def exact_dtype(model: nn.Module) -> torch.dtype:
-    """What unrounded inputs and targets are brought to: float64 for a float64 model, and else fp32."""
-    first = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
-    return torch.float64 if first == torch.float64 else torch.float32
-
-
 def set_precision(model: nn.Module, precision: Precision) -> None:
     """Switch `model` in place. Called with the precision it has, this converts new layers and ends training by hand."""
     if precision not in DTYPES:

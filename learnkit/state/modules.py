@@ -38,6 +38,12 @@ def device_of(model: nn.Module) -> torch.device:
     return torch.device("cpu") if first is None else first.device
 
 
+def exact_dtype(model: nn.Module) -> torch.dtype:
+    """What unrounded inputs and targets are brought to: float64 for a float64 model, and else fp32."""
+    first = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
+    return torch.float64 if first == torch.float64 else torch.float32
+
+
 @contextmanager
 def in_mode(model: nn.Module, training: bool, modules: list[nn.Module] | None = None) -> Iterator[None]:
     """Afterwards, each module is in the mode that it had. `modules` saves a walk of the model."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from learnkit._utils.errors import NonFiniteError
 from learnkit._utils.shards import refuse_if_sharded
 from learnkit.data import DataLoaders, Loader
 from learnkit.data.model_limits import check_ids, count_positions
@@ -19,7 +20,6 @@ from learnkit.engine.calls.model_loss import ModelLoss
 from learnkit.engine.events import Callback, Callbacks, Run
 from learnkit.engine.inference import each_batch
 from learnkit.learner import take_options
-from learnkit.precision import NonFiniteError
 from learnkit.state.modules import in_mode
 from learnkit.text import backbone
 from learnkit.text.metrics import Perplexity

@@ -212,7 +212,7 @@ class CheckpointedFit:
                     if self.preemption.signals.received and run.world.size == 1 and run.iter and not run.pending:
                         self.save(run.epoch, self.start_of_epoch | self.start_of_pass)
                     raise
-                if run.seen == 1 and run.custom_step:  # Report state that cannot be saved now, not at the first write.
+                if run.seen == 1:  # Report state that cannot be saved now, not at the first write.
                     self.state.variables.state_dict()
                 due = every is not None and run.step // every > self.saved_at // every
                 if (self.preemption.poll() or due) and not run.pending:

@@ -30,9 +30,9 @@ from learnkit.engine.step.dry_run import DryRunStep, audit_jobs
 from learnkit.precision.audit.trace import Job, traceless
 from learnkit.precision.hardware import card_name
 from learnkit.precision.record import WeightMode
-from learnkit.precision.switch import exact_dtype, weight_mode
+from learnkit.precision.switch import weight_mode
 from learnkit.state.checksum import crc32
-from learnkit.state.modules import in_mode
+from learnkit.state.modules import exact_dtype, in_mode
 from learnkit.state.snapshot import dry_run
 from learnkit.state.walk import is_users
 

@@ -18,7 +18,7 @@ from learnkit.engine.calls.loss_call import ignoring
 from learnkit.engine.calls.model_call import ModelCall, has_forward
 from learnkit.engine.calls.model_loss import ModelLoss, own_loss
 from learnkit.engine.calls.observed import returns_loss, shifts_labels
-from learnkit.precision.switch import exact_dtype
+from learnkit.state.modules import exact_dtype
 
 LossFunc = Callable[..., Tensor]
 

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from learnkit._utils.params import params_of
 from learnkit.engine.events import Run
 from learnkit.engine.optim.optimizers import needs_closure, step_arguments, took_closure
-from learnkit.precision.scaling.gradients import changed_gradients, gradient_marks
 from learnkit.state.checksum import checksum
+from learnkit.state.gradients import changed_gradients, gradient_marks
 
 
 def step_optimizer(opt: Optimizer, run: Run, recompute: Callable[[], None]) -> None:

@@ -9,7 +9,7 @@ from learnkit._utils.notices import say
 from learnkit._utils.params import params_of
 from learnkit.engine.events import Run
 from learnkit.engine.optim.optimizers import named_parts
-from learnkit.precision.scaling.gradients import graph_leaves
+from learnkit.state.gradients import graph_leaves
 from learnkit.state.hooks import reachable
 
 

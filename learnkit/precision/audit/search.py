@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from learnkit._utils.asserts import OutOfRangeError
+from learnkit._utils.errors import is_out_of_memory
 from learnkit._utils.notices import say
 from learnkit._utils.shards import is_shard, largest
 from learnkit._utils.tree import HALVES, count_rows, take_rows, tensors
@@ -26,7 +27,7 @@ from learnkit.precision.audit.faults import (
     peak_of,
 )
 from learnkit.precision.audit.regression import Amounts, coarse_amounts
-from learnkit.precision.audit.trace import Batch, Job, Trace, is_out_of_memory, trace
+from learnkit.precision.audit.trace import Batch, Job, Trace, trace
 from learnkit.precision.masters import MASTER, arrived_half, exact_rows, exact_values, row_blocks
 from learnkit.precision.pins import describe, module_at, pins_of, set_pins, subtree
 from learnkit.precision.record import DTYPES, INPUT, LAYOUT, OWNER, WeightMode, lock_of, record, weights_of

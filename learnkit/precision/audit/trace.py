@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from learnkit._utils.asserts import AssertGuard
 from learnkit._utils.cancel import Signal
 from learnkit._utils.collectives import ProcessError
+from learnkit._utils.errors import is_out_of_memory
 from learnkit._utils.shards import local
 from learnkit._utils.torch_private import in_func_transform, unwatched, version
 from learnkit._utils.tree import HALVES, map_tensors, tensors
@@ -25,9 +26,9 @@ from learnkit.precision.audit.thresholds import SAMPLE_SIZE
 from learnkit.precision.audit.weight_access import CopyOnWrite, widened_on_use
 from learnkit.precision.autocast import half_forward, half_scope, widen
 from learnkit.precision.record import INPUT, RECORD, WeightMode, record, weights_of
-from learnkit.precision.scaling.gradients import GradientsAside
 from learnkit.precision.switch import half_weights, stays_fp32
 from learnkit.state import rng
+from learnkit.state.gradients import GradientsAside
 from learnkit.state.modules import device_of, is_stock, own_attributes, state_tensors
 from learnkit.state.snapshot import dry_run
 
@@ -71,13 +72,6 @@ class Trace:
     error: Exception | None = None
     outputs: list[Output] = field(default_factory=list)
     largest_result: float = 0.0  # Of any op, in fp16.
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
-        return True
-    # The allocators of the CPU and of MPS raise a plain RuntimeError, and so does CUDA outside torch's allocator.
-    return isinstance(error, RuntimeError) and any(words in str(error) for words in ("out of memory", "allocate mem"))
 
 
 def can_be_rescued(error: Exception) -> bool:

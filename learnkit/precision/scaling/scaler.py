@@ -3,16 +3,14 @@
 import math
 from dataclasses import dataclass
 
+from learnkit._utils.errors import NonFiniteError
+
 FLOOR, CEILING = 2.0**-40, 2.0**40
 START = 2.0**16  # As `GradScaler`'s.
 PEAK_LOW, PEAK_HIGH = 2**5, 2**11  # The largest scaled gradient stays below the second, 32 times under overflow.
 UNDERFLOW = 2.0**-4  # If the largest scaled gradient is below this, those 1,000 times smaller are losing bits.
 FAR_TOO_LOW = 16  # An audit raises a scale only if it could be this many times larger.
 SEARCH_STEP, SEARCH_MARGIN = 16, 4  # With no audit, the first scale falls by the one, and then keeps the other spare.
-
-
-class NonFiniteError(FloatingPointError):
-    """Training cannot go on, because losses or gradients keep coming out infinite or NaN."""
 
 
 @dataclass

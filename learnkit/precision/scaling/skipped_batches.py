@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from learnkit.precision.scaling.scaler import NonFiniteError
+from learnkit._utils.errors import NonFiniteError
 
 PATIENCE = 10
 

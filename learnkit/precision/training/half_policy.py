@@ -14,6 +14,7 @@ from torch.optim import LBFGS, Optimizer
 
 from learnkit._utils.asserts import AssertGuard, BadProbabilityError
 from learnkit._utils.cancel import RetryBatchException
+from learnkit._utils.errors import NonFiniteError
 from learnkit._utils.params import params_of
 from learnkit._utils.torch_private import backward_compiled_without_autocast, own_buffers
 from learnkit._utils.tree import HALVES
@@ -25,20 +26,15 @@ from learnkit.precision.autocast import half_forward, half_scope
 from learnkit.precision.by_hand import has_step_hooks
 from learnkit.precision.pins import pins_of, set_pins, subtree
 from learnkit.precision.record import DTYPES, INPUT, WeightMode, begin_training, checked_owners, record
-from learnkit.precision.scaling.gradients import (
-    Marks,
-    ScaledBackward,
-    any_not_finite,
-    changed_gradients,
-    gradient_marks,
-)
-from learnkit.precision.scaling.scaler import START, NonFiniteError
+from learnkit.precision.scaling.gradients import ScaledBackward, any_not_finite
+from learnkit.precision.scaling.scaler import START
 from learnkit.precision.scaling.skipped_batches import SkippedBatches
 from learnkit.precision.switch import precision_of, set_precision, weight_mode
 from learnkit.precision.training.checks import ForwardState, Readings
 from learnkit.precision.training.policy import CallModel, Jobs, Outcome, Policy
 from learnkit.precision.training.ranks import Collectives, Ranks
 from learnkit.precision.training.settings import HalfSettings
+from learnkit.state.gradients import Marks, changed_gradients, gradient_marks
 from learnkit.state.modules import device_of, is_stock
 from learnkit.state.snapshot import Snapshot
 
