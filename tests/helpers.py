@@ -71,3 +71,21 @@ def needs_real_kernels(device):
     """A simulated GPU has no sparse or nested tensors, and lacks a few ops."""
     if torch.device(device).type == "cuda" and "stand_in_gpu" in sys.modules:
         pytest.skip("the GPU is simulated")
+
+
+class ReadsPadding(nn.Module):
+    """In eval mode, torch's fused encoder gives zeros for padding, and its plain one does not."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(10, 8), nn.Linear(8, 3)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+
+    def forward(self, ids):
+        return self.head(self.encoder(self.embed(ids), src_key_padding_mask=ids == 0).mean(1))
+
+
+def padded_texts():
+    ids = torch.randint(1, 10, (8, 6))
+    ids[1:, 3:] = 0
+    return DataLoaders(*[[(ids, torch.randint(3, (8,)))]] * 2)

@@ -7,18 +7,20 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from learnkit._utils.asserts import AssertGuard, OutOfRangeError
+from learnkit._utils.attention import padding_as_if_fused
 from learnkit._utils.notices import add_context
+from learnkit.engine.events import Run
 
 
 @contextmanager
-def guarded(device: torch.device, independent_rows: bool) -> Iterator[None]:
+def guarded(run: Run) -> Iterator[None]:
     """Inside, a bad index on a GPU raises an error instead of tripping a device-side assert."""
-    if independent_rows or device.type == "cpu":
+    if run.independent_rows or run.device.type == "cpu":
         yield
         return
     # The guard cannot see into compiled code.
     eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-    with eager, AssertGuard() as guard:
+    with eager, padding_as_if_fused(run.model.modules()), AssertGuard() as guard:
         try:
             yield
         finally:  # Any other error may just follow from the value that the guard put in.

@@ -121,10 +121,7 @@ class Interpretation:
         names = (name if len(name) <= 30 else f"…{name[-29:]}" for name in self._item_names(idxs))
         titles = [f"{name}, loss {number(float(self.losses[i]))}" for name, i in zip(names, idxs, strict=True)]
         loop = self.learn.new_loop(loss=False, single=True)
-        with (
-            explained("The items are predicted as one new batch."),
-            guarded(loop.run.device, loop.run.independent_rows),
-        ):
+        with explained("The items are predicted as one new batch."), guarded(loop.run):
             return inference.batch_figure(loop, self.dl, self.dl.take(idxs), len(idxs), idxs, titles)
 
     def permutation_importance(self, repeats: int = 3) -> dict[str, float]:
@@ -132,7 +129,7 @@ class Interpretation:
         run = self.learn.new_loop().run
 
         def loss_on(dl: Loader) -> float:
-            with explained("A column is shuffled among the rows."), guarded(run.device, run.independent_rows):
+            with explained("A column is shuffled among the rows."), guarded(run):
                 return self.learn.validate(dl)["valid_loss"]
 
         return permutation_importance(self.learn.dls, self.dl, loss_on, repeats)
@@ -271,7 +268,7 @@ class _GuardSingleItems(Callback):
     training_only = True
 
     def around_batch(self, run: Run) -> AbstractContextManager[None]:
-        return guarded(run.device, run.independent_rows)
+        return guarded(run)
 
 
 def _items(batch: Any) -> Iterator[Any]:
@@ -286,7 +283,8 @@ def _item_losses(run: Run) -> Tensor:
     assert run.loss_func is not None
     n = count_items(run.xb, run.yb)
     losses = []
-    with explained("An item's loss is the loss of its row alone."), guarded(run.device, takes_scores(run.loss_func)):
+    guard = nullcontext() if takes_scores(run.loss_func) else guarded(run)  # The step has checked those labels.
+    with explained("An item's loss is the loss of its row alone."), guard:
         for row in (slice(i, i + 1) for i in range(n)):
             yb = take_rows(run.yb, row)
             loss = run.loss if n == 1 else compute_loss(run.loss_func, take_rows(run.pred, row), yb)

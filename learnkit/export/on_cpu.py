@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from learnkit._utils.attention import padding_as_if_fused
 from learnkit._utils.tree import HALVES, map_tensors
 from learnkit.state.snapshot import dry_run
 
@@ -20,7 +21,7 @@ from learnkit.state.snapshot import dry_run
 @contextmanager
 def cpu_dry_run(model: nn.Module, substitutes: Mapping[Tensor, Tensor] | None = None) -> Iterator[None]:
     """Passes in this block run on the CPU in full precision, and leave no trace. `substitutes` replace weights."""
-    with dry_run(model), torch.no_grad(), OnCpu(substitutes or {}):
+    with dry_run(model), torch.no_grad(), padding_as_if_fused(model.modules()), OnCpu(substitutes or {}):
         yield
 
 

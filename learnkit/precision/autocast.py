@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from learnkit._utils import torch_private
+from learnkit._utils.attention import FUSED_LAYERS, unfused
 from learnkit._utils.tree import HALVES, cast_floats, map_tensors, tensors
 from learnkit.precision import device_rules, masters
-from learnkit.precision.attention import FUSED_LAYERS, unfused
 from learnkit.precision.cpu_kernels.overrides import cpu_kernels, cpu_kernels_in_backward
 from learnkit.precision.record import (
     INPUT,

@@ -10,7 +10,18 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from learnkit import DataLoaders, Learner, accuracy
 from learnkit.callbacks import GradientAccumulation, MixUp
-from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, mlp, relative, switch
+from tests.helpers import (
+    ReadsPadding,
+    assert_same_bits,
+    at,
+    batches,
+    blobs,
+    exact_state,
+    mlp,
+    padded_texts,
+    relative,
+    switch,
+)
 from tests.precision.hard_models import Code
 from tests.test_devices import Reads
 
@@ -164,6 +175,16 @@ def test_a_graph_is_shown_whole_and_one_row_of_it_is_refused(precision):
     with pytest.raises(ValueError, match="given the index"):
         learn.predict(X[0])
     assert_gpu_works()
+
+
+@BOTH
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_guarded_encoder_treats_padding_as_the_fused_one_does(precision):
+    dls, model = padded_texts(), ReadsPadding().eval()
+    ids = next(iter(dls.valid))[0]
+    with torch.no_grad():
+        expected = model(ids).softmax(1)[1]
+    assert relative(switch(Learner(dls, model), precision).predict(ids[1])[2], expected) < 2e-3
 
 
 def test_lazy_modules_and_a_models_loss_are_found_on_a_whole_batch():

@@ -12,7 +12,7 @@ from learnkit import DataLoaders, Learner, load_learner
 from learnkit.callbacks import EMA
 from learnkit.precision import set_pins
 from tests.export.models import CASES, VOCAB, Sampling, TwoInputs, assert_agree, mlp, probs, table, trained
-from tests.helpers import assert_same_bits, exact_state
+from tests.helpers import ReadsPadding, assert_same_bits, exact_state, padded_texts
 
 pytestmark = pytest.mark.usefixtures("one_onnx_registry")
 
@@ -175,6 +175,11 @@ def test_a_graph_that_would_be_wrong_is_not_written(model, message, tmp_path):
     with pytest.raises(RuntimeError, match=message):
         learn.export_onnx(file)
     assert file.read_text() == "earlier" and learn.precision == "fp16" and torch.equal(probs(learn, x), before)
+
+
+def test_a_graph_that_would_treat_padding_otherwise_than_get_preds_is_not_written(device):
+    with pytest.raises(RuntimeError, match="is off by"):
+        Learner(padded_texts(), ReadsPadding(), device=device).export_onnx()
 
 
 def test_bf16_and_a_missing_extra_are_refused(monkeypatch):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from learnkit._utils.asserts import AssertGuard
+from learnkit._utils.attention import padding_as_if_fused
 from learnkit._utils.host_copies import host_copy
 from learnkit._utils.torch_private import has_compiled_part
 from learnkit._utils.tree import tensors
@@ -81,9 +82,10 @@ def _is_plain_embedding(module: nn.Module) -> bool:
     return isinstance(module, kinds) and type(module).forward in (kind.forward for kind in kinds)
 
 
-def _all_ops(asserts: AssertGuard, encoders: list[nn.TransformerEncoder]) -> AbstractContextManager[Any]:
-    """Any function mode turns off the fused path of torch's encoder, which gives other outputs for padding."""
-    return asserts if all(encoder.training for encoder in encoders) else nullcontext()
+@contextmanager
+def _all_ops(asserts: AssertGuard, encoders: list[nn.TransformerEncoder]) -> Iterator[None]:
+    with padding_as_if_fused(encoders), asserts:
+        yield
 
 
 @contextmanager

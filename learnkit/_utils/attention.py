@@ -3,7 +3,8 @@
 It reads the weights of a layer's children directly, and cannot mix half with fp32 ones.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -34,6 +35,20 @@ def unfused(module: nn.Module, forward: Callable[[Any, Any], Any], args: Any, kw
     if type(module).forward is nn.TransformerEncoder.forward:
         return _without_padding(module, output, *args, **kwargs)
     return output
+
+
+@contextmanager
+def padding_as_if_fused(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """For a pass under some other function mode: encoders in eval mode still give the fused path's padding."""
+
+    def hook(encoder: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+        return output if encoder.training else _without_padding(encoder, output, *args, **kwargs)
+
+    with ExitStack() as hooks:
+        for module in modules:
+            if isinstance(module, nn.TransformerEncoder) and type(module).forward is nn.TransformerEncoder.forward:
+                hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True, prepend=True))
+        yield
 
 
 def _without_padding(
