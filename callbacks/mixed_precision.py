@@ -68,7 +68,7 @@ class MixedPrecision(Callback):
             "scalers": {name: _state_of(scaler) for name, scaler in self.scalers.items()},
             "skipped": skipped.total,
             "lost": {"total": skipped.bad, "in_a_row": skipped.bad_in_a_row, "cause": skipped.cause},
-            "covered": list(settings.covered),
+            "covered": list(settings.audited_ranges),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -80,7 +80,7 @@ class MixedPrecision(Callback):
                 known = {attribute: saved[key] for key, attribute in _SCALER_STATE.items() if key in saved}
                 vars(settings.scalers[name]).update(known)
         settings.skipped = SkippedBatches(state["skipped"] - bad["total"], bad["total"], bad["in_a_row"], bad["cause"])
-        settings.covered = list(state.get("covered", ()))
+        settings.audited_ranges = list(state.get("covered", ()))
 
 
 def _state_of(scaler: LossScaler) -> dict[str, Any]:

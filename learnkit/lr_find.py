@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from learnkit._utils.asserts import AssertGuard, BadProbabilityError
+from learnkit._utils.asserts import AssertGuard, NonFiniteProbabilityError
 from learnkit._utils.cancel import CancelEpochException, CancelFitException
 from learnkit._utils.errors import NonFiniteError
 from learnkit._utils.notices import say
@@ -114,7 +114,7 @@ def lr_find(
         run.n_epochs, run.cbs = 2 * num_it, [*run.cbs, finder]
         try:
             loop.fit()
-        except (NonFiniteError, BadProbabilityError) as error:  # The loss has diverged.
+        except (NonFiniteError, NonFiniteProbabilityError) as error:  # The loss has diverged.
             cause = error
     if len(finder.losses) < FEWEST_STEPS:
         raise cause or ValueError(

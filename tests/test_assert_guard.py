@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from learnkit._utils.asserts import AssertGuard, BadProbabilityError, OutOfRangeError
+from learnkit._utils.asserts import AssertGuard, NonFiniteProbabilityError, OutOfRangeError
 from learnkit._utils.host_copies import note_host_copy
 
 pytestmark = pytest.mark.cuda
@@ -98,7 +98,7 @@ def test_a_bad_index_is_named_and_reaches_no_kernel(name):
 def test_a_bad_probability_is_named_and_reaches_no_kernel(name):
     for bad in (math.nan, math.inf, -0.25):
         result_and_gradient(DRAWN[name], [0.5, bad, 0.1], guard := AssertGuard())
-        assert isinstance(guard.error(), BadProbabilityError)
+        assert type(guard.error()) is (OutOfRangeError if math.isfinite(bad) else NonFiniteProbabilityError)
         assert f" {bad}, " in str(guard.error())
 
 

@@ -23,8 +23,8 @@ class OutOfRangeError(ValueError):
     """An op was given an index, a label or a token id that it has no place for."""
 
 
-class BadProbabilityError(OutOfRangeError):
-    """An op was given a probability that is NaN or out of range, as after an overflow."""
+class NonFiniteProbabilityError(OutOfRangeError):
+    """An op was given a probability that is NaN or infinite, as after an overflow."""
 
 
 class _Check(NamedTuple):
@@ -35,14 +35,14 @@ class _Check(NamedTuple):
     low: float
     high: float
     message: str  # With `{}` for the value.
-    kind: type[OutOfRangeError]
 
     def error(self) -> OutOfRangeError | None:
         below, above = torch.stack([self.below, self.above]).tolist()
         if below == above == 0:
             return None
         value = self.high + above if above > 0 else self.low + below
-        return self.kind(self.message.format(value if isinstance(value, int) else f"{value:.7g}"))
+        kind = OutOfRangeError if math.isfinite(value) else NonFiniteProbabilityError
+        return kind(self.message.format(value if isinstance(value, int) else f"{value:.7g}"))
 
 
 class AssertGuard(TorchFunctionMode):
@@ -125,22 +125,24 @@ class AssertGuard(TorchFunctionMode):
         safe = values.clamp(max(low, limits.min), min(high, limits.max))
         if ignore is not None:
             safe = torch.where(values == ignore, values, safe)
-        self.note(values - safe, low, high, message, OutOfRangeError)
+        self.note(values - safe, low, high, message)
         return safe.expand(shape) if is_expanded else safe
 
-    def floats(self, values: Any, high: float, message: str, kind: type[OutOfRangeError]) -> Any:
+    def floats(self, values: Any, high: float, message: str) -> Any:
         """`values`, with 0.5 in place of each that is NaN or not from 0 to `high`."""
         if not _is_dense(values) or not values.is_floating_point() or not values.numel():
             return values
         high = min(high, torch.finfo(values.dtype).max)
         excess = values.detach() - values.detach().clamp(0, high)
-        self.note(excess, 0.0, high, message, kind)
-        return values.where(excess == 0, 0.5)
+        self.note(excess, 0.0, high, message)
+        safe = values.clone()  # Unlike `where`, this saves no tensor that a checkpointed layer's second run would lack.
+        safe.detach().masked_fill_(excess != 0, 0.5)
+        return safe
 
-    def note(self, excess: Tensor, low: float, high: float, message: str, kind: type[OutOfRangeError]) -> None:
+    def note(self, excess: Tensor, low: float, high: float, message: str) -> None:
         """Record how far each value is outside a range. On the host that costs no wait, so a bad one raises at once."""
         below, above = excess.aminmax()
-        check = _Check(below, above, low, high, message, kind)
+        check = _Check(below, above, low, high, message)
         if not (self.blocking or excess.is_cpu):
             self._checks.append(check)
         elif error := check.error():
@@ -268,12 +270,12 @@ def _linear_class_loss(guard: AssertGuard, call: _Call) -> None:
 
 def _probabilities(guard: AssertGuard, call: _Call, position: int = 0, name: str = "input") -> None:
     message = f"{call.op} was given the probability {{}}, but probabilities must be from 0 to 1."
-    call.replace(position, name, lambda values: guard.floats(values, 1.0, message, BadProbabilityError))
+    call.replace(position, name, lambda values: guard.floats(values, 1.0, message))
 
 
 def _binary_loss(guard: AssertGuard, call: _Call) -> None:
     message = f"{call.op} was given the target {{}}, but targets must be from 0 to 1."
-    call.replace(1, "target", lambda targets: guard.floats(targets, 1.0, message, OutOfRangeError))
+    call.replace(1, "target", lambda targets: guard.floats(targets, 1.0, message))
     _probabilities(guard, call)
 
 
@@ -286,14 +288,14 @@ def _bernoulli(guard: AssertGuard, call: _Call) -> None:
 
 def _weights(guard: AssertGuard, call: _Call) -> None:
     message = f"{call.op} was given the value {{}}, but its input must be finite and not negative."
-    call.replace(0, "input", lambda values: guard.floats(values, math.inf, message, BadProbabilityError))
+    call.replace(0, "input", lambda values: guard.floats(values, math.inf, message))
 
 
 def _multinomial(guard: AssertGuard, call: _Call) -> None:
     _weights(guard, call)
     if (weights := call.get(0, "input")).numel():
         is_empty = (weights == 0).all(-1, keepdim=True)
-        guard.note(is_empty.int(), 0, -1, "multinomial was given a row whose sum is {}.", BadProbabilityError)
+        guard.note(is_empty.int(), 0, -1, "multinomial was given a row whose sum is {}.")
         call.replace(0, "input", lambda _: weights.masked_fill(is_empty, 1))
 
 

@@ -198,7 +198,7 @@ class Callback:
         """Change `xb` and `yb`, set hyper-parameters, decide `will_step` and `loss_weight`."""
 
     def around_batch(self, run: Run) -> Any:
-        """Forward and backward, but no step. Again after a rescue, and after each update of a step of your own."""
+        """Forward and backward, but no step. Entered again on a retry, and after each update of a custom step."""
 
     def around_forward(self, run: Run) -> Any: ...
 

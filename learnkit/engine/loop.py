@@ -110,13 +110,13 @@ class Loop:
     def _can_use_a_view(self) -> bool:
         """A callback that takes part in predictions may reach the model by a reference of its own."""
         table = hook_table(self.run.cbs)
-        bystanders = all(cb.training_only for event in INFERENCE_EVENTS for cb, _ in table[event])
+        all_training_only = all(cb.training_only for event in INFERENCE_EVENTS for cb, _ in table[event])
         is_plain = (
             self.net is self.run.model
             and self.run.custom_step is None
             and half_settings(self.per_call_callbacks) is None
         )
-        return bystanders and is_plain and has_eval_view(self.modules)
+        return all_training_only and is_plain and has_eval_view(self.modules)
 
     @contextmanager
     def _batch_freed_on_error(self) -> Iterator[None]:
@@ -155,10 +155,10 @@ class Loop:
         if (settings := half_settings(run.cbs)) is None:
             return Policy()
         modules = self.modules + (list(run.loss_func.modules()) if isinstance(run.loss_func, nn.Module) else [])
-        is_default = run.custom_step is None
-        predictable = run.fitting and is_default and not unpredictable_events(hook_table(run.cbs))
+        is_custom = run.custom_step is not None
+        predictable = run.fitting and not is_custom and not unpredictable_events(hook_table(run.cbs))
         return HalfPolicy(
-            settings, run.model, modules, run.world, guard.asserts, casts_inputs=is_default, predictable=predictable
+            settings, run.model, modules, run.world, guard.asserts, direct_calls=is_custom, predictable=predictable
         )
 
     @contextmanager
@@ -210,12 +210,20 @@ class Loop:
         run = self.run
         run.dl, run.training, run.n_iter = dl, training, run.n_train if training else dl.n_batches
         by_steps = run.n_steps is not None  # The pass over the training data then goes on after a validation.
-        place, run.iter = run.iter, run.iter if training else 0
+        place = run.iter
+        if not training:
+            run.iter = 0
         try:
             with torch.set_grad_enabled(training), self._modes(training), self._scopes("around_phase"):
                 self._train() if training else self._validate()
+        except Signal:  # The phase was cut short, before `after_phase` read the guard.
+            self._step.raise_if_out_of_range()
+            raise
         finally:
-            run.iter = 0 if not by_steps else run.iter if training else place
+            if not by_steps:
+                run.iter = 0
+            elif not training:
+                run.iter = place
 
     @contextmanager
     def _modes(self, training: bool) -> Iterator[None]:

@@ -107,7 +107,7 @@ class HalfForward(WeakMethod):
     call_by_hand: ClassVar[Callable[[nn.Module, Any, Any], Any]]
     """Audits a call of a whole model from the user's code. The audit builds on this module, so the package sets it."""
 
-    has_rule = True
+    needs_special_handling = True
     """Whether a call from half code needs more than to be passed on. Few do."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -122,7 +122,8 @@ class HalfForward(WeakMethod):
 
     def install(self) -> None:
         attributes = vars(self.module)
-        self.has_rule = self.recurrent or self.follows_weight or self.embeds or self.fuses or self._is_wide_norm()
+        special_layer = self.recurrent or self.follows_weight or self.embeds or self.fuses
+        self.needs_special_handling = special_layer or self._is_wide_norm()
         if attributes.get("forward") is not self:
             self.replaced, attributes["forward"] = attributes.get("forward"), self
 
@@ -143,7 +144,7 @@ class HalfForward(WeakMethod):
         if own.is_root and not (torch.compiler.is_compiling() or own.in_a_fit or own.lock.is_held()):
             return HalfForward.call_by_hand(self.module, args, kwargs)
         in_half = torch.is_autocast_enabled(own.device_type) and torch.get_autocast_dtype(own.device_type) == own.dtype
-        if in_half and not (own.pins or self.has_rule or self.replaced):  # Nearly every call, so it is kept short.
+        if in_half and not (own.pins or self.needs_special_handling or self.replaced):  # Nearly every call.
             module: Any = self._module()
             return type(module).forward(module, *args, **kwargs)
         if own.mode >= WeightMode.REFERENCE:

@@ -77,4 +77,4 @@ def keep_in_fp32(model: nn.Module, selectors: Selector | Iterable[Selector] | No
     """Make these subtrees the only pins, until an audit finds more. None leaves the pins as they are."""
     if selectors is not None:
         set_pins(model, dict.fromkeys(select(model, selectors), "keep_fp32 names it"))
-        record(model).inferred = 0
+        record(model).inference_batches = 0

@@ -35,7 +35,9 @@ class WeightMode(IntEnum):
     EXACT = 3  # A plain fp32 model.
 
 
-Form = WeightMode  # The name in pickled models of 0.2.0.
+# The names in pickled models of 0.2.0.
+Form = WeightMode
+_RENAMED = {"form": "mode", "inferred": "inference_batches", "covered": "audited_ranges"}
 
 
 @dataclass(eq=False)
@@ -46,6 +48,7 @@ class Record:
     in_scope: bool = False  # A `with` block has set the mode, and only its end changes that.
     owner: int = 0  # The id of the model that this module was last switched with. A copy keeps its original's.
     pins: dict[str, str] = field(default_factory=dict)  # Why the module (""), or a root's INPUT or LAYOUT, is pinned.
+    model_has_pins: bool = False  # On this module or another.
     lock: ModelLock = field(default_factory=ModelLock)  # One for all the modules of a model.
 
     # Only a root's are read.
@@ -56,11 +59,11 @@ class Record:
     channels_last: bool = False
     pin_changes: int = 0
     memory_notices: tuple[str, ...] = ()  # What the audit has told the user about a lack of memory.
-    inferred: int = 0  # Batches run without training since the weights last changed. Audits are due by this count.
-    covered: list[tuple[float, float]] = field(default_factory=list)  # The sizes of input that those audits vouch for.
+    inference_batches: int = 0  # Since the weights last changed. Audits are due by this count.
+    audited_ranges: list[tuple[float, float]] = field(default_factory=list)  # The input sizes that those audits cover.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = {"mode" if key == "form" else key: value for key, value in state.items()}  # As 0.2.0 called it.
+        state = {_RENAMED.get(key, key): value for key, value in state.items()}
         vars(self).update(vars(Record()) | state, in_scope=False, in_a_fit=False, channels_last=False)
 
 

@@ -80,7 +80,7 @@ def _switch(model: nn.Module, precision: Precision) -> None:
         if precision != "fp32" and {p.dtype for p in model.parameters()} == {torch.float64}:
             say(f"{precision}: the model was float64; its master weights are fp32 from here on.")
             model.float()
-        root.inferred = 0
+        root.inference_batches = 0
     root.owner, root.is_root, root.mode = id(model), True, root.mode if root.in_scope else WeightMode.HALF
     try:
         root.dtype = DTYPES[precision]
@@ -106,7 +106,7 @@ def sync_if_changed(model: nn.Module, modules: list[nn.Module]) -> None:
     for module in modules:
         own = module.__dict__.get(RECORD)
         if own is None or own.dtype is not dtype or own.mode is not mode or own.owner != owner:
-            root.inferred = 0
+            root.inference_batches = 0
             return sync(model)
     if dtype in HALVES and mode is WeightMode.HALF:
         refresh_half_copies(modules)
@@ -166,8 +166,11 @@ def install(model: nn.Module, widen_pinned: bool = True) -> None:
     widen_pinned: False leaves pinned weights that arrived in half as they are, for the audit to widen op by op.
     """
     root, half, device_type = record(model), half_weights(model), device_of(model).type
-    for module in all_modules(model):
+    modules = all_modules(model)
+    has_pins = any(record(module).pins for module in modules)
+    for module in modules:
         own = record(module)
+        own.model_has_pins = has_pins
         own.dtype, own.mode, own.in_scope, own.owner = root.dtype, root.mode, root.in_scope, root.owner
         own.lock, own.is_root = root.lock, root.is_root and module is model
         if device_type != "meta":  # A copy on "meta" is called with other weights, through `functional_call`.
@@ -232,12 +235,12 @@ def rebind_forward(copy: nn.Module) -> None:
 
 
 class _PickledState(WeakMethod):
-    """A module that is in fp32 and not pinned is pickled and copied as plain torch, so loading needs no learnkit."""
+    """A model in fp32 with no pins is pickled and copied as plain torch, so loading needs no learnkit."""
 
     def __call__(self) -> Any:
         module, own = self.module, record(self.module)
         state = type(module).__getstate__(module)  # type: ignore[no-untyped-call]
-        if own.dtype in HALVES or own.pins or not isinstance(state, dict):
+        if own.dtype in HALVES or own.model_has_pins or not isinstance(state, dict):
             return state
         plain = {key: value for key, value in state.items() if key != RECORD and not isinstance(value, WeakMethod)}
         return without_state_dict_hooks(plain, _save_masters, _load_masters)
@@ -272,7 +275,7 @@ def _save_masters(module: nn.Module, state: dict[str, Any], prefix: str, metadat
 
 @torch.inference_mode(False)
 def _load_masters(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    record(module).inferred = 0
+    record(module).inference_batches = 0
     for name, p in own_parameters(module).items():
         values = state.get(prefix + name)
         if masters.can_be_half(p) and p.dtype in HALVES and isinstance(values, Tensor) and values.shape == p.shape:

@@ -94,6 +94,18 @@ def test_an_update_behind_a_guard_still_gives_validation_its_scores():
     assert guarded.validate() == default.validate()
 
 
+def test_an_error_in_validation_is_not_taken_for_a_need_of_gradients():
+    errors = [RuntimeError("once")]
+
+    def step(run):
+        if errors:
+            raise errors.pop()
+        run.update(plain_loss(run))
+
+    with pytest.raises(RuntimeError, match="once"):
+        stepping(step).validate()
+
+
 def test_the_function_sees_one_step_number_for_a_batch():
     seen, after = [], []
 

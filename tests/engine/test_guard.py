@@ -6,10 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from learnkit import DataLoaders, Learner, accuracy
-from learnkit.callbacks import GradientAccumulation, MixUp
+from learnkit import CancelEpochException, CancelFitException, CancelTrainException, DataLoaders, Learner, accuracy
+from learnkit.callbacks import Checkpoint, GradientAccumulation, MixUp
 from tests.helpers import (
     ReadsPadding,
     assert_same_bits,
@@ -21,6 +23,7 @@ from tests.helpers import (
     padded_texts,
     relative,
     switch,
+    throw,
 )
 from tests.precision.hard_models import Code
 from tests.test_devices import Reads
@@ -201,3 +204,63 @@ def test_lazy_modules_and_a_models_loss_are_found_on_a_whole_batch():
     learn = Learner(DataLoaders(data, data), Graph()).to_fp16()
     expected = copy.deepcopy(learn.model).float()(*on_gpu(data)[0])[0].item()
     assert learn.validate()["valid_loss"] == pytest.approx(expected, rel=2e-3)
+
+
+def late_bad_id():
+    ids = torch.randint(10, (64, 2), generator=torch.Generator().manual_seed(0))
+    ids[20] = 77
+    torch.manual_seed(0)
+    return Learner(DataLoaders(on_gpu(batches(ids, Y))), tagger())
+
+
+@pytest.mark.parametrize("signal", [CancelTrainException, CancelEpochException, CancelFitException])
+def test_a_cancel_does_not_lose_a_flag_that_is_still_on_the_gpu(signal):
+    with pytest.raises(ValueError, match="id 77"):
+        late_bad_id().fit(2, cbs=at(after_batch=throw(signal, lambda run: run.iter == 2)))
+
+
+def test_no_checkpoint_is_written_past_a_replaced_value():
+    for _ in range(2):
+        with pytest.raises(ValueError, match="id 77"):
+            late_bad_id().fit(1, cbs=Checkpoint("run.pth", every=1))
+
+
+def remapped():
+    table = nn.Embedding(5, 8)
+    table.forward = lambda ids: F.embedding(ids % 5, table.weight)
+    return table
+
+
+def checkpointed_bce(pred, y):
+    return checkpoint(F.binary_cross_entropy, pred.sigmoid(), F.one_hot(y, 3).float(), use_reentrant=False)
+
+
+VALID = {
+    "a parametrized embedding": (lambda: spectral_norm(nn.Embedding(10, 8)), F.cross_entropy),
+    "another forward": (remapped, F.cross_entropy),
+    "vmap": (lambda: Code(lambda m, x: torch.func.vmap(m.table)(x), table=nn.Embedding(10, 8)), F.cross_entropy),
+    "a checkpointed loss": (lambda: nn.Embedding(10, 8), checkpointed_bce),
+}
+
+
+@pytest.mark.parametrize("kind", VALID)
+def test_valid_code_trains_to_the_bits_of_plain_torch(kind):
+    def new_model():
+        torch.manual_seed(0)
+        return nn.Sequential(make(), nn.Flatten(), nn.Linear(16, 3)).cuda()
+
+    (make, loss_func), data = VALID[kind], on_gpu(batches(torch.randint(10, (64, 2)), Y))
+    (learn := Learner(DataLoaders(data), new_model(), loss_func, torch.optim.SGD)).fit(1, 0.1)
+    opt = torch.optim.SGD((plain := new_model()).parameters(), 0.1)
+    for x, y in data:
+        opt.zero_grad()
+        loss_func(plain(x), y).backward()
+        opt.step()
+    assert_same_bits(exact_state(learn), dict(plain.state_dict()))
+
+
+def test_without_the_audit_a_finite_probability_above_1_is_still_an_error():
+    data = batches(X, torch.ones(64, 1))
+    learn = Learner(DataLoaders(data), nn.Linear(8, 1), lambda pred, y: F.binary_cross_entropy(pred * 0 + 2.5, y))
+    with pytest.raises(ValueError, match=r"probability 2\.5"):
+        learn.to_fp16(audit=False).fit(1)

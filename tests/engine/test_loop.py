@@ -1,5 +1,5 @@
 import copy
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import pytest
@@ -167,6 +167,17 @@ def test_a_cancel_after_the_step_does_not_use_its_gradients_again(signal, precis
         (learn := switch(one_batch_learner(), precision)).fit(2, cbs=cbs)
         states.append(exact_state(learn))
     assert_same_bits(*states)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_batch_whose_error_a_scope_catches_is_not_taken_for_an_overflow(precision):
+    def around_batch(run):
+        with suppress(torch.OutOfMemoryError):
+            yield
+
+    run_out = throw(torch.OutOfMemoryError, lambda run: run.training and run.iter == 2)
+    (learn := switch(learner(), precision)).fit(1, cbs=at(around_batch=around_batch, after_pred=run_out))
+    assert learn.recorder.skipped == [] and len(learn.recorder.losses) == 4
 
 
 def test_stop_ends_the_fit_after_the_epoch_is_recorded():

@@ -162,6 +162,14 @@ def test_a_closures_gradients_are_not_half_clipped(name, cb):
         new(opt_func=OPTIMIZERS[name]).fit(1, cbs=cb())
 
 
+def test_an_error_in_an_optimizers_step_is_raised_and_the_step_is_not_repeated():
+    learn, steps = new(opt_func=SGD), []
+    learn.opt.register_step_post_hook(lambda *call: steps.append(1) or int("no number"))
+    with pytest.raises(ValueError, match="no number"):
+        learn.fit(1)
+    assert steps == [1]
+
+
 def test_a_dict_of_optimizers_with_the_default_step():
     model = net()
     plain_loop(model, [SGD(model[1].parameters()), torch.optim.Adam(model[3].parameters())])

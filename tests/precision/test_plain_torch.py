@@ -35,6 +35,7 @@ def test_pickling_leaves_the_model_a_learners_and_keeps_its_pins():
     learn = learner().to_fp16(keep_fp32="1").to_fp32()
     before, twin = exact_state(learn), copy.deepcopy(learn.model)
     assert list(pins_of(twin)) == ["1"] and precision_of(twin) == "fp32"
+    assert twin.half()[0][1].weight.dtype == torch.float32 and precision_of(twin) == "fp16"
     learn.model.half()
     assert learn.precision == "fp16"
     assert_same_bits(exact_state(learn), before)

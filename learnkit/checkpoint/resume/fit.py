@@ -248,6 +248,7 @@ class CheckpointedFit:
 
     def _write(self, file: Path, epoch: int, start_of_epoch: State | None, **flags: bool) -> None:
         run, files = self.run, self.files
+        run.stepper.raise_if_out_of_range()  # Weights that were trained on a replaced label must not be resumed from.
         self._note_changes({"digests": loss_digests(run)})
         results = self.results.to_store(epoch)
         state = self.state.collect(epoch, start_of_epoch, self.options.with_frozen, files.path)

@@ -73,7 +73,7 @@ class FitState:
             "position": {"epoch": epoch, "iter": run.iter, "seen": run.seen, "step": run.step, "stop": bool(run.stop)},
             "n_train": run.n_train,
             "record": storable(run.record, "The epoch's record"),
-            "inferred": record(model).inferred,
+            "inferred": record(model).inference_batches,
             "frozen": [plain_name(name) for name, p in model.named_parameters() if not p.requires_grad],
             "evaluating": [plain_name(name) for name, module in model.named_modules() if not module.training],
             "parts": parts,
@@ -99,7 +99,7 @@ class FitState:
                 held.load_state_dict(parts[name])
         load_callback_states(parts, run.cbs)
         vars(run).update(fit["position"], n_train=fit["n_train"], record=dict(fit["record"]))
-        record(model).inferred = fit["inferred"]
+        record(model).inference_batches = fit["inferred"]
         set_rng_state(run, own["chance"])
 
     @contextmanager

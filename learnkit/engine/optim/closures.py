@@ -2,34 +2,37 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from learnkit._utils.params import params_of
 from learnkit.engine.events import Run
-from learnkit.engine.optim.optimizers import needs_closure, step_arguments, took_closure
+from learnkit.engine.optim.optimizers import needs_closure, with_closure
 from learnkit.state.checksum import checksum
 from learnkit.state.gradients import changed_gradients, gradient_marks
 
 
 def step_optimizer(opt: Optimizer, run: Run, recompute: Callable[[], None]) -> None:
-    """recompute: makes `run.loss` and the gradients anew.
-
-    Nearly every optimizer declares its closure as optional, also those that need it. So one whose first step fails
-    without a closure is tried with one.
-    """
+    """recompute: makes `run.loss` and the gradients anew."""
     if not needs_closure(opt):
         try:
             opt.step()
-            took_closure[opt] = False
             return
-        except (AssertionError, RuntimeError, TypeError, ValueError) as error:
-            if opt in took_closure or not step_arguments(opt) or isinstance(error, torch.OutOfMemoryError):
+        except Exception as error:
+            if not _asks_for_closure(error):
                 raise
+        with_closure[opt] = True
     loss = run.loss
     opt.step(_closure(params_of(opt), run, recompute))  # type: ignore[arg-type]
-    run.loss, took_closure[opt] = loss, True
+    run.loss = loss
+
+
+def _asks_for_closure(error: Exception) -> bool:
+    """Nearly every optimizer declares its closure as optional, so only the error tells that one needs it.
+
+    Trying again after any error would hide real ones, and repeat a part of the update.
+    """
+    return "closure" in str(error).lower() or "'NoneType' object is not callable" in str(error)
 
 
 def _closure(params: list[Tensor], run: Run, recompute: Callable[[], None]) -> Callable[[], Tensor]:

@@ -92,18 +92,15 @@ def can_skip_on_device(opt: Optimizer) -> bool:
     return type(opt) in (Adam, AdamW) and all(group["fused"] for group in opt.param_groups)
 
 
-took_closure: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()  # For those that have taken a step.
+with_closure: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
 
 
 def needs_closure(opt: Optimizer) -> bool:
-    """Whether `step` has an argument without a default, or has been seen to fail without one."""
-    if (known := took_closure.get(opt)) is not None:
-        return known
-    return any(a.default is a.empty and a.kind is a.POSITIONAL_OR_KEYWORD for a in step_arguments(opt))
-
-
-def step_arguments(opt: Optimizer) -> list[inspect.Parameter]:
-    return list(inspect.signature(type(opt).step).parameters.values())[1:]
+    """Whether `step` has an argument without a default, or has been seen to refuse a call without one."""
+    if (known := with_closure.get(opt)) is None:
+        _, *arguments = inspect.signature(type(opt).step).parameters.values()
+        known = with_closure[opt] = any(a.default is a.empty and a.kind is a.POSITIONAL_OR_KEYWORD for a in arguments)
+    return known
 
 
 def refuse_closure(opt: Optimizer, done_to_gradients: str) -> None:

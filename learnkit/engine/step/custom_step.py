@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from traceback import walk_tb
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ class CustomStep(Step):
         self.function, self.mistakes = self.run.custom_step, Mistakes(self.run)
         self.validates_with_grad = False
         self.in_function = False  # And not in a callback that one of its calls has fired.
-        self.closure_skips: int | None = None  # In a closure, the number of updates before the closure's own.
+        self.closure_skips: int | None = None  # Updates to pass over before the closure's own. None outside one.
 
         # Of the present batch:
         self.first_step = 0  # The function sees this `run.step` throughout, while callbacks see it move.
@@ -55,14 +56,14 @@ class CustomStep(Step):
             if not self.failed:
                 self.accumulated.keep()
         finally:
-            run.step = self.first_step + self.counted
+            run.step = self.first_step + self.step_counted
             self.accumulated.drop()
         self.mistakes.check_batch()
         self._record_losses()
         return self.policy.outcome()
 
     def validate(self) -> Outcome:
-        """Without gradients, unless the function fails that way, as one with a gradient penalty does."""
+        """Without gradients, unless the function turns out to call autograd, as a gradient penalty does."""
         run = self.run
         self._start_batch()
         rng_state = None if self.validates_with_grad or run.iter else rng.global_state(run.device)
@@ -70,7 +71,7 @@ class CustomStep(Step):
             with torch.set_grad_enabled(self.validates_with_grad):
                 self._call_function()
         except RuntimeError as error:
-            if self.validates_with_grad or isinstance(error, torch.OutOfMemoryError):
+            if self.validates_with_grad or not _is_from_autograd(error):
                 raise
             self.validates_with_grad = True
             if rng_state is not None:  # A resumed fit gets here in another epoch, and must draw the same numbers.
@@ -89,11 +90,11 @@ class CustomStep(Step):
         self.computed_loss = None
 
     def _call_function(self) -> None:
-        with self._called_by_function(True), self.guard.custom_step():
+        with self._in_user_code(True), self.guard.custom_step():
             self.function(self.run)
 
     @contextmanager
-    def _called_by_function(self, in_function: bool) -> Iterator[None]:
+    def _in_user_code(self, in_function: bool) -> Iterator[None]:
         outer, self.in_function = self.in_function, in_function
         try:
             yield
@@ -121,7 +122,7 @@ class CustomStep(Step):
     # The function's calls on the run.
 
     def forward(self) -> Any:
-        with self._called_by_function(False):
+        with self._in_user_code(False):
             return super().forward()
 
     def _call_model(self) -> Any:
@@ -143,7 +144,7 @@ class CustomStep(Step):
             self.updates += 1
             self.mistakes.updated.add(name)
             try:
-                run.step = self.first_step + self.counted
+                run.step = self.first_step + self.step_counted
                 stepped = self._update(loss, retain_graph)
             finally:
                 run.step = self.first_step
@@ -195,7 +196,7 @@ class CustomStep(Step):
         outer = self.run.opt_name
         try:
             self.select_optimizer(name)
-            with self._called_by_function(False):
+            with self._in_user_code(False):
                 yield
         finally:
             self.select_optimizer(outer)
@@ -224,3 +225,8 @@ class CustomStep(Step):
             self.backward_batch(retain_graph)
             self.check(needs_gradients=True)
         raise _ClosureDone
+
+
+def _is_from_autograd(error: Exception) -> bool:
+    *_, (frame, _) = walk_tb(error.__traceback__)
+    return str(frame.f_globals.get("__name__")).startswith("torch.autograd")

@@ -4,6 +4,7 @@
 into compiled code.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from learnkit._utils.asserts import AssertGuard
 from learnkit._utils.attention import padding_as_if_fused
 from learnkit._utils.host_copies import host_copy
-from learnkit._utils.torch_private import has_compiled_part
+from learnkit._utils.torch_private import has_compiled_part, in_func_transform, own_parameters
 from learnkit._utils.tree import tensors
 from learnkit.data.model_limits import count_classes
 from learnkit.engine.events import Run, half_settings
@@ -70,16 +71,18 @@ class StepGuard:
     def raise_if_tripped(self) -> None:
         """One read from the device, or none if every value was checked on the host."""
         current = None if self.asserts is None else self.asserts.take()
-        unread, self._unread, self.reads_first_loss = [*self._unread, *filter(None, [current])], [], False
+        unread = [*self._unread, *filter(None, [current])]
+        self._unread, self.reads_first_loss = [], False
         flags = [flag for checks in unread if (flag := checks.tripped()) is not None]
         if flags and torch.stack(flags).any():
             raise next(filter(None, map(AssertGuard.error, unread)))
 
 
 def _is_plain_embedding(module: nn.Module) -> bool:
-    """A subclass's own `forward` may take other inputs than ids."""
-    kinds = nn.Embedding, nn.EmbeddingBag
-    return isinstance(module, kinds) and type(module).forward in (kind.forward for kind in kinds)
+    """Another `forward`, on a subclass or on the instance, may take other inputs than ids."""
+    if not isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+        return False
+    return getattr(inspect.unwrap(module.forward), "__func__", None) in (nn.Embedding.forward, nn.EmbeddingBag.forward)
 
 
 @contextmanager
@@ -94,9 +97,10 @@ def _embedding_ids(asserts: AssertGuard, embeddings: list[nn.Module]) -> Iterato
     thread = get_ident()
 
     def checked(embedding: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if get_ident() != thread or not args or not isinstance(args[0], Tensor):
+        if get_ident() != thread or in_func_transform() or not args or not isinstance(args[0], Tensor):
             return None
-        return asserts.embedding_ids(args[0], embedding.weight.shape[0]), *args[1:]
+        weight = own_parameters(embedding).get("weight")  # Reading a parametrized one would compute it again.
+        return asserts.embedding_ids(args[0], embedding.num_embeddings if weight is None else len(weight)), *args[1:]
 
     with ExitStack() as hooks:
         for embedding in embeddings:

@@ -37,26 +37,27 @@ class Step:
         self.parts = {name: parts_of(opt) for name, opt in self.optimizers.items()}
         self.pending: dict[str, None] = {}  # The optimizers with gradients that no step has used.
         self.failed = False  # A backward pass of this batch was not finite, so no further step is taken.
-        self.counted = False  # This batch has been counted in `run.step`.
+        self.step_counted = False  # This batch has been counted in `run.step`.
         self._batch_scope = ExitStack()  # The callbacks' `around_batch`, which covers the passes but no optimizer step.
         self._has_batch_scope = self.events.has_scopes("around_batch")
         self._steps_before_read = run.fitting and _can_step_before_read(run, self.parts[""])
 
     def train(self) -> Outcome:
         """The training step."""
-        run, policy = self.run, self.policy
         pred = self.forward()
         self.set_loss(self.compute_loss(pred))
-        self.backward_batch()
-        # Reading the check makes the host wait for the GPU. A fused optimizer is launched before that, with the check
-        # as a flag on the device that makes it skip the step.
-        skip_step = policy.skip_step_flag(run.loss, self.parts[""]) if self._is_plain_step() else None
-        if skip_step is not None or self.check():
-            self.apply_gradients(skip_step)
-        return policy.outcome()
+        self.backward_batch()  # At the loss scale.
+        if (skip_step := self._check_on_device()) is not None:
+            self.apply_gradients(skip_step)  # A fused optimizer is launched before the host waits for the check.
+        elif self.check():
+            self.apply_gradients()
+        return self.policy.outcome()
 
     def optimizer_step(self, skip_step: Tensor | None = None) -> bool:
-        """Step `run.opt` and clear its gradients. Returns whether the step was taken."""
+        """Step `run.opt` and clear its gradients. Returns whether the step was taken.
+
+        skip_step: the check as a flag on the device, where 1 makes a fused optimizer skip its step.
+        """
         run, fire, stepped = self.run, self.fire, False
         self.strategy.average_gradients()
         try:
@@ -69,12 +70,14 @@ class Step:
                         step_optimizer(opt, run, self._recompute)
                     else:
                         step_unless(opt, skip_step)
-                if skip_step is not None and self.policy.was_skipped(skip_step):
-                    stepped = self.check() and self.optimizer_step()  # The batch may have been just unusual.
+                if skip_step is not None and not self.policy.confirm_step(skip_step):
+                    # Inputs outside the audited range set the flag too. If the full check passes, step without it.
+                    run.hypers = None
+                    stepped = self.check() and self.optimizer_step()
                 else:
                     self.policy.after_step(run.opt_name)
-                    run.step += not self.counted
-                    self.counted = stepped = True
+                    run.step += not self.step_counted
+                    self.step_counted = stepped = True
                     fire("after_step")
         except CancelStepException:
             pass
@@ -108,7 +111,7 @@ class Step:
 
     def _attempt(self) -> Outcome:
         run, policy = self.run, self.policy
-        self.failed = self.counted = False
+        self.failed = self.step_counted = False
         try:
             with self._batch_scope:
                 self.enter_batch_scope()
@@ -118,6 +121,7 @@ class Step:
                     return self.train() if run.training else self.validate()
         except RetryBatchException:  # A pass raised an error that new pins prevent, on this rank or on another.
             return Outcome.RETRY
+        return Outcome.DONE  # A callback's `around_batch` has caught an error.
 
     def _skip(self, outcome: Outcome) -> None:
         run = self.run
@@ -127,7 +131,7 @@ class Step:
 
     def finish_epoch(self) -> None:
         """Step on the gradients that the epoch's last batches have left."""
-        self.failed = self.counted = False
+        self.failed = self.step_counted = False
         self._step_pending()
 
     def after_phase(self, batches: int) -> None:
@@ -198,7 +202,7 @@ class Step:
         self.policy.backward(loss, name, inputs, retain_graph)
 
     def check(self, loss: Tensor | None = None, needs_gradients: bool = False) -> bool:
-        """Whether the latest backward pass counts, and all earlier ones of this batch did.
+        """Whether the latest backward pass is accepted, and all earlier ones of this batch were.
 
         needs_gradients: the user's code goes on to read the gradients, so it gets finite ones in either case.
         """
@@ -220,8 +224,12 @@ class Step:
         if self._has_batch_scope:
             self._batch_scope.enter_context(self.events.scopes("around_batch"))
 
-    def _is_plain_step(self) -> bool:
-        return self._steps_before_read and self.run.will_step and not self.run.pending
+    def _check_on_device(self) -> Tensor | None:
+        """The check as a flag that has not been read. None if something needs the checked gradients before the step."""
+        run = self.run
+        if self._steps_before_read and run.will_step and not run.pending:
+            return self.policy.skip_step_flag(run.loss, self.parts[""])
+        return None
 
     def _recompute(self) -> None:
         """For an optimizer's closure: make `run.loss` and the gradients anew, from the weights as they are now."""
@@ -285,7 +293,7 @@ class Step:
             self.select_optimizer(outer)
 
     def raise_if_out_of_range(self) -> None:
-        """Read the guard now, where a read costs nothing more."""
+        """Read the guard now: before weights are saved, or where the host waits for the device anyway."""
         self.guard.raise_if_tripped()
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from learnkit.precision.audit import thresholds
 from learnkit.precision.audit.input_range import dense_floats
-from learnkit.precision.audit.regression import Amounts
+from learnkit.precision.audit.regression import RegressionTargets
 from learnkit.precision.audit.trace import Batch, Spot, Trace
 
 Cause = Literal["data", "model", "loss", "gradient"]
@@ -72,7 +72,7 @@ def first_fault(exact: Trace, half: Trace, dtype: torch.dtype, strict_at: int = 
     return Fault(reached, [suspect], f"it raises {type(half.error).__name__}: {message}", certain=True)
 
 
-def noise_fault(exact: Trace, half: Trace, amounts: list[Amounts]) -> Fault | None:
+def noise_fault(exact: Trace, half: Trace, amounts: list[RegressionTargets]) -> Fault | None:
     """For a pass with no other fault: predictions whose error is too much of their targets' spread."""
     for each in amounts if len(half.outputs) == len(exact.outputs) else ():
         if (noise := each.noise(exact.outputs, half.outputs)) > thresholds.NOISE_OVER_SPREAD:

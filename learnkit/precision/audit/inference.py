@@ -55,7 +55,7 @@ def watched(job: Job, batch: Batch, stateful: list[nn.Module]) -> Iterator[Calla
     except Exception as error:
         if can_be_rescued(error) and all_ranks_failed(job.model):
             retry_if_fixed()
-            root.inferred = 0  # The audit of a batch that raises in fp32 too has shown nothing.
+            root.inference_batches = 0  # The audit of a batch that raises in fp32 too has shown nothing.
         raise
 
 
@@ -67,22 +67,23 @@ def _audit_if_due(job: Job, batch: Batch, read_sizes: bool = True) -> None:
     root, ranges = record(job.model), input_range.read(batch[0], device_of(job.model)) if read_sizes else []
 
     def is_new() -> bool:
-        limits = input_limits(root, job.by_hand, root.covered, len(ranges))
-        return on_any_rank(job.model, not root.inferred or not lies_within(ranges, limits))
+        limits = input_limits(root, job.by_hand, root.audited_ranges, len(ranges))
+        return on_any_rank(job.model, not root.inference_batches or not lies_within(ranges, limits))
 
-    if is_new() or is_due(root.inferred):
+    if is_new() or is_due(root.inference_batches):
         # A routine audit never blocks other threads. It stays due until the model is free.
         with root.lock.writing(wait=is_new()) as alone:
             if not alone:
                 return
-            if is_new() or is_due(root.inferred):
+            if is_new() or is_due(root.inference_batches):
                 found = audit(job, batch)
                 if found.broken:  # There was nothing to compare with, so the next batch is audited too.
                     return
-                root.covered = input_range.extended(root.covered if root.inferred else [], ranges, found.near_overflow)
-            root.inferred += 1
+                earlier = root.audited_ranges if root.inference_batches else []
+                root.audited_ranges = input_range.extended(earlier, ranges, found.near_overflow)
+            root.inference_batches += 1
     else:
-        root.inferred += 1
+        root.inference_batches += 1
 
 
 def call_by_hand(model: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -24,7 +24,7 @@ class Output:
 
 
 @dataclass
-class Amounts:
+class RegressionTargets:
     """The size and spread of the targets of the output at `position`."""
 
     position: int
@@ -46,7 +46,7 @@ def as_columns(t: Tensor) -> Tensor:
     return table[:: math.ceil(len(table) / thresholds.SAMPLE_SIZE)].cpu().double()
 
 
-def coarse_amounts(outputs: list[Output], yb: Any, dtype: torch.dtype) -> list[Amounts]:
+def coarse_amounts(outputs: list[Output], yb: Any, dtype: torch.dtype) -> list[RegressionTargets]:
     """The outputs whose last layer needs fp32. With no targets, the outputs stand in for them."""
     least = thresholds.REGRESSION_TARGET if yb else thresholds.REGRESSION_PREDICTION
     pairs = _with_targets(outputs, yb) if yb else [(i, out.columns.reshape(-1, 1)) for i, out in enumerate(outputs)]
@@ -58,7 +58,7 @@ def coarse_amounts(outputs: list[Output], yb: Any, dtype: torch.dtype) -> list[A
         coarse = (rounding > thresholds.ROUNDING_OVER_SPREAD * spread) | (size * thresholds.RESULT_HEADROOM > info.max)
         narrow = (rounding > thresholds.NARROW_SPREAD * spread) & (values.amin(0) < values.amax(0)) & varied
         if (chosen := (coarse & (size > least)) | narrow).any():
-            found.append(Amounts(position, float(size[chosen].max()), spread.where(narrow, math.inf)))
+            found.append(RegressionTargets(position, float(size[chosen].max()), spread.where(narrow, math.inf)))
     return found
 
 

@@ -26,7 +26,7 @@ from learnkit.precision.audit.faults import (
     peak_gradient,
     peak_of,
 )
-from learnkit.precision.audit.regression import Amounts, coarse_amounts
+from learnkit.precision.audit.regression import RegressionTargets, coarse_amounts
 from learnkit.precision.audit.trace import Batch, Job, Trace, trace
 from learnkit.precision.masters import MASTER, arrived_half, exact_rows, exact_values, row_blocks
 from learnkit.precision.pins import describe, module_at, pins_of, set_pins, subtree
@@ -238,7 +238,7 @@ class _Audit:
         if pins:
             set_pins(self.model, pins | pins_of(self.model), widen=False)
 
-    def _output_pins(self, exact: Trace, amounts: list[Amounts]) -> dict[str, str]:
+    def _output_pins(self, exact: Trace, amounts: list[RegressionTargets]) -> dict[str, str]:
         """A regression's last layers, if half cannot tell its targets apart. They need not fail first."""
         pins: dict[str, str] = {}
         for each in amounts:

@@ -17,15 +17,15 @@ Place = tuple[nn.Module, str]
 _FINITE = (torch.finfo().min, torch.finfo().max)
 
 
-class Values(NamedTuple):
+class CheckResults(NamedTuple):
     overflow: bool
     bad_loss: bool
     bad_state: bool
     input_ranges: Ranges
 
 
-class Readings:
-    """The few numbers that tell whether a batch counts. They stay on the device until one read takes them.
+class StepChecks:
+    """The few numbers that tell whether a batch is accepted. They stay on the device until one read takes them.
 
     found_inf: 1 if a gradient is not finite. state: what the pass wrote.
     """
@@ -38,9 +38,9 @@ class Readings:
         loss = loss.detach() if loss.device == device else loss.detach().to(device)
         self._numbers = torch.stack([found_inf, loss, largest_state, *input_ends])
 
-    def read(self) -> Values:
+    def read(self) -> CheckResults:
         overflow, loss, state, *ends = self._numbers.tolist()
-        return Values(bool(overflow), not math.isfinite(loss), not math.isfinite(state), as_ranges(ends))
+        return CheckResults(bool(overflow), not math.isfinite(loss), not math.isfinite(state), as_ranges(ends))
 
     def skip_step_flag(self, input_limits: Ranges) -> Tensor:
         """On the device: 0 if all is finite and the inputs are within their limits, and else 1."""
@@ -64,16 +64,16 @@ class ForwardState:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.modules = modules
-        self.has_new_flag = False  # At the latest `save`. It may switch on a branch that no audit has seen.
+        self.has_new_bool = False  # At the latest `save`. It may switch on a branch that no audit has seen.
         self._never_finite: set[Place] = set()  # Such as masks.
         self._snapshot: Snapshot | None = None
         self._tensors: list[Tensor] | None = None  # None if the modules must be walked again.
-        self._flags: set[tuple[nn.Module, str, bool]] = set()  # All that the modules have had.
+        self._bools: set[tuple[nn.Module, str, bool]] = set()  # Each value that a bool attribute has had.
 
     def save(self) -> None:
-        self.has_new_flag = False
+        self.has_new_bool = False
         if self.modules and (self._snapshot is None or self._tensors is None or not self._snapshot.retake()):
-            self.note_flags()
+            self.note_bools()
             self._snapshot, self._tensors = Snapshot().add_forward_state(self.modules), list(self._places().values())
 
     def restore(self) -> None:
@@ -95,10 +95,10 @@ class ForwardState:
             self._never_finite |= places
             self._tensors = None
 
-    def note_flags(self) -> None:
-        flags = {(m, key, v) for m in self.modules for key, v in own_attributes(m).items() if type(v) is bool}
-        self.has_new_flag = not flags <= self._flags
-        self._flags |= flags
+    def note_bools(self) -> None:
+        bools = {(m, key, v) for m in self.modules for key, v in own_attributes(m).items() if type(v) is bool}
+        self.has_new_bool = not bools <= self._bools
+        self._bools |= bools
 
     def _places(self) -> dict[Place, Tensor]:
         found = {(module, key): t for module in self.modules for key, t in state_tensors(module).items()}

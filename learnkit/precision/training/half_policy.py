@@ -1,4 +1,4 @@
-"""The policy of fp16 and bf16: when a batch is audited, whether it counts, and what follows if not."""
+"""The policy of fp16 and bf16: when a batch is audited, whether it is accepted, and what follows if not."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from learnkit._utils.asserts import AssertGuard, BadProbabilityError
+from learnkit._utils.asserts import AssertGuard, NonFiniteProbabilityError
 from learnkit._utils.cancel import RetryBatchException
 from learnkit._utils.errors import NonFiniteError
 from learnkit._utils.params import params_of
@@ -30,7 +30,7 @@ from learnkit.precision.scaling.gradients import ScaledBackward, any_not_finite
 from learnkit.precision.scaling.scaler import START
 from learnkit.precision.scaling.skipped_batches import SkippedBatches
 from learnkit.precision.switch import precision_of, set_precision, weight_mode
-from learnkit.precision.training.checks import ForwardState, Readings
+from learnkit.precision.training.checks import ForwardState, StepChecks
 from learnkit.precision.training.policy import CallModel, Jobs, Outcome, Policy
 from learnkit.precision.training.ranks import Collectives, Ranks
 from learnkit.precision.training.settings import HalfSettings
@@ -41,7 +41,7 @@ from learnkit.state.snapshot import Snapshot
 
 @dataclass
 class _Failure:
-    """Why a backward pass did not count."""
+    """Why a backward pass was not accepted."""
 
     optimizer: str
     not_finite: bool  # Otherwise there are new pins or a new loss scale, with which it must run again.
@@ -64,8 +64,8 @@ class HalfPolicy(Policy):
     """Masters in the modules, autocast, a scaled and checked backward pass, and the audit.
 
     modules: all that a pass may change, so the loss's too.
-    guard: holds what the step's passes would have tripped a device-side assert with. None off CUDA.
-    casts_inputs: the model is called through `forward`, and not by a custom step.
+    asserts: holds what the step's passes would have tripped a device-side assert with. None off CUDA.
+    direct_calls: the step calls the model or its parts itself, and not through `forward`.
     predictable: neither the step nor a callback will bring a leaf of its own into a batch's graph.
     """
 
@@ -75,13 +75,13 @@ class HalfPolicy(Policy):
         model: nn.Module,
         modules: list[nn.Module],
         world: Collectives,
-        guard: AssertGuard | None,
+        asserts: AssertGuard | None,
         *,
-        casts_inputs: bool,
+        direct_calls: bool,
         predictable: bool,
     ) -> None:
-        self.settings, self.model, self.modules, self.guard = settings, model, modules, guard
-        self.casts_inputs, self.predictable = casts_inputs, predictable
+        self.settings, self.model, self.modules, self.asserts = settings, model, modules, asserts
+        self.direct_calls, self.predictable = direct_calls, predictable
         self.root, self.device, self.ranks = record(model), device_of(model), Ranks(model, world)
         self.backward_pass, self._searches_graph = ScaledBackward((), self.device), True
         self._state = ForwardState([])
@@ -100,24 +100,24 @@ class HalfPolicy(Policy):
                 stack.enter_context(self.root.lock.writing())
                 stack.callback(set_precision, model, before)
                 settings.switch(model)
-            has_backward = fitting or not self.casts_inputs
+            has_backward = fitting or self.direct_calls
             stack.enter_context(half_scope(model, self.device.type, DTYPES[settings.precision], has_backward))
             if fitting:
                 stack.enter_context(self._fitting(opts))
                 stack.enter_context(backward_compiled_without_autocast(self.device.type))
-            elif not self.casts_inputs:  # A custom step may compute with the weights outside any `forward`.
+            elif self.direct_calls:  # A custom step may compute with the weights outside any `forward`.
                 stack.enter_context(weight_mode(model, WeightMode.MASTER))
             # Outside training, torch's own layers change no buffer.
             self._state = ForwardState([m for m in self.modules if not is_stock(m) or (fitting and own_buffers(m))])
             if fitting and settings.audit:
                 self._state.ignore(self._state.not_finite())
-                self._state.note_flags()  # Before a checkpoint or a callback sets any.
+                self._state.note_bools()  # Before a checkpoint or a callback sets any.
             yield
 
     @contextmanager
     def _fitting(self, opts: list[Optimizer]) -> Iterator[None]:
         model, settings, root, pins = self.model, self.settings, self.root, pins_of(self.model)
-        settings.skipped, settings.covered = SkippedBatches(), []
+        settings.skipped, settings.audited_ranges = SkippedBatches(), []
         for scaler in settings.scalers.values():
             scaler.lowered, scaler.correction = False, 1.0
         self.backward_pass = ScaledBackward(chain(model.parameters(), *map(params_of, opts)), self.device)
@@ -138,7 +138,7 @@ class HalfPolicy(Policy):
                 set_pins(model, pins)  # A model that diverges overflows everywhere, which says nothing of a sound one.
                 raise
             finally:
-                root.channels_last, root.inferred = False, 0
+                root.channels_last, root.inference_batches = False, 0
                 checked_owners.discard(root.owner)
 
     def after_phase(self, training: bool, batches: int) -> None:
@@ -199,7 +199,8 @@ class HalfPolicy(Policy):
 
     def _cover(self, ranges: input_range.Ranges, found: Findings) -> None:
         if not found.broken:
-            self.settings.covered = input_range.extended(self.settings.covered, ranges, found.near_overflow)
+            settings = self.settings
+            settings.audited_ranges = input_range.extended(settings.audited_ranges, ranges, found.near_overflow)
 
     # The passes.
 
@@ -211,7 +212,7 @@ class HalfPolicy(Policy):
 
     def check_output(self, output: Any) -> None:
         if self._check_output is not None:
-            tripped = None if self.guard is None else self.guard.tripped()
+            tripped = None if self.asserts is None else self.asserts.tripped()
             self._check_output(output if tripped is None else (output, torch.where(tripped, math.nan, 0.0)))
 
     def backward(self, loss: Tensor, optimizer: str, inputs: list[Tensor] | None, retain_graph: bool) -> None:
@@ -224,39 +225,39 @@ class HalfPolicy(Policy):
     # The check.
 
     def skip_step_flag(self, loss: Tensor, opts: list[Optimizer]) -> Tensor | None:
-        needs_host = self.settings.scaler.candidate_scale is not None or self._state.has_new_flag
+        needs_host = self.settings.scaler.candidate_scale is not None or self._state.has_new_bool
         if needs_host or not self.backward_pass.is_final or any(map(has_step_hooks, opts)):
             return None
-        readings = self._readings(loss)
-        return readings.skip_step_flag(self._input_limits(readings.n_inputs))
+        checks = self._checks(loss)
+        return checks.skip_step_flag(self._input_limits(checks.n_inputs))
 
-    def was_skipped(self, skip_step: Tensor) -> bool:
+    def confirm_step(self, skip_step: Tensor) -> bool:
         if skip_step.item():
-            return True
+            return False
         self._accept("")
         self.commit()
-        return False
+        return True
 
     def check(self, loss: Tensor, optimizer: str, needs_gradients: bool) -> bool:
         if (attempt := self._attempt) is not None:
             failure = self._failure(loss, optimizer, attempt)
-            counts, attempt.failure = failure is None, attempt.failure or failure
+            accepted, attempt.failure = failure is None, attempt.failure or failure
         else:  # A callback's pass, before or after the step.
-            counts = not self.ranks.any(bool(self.backward_pass.found_inf()))[0]
-            if counts:
+            accepted = not self.ranks.any(bool(self.backward_pass.found_inf()))[0]
+            if accepted:
                 self.backward_pass.keep()
             elif self.ranks.any(bool(loss.isfinite()))[0]:
                 self.settings.scalers[optimizer].back_off()
-        if not counts and needs_gradients:
+        if not accepted and needs_gradients:
             self.backward_pass.keep_finite()
         self.backward_pass.drop()
-        return counts
+        return accepted
 
     def _failure(self, loss: Tensor, optimizer: str, attempt: _Attempt) -> _Failure | None:
-        """One read from the device tells whether the backward pass counts."""
-        read, scaler = self._readings(loss).read(), self.settings.scalers[optimizer]
+        """One read from the device tells whether the backward pass is accepted."""
+        read, scaler = self._checks(loss).read(), self.settings.scalers[optimizer]
         is_new = not input_range.lies_within(read.input_ranges, self._input_limits(len(read.input_ranges)))
-        is_new |= self.settings.audit and self._state.has_new_flag
+        is_new |= self.settings.audit and self._state.has_new_bool
         overflow, bad_loss, unusual = self.ranks.any(read.overflow, read.bad_loss, is_new or read.bad_state)
         if overflow or bad_loss:
             is_expected = scaler.probing and not (bad_loss or unusual)  # The scale has just been doubled.
@@ -269,21 +270,21 @@ class HalfPolicy(Policy):
         self._accept(optimizer)
         return None
 
-    def _readings(self, loss: Tensor) -> Readings:
+    def _checks(self, loss: Tensor) -> StepChecks:
         assert self._attempt is not None
         state, inputs = (self._state.tensors(), self._attempt.batch[0]) if self.settings.audit else ([], ())
-        if self.guard is not None and (tripped := self.guard.tripped()) is not None:
+        if self.asserts is not None and (tripped := self.asserts.tripped()) is not None:
             loss = loss.detach().to(tripped.device).masked_fill(tripped, math.nan)
-        return Readings(self.backward_pass.found_inf(), loss, state, inputs)
+        return StepChecks(self.backward_pass.found_inf(), loss, state, inputs)
 
     def _peak_gradient(self) -> float:
         return self.ranks.largest(self.backward_pass.peak())
 
     def _input_limits(self, count: int) -> input_range.Ranges:
-        return input_range.input_limits(self.root, not self.casts_inputs, self.settings.covered, count)
+        return input_range.input_limits(self.root, self.direct_calls, self.settings.audited_ranges, count)
 
     def _audit_forward(self, attempt: _Attempt, ranges: input_range.Ranges, bad_state: bool) -> Findings:
-        """For a batch with new sizes of input or a new flag, or that left a buffer not finite."""
+        """For a batch with new input sizes or a newly set bool, or that left a buffer not finite."""
         not_finite = self._state.not_finite() if bad_state else set()
         jobs = (job if job.by_hand else replace(job, backward=False) for job in attempt.jobs(routine=not bad_state))
         with Snapshot().add_forward_state(self._state.modules):
@@ -298,8 +299,8 @@ class HalfPolicy(Policy):
         self.settings.scalers[optimizer].end_batch()
         self.backward_pass.keep()
         checked_owners.add(self.root.owner)
-        if self.guard is not None:
-            self.guard.take()  # Its flags have been read.
+        if self.asserts is not None:
+            self.asserts.take()  # Its flags have been read.
 
     # What follows.
 
@@ -317,7 +318,8 @@ class HalfPolicy(Policy):
             self.settings.skipped.bad_in_a_row = 0
             return Outcome.DONE
         self._roll_back(attempt)
-        can_retry, attempt.committed = not attempt.committed, True  # No error from here on is to be rescued.
+        can_retry = not attempt.committed
+        self.commit()  # An error from here on is the audit's verdict, and must not start another audit.
         outcome = self._recover(attempt, attempt.failure) if attempt.failure.not_finite else Outcome.RETRY
         if outcome is Outcome.RETRY and not can_retry:
             self.settings.skipped.overflows += 1
@@ -335,11 +337,13 @@ class HalfPolicy(Policy):
         for p in self.backward_pass.params:  # A callback's pass before this batch may be what overflowed.
             if p.grad is not None and any_not_finite([p.grad], self.device):
                 p.grad = None
-        checks = None if self.guard is None else self.guard.take()
+        checks = None if self.asserts is None else self.asserts.take()
         jobs, depth = attempt.jobs(routine=False), failure.audit
         found = self.ranks.agree(Findings() if depth is None else _audit_each(jobs, attempt.batch, depth))
         error = None if checks is None or found.pinned else checks.error()
-        if error is not None and not isinstance(error, BadProbabilityError):  # A NaN is skipped, as anywhere else.
+        if error is not None and not isinstance(
+            error, NonFiniteProbabilityError
+        ):  # A NaN is skipped, as anywhere else.
             raise error
         return self.settings.recover(failure.bad_loss, found, failure.optimizer)
 

@@ -16,7 +16,7 @@ from learnkit.precision.record import Precision, WeightMode, begin_training, che
 from learnkit.precision.scaling.gradients import ScaledBackward
 from learnkit.precision.scaling.scaler import LossScaler, new_scaler
 from learnkit.precision.switch import weight_mode
-from learnkit.precision.training.checks import Readings
+from learnkit.precision.training.checks import StepChecks
 from learnkit.precision.training.settings import HalfSettings, Outcome
 from learnkit.state.modules import device_of
 from learnkit.state.snapshot import Snapshot
@@ -83,7 +83,7 @@ class MixedTraining:
         try:
             # The forward pass is the user's, so the search for the first scale repeats only the backward pass.
             self._pass.run(loss, self.scaler.scale, retain_graph or not self.scaler.calibrated)
-            read = Readings(self._pass.found_inf(), loss.reshape(()), [], ()).read()
+            read = StepChecks(self._pass.found_inf(), loss.reshape(()), [], ()).read()
             if read.overflow or read.bad_loss:
                 return self._settings.recover(read.bad_loss, Findings())
             self._pass.keep()

@@ -53,16 +53,16 @@ class Policy:
         backward(loss, 1.0, retain_graph, inputs)
 
     def check(self, loss: Tensor, optimizer: str, needs_gradients: bool) -> bool:
-        """Whether the backward pass counts. If not, its gradients are dropped, or made finite if they are needed."""
+        """Whether the backward pass is accepted. If not, its gradients are dropped, or made finite if needed."""
         return True
 
     def skip_step_flag(self, loss: Tensor, opts: list[Optimizer]) -> Tensor | None:
-        """In place of `check`: a flag on the device that is 0 if the pass plainly counts. None if `check` is needed."""
+        """In place of `check`: a flag on the device, 0 if the pass is plainly fine. None if `check` is needed."""
         return None
 
-    def was_skipped(self, skip_step: Tensor) -> bool:
-        """Read that flag. If it is set, `check` decides about the pass."""
-        return False
+    def confirm_step(self, skip_step: Tensor) -> bool:
+        """Read that flag. If it is 0, accept the pass and commit the batch; otherwise `check` must decide."""
+        return True
 
     def commit(self) -> None:
         """The batch is about to have effects that cannot be undone, so it must not be retried."""
@@ -70,7 +70,7 @@ class Policy:
     def after_step(self, optimizer: str) -> None: ...
 
     def outcome(self) -> Outcome:
-        """Of a training batch. After a pass that did not count, this undoes the batch and finds the cause."""
+        """Of a training batch. After a pass that was not accepted, this undoes the batch and finds the cause."""
         return Outcome.DONE
 
     def after_phase(self, training: bool, batches: int) -> None: ...

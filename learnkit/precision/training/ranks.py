@@ -45,9 +45,9 @@ class Ranks:
         if self.world.size == 1:
             return own
         root, before = record(self.model), pins_of(self.model)
-        found, pins, inferred = zip(*self.world.gather((own, before, root.inferred)), strict=True)
+        found, pins, inferred = zip(*self.world.gather((own, before, root.inference_batches)), strict=True)
         if (joined := dict(ChainMap(*pins))) != before:
             set_pins(self.model, joined)
             announce(self.model, {name: reason for name, reason in joined.items() if name not in before})
-        root.inferred, self._agreed_at = max(inferred), root.pin_changes
+        root.inference_batches, self._agreed_at = max(inferred), root.pin_changes
         return merged(found)

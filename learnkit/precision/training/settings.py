@@ -36,7 +36,7 @@ class HalfSettings:
     audit: bool = True
     channels_last: bool | None = None
     skipped: SkippedBatches = field(default_factory=SkippedBatches)  # In the latest fit.
-    covered: Ranges = field(default_factory=list)  # The sizes of input that this fit's audits vouch for.
+    audited_ranges: Ranges = field(default_factory=list)  # The input sizes that this fit's audits cover.
 
     def __post_init__(self) -> None:
         self.finds_scale = not self.scaler.calibrated
