@@ -121,8 +121,8 @@ def _suits_ddp(module: nn.Module) -> bool:
 
 
 def _accumulators(params: list[Tensor]) -> Any:
-    node = _Accumulators.apply(*params).grad_fn
-    return node and node.next_functions
+    output = _Accumulators.apply(*params)  # On torch 2.11 its node is only usable while it lives.
+    return output.grad_fn and output.grad_fn.next_functions
 
 
 def _backward_zeros(params: list[Tensor]) -> None:
