@@ -174,10 +174,29 @@ def without_state_dict_hooks(module_state: dict[str, Any], *hooks: Callable[...,
 
 def module_hooks(modules: Iterable[torch.nn.Module]) -> list[Callable[..., Any]]:
     """The forward and backward hooks that run for these modules, the global ones included."""
+    return [hook for table in _hook_tables(modules) for hook in table.values()]
+
+
+@contextmanager
+def only_hooks(modules: Iterable[torch.nn.Module], kept: Iterable[object]) -> Iterator[None]:
+    """Inside, no other hook runs for these modules."""
+    ids = set(map(id, kept))
+    hidden = [(table, dict(table)) for table in _hook_tables(modules) if not ids.issuperset(map(id, table.values()))]
+    try:
+        for table, hooks in hidden:
+            table.clear()
+            table.update({key: hook for key, hook in hooks.items() if id(hook) in ids})
+        yield
+    finally:
+        for table, hooks in hidden:
+            table.clear()
+            table.update(hooks)
+
+
+def _hook_tables(modules: Iterable[torch.nn.Module]) -> list[dict[int, Callable[..., Any]]]:
     kinds = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
     tables = [vars(torch.nn.modules.module)[f"_global_{kind}"] for kind in kinds]
-    tables += [vars(module).get(f"_{kind}") for module in modules for kind in kinds]
-    return [hook for table in tables if table for hook in table.values()]
+    return list(filter(None, tables + [vars(module).get(f"_{kind}") for module in modules for kind in kinds]))
 
 
 def spectral_norms(model: torch.nn.Module) -> Iterator[tuple[Any, int, Any, Any]]:

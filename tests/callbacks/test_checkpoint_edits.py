@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
 
 from learnkit import Callback, CheckpointError, DataLoaders, Learner
@@ -389,6 +390,28 @@ CHANGES = {
 def test_code_that_a_callback_swaps_in_is_no_edit(change):
     def learner():
         return new().add_cb(at(before_epoch=lambda run: CHANGES[change](run.model)))
+
+    interrupt(learner(), 11)
+    assert_resumed(learner())
+
+
+def test_a_callbacks_hook_hides_no_edit_and_sees_only_the_fit():
+    def learner(act):
+        def watch(run):
+            run.model.out.register_forward_hook(lambda *_: calls.append("hook"))
+
+        watcher = at(before_fit=watch, after_pred=lambda run: calls.append("batch"))
+        return new(model=lambda: Net(lambda x: act(x))).add_cb(watcher)
+
+    calls = []
+    interrupt(learner(torch.relu))
+    assert calls.count("hook") == calls.count("batch") > 0
+    assert_refused(learner(torch.tanh), "the model computes other values")
+
+
+def test_a_model_that_a_callback_prunes_resumes():
+    def learner():
+        return new().add_cb(at(before_fit=lambda run: prune.l1_unstructured(run.model.out, "weight", 0.5)))
 
     interrupt(learner(), 11)
     assert_resumed(learner())

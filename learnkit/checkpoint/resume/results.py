@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from learnkit._utils.torch_private import module_hooks
+from learnkit._utils.torch_private import module_hooks, only_hooks
 from learnkit._utils.tree import cast_floats, map_tensors, tensors
 from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.resume.rng_state import seeded
@@ -54,6 +54,7 @@ class Results:
     def __init__(self, run: Run) -> None:
         self._run, self._loss_func = run, run.loss_func  # A callback may replace the loss during training.
         self._loaders = {role: dl for role, dl in (("training", run.dls.train), ("validation", run.dls.valid)) if dl}
+        self._hooks = module_hooks(run.model.modules())
         self._code = _code_of(run.model)
         self._batches: dict[str, Any] = {}
         self.batch_summaries: dict[str, list[Summary]] = {}
@@ -68,18 +69,22 @@ class Results:
                     self._batches[role], self.batch_summaries[label] = batch, summaries
 
     def to_store(self, epoch: int) -> State | None:
-        """None once the fit has replaced a layer or a function, or added a hook, since no checkpoint restores those."""
-        is_unchanged = list(map(id, _code_of(self._run.model))) == list(map(id, self._code))
+        """None once the fit has replaced a layer, a function or a weight's name, since no checkpoint restores those."""
+        with only_hooks(self._run.model.modules(), self._hooks):
+            is_unchanged = list(map(id, _code_of(self._run.model))) == list(map(id, self._code))
         return self._compute(epoch) if all(self._run.world.gather(is_unchanged)) else None
 
     def _compute(self, epoch: int, seed: int = 0) -> State:
-        """In fp32, and without side effects. A pass that fails, as for lack of memory, is left out."""
+        """In fp32, and without side effects. A pass that fails, as for lack of memory, is left out.
+
+        Hooks that the fit added do not run, since a resumed fit may not have added them yet.
+        """
         found: State = {"epoch": epoch, "environment": environment(self._run.device)}
         for mode, role in (
             ("eval", "validation" if "validation" in self._batches else "training"),
             ("train", "training"),
         ):
-            with suppress(Exception), warnings.catch_warnings():
+            with suppress(Exception), warnings.catch_warnings(), only_hooks(self._run.model.modules(), self._hooks):
                 warnings.simplefilter("ignore")
                 found[mode] = {"batch": _summaries(self._batches[role])} | self._pass(
                     role, mode == "train", epoch, seed
@@ -126,7 +131,8 @@ def _code_of(model: nn.Module) -> list[Any]:
     modules = list(model.modules())
     attributes = (value for module in modules for value in vars(module).values())
     functions = [value for value in attributes if isinstance(value, (FunctionType, BuiltinFunctionType, partial))]
-    return [*modules, *functions, *module_hooks(modules)]
+    names = [sys.intern(name) for name, _ in model.named_parameters()]  # Pruning changes these, and needs its hook.
+    return [*modules, *functions, *module_hooks(modules), *names]
 
 
 def _run_job(run: Run, job: Job, xb: tuple[Any, ...], yb: tuple[Any, ...], training: bool, seed: int) -> State:
