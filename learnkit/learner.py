@@ -297,7 +297,7 @@ class Learner:
             self._check_all_are_trained(run.opt)
             self._mention_untrained(objective.known_loss, run.opt)
         net = model if single or self._compiled is None else self._compiled
-        return Loop(run, objective, net, modules, per_call_callbacks, strategy_for, single)
+        return Loop(run, objective, net, modules, per_call_callbacks, strategy_for)
 
     def loader(self, dl: Iterable[Any] | None = None) -> Loader:
         """`dl` as one of this learner's loaders, or the validation loader."""

@@ -6,6 +6,7 @@ GPU again. `AssertGuard` replaces the value before the kernel sees it, and recor
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,6 +64,7 @@ class AssertGuard(TorchFunctionMode):
 
     def __init__(self, blocking: bool = False) -> None:
         self.blocking = blocking
+        self.n_checked = 0  # Tensors so far.
         self._checks: list[_Check] = []
 
     def __enter__(self) -> "AssertGuard":
@@ -103,8 +105,8 @@ class AssertGuard(TorchFunctionMode):
         """`ids`, made valid for an embedding of `size` rows. The guard need not be entered for this."""
         message = (
             f"An embedding was given the id {{}}, but its size is {size}, so ids must be from 0 to {size - 1}. "
-            "If tokens were added to a tokenizer, resize the model's embeddings; if these are positions, the "
-            "sequence is too long."
+            "Number ids from 0, and make the embedding large enough for all of them, added tokens included. "
+            "If these are positions, the sequence is too long."
         )
         safe: Tensor = self.integers(ids, 0, size - 1, message)
         return safe
@@ -113,8 +115,12 @@ class AssertGuard(TorchFunctionMode):
         """`values`, clamped to a range, except where they are `ignore`. Other dtypes are left for torch to judge."""
         if not _is_dense(values) or values.dtype not in (torch.int64, torch.int32) or not values.numel():
             return values
+        self.n_checked += 1
         if (source := host_copy(values)) is not None:
-            self.integers(source, low, high, message, ignore)
+            with suppress(OutOfRangeError):  # The copy misses an edit through `.data`, so the device has the last word.
+                AssertGuard().integers(source, low, high, message, ignore)
+                return values
+            AssertGuard().integers(values.cpu(), low, high, message, ignore)
             return values
         if high < low:  # There is no valid value to put in its place.
             raise OutOfRangeError(message.format("of a missing element"))
@@ -132,6 +138,7 @@ class AssertGuard(TorchFunctionMode):
         """`values`, with 0.5 in place of each that is NaN or not from 0 to `high`."""
         if not _is_dense(values) or not values.is_floating_point() or not values.numel():
             return values
+        self.n_checked += 1
         high = min(high, torch.finfo(values.dtype).max)
         excess = values.detach() - values.detach().clamp(0, high)
         self.note(excess, 0.0, high, message)
@@ -268,15 +275,15 @@ def _linear_class_loss(guard: AssertGuard, call: _Call) -> None:
     call.replace(2, "target", lambda labels: _labels(guard, call.op, labels, count, -100 if ignore is None else ignore))
 
 
-def _probabilities(guard: AssertGuard, call: _Call, position: int = 0, name: str = "input") -> None:
-    message = f"{call.op} was given the probability {{}}, but probabilities must be from 0 to 1."
+def _probabilities(guard: AssertGuard, call: _Call, position: int = 0, name: str = "input", advice: str = "") -> None:
+    message = f"{call.op} was given the probability {{}}, but probabilities must be from 0 to 1.{advice}"
     call.replace(position, name, lambda values: guard.floats(values, 1.0, message))
 
 
 def _binary_loss(guard: AssertGuard, call: _Call) -> None:
     message = f"{call.op} was given the target {{}}, but targets must be from 0 to 1."
     call.replace(1, "target", lambda targets: guard.floats(targets, 1.0, message))
-    _probabilities(guard, call)
+    _probabilities(guard, call, advice=" For scores before a sigmoid, use BCEWithLogitsLoss.")
 
 
 def _bernoulli(guard: AssertGuard, call: _Call) -> None:

@@ -11,8 +11,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from learnkit.data.targets.kinds import check_labels
-
 RESIZE = "Use the model's own tokenizer, or call model.resize_token_embeddings(len(tokenizer)) after adding tokens."
 
 _MOST_RESERVED = 2  # Rows of a position table that RoBERTa, BART and OPT do not use for positions.
@@ -51,8 +49,9 @@ def check_labels_for_own_loss(y: Any, n_classes: int) -> None:
         advice = "A detector needs num_classes=len(dls.vocab), which counts the background as class 0."
         for boxes in y:
             _check_range(boxes.get("labels"), n_classes, "label", advice, "classes")
-    elif isinstance(y, Tensor) and y.is_cpu:
-        check_labels(y, n_classes)
+    elif isinstance(y, Tensor) and y.is_cpu and not y.is_floating_point():
+        advice = "Number the classes from 0, set num_labels to their count, and give unlabelled targets the label -100."
+        _check_range(y[y.long() != -100], n_classes, "label", advice, "classes")
 
 
 def count_classes(model: Any) -> int | None:

@@ -61,7 +61,6 @@ class Loop:
     modules: list[nn.Module]  # The model's. Walking it once matters to a single prediction.
     per_call_callbacks: Sequence[Callback] = ()  # Those of `run.cbs` that were passed for this call only.
     make_strategy: Callable[[Run], Strategy] = Strategy
-    single: bool = False  # It runs one batch, which may hold any number of rows.
 
     def fit(self) -> None:
         run = self.run
@@ -136,8 +135,7 @@ class Loop:
     @contextmanager
     def _started(self, read: ReadBatches | None = None) -> Iterator[None]:
         run, call, strategy = self.run, self.objective.call, self.make_strategy(self.run)
-        compiled, any_rows = self.net is not run.model, self.single and not run.independent_rows
-        guard = StepGuard(run, self.modules, compiled=compiled, model_loss=call.wants_loss, any_rows=any_rows)
+        guard = StepGuard(run, self.modules, compiled=self.net is not run.model, model_loss=call.wants_loss)
         policy, make_step = self._policy(guard), Step if run.custom_step is None else CustomStep
         self._step = run.stepper = make_step(run, call, self.net, guard, policy, strategy)
         self._fire, self._scopes, self._dtype = strategy.events.fire, strategy.events.scopes, exact_dtype(run.model)

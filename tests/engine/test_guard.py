@@ -156,11 +156,46 @@ def test_a_nan_before_bce_in_a_later_batch_is_pinned(kind):
     assert relative(exact_state(half)["last.weight"], exact_state(full)["last.weight"]) < 1e-2
 
 
+LOOKUPS = {
+    "an embedding": lambda m, ids: m.table(ids),
+    "F.embedding": lambda m, ids: F.embedding(ids, m.table.weight) + m.table(ids * 0),
+    "indexing": lambda m, ids: m.table.weight[ids],
+    "one_hot": lambda m, ids: F.one_hot(ids, 10).float() @ m.table.weight,
+}
+
+
+@BOTH
+@pytest.mark.parametrize("row", [0, 40])
+@pytest.mark.parametrize("lookup", LOOKUPS)
+def test_a_bad_index_in_the_models_own_code_is_named(lookup, row, precision):
+    ids = torch.randint(10, (64,))
+    ids[row] = 17
+    model = Code(lambda m, ids: LOOKUPS[lookup](m, ids + 0), table=nn.Embedding(10, 3))
+    learn = switch(Learner(DataLoaders(*[batches(ids, Y)] * 2), model), precision)
+    for call in (lambda: learn.fit(1), learn.get_preds):
+        with pytest.raises(ValueError, match=r"(id|index|label) 17\b"):
+            call()
+        assert_gpu_works()
+
+
+@BOTH
+def test_labels_that_are_made_valid_through_data_are_not_refused(precision):
+    def loss_func(pred, y):
+        y.data.sub_(1)
+        return F.cross_entropy(pred, y)
+
+    model = nn.Linear(8, 3)
+    expected = F.cross_entropy(model(X), Y).item()
+    learn = switch(Learner(DataLoaders(*[batches(X, Y + 1)] * 2), model, loss_func), precision)
+    assert learn.validate()["valid_loss"] == pytest.approx(expected, rel=2e-3)
+
+
 @pytest.mark.parametrize("training", [True, False])
-def test_an_index_that_only_half_rounds_out_of_range_is_pinned(training):
+@pytest.mark.parametrize("lookup", LOOKUPS)
+def test_an_index_that_only_half_rounds_out_of_range_is_pinned(lookup, training):
     x = torch.full((64,), 0.55)
     x[40] = 0.9999
-    model = Code(lambda m, x: m.table((x * 10).long()), table=nn.Embedding(10, 3))
+    model = Code(lambda m, x: LOOKUPS[lookup](m, (x * 10).long()), table=nn.Embedding(10, 3))
     half, full = (Learner(DataLoaders(*[batches(x, Y)] * 2), copy.deepcopy(model)) for _ in range(2))
     for learn in (half.to_fp16(), full) if training else ():
         learn.fit(1)

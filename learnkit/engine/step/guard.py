@@ -7,7 +7,6 @@ into compiled code.
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -21,6 +20,7 @@ from learnkit._utils.torch_private import has_compiled_part, in_func_transform, 
 from learnkit._utils.tree import tensors
 from learnkit.data.model_limits import count_classes
 from learnkit.engine.events import Run, half_settings
+from learnkit.state.walk import is_users
 
 READ_EVERY = 256  # Batches whose flags may wait on the device, where the step has no read of its own.
 
@@ -34,10 +34,9 @@ class StepGuard:
     training step reads that with its other checks; otherwise it is read every `READ_EVERY` batches and after a phase.
 
     model_loss: the model computes its own loss.
-    any_rows: the model is called on rows that it may not expect, as in `predict`.
     """
 
-    def __init__(self, run: Run, modules: list[nn.Module], *, compiled: bool, model_loss: bool, any_rows: bool) -> None:
+    def __init__(self, run: Run, modules: list[nn.Module], *, compiled: bool, model_loss: bool) -> None:
         self.asserts = asserts = AssertGuard() if run.device.type == "cuda" else None
         self.loss: AbstractContextManager[Any] = asserts or nullcontext()
         self.forward: Scope = nullcontext
@@ -47,16 +46,11 @@ class StepGuard:
         self._unread: list[AssertGuard] = []
         if asserts is None or compiled or has_compiled_part(modules):
             return
-        all_ops = partial(_all_ops, asserts, [m for m in modules if isinstance(m, nn.TransformerEncoder)])
-        ids = partial(_embedding_ids, asserts, list(filter(_is_plain_embedding, modules)))
-        if run.custom_step is not None:
-            self.custom_step = all_ops
-        elif any_rows or (model_loss and count_classes(run.model) is None):
-            self.forward = all_ops
-        elif model_loss:
-            self.forward = lambda: ids() if _loader_checked_labels(run) else all_ops()
+        forward = _ForwardGuard(run, asserts, modules, model_loss)
+        if run.custom_step is None:
+            self.forward = forward.scope
         else:
-            self.forward = ids
+            self.custom_step = forward.all_ops
 
     def forget_batch(self) -> None:
         if self.asserts is not None:
@@ -78,34 +72,68 @@ class StepGuard:
             raise next(filter(None, map(AssertGuard.error, unread)))
 
 
+class _ForwardGuard:
+    """Guards every op of a forward pass only where it has to. Most models look values up in embeddings alone.
+
+    The first batch in each mode shows whether this one also does so in code of its own.
+    """
+
+    def __init__(self, run: Run, asserts: AssertGuard, modules: list[nn.Module], model_loss: bool) -> None:
+        self.run, self.asserts, self.model_loss = run, asserts, model_loss
+        self.embeddings = list(filter(_is_plain_embedding, modules))
+        self.encoders = [module for module in modules if isinstance(module, nn.TransformerEncoder)]
+        self.has_own_code = any(map(is_users, set(map(type, modules))))
+        self.has_unknown_labels = model_loss and count_classes(run.model) is None
+        is_known = run.independent_rows and not self.has_own_code
+        self.has_lookups = {True: False, False: False} if is_known else {}  # By `run.training`.
+
+    def scope(self) -> AbstractContextManager[None]:
+        run = self.run
+        if self.has_unknown_labels or (self.model_loss and not _loader_checked_labels(run)):
+            return self.all_ops()
+        if run.training not in self.has_lookups:
+            return self._first_batch()
+        return self.all_ops() if self.has_lookups[run.training] else self._embedding_ids()
+
+    @contextmanager
+    def all_ops(self) -> Iterator[None]:
+        with padding_as_if_fused(self.encoders), self.asserts:
+            yield
+
+    @contextmanager
+    def _first_batch(self) -> Iterator[None]:
+        before, embedded = self.asserts.n_checked, []
+        with _pre_hook(self.embeddings, lambda module, args: embedded.append(module)), self.all_ops():
+            yield
+        self.has_lookups[self.run.training] = self.has_own_code and self.asserts.n_checked - before > len(embedded)
+
+    def _embedding_ids(self) -> AbstractContextManager[None]:
+        thread = get_ident()
+
+        def checked(embedding: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+            if get_ident() != thread or in_func_transform() or not args or not isinstance(args[0], Tensor):
+                return None
+            weight = own_parameters(embedding).get("weight")  # Reading a parametrized one would compute it again.
+            size = embedding.num_embeddings if weight is None else len(weight)
+            return self.asserts.embedding_ids(args[0], size), *args[1:]
+
+        return _pre_hook(self.embeddings, checked)
+
+
+@contextmanager
+def _pre_hook(modules: list[nn.Module], hook: Callable[..., Any]) -> Iterator[None]:
+    """For one forward pass only, so that no audit, copy or saved model meets it."""
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_pre_hook(hook))
+        yield
+
+
 def _is_plain_embedding(module: nn.Module) -> bool:
     """Another `forward`, on a subclass or on the instance, may take other inputs than ids."""
     if not isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
         return False
     return getattr(inspect.unwrap(module.forward), "__func__", None) in (nn.Embedding.forward, nn.EmbeddingBag.forward)
-
-
-@contextmanager
-def _all_ops(asserts: AssertGuard, encoders: list[nn.TransformerEncoder]) -> Iterator[None]:
-    with padding_as_if_fused(encoders), asserts:
-        yield
-
-
-@contextmanager
-def _embedding_ids(asserts: AssertGuard, embeddings: list[nn.Module]) -> Iterator[None]:
-    """The hooks last for one forward pass, so that no audit, copy or saved model meets them."""
-    thread = get_ident()
-
-    def checked(embedding: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if get_ident() != thread or in_func_transform() or not args or not isinstance(args[0], Tensor):
-            return None
-        weight = own_parameters(embedding).get("weight")  # Reading a parametrized one would compute it again.
-        return asserts.embedding_ids(args[0], embedding.num_embeddings if weight is None else len(weight)), *args[1:]
-
-    with ExitStack() as hooks:
-        for embedding in embeddings:
-            hooks.enter_context(embedding.register_forward_pre_hook(checked))
-        yield
 
 
 def _loader_checked_labels(run: Run) -> bool:
