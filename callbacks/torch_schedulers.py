@@ -18,6 +18,7 @@ from learnkit.engine.feed import total_steps
 from learnkit.engine.optim.groups import rate_of, set_rate
 from learnkit.engine.optim.optimizers import named_parts, parts_of
 from learnkit.state.hooks import reachable
+from learnkit.state.walk import is_core
 
 Scheduler = LRScheduler | Callable[[Optimizer, int], LRScheduler]
 """A scheduler of `learn.opt`, or a function that makes one from an optimizer and the fit's number of steps."""
@@ -130,8 +131,8 @@ class SteppedSchedulers(Callback):
 
 
 def stepped_by_user(run: Run) -> list[LRScheduler]:
-    """The schedulers of the run's optimizer that a callback or the custom step refers to."""
-    hooks = hook_table([cb for cb in run.cbs if not isinstance(cb, SteppedSchedulers)]).values()
+    """The schedulers of the run's optimizer that a callback of the user's or the custom step refers to."""
+    hooks = hook_table([cb for cb in run.cbs if type(cb) is Callback or not is_core(type(cb))]).values()
     code = [run.custom_step, *(hook for pairs in hooks for _, hook in pairs)]
     return [found for found in reachable(code) if _belongs_to(found, run.opt)]
 
