@@ -1,6 +1,7 @@
 """Models so thin that only Python counts, as on a fast GPU. Call these in a worker.
 
-learnkit's CPU kernels, which a GPU does not need, are left out, so both sides run torch's own.
+learnkit's CPU kernels, which a GPU does not need, are left out, so both sides run torch's own. The rows are declared
+independent, since an audit of BatchNorm over two values would pin the model, and the timing would be of the pins.
 """
 
 import time
@@ -44,7 +45,7 @@ def over_autocast(precision, name, rounds):
     rival = autocast_steps(setup, workload(name, "tiny")[0], CPU)
     turns = _TakingTurns(repeated(batches, 40 if name == "mlp" else 4), rival, rounds + 1)
     with stock_kernels():
-        learner(setup, model, turns, CPU).fit(1)
+        learner(setup, model, turns, CPU, independent_rows=True).fit(1)
     return ratio(turns.ours[1:], turns.theirs[1:])
 
 

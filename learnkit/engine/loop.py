@@ -49,6 +49,7 @@ from learnkit.precision.training.half_policy import HalfPolicy
 from learnkit.precision.training.policy import Policy
 from learnkit.state import rng
 from learnkit.state.modules import exact_dtype, in_mode
+from learnkit.state.walk import is_core
 
 
 @dataclass(eq=False)
@@ -152,7 +153,9 @@ class Loop:
         run = self.run
         if (settings := half_settings(run.cbs)) is None:
             return Policy()
-        modules = self.modules + (list(run.loss_func.modules()) if isinstance(run.loss_func, nn.Module) else [])
+        loss, modules = run.loss_func, self.modules
+        if isinstance(loss, nn.Module) and not (loss_family(loss) and is_core(type(loss))):  # Those keep no state.
+            modules = modules + list(loss.modules())
         is_custom = run.custom_step is not None
         predictable = run.fitting and not is_custom and not unpredictable_events(hook_table(run.cbs))
         return HalfPolicy(

@@ -110,6 +110,9 @@ class HalfForward(WeakMethod):
     needs_special_handling = True
     """Whether a call from half code needs more than to be passed on. Few do."""
 
+    was_idle: bool | None = None
+    """Whether it only passed on every call of the pass that `Bypass` watched. None if it got no call."""
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.replaced: Callable[..., Any] | None = None  # A `forward` that was set on the instance before.
@@ -144,10 +147,10 @@ class HalfForward(WeakMethod):
         if own.is_root and not (torch.compiler.is_compiling() or own.in_a_fit or own.lock.is_held()):
             return HalfForward.call_by_hand(self.module, args, kwargs)
         in_half = torch.is_autocast_enabled(own.device_type) and torch.get_autocast_dtype(own.device_type) == own.dtype
-        if in_half and not (own.pins or self.needs_special_handling or self.replaced):  # Nearly every call.
-            module: Any = self._module()
-            return type(module).forward(module, *args, **kwargs)
-        if own.mode >= WeightMode.REFERENCE:
+        is_idle = in_half and not (own.pins or self.needs_special_handling)
+        if not torch.compiler.is_compiling() and self.was_idle is not False:
+            self.was_idle = is_idle and not own.is_root
+        if is_idle or own.mode >= WeightMode.REFERENCE:
             return self._call_module(args, kwargs)
         if "" in own.pins:
             args, kwargs = cast_floats((args, kwargs), torch.float32)
@@ -238,6 +241,40 @@ class HalfForward(WeakMethod):
                 master["version"] = torch_private.version(master["values"])
         super().__setstate__(state)
         half_modules.add(self.module)
+
+
+class Bypass:
+    """Runs a training step's forward pass without the idle wrappers, which would add a tenth to its Python time.
+
+    One pass is watched to find them, and another whenever the pins have changed.
+    """
+
+    def __init__(self, model: nn.Module, modules: list[nn.Module]) -> None:
+        self.root, self.modules = record(model), modules
+        self._pin_changes = -1
+        self._idle: list[tuple[dict[str, Any], HalfForward, Callable[..., Any]]] = []
+
+    def __call__(self, forward: Callable[[], Any]) -> Any:
+        if self._pin_changes != self.root.pin_changes:
+            return self._watch(forward)
+        try:
+            for attributes, wrapper, plain in self._idle:
+                if attributes.get("forward") is wrapper:
+                    attributes["forward"] = plain
+            return forward()
+        finally:
+            for attributes, wrapper, plain in self._idle:
+                if attributes.get("forward") is plain:
+                    attributes["forward"] = wrapper
+
+    def _watch(self, forward: Callable[[], Any]) -> Any:
+        wrappers = [found for m in self.modules if isinstance(found := vars(m).get("forward"), HalfForward)]
+        for wrapper in wrappers:
+            wrapper.was_idle = None
+        output = forward()
+        self._idle = [(vars(w.module), w, w.__wrapped__) for w in wrappers if w.was_idle]
+        self._pin_changes = self.root.pin_changes
+        return output
 
 
 def _saving_by_value() -> AbstractContextManager[None]:

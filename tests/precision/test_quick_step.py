@@ -19,17 +19,19 @@ def wrapped(model):
     return [name for name, module in model.named_modules() if isinstance(module.forward, HalfForward)]
 
 
-def test_a_layer_that_is_called_with_autocast_off_still_computes_in_half():
+def test_in_a_fit_only_modules_that_need_a_wrapper_have_one():
     class Mixed(nn.Sequential):
         def forward(self, x):
             with torch.autocast("cpu", enabled=False):
                 x = self[0](x)
+            seen.append(wrapped(self))
             dtypes.append([x.dtype, (x := self[1](x)).dtype, (x := self[2](x)).dtype])
             return x
 
-    dtypes, model = [], Mixed(nn.Linear(8, 8), mlp(8, 8), nn.Linear(8, 3))
+    dtypes, seen, model = [], [], Mixed(nn.Linear(8, 8), mlp(8, 8), nn.Linear(8, 3))
     (learn := half_learner(model, keep_fp32="2")).fit(1)
     assert dtypes[-1] == [torch.float32, torch.float16, torch.float32] and list(learn.pins) == ["2"]
+    assert seen[-1] == ["", "0", "2"]
 
 
 @pytest.mark.parametrize("error", [None, KeyboardInterrupt])

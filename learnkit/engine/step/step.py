@@ -1,7 +1,7 @@
 """What is done with one batch. `Step.train` is the training step, and the rest of the class is its parts."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from learnkit.engine.strategy import Strategy
 from learnkit.precision.training.policy import Job, Outcome, Policy
 
 _NEED_CHECKED_GRADIENTS = ("around_batch", "after_backward", "prepare_grads", "before_step")
+_NO_SCOPE = nullcontext()
 
 
 class Step:
@@ -110,15 +111,13 @@ class Step:
             self._step_pending()
 
     def _attempt(self) -> Outcome:
-        run, policy = self.run, self.policy
+        run, policy, seen = self.run, self.policy, self.run.seen if self.run.training else None
         self.failed = self.step_counted = False
         try:
-            with self._batch_scope:
-                self.enter_batch_scope()
-                with policy.attempt(self._audit_jobs, (run.xb, run.yb), run.seen if run.training else None):
-                    run.loss_scale = policy.scale("")
-                    self.strategy.before_passes()
-                    return self.train() if run.training else self.validate()
+            with self.enter_batch_scope(), policy.attempt(self._audit_jobs, (run.xb, run.yb), seen):
+                run.loss_scale = policy.scale("")
+                self.strategy.before_passes()
+                return self.train() if run.training else self.validate()
         except RetryBatchException:  # A pass raised an error that new pins prevent, on this rank or on another.
             return Outcome.RETRY
         return Outcome.DONE  # A callback's `around_batch` has caught an error.
@@ -215,14 +214,18 @@ class Step:
         run = self.run
         if skip_step is None:
             self.policy.commit()
-        self._batch_scope.close()
+        if self._has_batch_scope:
+            self._batch_scope.close()
         self.pending[run.opt_name], run.pending = None, True
         self.fire("after_backward")
         return run.will_step and self.optimizer_step(skip_step)
 
-    def enter_batch_scope(self) -> None:
-        if self._has_batch_scope:
-            self._batch_scope.enter_context(self.events.scopes("around_batch"))
+    def enter_batch_scope(self) -> AbstractContextManager[Any]:
+        """It lasts until the gradients are applied, or to the end of a `with` block on the result."""
+        if not self._has_batch_scope:
+            return _NO_SCOPE
+        self._batch_scope.enter_context(self.events.scopes("around_batch"))
+        return self._batch_scope
 
     def _check_on_device(self) -> Tensor | None:
         """The check as a flag that has not been read. None if something needs the checked gradients before the step."""

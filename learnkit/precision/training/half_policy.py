@@ -22,7 +22,7 @@ from learnkit.precision.audit import inference, input_range
 from learnkit.precision.audit.search import Depth, Findings, announce, audit, merged
 from learnkit.precision.audit.together import all_ranks_failed
 from learnkit.precision.audit.trace import Batch, Job, can_be_rescued
-from learnkit.precision.autocast import half_forward, half_scope
+from learnkit.precision.autocast import Bypass, half_forward, half_scope
 from learnkit.precision.by_hand import has_step_hooks
 from learnkit.precision.pins import pins_of, set_pins, subtree
 from learnkit.precision.record import DTYPES, INPUT, WeightMode, begin_training, checked_owners, record
@@ -84,7 +84,7 @@ class HalfPolicy(Policy):
         self.direct_calls, self.predictable = direct_calls, predictable
         self.root, self.device, self.ranks = record(model), device_of(model), Ranks(model, world)
         self.backward_pass, self._searches_graph = ScaledBackward((), self.device), True
-        self._state = ForwardState([])
+        self._state, self._bypass = ForwardState([]), Bypass(model, modules)
         self._frozen_half: list[Tensor] = []
         self._audited_at = -1  # The training batch that last had a routine audit.
         self._check_output: Callable[[Any], None] | None = None
@@ -208,7 +208,8 @@ class HalfPolicy(Policy):
         return self.settings.scalers[optimizer].scale
 
     def forward(self, call: CallModel, net: Any, xb: tuple[Any, ...], yb: tuple[Any, ...]) -> Any:
-        return half_forward(self.model, self.device.type, partial(call, net, yb=yb), xb)
+        forward = partial(half_forward, self.model, self.device.type, partial(call, net, yb=yb), xb)
+        return forward() if self._attempt is None else self._bypass(forward)  # Threads may share an inference.
 
     def check_output(self, output: Any) -> None:
         if self._check_output is not None:
