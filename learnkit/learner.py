@@ -314,10 +314,8 @@ class Learner:
         """Lazy modules have no weights to convert or to train until they have seen a batch."""
         model = self.model
         if self._dls.has_data and any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-            with exact_weights(model), in_mode(model, training=False), torch.no_grad(), AssertGuard() as guard:
+            with exact_weights(model), in_mode(model, training=False), torch.no_grad(), AssertGuard(blocking=True):
                 ModelCall(model)(model, *self._objective.sample())
-            if error := guard.error():
-                raise error
 
     def _check_all_are_trained(self, opt: Optimizer) -> None:
         """One optimizer of the user's own may be meant for a part of the model."""

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from learnkit._utils.host_copies import host_copy
 from learnkit._utils.torch_private import in_func_transform, unwatched
+from learnkit._utils.tree import is_dense
 
 
 class OutOfRangeError(ValueError):
@@ -77,7 +78,7 @@ class AssertGuard(TorchFunctionMode):
         call = _Call(func.__name__, list(args), dict(kwargs or {}))
         with unwatched():
             first = call.get(0, "input")
-            if _is_dense(first) and not first.is_cpu:
+            if _can_check(first) and not first.is_cpu:
                 rule(self, call)
         return func(*call.args, **call.kwargs)
 
@@ -113,7 +114,7 @@ class AssertGuard(TorchFunctionMode):
 
     def integers(self, values: Any, low: int, high: int, message: str, ignore: int | None = None) -> Any:
         """`values`, clamped to a range, except where they are `ignore`. Other dtypes are left for torch to judge."""
-        if not _is_dense(values) or values.dtype not in (torch.int64, torch.int32) or not values.numel():
+        if not _can_check(values) or values.dtype not in (torch.int64, torch.int32) or not values.numel():
             return values
         self.n_checked += 1
         if (source := host_copy(values)) is not None:
@@ -136,7 +137,7 @@ class AssertGuard(TorchFunctionMode):
 
     def floats(self, values: Any, high: float, message: str) -> Any:
         """`values`, with 0.5 in place of each that is NaN or not from 0 to `high`."""
-        if not _is_dense(values) or not values.is_floating_point() or not values.numel():
+        if not _can_check(values) or not values.is_floating_point() or not values.numel():
             return values
         self.n_checked += 1
         high = min(high, torch.finfo(values.dtype).max)
@@ -173,8 +174,8 @@ class _Call(NamedTuple):
             self.kwargs[name] = change(self.kwargs[name])
 
 
-def _is_dense(t: Any) -> bool:
-    return isinstance(t, Tensor) and t.layout == torch.strided and not t.is_nested and not t.is_meta
+def _can_check(t: Any) -> bool:
+    return isinstance(t, Tensor) and is_dense(t) and not t.is_meta
 
 
 def _index(guard: AssertGuard, op: str, index: Any, size: int, wraps: bool) -> Any:
@@ -226,7 +227,7 @@ def _as_array(part: Any) -> Tensor | None:
     """A part of a subscript that a kernel will look up. torch checks single numbers and slices on the host."""
     if isinstance(part, np.ndarray) or (isinstance(part, (list, range)) and all(type(i) is int for i in part)):
         part = torch.from_numpy(np.array(part))
-    return part if _is_dense(part) and part.ndim else None
+    return part if _can_check(part) and part.ndim else None
 
 
 def _dims_indexed(part: Any) -> int:

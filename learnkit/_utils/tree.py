@@ -94,3 +94,8 @@ def take_rows(tree: Any, rows: slice | list[int]) -> Any:
         return t.to_sparse().index_select(0, torch.arange(n, device=t.device)[index]).to_sparse(layout=t.layout)
 
     return map_tensors(lambda t: take(t) if t.ndim and t.shape[0] == n else t, tree)
+
+
+def is_dense(t: Tensor) -> bool:
+    """Neither sparse nor nested, so that every op and every index works on it."""
+    return t.layout == torch.strided and not t.is_nested

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from learnkit._utils.storable import decoded, encoded
-from learnkit._utils.tree import tensors
+from learnkit._utils.tree import is_dense, tensors
 from learnkit.checkpoint.atomic import atomic_write
 from learnkit.checkpoint.migrations import migrated
 
@@ -140,7 +140,7 @@ def _content(path: Path) -> Any:
 
 
 def _is_dense(t: Tensor) -> bool:
-    return t.layout == torch.strided and not t.is_nested and not torch.nn.parameter.is_lazy(t)
+    return is_dense(t) and not torch.nn.parameter.is_lazy(t)
 
 
 def _entries(path: Path) -> list[zipfile.ZipInfo]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from learnkit._utils.tree import tensors
+from learnkit._utils.tree import is_dense, tensors
 from learnkit.data.loader import Loader
 from learnkit.state.checksum import crc32
 
@@ -164,7 +164,7 @@ def digest(column: Any, rows: Any = None) -> Digest:
 
 
 def _has_slices(column: Any) -> bool:
-    return not isinstance(column, Tensor) or (column.layout == torch.strided and not column.is_nested)
+    return not isinstance(column, Tensor) or is_dense(column)
 
 
 def _is_numeric(value: Any) -> bool:

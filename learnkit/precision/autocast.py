@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from learnkit._utils import torch_private
 from learnkit._utils.attention import FUSED_LAYERS, unfused
-from learnkit._utils.tree import HALVES, cast_floats, map_tensors, tensors
+from learnkit._utils.tree import HALVES, cast_floats, is_dense, map_tensors, tensors
 from learnkit.precision import device_rules, masters
 from learnkit.precision.cpu_kernels.overrides import cpu_kernels, cpu_kernels_in_backward
 from learnkit.precision.record import (
@@ -61,7 +61,7 @@ def half_forward(model: nn.Module, device_type: str, forward: Callable[[Any], An
 
 
 def _channels_last(t: Tensor) -> Tensor:
-    images = t.ndim == 4 and t.is_floating_point() and t.layout == torch.strided and not t.is_nested
+    images = t.ndim == 4 and t.is_floating_point() and is_dense(t)
     return t.contiguous(memory_format=torch.channels_last) if images else t
 
 
@@ -70,7 +70,7 @@ def widen(tree: Any, contiguous: bool = False) -> Any:
 
     def wide(t: Tensor) -> Tensor:
         is_half = t.dtype in HALVES
-        if contiguous and t.layout == torch.strided and not t.is_nested and (is_half or t.ndim == 4):
+        if contiguous and is_dense(t) and (is_half or t.ndim == 4):
             t = t.contiguous()
         return t.float() if is_half else t
 

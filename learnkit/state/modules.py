@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from learnkit._utils.torch_private import all_modules
+from learnkit._utils.tree import is_dense
 
 MODULE_FIELDS = frozenset(vars(nn.Module()))
 _STOCK_LAYERS = frozenset(kind for kind in vars(nn).values() if isinstance(kind, type) and issubclass(kind, nn.Module))
@@ -30,7 +31,7 @@ def state_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
         return {}
     found = dict(module.named_buffers(recurse=False)) | vars(module)
     plain = {key: t for key, t in found.items() if type(t) is torch.Tensor and t.is_floating_point()}
-    return {key: t for key, t in plain.items() if t.layout == torch.strided and not t.is_nested and t.numel()}
+    return {key: t for key, t in plain.items() if is_dense(t) and t.numel()}
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from learnkit._utils.torch_private import module_hooks, only_hooks
-from learnkit._utils.tree import cast_floats, map_tensors, tensors
+from learnkit._utils.tree import cast_floats, is_dense, map_tensors, tensors
 from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.resume.rng_state import seeded
 from learnkit.data import Loader
@@ -55,7 +55,7 @@ class Results:
         self._run, self._loss_func = run, run.loss_func  # A callback may replace the loss during training.
         self._loaders = {role: dl for role, dl in (("training", run.dls.train), ("validation", run.dls.valid)) if dl}
         self._hooks = module_hooks(run.model.modules())
-        self._code = _code_of(run.model)
+        self._code, self._weight_names = _code_of(run.model), list(dict(run.model.named_parameters()))
         self._batches: dict[str, Any] = {}
         self.batch_summaries: dict[str, list[Summary]] = {}
         for role, dl in self._loaders.items():
@@ -70,8 +70,10 @@ class Results:
 
     def to_store(self, epoch: int) -> State | None:
         """None once the fit has replaced a layer, a function or a weight's name, since no checkpoint restores those."""
-        with only_hooks(self._run.model.modules(), self._hooks):
-            is_unchanged = list(map(id, _code_of(self._run.model))) == list(map(id, self._code))
+        model = self._run.model
+        with only_hooks(model.modules(), self._hooks):
+            is_unchanged = list(map(id, _code_of(model))) == list(map(id, self._code))
+        is_unchanged &= list(dict(model.named_parameters())) == self._weight_names  # A pruned layer needs its hook.
         return self._compute(epoch) if all(self._run.world.gather(is_unchanged)) else None
 
     def _compute(self, epoch: int, seed: int = 0) -> State:
@@ -131,8 +133,7 @@ def _code_of(model: nn.Module) -> list[Any]:
     modules = list(model.modules())
     attributes = (value for module in modules for value in vars(module).values())
     functions = [value for value in attributes if isinstance(value, (FunctionType, BuiltinFunctionType, partial))]
-    names = [sys.intern(name) for name, _ in model.named_parameters()]  # Pruning changes these, and needs its hook.
-    return [*modules, *functions, *module_hooks(modules), *names]
+    return [*modules, *functions, *module_hooks(modules)]
 
 
 def _run_job(run: Run, job: Job, xb: tuple[Any, ...], yb: tuple[Any, ...], training: bool, seed: int) -> State:
@@ -165,7 +166,7 @@ def _first_batch(run: Run, dl: Loader) -> tuple[Any, Any, list[Summary]]:
 def _summaries(tree: Any) -> list[Summary]:
     found = []
     for t in tensors(tree):
-        if t.layout == torch.strided and not t.is_nested and t.numel():
+        if is_dense(t) and t.numel():
             values = (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t).detach().reshape(-1)
             values = values[:: len(values) // MOST_VALUES | 1].cpu().double().nan_to_num(0.0, 0.0, 0.0)
             root, signed = len(values) ** 0.5, values @ pattern(len(values)).double()

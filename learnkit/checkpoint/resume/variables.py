@@ -10,12 +10,12 @@ from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, Simpl
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from learnkit._utils.storable import is_storable, storable
 from learnkit._utils.torch_private import plain_name
+from learnkit._utils.tree import is_dense
 from learnkit.engine.events import Run
 from learnkit.engine.optim.optimizers import parts_of
 from learnkit.state.checksum import checksum, crc32
@@ -148,7 +148,7 @@ def _fingerprint(value: Any) -> Any:
     if not is_storable(value):
         return type(value), len(value) if isinstance(value, _CONTAINERS) else None
     if isinstance(value, Tensor):
-        if value.layout != torch.strided or value.is_nested or value.is_meta or value.is_quantized:
+        if not is_dense(value) or value.is_meta or value.is_quantized:
             return id(value)
         return value.shape, checksum(value) if value.numel() > LARGE_TENSOR else crc32(value.resolve_conj())
     if isinstance(value, np.ndarray):

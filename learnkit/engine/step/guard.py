@@ -93,7 +93,9 @@ class _ForwardGuard:
             return self.all_ops()
         if run.training not in self.has_lookups:
             return self._first_batch()
-        return self.all_ops() if self.has_lookups[run.training] else self._embedding_ids()
+        if self.has_lookups[run.training]:
+            return self.all_ops()
+        return self._embedding_ids() if self.embeddings else nullcontext()
 
     @contextmanager
     def all_ops(self) -> Iterator[None]:

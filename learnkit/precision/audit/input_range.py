@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learnkit._utils.tree import count_rows, tensors
+from learnkit._utils.tree import count_rows, is_dense, tensors
 from learnkit.precision.audit import thresholds
 from learnkit.precision.record import INPUT, Record
 
@@ -25,7 +25,7 @@ def largest_whole_number(dtype: torch.dtype) -> float:
 
 
 def dense_floats(tree: Any) -> list[Tensor]:
-    return [t for t in tensors(tree) if t.is_floating_point() and t.layout == torch.strided and not t.is_nested]
+    return [t for t in tensors(tree) if t.is_floating_point() and is_dense(t)]
 
 
 def _sizes(t: Tensor) -> Tensor:

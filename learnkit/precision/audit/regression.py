@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learnkit._utils.tree import tensors
+from learnkit._utils.tree import is_dense, tensors
 from learnkit.precision.audit import thresholds
 
 
@@ -64,7 +64,7 @@ def coarse_amounts(outputs: list[Output], yb: Any, dtype: torch.dtype) -> list[R
 
 def _with_targets(outputs: list[Output], yb: Any) -> list[tuple[int, Tensor]]:
     """Outputs and targets go together by their width, and in order if there are as many of each."""
-    targets = [t for t in tensors(yb) if t.ndim and t.numel() and t.layout == torch.strided and not t.is_nested]
+    targets = [t for t in tensors(yb) if t.ndim and t.numel() and is_dense(t)]
     # Integers beside other targets or outputs are classes. Alone, they may be counts.
     targets = [t for t in targets if t.is_floating_point() or len(targets) == len(outputs) == 1]
     pairs: list[tuple[int, Tensor]] = []
