@@ -90,6 +90,8 @@ class Learner:
     step: a function of the `Run` that replaces the forward pass, the loss and the update. See `Run.update`.
     keep_eval: modules that stay in eval mode during training, by name, pattern or class.
     independent_rows: the model can run on any subset of a batch's rows, so the audit may take just a few.
+    cuda_graphs: what a GPU replays as CUDA graphs. None is library code, True your own `forward` too, and False
+        nothing. Names, patterns or classes add those modules of your own.
     """
 
     def __init__(
@@ -110,6 +112,7 @@ class Learner:
         step: StepFunction | None = None,
         keep_eval: Selector | Iterable[Selector] = (),
         independent_rows: bool = False,
+        cuda_graphs: bool | Selector | Iterable[Selector] | None = None,
     ) -> None:
         _check_types(dls, model)
         self.opt_func, self.wd, self.splitter, self.path, self.train_bn = opt_func, wd, splitter, Path(path), train_bn
@@ -118,6 +121,7 @@ class Learner:
             check_step(step)
         self.step, self.keep_eval, self.independent_rows = step, keep_eval, independent_rows
         select(model, keep_eval, "keep_eval")  # Refuses a wrong name now.
+        self.cuda_graphs = cuda_graphs
         self.world = current_world()
         self.recorder = Recorder(metrics)
         self._cbs: list[Callback] = [self.recorder, ProgressCallback(partial(getattr, self.recorder, "losses"))]
