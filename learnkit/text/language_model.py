@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from learnkit._utils.attention_backends import without_cudnn_attention
 from learnkit._utils.errors import NonFiniteError
 from learnkit._utils.shards import refuse_if_sharded
 from learnkit.data import DataLoaders, Loader
@@ -17,34 +19,20 @@ from learnkit.data.model_limits import check_ids, count_positions
 from learnkit.display.results import check_count
 from learnkit.display.text_table import TextTable
 from learnkit.engine.calls.model_loss import ModelLoss
-from learnkit.engine.events import Callback, Callbacks, Run
+from learnkit.engine.events import Callbacks
 from learnkit.engine.inference import each_batch
+from learnkit.engine.loop import Loop
 from learnkit.learner import take_options
 from learnkit.state.modules import in_mode
 from learnkit.text import backbone
+from learnkit.text.loss_only import DropLogits as DropLogits
+from learnkit.text.loss_only import LossOnlyCall
 from learnkit.text.metrics import Perplexity
 from learnkit.text.text_learner import TextLearner, check_loaders
 from learnkit.text.text_loaders import TextDataLoaders
 from learnkit.text.tokenize import IGNORED, checked_text
 
 SHOWN_TOKENS = 32
-
-
-class DropLogits(Callback):
-    """In training, the model's output is its loss alone. Its logits would be held in fp32 until after backward."""
-
-    predictable = training_only = True
-
-    def around_phase(self, run: Run) -> Iterator[None]:
-        if not (run.training and isinstance(run.loss_func, ModelLoss) and run.custom_step is None):
-            yield
-            return
-        with run.model.register_forward_hook(_loss_alone):
-            yield
-
-
-def _loss_alone(model: nn.Module, inputs: Any, output: Any) -> Any:
-    return {"loss": output.loss} if model.training and getattr(output, "loss", None) is not None else output
 
 
 class _NotFinite(Exception):
@@ -55,6 +43,15 @@ class LanguageModelLearner(TextLearner):
     def __init__(self, dls: DataLoaders, model: Any, loss_func: Any = None, **options: Any) -> None:
         super().__init__(dls, model, loss_func or ModelLoss(shifts=True), **options)
         self.add_cb(DropLogits())
+
+    def new_loop(self, cbs: Callbacks = (), **options: Any) -> Loop:
+        loop = super().new_loop(cbs, **options)
+        run = loop.run
+        drops_logits = any(isinstance(cb, DropLogits) for cb in run.cbs)
+        if drops_logits and isinstance(run.loss_func, ModelLoss) and run.custom_step is None:
+            loop.objective = copy.copy(loop.objective)
+            loop.objective.call = LossOnlyCall(run)
+        return loop
 
     def fine_tune(self, epochs: int, base_lr: float | None = None, cbs: Callbacks = (), **options: Any) -> None:  # type: ignore[override]
         """One cycle that peaks at `base_lr`, or at `learn.lr`. There is no new head to train first."""
@@ -103,7 +100,7 @@ class LanguageModelLearner(TextLearner):
         model: Any = self.model
         while True:
             try:
-                with self.as_predicted(), in_mode(model, training=False):
+                with self.as_predicted(), in_mode(model, training=False), without_cudnn_attention(self.device):
                     return model.generate(input_ids=ids, attention_mask=mask, **options)  # type: ignore[no-any-return]
             except _NotFinite as error:
                 pins, so_far = self.pins, error.args[0]

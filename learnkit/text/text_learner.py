@@ -17,6 +17,7 @@ from learnkit.text.backbone import adapted
 from learnkit.text.text_loaders import TextDataLoaders, tokenized_loader
 from learnkit.text.texts import Texts
 from learnkit.text.tokenize import Tokenize
+from learnkit.text.validation import SortValidation
 
 Self = TypeVar("Self", bound="TextLearner")
 
@@ -30,6 +31,7 @@ class TextLearner(PretrainedLearner):
         if isinstance(dls.preprocess, Tokenize) and (n_embeddings := count_embeddings(model)):
             dls.preprocess.n_embeddings = n_embeddings  # An export does not store it.
         super().__init__(dls, model, loss_func, **options)
+        self.add_cb(SortValidation())
 
     @property
     def tokenize(self) -> Tokenize:

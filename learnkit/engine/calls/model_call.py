@@ -28,6 +28,9 @@ class ModelCall:
     predicting: the model's own loss is not wanted, so it need not be made to give one.
     """
 
+    eager_parts: tuple[nn.Module, ...] = ()
+    """Modules that this calls itself, on shapes that vary. No CUDA graph may hold them."""
+
     def __init__(self, model: nn.Module, own_loss: bool = False, predicting: bool = False) -> None:
         self.model, self.own_loss, self.wants_loss = model, own_loss, own_loss and not predicting
 
