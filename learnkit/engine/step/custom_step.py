@@ -90,7 +90,7 @@ class CustomStep(Step):
         self.computed_loss = None
 
     def _call_function(self) -> None:
-        with self._in_user_code(True), self.guard.custom_step():
+        with self._in_user_code(True), self.guard.custom_step(), self.graphs:
             self.function(self.run)
 
     @contextmanager

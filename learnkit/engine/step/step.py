@@ -29,13 +29,21 @@ class Step:
     """Runs a batch with its events, in any precision and on any rank. An optimizer's name is "" for all as one."""
 
     def __init__(
-        self, run: Run, call: ModelCall, net: Callable[..., Any], guard: StepGuard, policy: Policy, strategy: Strategy
+        self,
+        run: Run,
+        call: ModelCall,
+        net: Callable[..., Any],
+        guard: StepGuard,
+        policy: Policy,
+        strategy: Strategy,
+        graphs: AbstractContextManager[Any] = _NO_SCOPE,
     ) -> None:
         self.run, self.call, self.net = run, call, net
         self.guard, self.policy, self.strategy = guard, policy, strategy
         self.events, self.fire = strategy.events, strategy.events.fire
         self.optimizers: dict[str, Optimizer] = {"": run.opt, **named_parts(run.opt)} if run.fitting else {}
         self.parts = {name: parts_of(opt) for name, opt in self.optimizers.items()}
+        self.graphs = graphs  # Inside, calls of the model's modules may be replayed.
         self.pending: dict[str, None] = {}  # The optimizers with gradients that no step has used.
         self.failed = False  # A backward pass of this batch was not finite, so no further step is taken.
         self.step_counted = False  # This batch has been counted in `run.step`.
@@ -151,7 +159,7 @@ class Step:
         return run.pred
 
     def _call_model(self) -> Any:
-        with self.guard.forward():
+        with self.guard.forward(), self.graphs:
             pred = self.policy.forward(self.call, self.net, self.run.xb, self.run.yb)
         self.policy.check_output(pred)
         return pred
