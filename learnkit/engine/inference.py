@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from learnkit._utils.to_host import HostQueue
 from learnkit._utils.tree import map_tensors
 from learnkit.data import DataLoaders, Heads, Loader, Target
 from learnkit.data.batches import as_one, count_items
@@ -45,18 +46,17 @@ def _infer(loop: Loop, dl: Loader, f: Callable[[Run], None], read: ReadBatches |
 
 def get_preds(loop: Loop, dl: Loader, activate: Callable[[Any], Any]) -> tuple[Any, Any]:
     own: list[tuple[int, int, Any, Any]] = []
+    queue = HostQueue()
     has_own_loss = loop.objective.call.own_loss  # `keep` must not refer to the loop, which will hold it.
 
     def keep(run: Run) -> None:
-        # A copy, since a model or a loader may use the same tensor again for the next batch.
-        found = activate(run.pred), as_one(run.yb)
-        pred, y = map_tensors(lambda t: t.detach().to("cpu", copy=True), found)
-        n = count_items(run.xb, run.yb)
+        pred, n = activate(run.pred), count_items(run.xb, run.yb)
         if n > 1 and isinstance(pred, Tensor) and not pred.ndim and has_own_loss:
             raise ValueError('The model returns only its loss. To predict, return {"loss": loss, "logits": output}.')
-        own.append((run.iter, n, pred, y))
+        own.extend(queue.put((run.iter, n, pred, as_one(run.yb))))
 
     each_batch(loop, dl, keep)
+    own += queue.flush()
     batches = sorted((batch for rank in loop.run.world.gather(own) for batch in rank), key=lambda batch: batch[0])
     if not batches:
         raise ValueError("A callback cancelled every batch, so there are no predictions.")

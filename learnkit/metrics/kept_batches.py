@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from learnkit._utils.shapes import BroadcastGuard, WouldBroadcast, differ_in_unit_axes
+from learnkit._utils.to_host import HostQueue
 from learnkit._utils.tree import count_rows, map_tensors, tensors
 
 LIMIT_MB = 256
@@ -33,13 +34,15 @@ class KeptBatches:
 
     def __init__(self, functions: dict[str, Function], spread: bool = False) -> None:
         self.functions, self.spread = functions, spread
+        self.queue = HostQueue()
         self.batches: list[Batch] = []
         self.layout: Any = None
         self.size = 0
         self.chunks: list[tuple[int, dict[str, Score], str]] = []  # Rows, scores, and why the chunk ended.
 
     def update(self, pred: Any, y: Any) -> None:
-        self._keep(map_tensors(lambda t: t.detach().to("cpu", copy=True), (pred, y)))
+        for batch in self.queue.put((pred, y)):
+            self._keep(batch)
 
     def _keep(self, batch: Batch) -> None:
         size = sum(t.numel() * t.element_size() for t in tensors(batch))
@@ -56,6 +59,8 @@ class KeptBatches:
         self.layout, self.size = layout, self.size + size
 
     def state(self) -> Any:
+        for batch in self.queue.flush():
+            self._keep(batch)
         return self.batches, self.chunks
 
     def scores(self, states: list[Any]) -> Mapping[str, Score]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from learnkit._utils.outputs import head_index, without_loss
 from learnkit._utils.shapes import differ_in_unit_axes
+from learnkit._utils.to_host import to_host
 from learnkit._utils.tree import map_tensors
 from learnkit.metrics.heads import Head, OnHead, PerHead
 from learnkit.metrics.kept_batches import Columns, KeptBatches, Score, as_columns, as_numbers
@@ -113,7 +114,7 @@ class _Tallied:
         self.total = tally if self.total is None else self.metric.add(self.total, tally)
 
     def state(self) -> Any:
-        return map_tensors(Tensor.cpu, self.total)
+        return to_host(self.total)
 
     def scores(self, states: list[Tally]) -> dict[str, float]:
         return {self.name: self.metric.finish(reduce(self.metric.add, states)) if states else math.nan}
@@ -157,7 +158,7 @@ class _TorchMetric:
 
     def state(self) -> Any:
         states = [member.metric_state for member in self.members]
-        return map_tensors(Tensor.cpu, (self.bad_label, states)) if self.device else None
+        return to_host((self.bad_label, states)) if self.device else None
 
     def scores(self, states: list[Any]) -> dict[str, Score]:
         if not states:
