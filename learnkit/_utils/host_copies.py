@@ -6,6 +6,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from learnkit._utils.torch_private import version
 
+INDICES = (torch.int64, torch.int32)
 LARGEST = 2**16  # Values. Above this, as for masks, the GPU checks them sooner than the host does.
 
 _sources = WeakTensorKeyDictionary()
@@ -13,7 +14,7 @@ _sources = WeakTensorKeyDictionary()
 
 def note_host_copy(moved: Tensor, source: Tensor) -> Tensor:
     """Returns `moved`, which was just copied to a GPU from `source`. Nothing may write to `source` afterwards."""
-    if source.dtype in (torch.int64, torch.int32) and source.numel() <= LARGEST and not moved.is_inference():
+    if source.dtype in INDICES and source.numel() <= LARGEST and not moved.is_inference():
         _sources[moved] = source, version(moved)
     return moved
 

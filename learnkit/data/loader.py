@@ -22,6 +22,7 @@ from learnkit.data.preparation import Preparation
 from learnkit.data.setting import Setting, Transform
 from learnkit.data.sources import torch_loader
 from learnkit.data.sources.base import Source, pick_rows
+from learnkit.data.sources.gpu_cache import giving_way
 from learnkit.data.sources.indexed import Indexed, Reader
 from learnkit.data.sources.sampling import evenly_spaced
 from learnkit.data.sources.workers import NumWorkers, Workers
@@ -149,11 +150,8 @@ class Loader:
 
     def exact(self, skip: int = 0, seed: int | None = None) -> Iterator[Any]:
         """One epoch's batches from number `skip` on, never rounded to half. The epoch's seed is drawn by this call."""
-        device = self.setting.live.device
-        batches = self.source.batches(skip, seed, pin=device is not None and device.type == "cuda")
         prepare = Preparation(self.setting, self.tfms, self._has_target, may_refill=self.source.may_refill)
-        holds_tensors = isinstance(self.source, Indexed) and self.source.workers is None
-        return prepare.each(batches, like=self.dataset.tensors if holds_tensors else None)
+        return self.source.prepared(prepare, skip, seed)
 
     def __iter__(self) -> Iterator[Any]:
         dtype = self.setting.live.dtype
@@ -163,7 +161,7 @@ class Loader:
 
     def prepare(self, batch: Any, for_loss: bool = True) -> Any:
         """Make a source's batch exact: checked, on the device, scaled, transformed and normalized."""
-        return Preparation(self.setting, self.tfms, self._has_target, for_loss)(batch)
+        return giving_way(Preparation(self.setting, self.tfms, self._has_target, for_loss), batch)
 
     def check_labels(self, y: Any, n_classes: int, ignore_index: int | None = -100) -> None:
         """Raise an error that names the label and the fix, if `y` holds a label with no class."""
@@ -273,6 +271,10 @@ class Loader:
         loader = copy.copy(self)
         loader.source, loader.tfms = source, list(self.tfms)
         return loader
+
+    def read_by(self, kind: type[Indexed]) -> "Loader":
+        """One of learnkit's own loaders, with a subclass of its source, such as `Resident`."""
+        return self.with_source(kind(**vars(self.source)))
 
     def within(self, setting: Setting) -> "Loader":
         """The same data and transforms in another setting."""

@@ -26,6 +26,7 @@ from learnkit.data.new_items import batch_is_stacked_items, items_loader, unknow
 from learnkit.data.normalize import Normalize
 from learnkit.data.setting import Setting
 from learnkit.data.sources.base import EMPTY, WHY_EMPTY
+from learnkit.data.sources.resident import Resident
 from learnkit.data.sources.sampling import Weights, as_classes, classes_of, training_weights
 from learnkit.data.sources.workers import NumWorkers
 from learnkit.data.splits import Splits, check_aligned, chooses_rows, given_split, split_rows
@@ -179,6 +180,8 @@ class DataLoaders:
         dls = cls.from_dsets(
             train, valid if len(valid) else None, bs, normalize=normalize or None, vocab=names, target=target, **kwargs
         )
+        if dls.train.source.collate is None:
+            dls.train, dls.valid = dls.train.read_by(Resident), dls.valid and dls.valid.read_by(Resident)
         dls.splits = splits
         return dls
 
@@ -221,6 +224,17 @@ class DataLoaders:
     @bs.setter
     def bs(self, bs: int) -> None:
         self.train, self.valid = self.train.with_bs(bs), self._valid and self._valid.with_bs(bs)
+
+    @property
+    def gpu_share(self) -> float:
+        """The share of the GPU's free memory in which images, arrays, tables and tokens are kept. 0 keeps none."""
+        return self._setting.gpu_share
+
+    @gpu_share.setter
+    def gpu_share(self, share: float) -> None:
+        if not 0 <= share < 1:
+            raise ValueError(f"gpu_share is a share of the GPU's free memory, from 0 to under 1; got {share!r}.")
+        self._setting.gpu_share = share
 
     def _own(self, dl: Iterable[Any], role: str) -> Loader:
         loader = dl if isinstance(dl, Loader) else Loader(dl)

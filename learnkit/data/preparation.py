@@ -1,9 +1,10 @@
 """From a source's batch to the model's: checks, the move to the device, transforms and normalization."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from learnkit._utils.tree import map_tensors, tensors
@@ -34,22 +35,29 @@ class Preparation:
         self.setting, self.tfms, self.has_target, self.may_refill = setting, tfms, has_target, may_refill
         self.device, self.pixels = setting.live.device, setting.pixels
         self.stays_on_host = self.device is None or self.device.type == "cpu"
+        self.gpu = self.device if self.device is not None and self.device.type == "cuda" else None
         self.checks_labels = for_loss and not self.stays_on_host
         model = getattr(setting.owner, "model", None)
         self.model: Any = model if has_tables(model) else None
         self.n_classes = None if self.model is None else count_classes(self.model)
         self.labelled: bool | None = None
 
-    def each(self, batches: Iterator[Any], like: Any = None) -> Iterator[Any]:
-        """like: tensors of the batches' own types and devices, if those are known beforehand."""
-        return batches if self._is_ready(like) else (self(batch) for batch in batches)
+    @property
+    def gpu_share(self) -> float:
+        """Of the GPU's free memory, for data that stays there."""
+        # A custom step, or one of several ranks, cannot be tried again after the data has given way.
+        is_final = getattr(self.setting.owner, "has_custom_step", False) or (
+            dist.is_available() and dist.is_initialized()
+        )
+        return self.setting.gpu_share / (10 if is_final else 1)
 
-    def _is_ready(self, batch: Any) -> bool:
+    def is_ready(self, batch: Any) -> bool:
         has_work = self.tfms or self.setting.normalize or self.pixels or self.model is not None
         return not has_work and self.stays_on_host and _are_host_tensors(batch)
 
-    def __call__(self, batch: Any) -> Any:
-        if self._is_ready(batch):
+    def __call__(self, batch: Any, moved: Any = None) -> Any:
+        """moved: the same batch, if that is on the device already. `batch` is then only checked."""
+        if self.is_ready(batch):
             return batch
         normalize, stays = self.setting.normalize, self.stays_on_host and _are_host_tensors(batch)
         batch, tfms = as_batch(batch), [f for f in self.tfms if f is not to_half]
@@ -63,7 +71,9 @@ class Preparation:
         # MPS has no float64, and large raw values need it until they are normalized.
         on_mps = self.device is not None and self.device.type == "mps"
         move_last = on_mps and any(t.dtype == torch.float64 for t in tensors(batch))
-        if self.device is not None and not (stays or move_last):
+        if moved is not None:
+            batch = moved
+        elif self.device is not None and not (stays or move_last):
             batch = to_device(batch, self.device, self.may_refill)
         if self.pixels:
             inputs, y = self._split(batch)

@@ -26,6 +26,7 @@ class Setting:
     preprocess: Callable[[Any], Any] | None = None
     n_inp: int | None = None
     train_tfms: list[Transform] | None = None
+    gpu_share: float = 0.25
 
     @property
     def live(self) -> Any:

@@ -23,6 +23,7 @@ class Placement:
 
     model: nn.Module
     loss_func: LossFunc | None
+    has_custom_step: bool = False
 
     @property
     def dtype(self) -> torch.dtype:

@@ -12,6 +12,7 @@ from torch import Tensor
 from learnkit._utils.notices import say
 from learnkit.data import DataLoaders, Loader
 from learnkit.data.sources.indexed import Indexed
+from learnkit.data.sources.resident import Resident
 from learnkit.data.sources.sampling import Weights, as_classes, training_weights
 from learnkit.data.splits import split_rows
 from learnkit.data.tables.label_columns import targets_in
@@ -90,7 +91,7 @@ class TabularDataLoaders(DataLoaders):
 
         def loader(rows: Tensor, size: int, **options: Any) -> Loader:
             data = Rows(table, encoding, rows.numpy(), *(part[rows] for part in tensors))
-            return Loader.from_dataset(data, size, labelled=True, **options)
+            return Loader.from_dataset(data, size, labelled=True, **options).read_by(Resident)
 
         held_out = loader(splits[1], bs or 1024) if len(splits[1]) else None
         train = loader(splits[0], size, training=True, weights=drawn)

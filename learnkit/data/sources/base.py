@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader
 
 from learnkit._utils.tree import count_rows, map_tensors, take_rows, tensors
 from learnkit.data.batches import first_rows, has_rows
+from learnkit.data.preparation import Preparation
+from learnkit.data.sources.gpu_cache import giving_way
 from learnkit.state.rng import draw_seed, repeatably, seeded
 
 WHY_EMPTY = "Check that its data is not empty and, with drop_last=True, fills a batch."
@@ -71,6 +73,12 @@ class Source:
 
     def draw_seed(self) -> int:
         return draw_seed()
+
+    def prepared(self, prepare: Preparation, skip: int = 0, seed: int | None = None) -> Iterator[Any]:
+        """`batches`, made ready for the model. The epoch's seed is drawn by this call."""
+        if prepare.gpu is None:
+            return (prepare(batch) for batch in self.batches(skip, seed))
+        return (giving_way(prepare, batch) for batch in self.batches(skip, seed, pin=True))
 
     def batches(self, skip: int = 0, seed: int | None = None, pin: bool = False) -> Iterator[Any]:
         batches = iter(self.iterable)

@@ -10,11 +10,15 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from learnkit.data.batches import as_batch
+from learnkit.data.preparation import Preparation
 from learnkit.data.sources.base import Source, check_enough, check_indices, rows_to_train_on
 from learnkit.data.sources.sampling import grouped, weighted_order
 from learnkit.data.sources.workers import Workers
 from learnkit.data.targets.kinds import brief
 from learnkit.state.rng import draw_seed, mix, repeatably
+
+Job = tuple[list[int], int, bool]
+"""A batch's items, its seed, and whether it is augmented."""
 
 
 @dataclass
@@ -26,7 +30,7 @@ class Reader:
     augment: Callable[[Any], Any] | None = None
     collate: Callable[[list[Any]], Any] | None = None
 
-    def __getitem__(self, job: tuple[list[int], int, bool]) -> Any:
+    def __getitem__(self, job: Job) -> Any:
         indices, seed, augmenting = job
         return repeatably(lambda: self._read(indices, augmenting), seed)
 
@@ -119,31 +123,44 @@ class Indexed(Source):
 
     @property
     def n_batches(self) -> int:
-        return len(self._starts())
+        return len(self.starts())
 
-    def _starts(self) -> range:
+    def starts(self) -> range:
+        """Where in the epoch's order each batch starts."""
         n, step = self.n_items, self.size * self.world
         if not self.training:
             return range(self.rank * self.size, n, step)
         drops_last = self.drop_last and n >= step
         return range(0, n - n % step if drops_last else rows_to_train_on(n, self.size, self.world), step)
 
+    def places(self, start: int) -> slice:
+        """This rank's places in the epoch's order, for the batch that starts there."""
+        if self.training:
+            return slice(start + self.rank, start + self.size * self.world, self.world)
+        return slice(start, start + self.size)
+
+    def epoch_seed(self, given: int | None) -> int:
+        return given if given is not None else draw_seed() if self.shuffle or self.augmenting else 0
+
+    def prepared(self, prepare: Preparation, skip: int = 0, seed: int | None = None) -> Iterator[Any]:
+        if self.workers is None and prepare.is_ready(self.data.tensors):
+            return self.batches(skip, seed)
+        return super().prepared(prepare, skip, seed)
+
     def batches(self, skip: int = 0, seed: int | None = None, pin: bool = False) -> Iterator[Any]:
-        if seed is None:
-            seed = draw_seed() if self.shuffle or self.augmenting else 0
-        n, size, rank, world = self.n_items, self.size, self.rank, self.world
-        order = self.order(seed)
-
-        def pick(start: int) -> Tensor:
-            part = slice(start + rank, start + size * world, world) if self.training else slice(start, start + size)
-            return torch.arange(*part.indices(n), device="cpu") if order is None else order[part]
-
-        picks = ((start, pick(start)) for start in self._starts()[skip:])
         if self.workers is None:
-            return (self._rows(rows) for _, rows in picks)
-        salt = rank if self.training else 0
-        jobs = [(rows.tolist(), mix(seed, start, salt), self.augmenting) for start, rows in picks]
-        return self.workers.read(jobs, pin)
+            return (self._rows(rows) for _, rows in self._picks(skip, self.epoch_seed(seed)))
+        return self.workers.read(list(self.jobs(skip, seed)), pin)
+
+    def jobs(self, skip: int, seed: int | None) -> Iterator[Job]:
+        seed, salt = self.epoch_seed(seed), self.rank if self.training else 0
+        return ((rows.tolist(), mix(seed, start, salt), self.augmenting) for start, rows in self._picks(skip, seed))
+
+    def _picks(self, skip: int, seed: int) -> Iterator[tuple[int, Tensor]]:
+        n, order = self.n_items, self.order(seed)
+        for start in self.starts()[skip:]:
+            places = self.places(start)
+            yield start, torch.arange(*places.indices(n), device="cpu") if order is None else order[places]
 
     def order(self, seed: int) -> Tensor | None:
         """The items of an epoch, or None for each once, in order."""
@@ -162,7 +179,10 @@ class Indexed(Source):
 
     def ordered(self) -> "Indexed":
         # The result of `augmented()` is in order already, and keeps its augmentation.
-        return Indexed(self.data, self.workers, self.size) if self.training else replace(self, shuffle=False)
+        if not self.training:
+            return replace(self, shuffle=False)
+        unshuffled = replace(self, shuffle=False, weights=None, lengths=None)
+        return replace(unshuffled, training=False, augmenting=False, drop_last=False, rank=0, world=1)
 
     def augmented(self) -> "Indexed":
         return replace(self.ordered(), augmenting=True)

@@ -1,0 +1,64 @@
+"""The GPU memory that data may take, which it gives up when anything else runs out."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from learnkit._utils.memory import caches, release_caches
+
+T = TypeVar("T")
+
+
+class GpuCache:
+    """What one loader keeps on each GPU. All loaders together keep to a share of the memory that is otherwise free."""
+
+    def __init__(self) -> None:
+        self.kept: dict[torch.device, Any] = {}
+        self.nbytes: Counter[torch.device] = Counter()
+        self.is_open = True
+        """False once it is full or has been released, until the next pass over the data."""
+        self._releases = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GpuCache, ()
+
+    def start_pass(self, share: float) -> None:
+        self.is_open = True
+        if not share:
+            self._empty()
+
+    def has_room(self, nbytes: int, device: torch.device, share: float) -> bool:
+        """Each release halves the share, so that a model which needs the memory does not run out again every epoch."""
+        if self.is_open:
+            held = sum(cache.nbytes[device] for cache in list(caches) if isinstance(cache, GpuCache))
+            # What torch has reserved does not count as free, since between steps that is the activations' memory.
+            free = torch.cuda.mem_get_info(device)[0]
+            self.is_open = held + nbytes <= share / 2**self._releases * (free + held)
+        return self.is_open
+
+    def count(self, nbytes: int, device: torch.device) -> None:
+        """Note that this much more is kept, or less."""
+        self.nbytes[device] += nbytes
+        caches.add(self)
+
+    def release(self) -> bool:
+        held = any(self.nbytes.values())
+        self._empty()
+        self._releases += held
+        return held
+
+    def _empty(self) -> None:
+        self.kept, self.nbytes, self.is_open = {}, Counter(), False
+        caches.discard(self)
+
+
+def giving_way(make: Callable[..., T], *args: Any) -> T:
+    """`make(*args)`; and once more if it ran out of GPU memory of which a cache held some."""
+    try:
+        return make(*args)
+    except torch.OutOfMemoryError:
+        if not release_caches():
+            raise
+    return make(*args)  # Outside the handler, whose traceback holds the first try's tensors.
