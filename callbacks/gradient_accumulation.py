@@ -65,7 +65,8 @@ class GradientAccumulation(Callback):
     def before_backward(self, run: Run) -> None:
         if self._loss_is_a_sum:
             return
-        counted, name = counted_targets(self._loss_func, run.xb, unmixed_targets(run)), run.opt_name
+        xb, yb = run.whole_batch or (run.xb, run.yb)
+        counted, name = counted_targets(self._loss_func, xb, unmixed_targets(run.loss_func, yb)), run.opt_name
         if name not in self._windows:
             rows, size = self._full
             self._windows[name] = _Window(size * self._class_weight if isinstance(counted, Tensor) else rows)

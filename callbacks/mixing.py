@@ -10,7 +10,7 @@ from torch import Tensor
 from learnkit._utils.tree import count_rows, map_tensors, tensors
 from learnkit.data.batches import to_device
 from learnkit.data.targets.losses import loss_family
-from learnkit.engine.calls.loss_call import loss_and_parts
+from learnkit.engine.calls.loss_call import loss_and_parts, takes_scores
 from learnkit.engine.calls.model_loss import ModelLoss
 from learnkit.engine.events import Callback, Run
 
@@ -84,9 +84,8 @@ def mix_targets(run: Run, partners: Tensor, share: float, is_mixed: Callable[[Te
         run.loss_func = MixedLoss(run.loss_func, share)
 
 
-def unmixed_targets(run: Run) -> tuple[Any, ...]:
-    """`run.yb` without the partners' targets that `mix_targets` has appended."""
-    loss_func, yb = run.loss_func, run.yb
+def unmixed_targets(loss_func: Any, yb: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`yb` without the partners' targets that `mix_targets` has appended."""
     while isinstance(loss_func, MixedLoss):
         loss_func, yb = loss_func.loss_func, yb[: len(yb) // 2]
     return yb
@@ -97,6 +96,10 @@ class MixedLoss:
     loss_func: Callable[..., Any]
     share: float
 
+    @property
+    def scores_only(self) -> bool:
+        return takes_scores(self.loss_func)
+
     def __call__(self, pred: Any, *yb: Any) -> Any:
         halves = yb[: len(yb) // 2], yb[len(yb) // 2 :]
         own, other = (
@@ -104,3 +107,7 @@ class MixedLoss:
         )
         mixed = {name: self.share * own[name] + (1 - self.share) * other[name] for name in own if name in other}
         return mixed if len(mixed) > 1 else mixed["loss"]
+
+    def with_inner(self, change: Callable[..., Any], yb: tuple[Any, ...]) -> "MixedLoss":
+        """The same mix of `change(loss_func, targets)`. The partners' targets are the same ones in another order."""
+        return MixedLoss(change(self.loss_func, yb[: len(yb) // 2]), self.share)

@@ -2,6 +2,8 @@
 
 import torch
 
+_OUT_OF_MEMORY = ("out of memory", "allocate mem", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
+
 
 class NonFiniteError(FloatingPointError):
     """Training cannot go on, because losses or gradients keep coming out infinite or NaN."""
@@ -10,5 +12,5 @@ class NonFiniteError(FloatingPointError):
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True
-    # The allocators of the CPU and of MPS raise a plain RuntimeError, and so does CUDA outside torch's allocator.
-    return isinstance(error, RuntimeError) and any(words in str(error) for words in ("out of memory", "allocate mem"))
+    # The allocators of the CPU and of MPS raise a plain RuntimeError, and so do CUDA, cuBLAS and cuDNN for their own.
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)

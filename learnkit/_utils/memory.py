@@ -3,6 +3,8 @@
 from typing import Protocol
 from weakref import WeakSet
 
+import torch
+
 
 class Cache(Protocol):
     """CUDA graphs, or a dataset on the device."""
@@ -18,3 +20,11 @@ def release_caches() -> bool:
     """After an out-of-memory error. Returns whether anything was freed, so that another try may succeed."""
     released = [cache.release() for cache in list(caches)]
     return any(released)
+
+
+def make_room(n_bytes: int, device: torch.device) -> None:
+    """Release the caches unless this much is free: ahead of work that cannot be tried again, as an optimizer's step."""
+    if caches and torch.cuda.mem_get_info(device)[0] < n_bytes:
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info(device)[0] < n_bytes:
+            release_caches()

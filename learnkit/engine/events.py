@@ -85,6 +85,7 @@ class Run:
 
     xb: tuple[Any, ...] = ()
     yb: tuple[Any, ...] = ()
+    whole_batch: tuple[Any, Any] | None = None  # `(xb, yb)`, while those hold a micro-batch of it.
     pred: Any = None
     loss: Tensor = field(init=False)  # Never scaled. Not there, or the last batch's, unless `has_loss`.
     has_loss: bool = False

@@ -55,6 +55,13 @@ class GradientsAside:
             for table in filter(None, gradient_hook_tables(p)):
                 table.clear()
 
+    def extend(self, leaves: Iterable[Tensor]) -> None:
+        known = set(self.leaves)
+        more = GradientsAside(p for p in leaves if p not in known)
+        self.leaves += more.leaves
+        self.earlier |= more.earlier
+        self._hooks |= more._hooks
+
     def is_empty(self) -> bool:
         """If so, `keep` changes no gradient."""
         return not (self.earlier or self._hooks)

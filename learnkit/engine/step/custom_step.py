@@ -201,6 +201,10 @@ class CustomStep(Step):
         finally:
             self.select_optimizer(outer)
 
+    def check(self, loss: Tensor | None = None, needs_gradients: bool = False) -> bool:
+        self.recovery.commit()  # The function may now move the weights along the gradients, as SAM does.
+        return super().check(loss, needs_gradients)
+
     def set_loss(self, loss: Tensor) -> None:
         loss = one_number(loss, "A loss must be a tensor of one number, such as a mean, but this one is")
         if self.run.training:

@@ -18,6 +18,8 @@ from learnkit.engine.optim.optimizers import can_skip_on_device, named_parts, pa
 from learnkit.engine.step import hints
 from learnkit.engine.step.dry_run import audit_jobs
 from learnkit.engine.step.guard import StepGuard
+from learnkit.engine.step.micro_batches import MicroBatches
+from learnkit.engine.step.out_of_memory import Recovery
 from learnkit.engine.strategy import Strategy
 from learnkit.precision.training.policy import Job, Outcome, Policy
 
@@ -40,6 +42,8 @@ class Step:
     ) -> None:
         self.run, self.call, self.net = run, call, net
         self.guard, self.policy, self.strategy = guard, policy, strategy
+        self.micro_batches = MicroBatches(run)
+        self.recovery = Recovery(run, net, self.micro_batches)
         self.events, self.fire = strategy.events, strategy.events.fire
         self.optimizers: dict[str, Optimizer] = {"": run.opt, **named_parts(run.opt)} if run.fitting else {}
         self.parts = {name: parts_of(opt) for name, opt in self.optimizers.items()}
@@ -53,9 +57,10 @@ class Step:
 
     def train(self) -> Outcome:
         """The training step."""
-        pred = self.forward()
-        self.set_loss(self.compute_loss(pred))
-        self.backward_batch()  # At the loss scale.
+        for _ in self.micro_batches:  # Just one, unless the whole batch has run out of memory.
+            pred = self.forward()
+            self.set_loss(self.compute_loss(pred))
+            self.backward_batch()  # At the loss scale.
         if (skip_step := self._check_on_device()) is not None:
             self.apply_gradients(skip_step)  # A fused optimizer is launched before the host waits for the check.
         elif self.check():
@@ -69,6 +74,8 @@ class Step:
         """
         run, fire, stepped = self.run, self.fire, False
         self.strategy.average_gradients()
+        if not run.step:
+            self.recovery.before_first_step()
         try:
             fire("prepare_grads")
             fire("before_step")
@@ -99,13 +106,14 @@ class Step:
 
     def validate(self) -> Outcome:
         """A batch that does not train."""
-        pred = self.forward()
-        if self.run.loss_func is not None:
-            self.set_loss(self.compute_loss(pred))
+        for _ in self.micro_batches:
+            pred = self.forward()
+            if self.run.loss_func is not None:
+                self.set_loss(self.compute_loss(pred))
         return Outcome.DONE
 
     def run_batch(self) -> None:
-        """Train or validate, again for as long as the precision policy asks for a retry."""
+        """Train or validate, again for as long as the precision policy or a lack of memory asks for a retry."""
         run, logged = self.run, len(self.run.logged)
         while (outcome := self._attempt()) is Outcome.RETRY:
             run.has_loss, run.pred = False, None
@@ -122,11 +130,11 @@ class Step:
         run, policy, seen = self.run, self.policy, self.run.seen if self.run.training else None
         self.failed = self.step_counted = False
         try:
-            with self.enter_batch_scope(), policy.attempt(self._audit_jobs, (run.xb, run.yb), seen):
+            with self.enter_batch_scope(), self.recovery, policy.attempt(self._audit_jobs, (run.xb, run.yb), seen):
                 run.loss_scale = policy.scale("")
                 self.strategy.before_passes()
                 return self.train() if run.training else self.validate()
-        except RetryBatchException:  # A pass raised an error that new pins prevent, on this rank or on another.
+        except RetryBatchException:  # New pins or freed memory prevent a pass's error, on this rank or on another.
             return Outcome.RETRY
         return Outcome.DONE  # A callback's `around_batch` has caught an error.
 
@@ -170,7 +178,7 @@ class Step:
             raise ValueError("run.compute_loss needs a loss function. Pass loss_func= to the Learner.")
         try:
             with self.guard.loss:
-                loss, parts = loss_and_parts(run.loss_func, pred, run.yb)
+                loss, parts = loss_and_parts(self.micro_batches.loss_func or run.loss_func, pred, run.yb)
         except (IndexError, RuntimeError):
             hints.name_bad_label(pred, run)
             raise
@@ -220,6 +228,8 @@ class Step:
     def apply_gradients(self, skip_step: Tensor | None = None) -> bool:
         """Step on the batch's gradients, unless they are being accumulated. Returns whether there was a step."""
         run = self.run
+        if self.recovery.can_undo:
+            self.recovery.commit()
         if skip_step is None:
             self.policy.commit()
         if self._has_batch_scope:
@@ -252,8 +262,9 @@ class Step:
         self.strategy.average_gradients()
 
     def _repeat_passes(self) -> None:
-        self.set_loss(self.compute_loss(self.forward()))
-        self.backward_batch()
+        for _ in self.micro_batches:
+            self.set_loss(self.compute_loss(self.forward()))
+            self.backward_batch()
         self.check(needs_gradients=True)
 
     def _audit_jobs(self, routine: bool) -> Iterator[Job]:

@@ -53,7 +53,7 @@ def any_not_finite(grads: Iterable[Tensor], device: torch.device) -> Tensor:
 
 
 class ScaledBackward:
-    """`run`, then read `found_inf`, then `keep` or `drop`."""
+    """`run`, once or for each micro-batch, then read `found_inf`, then `keep` or `drop`."""
 
     def __init__(self, params: Iterable[Tensor], device: torch.device) -> None:
         self.params, self.device = list(dict.fromkeys(params)), device
@@ -75,6 +75,9 @@ class ScaledBackward:
         if search or self.reaches_others:
             leaves = list(dict.fromkeys((*leaves, *graph_leaves(loss))))
             self.reaches_others |= len(leaves) > len(self.params)
+        if self._aside.leaves:  # This pass adds to one that has not been checked, at the same scale.
+            self._aside.extend(leaves)
+            return backward(loss, self._scale, retain_graph, inputs)
         self._aside, self._found_inf = GradientsAside(leaves), None
         if scale != self._scale:
             self._scale, self._inverse_scale = scale, torch.full_like(self._inverse_scale, 1 / scale)
