@@ -61,6 +61,6 @@ def _checksums(model: nn.Module, names: Iterable[str]) -> Checksums:
 def _checksum(p: Tensor) -> int:
     """The same in any precision and on any device."""
     crc = crc32(str(tuple(p.shape)))
-    for piece in torch.split(whole(exact_values(p)).reshape(-1), _PIECE):
+    for piece in torch.split(whole(exact_values(p, spare_gpu=True)).reshape(-1), _PIECE):
         crc = crc32(piece.cpu().float() + 0.0 if piece.is_floating_point() else piece, start=crc)  # -0.0 becomes 0.0.
     return crc

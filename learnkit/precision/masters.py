@@ -47,13 +47,16 @@ def arrived_half(p: Tensor) -> bool:
     return _compact(p.data, vars(p).get(ARRIVED_AS)).dtype in HALVES
 
 
-def exact_values(p: Tensor) -> Tensor:
-    """The weight without rounding, and with any edits of its half copy. It may be in host memory."""
+def exact_values(p: Tensor, spare_gpu: bool = False) -> Tensor:
+    """The weight without rounding, and with any edits of its half copy. It may be in host memory.
+
+    spare_gpu: if that takes a new tensor, make it in host memory.
+    """
     if (master := _master(p)) is None:
         return p.data
     values, index, dtype = master["values"], master["index"], master["rounded_to"]
     if index is not None:
-        return _patched(p.data, values.dtype, index, values)
+        return _patched(_parked(p.data) if spare_gpu else p.data, values.dtype, index, values)
     copy, stale, before = p.data.to(values.device), is_stale(p), master["copy_when_lent"]
     if before is None:
         before = copy if stale else values.to(dtype)
@@ -94,7 +97,7 @@ def row_blocks(p: Tensor) -> list[slice]:
 
 def lend(p: Tensor) -> Tensor:
     """`exact_values` for someone who may write to them, as people do through a `state_dict`."""
-    values = exact_values(p)
+    values = exact_values(p, spare_gpu=True)
     if (master := _master(p)) is not None and master["index"] is None:
         vars(p)[MASTER] = master | {"copy_when_lent": p.data.to(values.device, copy=True)}
     lent = values.detach()
