@@ -147,6 +147,11 @@ def adapted(model: nn.Module) -> Any:
     return next((part for part in (model, *model.children()) if isinstance(part, peft.PeftModel)), None)
 
 
+def unwrapped(model: nn.Module) -> Any:
+    """The model of transformers that peft has wrapped, or else `model` itself. Its layers keep their adapters."""
+    return model.get_base_model() if isinstance(model, peft.PeftModel) else model
+
+
 def usual_rate(model: Any) -> float:
     """For Adam. 1e-4 for MiniLM, 3e-5 for BERT and 1e-5 for its large form, as is usual for them."""
     if adapted(model):

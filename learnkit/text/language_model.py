@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 from learnkit._utils.attention_backends import without_cudnn_attention
 from learnkit._utils.errors import NonFiniteError
 from learnkit._utils.shards import refuse_if_sharded
+from learnkit._utils.storable import is_storable
+from learnkit._utils.torch_private import all_modules
 from learnkit.data import DataLoaders, Loader
 from learnkit.data.model_limits import check_ids, count_positions
 from learnkit.display.results import check_count
@@ -23,6 +26,8 @@ from learnkit.engine.events import Callbacks
 from learnkit.engine.inference import each_batch
 from learnkit.engine.loop import Loop
 from learnkit.learner import take_options
+from learnkit.precision.autocast import Bypass, half_forward, half_scope
+from learnkit.precision.record import lock_of
 from learnkit.state.modules import in_mode
 from learnkit.text import backbone
 from learnkit.text.loss_only import DropLogits as DropLogits
@@ -76,6 +81,7 @@ class LanguageModelLearner(TextLearner):
 
     def _continued(self, prompts: list[Tensor], **options: Any) -> list[str]:
         refuse_if_sharded(self.model, "Generating", "Write the model with save_pretrained, and load it in one process.")
+        has_users_code = not is_storable(options)  # Such as a logits processor, or an assistant model.
         options = {"pad_token_id": self.tokenize.pad_id, "use_cache": True, **options, "return_dict_in_generate": False}
         options |= {"tokenizer": self.tokenizer} if "stop_strings" in options else {}
         options["logits_processor"] = [_check_finite, *options.get("logits_processor", ())]
@@ -86,33 +92,44 @@ class LanguageModelLearner(TextLearner):
             check_ids(self.model, {"input_ids": torch.as_tensor(options["pad_token_id"]).view(1, 1)})
         if limit := count_positions(self.model):
             options["stopping_criteria"] = [partial(_is_past, limit), *options.get("stopping_criteria", ())]
-        self._audit(prompts)
-        written = self._generate(ids.to(self.device), mask.to(self.device), options)[:, ids.shape[1] :]
+        model: Any = self.model
+        write = partial(model.generate, input_ids=ids.to(self.device), attention_mask=mask.to(self.device), **options)
+        with lock_of(model).writing(), in_mode(model, training=False), without_cudnn_attention(self.device):
+            written = self._generate(write, prompts, has_users_code)[:, ids.shape[1] :]
         if limit and ids.shape[1] + written.shape[1] > limit and written.shape[1] != options["max_new_tokens"]:
             raise ValueError(
                 f"The model has only {limit} positions, and had not finished after a prompt of {ids.shape[1]} tokens. "
                 f"Shorten the prompt, or pass max_new_tokens={written.shape[1]} or less."
             )
-        return [self.tokenizer.decode(row, skip_special_tokens=True) for row in written]
+        return [self.tokenizer.decode(row, skip_special_tokens=True) for row in written.tolist()]
 
-    def _generate(self, ids: Tensor, mask: Tensor, options: dict[str, Any]) -> Tensor:
+    def _generate(self, write: Callable[[], Tensor], prompts: list[Tensor], has_users_code: bool) -> Tensor:
         """After an overflow, it audits the tokens so far and starts again."""
-        model: Any = self.model
+        model, width = self.model, max(map(len, prompts))
+        bypass = Bypass(model, all_modules(model))
+        bypass(partial(self._audit, prompts))  # Which also shows what `bypass` can leave out.
         while True:
             try:
-                with self.as_predicted(), in_mode(model, training=False), without_cudnn_attention(self.device):
-                    return model.generate(input_ids=ids, attention_mask=mask, **options)  # type: ignore[no-any-return]
+                with self.as_predicted():
+                    return write() if has_users_code or self.precision == "fp32" else self._in_half(write, bypass)
             except _NotFinite as error:
                 pins, so_far = self.pins, error.args[0]
-                padding = (mask == 0).sum(1).repeat_interleave(len(so_far) // len(mask))
-                self._audit([row[start:] for row, start in zip(so_far, padding, strict=True)])
+                starts = [width - len(prompt) for prompt in prompts for _ in range(len(so_far) // len(prompts))]
+                self._audit([row[start:] for row, start in zip(so_far, starts, strict=True)])
                 if self.pins == pins:
                     raise NonFiniteError("The model's scores for the next token are not finite.") from None
+
+    def _in_half(self, write: Callable[[], Tensor], bypass: Bypass) -> Tensor:
+        """As one long forward pass. For each token on its own, the modules' wrappers would double the Python time."""
+        with half_scope(self.model, self.device.type, self.dtype, backward=False):
+            return half_forward(self.model, self.device.type, lambda _: bypass(write), ())  # type: ignore[no-any-return]
 
     def _audit(self, rows: list[Tensor]) -> None:
         """transformers calls the model by itself, so learnkit's own pass comes first and pins what it must."""
         if self.precision != "fp32":
             batch = self.tokenize.collate([{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in rows])
+            if "logits_to_keep" in inspect.signature(backbone.unwrapped(self.model).forward).parameters:
+                batch["logits_to_keep"] = 1
             each_batch(self.new_loop(loss=False, single=True), self.loader(Loader([batch])), lambda run: None)
 
     def show_results(self, max_n: int = 4, dl: Iterable[Any] | None = None) -> TextTable:

@@ -1,8 +1,10 @@
+import cProfile
 import math
 import runpy
 import sys
 import warnings
 from dataclasses import replace
+from functools import partial
 
 import peft
 import pytest
@@ -66,6 +68,30 @@ def test_generate_is_that_of_transformers_in_a_batch_too():
         and learn.generate(PROMPTS[1], 6, num_beams=2) == expected[1]
     )
     assert list(learn.show_results(2).columns) == ["prompt", "target", "generated"]
+
+
+def test_generate_makes_hardly_more_python_calls_for_a_token_than_transformers():
+    learn = continuing(tiny.decoder(num_hidden_layers=4, dtype=torch.bfloat16), lora=2).to_bf16()
+    plain = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained("decoder"), peft.LoraConfig(r=2))
+    inputs = learn.tokenizer("my card", return_tensors="pt")
+
+    def calls_for_a_token(generate):
+        counts = []
+        for n in (2, 2, 6):
+            with cProfile.Profile(builtins=False) as profile:
+                generate(max_new_tokens=n, min_new_tokens=n)
+            counts.append(sum(e.callcount for e in profile.getstats() if "cpu_kernels" not in e.code.co_filename))
+        return counts[2] - counts[1]
+
+    ours, theirs = partial(learn.generate, "my card"), partial(plain.eval().generate, **inputs)
+    assert calls_for_a_token(ours) < 1.15 * calls_for_a_token(theirs)
+
+
+def test_a_users_code_in_generate_runs_outside_autocast():
+    learn, seen = continuing(tiny.decoder()).to_fp16(), []
+    processors = [lambda ids, scores: seen.append(torch.is_autocast_enabled("cpu")) or scores]
+    assert learn.generate("my card", 2, logits_processor=processors) == learn.generate("my card", 2)
+    assert set(seen) == {False}
 
 
 def test_training_keeps_no_logits_and_validation_does():
