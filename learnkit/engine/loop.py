@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from learnkit._utils.attention_backends import attention_backends_for
 from learnkit._utils.cancel import (
     CancelBatchException,
     CancelEpochException,
@@ -144,7 +145,11 @@ class Loop:
         for cb in run.cbs:
             self._read = partial(cb.wrap_batch_reader, run, self._read)
         try:
-            with policy.running(parts_of(run.opt) if run.fitting else []), strategy.running():
+            with (
+                attention_backends_for(self.modules, run.device),
+                policy.running(parts_of(run.opt) if run.fitting else []),
+                strategy.running(),
+            ):
                 yield
         finally:
             del run.stepper  # It refers to the run, and the cycle would keep the model alive.

@@ -77,8 +77,6 @@ def text_classifier_learner(
     # A decoder looks for the last token that is not padding.
     if (pad_id := getattr(net.config, "pad_token_id", None)) is None or pad_id >= tokenize.n_embeddings:
         net.config.pad_token_id = tokenize.pad_id
-    if getattr(net.config.get_text_config(), "use_cache", False):  # Only generation reads it, and no graph can hold it.
-        net.config.get_text_config().use_cache = False
     top = _top_layers(net) if kind == "text_classifier" else {}
     has_new_head = not top or f"{list(top)[-1]}.weight" in new
     for layer in list(top.values())[:-1] if has_new_head else ():

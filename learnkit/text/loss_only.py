@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutput
 
+from learnkit._utils.attention_backends import without_cudnn_attention
 from learnkit._utils.shards import is_sharded
 from learnkit._utils.torch_private import has_compiled_part, module_hooks
 from learnkit._utils.tree import tensors
@@ -21,12 +22,12 @@ from learnkit.engine.events import Callback, Run
 from learnkit.precision.audit.trace import Job, traceless
 from learnkit.state import rng
 from learnkit.state.modules import device_of, in_mode
-from learnkit.text.backbone import adapted
+from learnkit.text.backbone import unwrapped
 from learnkit.text.chunked_loss import next_token_loss
 from learnkit.text.metrics import Perplexity
 from learnkit.text.validation import is_from, is_only_scored_by
 
-_INPUTS = {"input_ids", "attention_mask", "use_cache"}  # The model's own `forward` may be what reads any other.
+_INPUTS = {"input_ids", "attention_mask"}  # The model's own `forward` may be what reads any other.
 _COMPARED_TOKENS = 8
 
 
@@ -54,14 +55,13 @@ class LossOnlyCall(ModelCall):
         super().__init__(run.model, own_loss=True)
         self.run, self.parts = run, _separable_parts(run.model, run.dls)
         if self.parts is not None:
-            self.eager_parts = (run.model.get_submodule(self.parts.head),)
             self._outside_body = _outside(run.model, self.parts.body)
 
     def __call__(self, net: Callable[..., Any], xb: tuple[Any, ...], yb: tuple[Any, ...]) -> Any:
         if not self.run.training and self._validation_needs_logits:
             return super().__call__(net, xb, yb)
         if self.parts is not None and isinstance(net, type(self.model)) and self._is_usual(xb, yb):
-            hidden = net.get_submodule(self.parts.body)(**xb[0])[0]
+            hidden = net.get_submodule(self.parts.body)(**xb[0], use_cache=False)[0]
             loss: Any = next_token_loss(hidden, net.get_submodule(self.parts.head), yb[0], self.parts.n_tokens)
             return CausalLMOutput(loss=loss)
         pred = super().__call__(net, xb, yb)
@@ -88,18 +88,18 @@ def _outside(model: nn.Module, name: str) -> list[nn.Module]:
 def _separable_parts(model: Any, dls: DataLoaders) -> _Parts | None:
     """None unless the model's loss is the plain cross-entropy of its head's output for its body's."""
     with suppress(Exception):  # The first step will raise it again, where the user can see it.
-        causal = wrapped.get_base_model() if (wrapped := adapted(model)) else model
+        causal = unwrapped(model)
         # One batch cannot vouch for the user's own code, nor for adapters that wait for certain tokens.
         if not (is_from("transformers", type(causal)) and is_from("transformers", causal.loss_function)):
             return None
-        if wrapped and (wrapped is not model or getattr(wrapped.active_peft_config, "alora_invocation_tokens", None)):
+        if causal is not model and getattr(model.active_peft_config, "alora_invocation_tokens", None):
             return None
         names = {module: name for name, module in model.named_modules()}
         body, head = causal.get_decoder(), causal.get_output_embeddings()
         if is_sharded(model) or body is causal or has_compiled_part(_outside(model, names[body])):
             return None
         batch = dls.train.first(1)
-        inputs = {key: batch[key][:, :_COMPARED_TOKENS] for key in ("input_ids", "attention_mask")}
+        inputs = {key: batch[key][:, :_COMPARED_TOKENS] for key in _INPUTS}
         inspect.signature(body.forward).bind(**inputs, use_cache=False)
         if n_tokens := rng.repeatably(partial(_compare, model, body, head, inputs), device=device_of(model)):
             return _Parts(names[body], names[head], n_tokens)
@@ -124,6 +124,7 @@ def _compare(model: nn.Module, body: nn.Module, head: nn.Module, inputs: dict[st
         traceless(Job(model, lambda xb, yb: None)),
         in_mode(model, training=True),
         torch.no_grad(),
+        without_cudnn_attention(labels.device),
         body.register_forward_hook(after_body, with_kwargs=True),
         head.register_forward_hook(after_head),
     ):

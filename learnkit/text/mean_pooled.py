@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from learnkit.engine.calls.model_call import without_cache
 from learnkit.text.saved_folder import file_in
 
 
 class MeanPooled(nn.Module):
+    _options: Mapping[str, Any] = {}
+
     def __init__(self, encoder: Any, n_out: int) -> None:
         super().__init__()
         self.encoder, self.head = encoder, nn.Linear(encoder.config.hidden_size, n_out)
+        self._options = without_cache(encoder)
 
     @property
     def config(self) -> Any:
@@ -26,8 +31,8 @@ class MeanPooled(nn.Module):
         return self.encoder.get_input_embeddings()
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
-        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        states = self.encoder(input_ids=input_ids, attention_mask=attention_mask, **types).last_hidden_state
+        others = dict(self._options) | ({} if token_type_ids is None else {"token_type_ids": token_type_ids})
+        states = self.encoder(input_ids=input_ids, attention_mask=attention_mask, **others).last_hidden_state
         shares = attention_mask / attention_mask.sum(1, keepdim=True)
         return self.head((states * shares[..., None]).sum(1))  # type: ignore[no-any-return]
 

@@ -16,6 +16,7 @@ from learnkit.pretrained import PretrainedLearner
 from learnkit.text.backbone import adapted
 from learnkit.text.text_loaders import TextDataLoaders, tokenized_loader
 from learnkit.text.texts import Texts
+from learnkit.text.token_batches import with_few_widths
 from learnkit.text.tokenize import Tokenize
 from learnkit.text.validation import SortValidation
 
@@ -54,7 +55,8 @@ class TextLearner(PretrainedLearner):
             own = self.tokenize
             task = own.task if data.labels is not None else "continue" if isinstance(data.texts[0], str) else "answer"
             dl = tokenized_loader(dl, replace(own, task=task)).within(dl.setting)
-        return super().loader(dl)
+        loader = super().loader(dl)
+        return with_few_widths(loader) if self.device.type == "cuda" else loader
 
     def freeze_to(self: Self, n: int) -> Self:
         super().freeze_to(n)

@@ -19,6 +19,7 @@ from learnkit.data.tables.label_columns import labels_in
 from learnkit.data.tables.table import LABEL_HEADINGS, Column, Table, as_table, listed, read_table
 from learnkit.data.targets.labels import Place, check_spelling, encode_labels
 from learnkit.text.texts import Texts, TokenizedTexts
+from learnkit.text.token_batches import TokenBatches, choose_widths
 from learnkit.text.tokenize import Task, Text, Tokenize, checked_text
 
 TEXT_HEADINGS = ("text", "sentence", "review", "content", "body", "message", "answer", "completion", "response")
@@ -201,8 +202,10 @@ class TextDataLoaders(DataLoaders):
         valid = self.valid and tokenized_loader(self.valid, tokenize)
         dls = type(self)(train, valid, target=self.target or Category(), preprocess=tokenize, device=self.device)
         dls.task, dls.columns, dls.seq_len = self.task, self.columns, tokenize.seq_len
+        dls.gpu_share = self.gpu_share
         dls.splits = None if self.task == "continue" else self.splits
         data = [dl.dataset for dl in (train, valid) if dl]
+        tokenize.widths = choose_widths(torch.cat([part.lengths for part in data]))
         if n_cut := sum(part.n_cut for part in data):
             total = sum(map(len, data))
             say(f"{n_cut:,} of {total:,} texts were cut to {tokenize.seq_len} tokens. To keep more, raise seq_len.")
@@ -219,7 +222,7 @@ def tokenized_loader(dl: Loader, tokenize: Tokenize) -> Loader:
     loader = Loader.from_dataset(data, source.size, labelled=True, **options)  # type: ignore[arg-type]
     assert isinstance(loader.source, Indexed)
     loader.source = replace(loader.source, lengths=None if data.is_packed else data.lengths)
-    return loader
+    return loader.read_by(TokenBatches)
 
 
 def _is_text(name: Path) -> bool:

@@ -42,7 +42,7 @@ class TokenizedTexts:
 
     def __init__(self, raw: Texts, tokenize: Tokenize) -> None:
         self.raw, self.labels, self.n_cut, self.is_packed = raw, raw.labels, 0, tokenize.task == "continue"
-        self._decode = tokenize.decode
+        self.tokenize = tokenize
         pieces: dict[str, list[Any]] = {}
         lengths, texts = [], iter(raw.texts)
         while part := list(islice(texts, _AT_A_TIME)):
@@ -52,7 +52,7 @@ class TokenizedTexts:
                 pieces.setdefault(key, []).append(np.fromiter(chain.from_iterable(row[key] for row in rows), np.int32))
         self.tokens = {key: torch.from_numpy(np.concatenate(arrays)) for key, arrays in pieces.items()}
         self.lengths = torch.tensor(lengths, dtype=torch.int64, device="cpu")
-        self.starts: list[int] = (self.lengths.cumsum(0) - self.lengths).tolist()
+        self.starts = self.lengths.cumsum(0) - self.lengths
 
     def _tokens(self, texts: Sequence[Any], tokenize: Tokenize) -> list[Tokens]:
         if self.is_packed:
@@ -67,7 +67,7 @@ class TokenizedTexts:
 
     def as_columns(self, indices: list[int]) -> dict[str, list[str]]:
         if self.is_packed:
-            return {"text": [self._decode(self[i]["input_ids"]) for i in indices]}
+            return {"text": [self.tokenize.decode(self[i]["input_ids"]) for i in indices]}
         return self.raw.as_columns(indices)
 
     def checkpoint_contents(self) -> dict[str, Any]:
@@ -77,7 +77,8 @@ class TokenizedTexts:
         return len(self.starts)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        span = slice(self.starts[index], self.starts[index] + int(self.lengths[index]))
+        start = int(self.starts[index])
+        span = slice(start, start + int(self.lengths[index]))
         item = {key: tokens[span].long() for key, tokens in self.tokens.items()}
         item["attention_mask"] = torch.ones_like(item["input_ids"])
         return item if self.labels is None else item | {"labels": self.labels[index]}

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -26,6 +27,7 @@ Task: TypeAlias = Literal["classify", "continue", "answer"]
 Tokens = dict[str, list[int]]
 
 IGNORED = -100
+_NARROWEST = 16  # A narrower batch is no quicker on a GPU.
 _SPECIAL = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
@@ -38,6 +40,7 @@ class Tokenize:
     task: Task
     columns: list[str]
     n_embeddings: int = sys.maxsize  # The model's. A pad token that was added later has none.
+    widths: Sequence[int] = ()  # What a GPU's batches are padded to.
     _mentioned: bool = field(default=False, repr=False)
 
     def __call__(self, item: Any) -> dict[str, Tensor]:
@@ -108,14 +111,26 @@ class Tokenize:
                 return whole[len(start) :].rstrip("\n")
         return f"{answer}{self.tokenizer.eos_token or ''}"
 
-    def collate(self, items: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        fills = {"input_ids": self.pad_id, "labels": IGNORED}
+    def collate(self, items: Sequence[Mapping[str, Any]], few_widths: bool = False) -> dict[str, Any]:
+        longest = max(len(item["input_ids"]) for item in items)
+        extra = self.width_for(longest) - longest if few_widths else 0
         batch: dict[str, Any] = {}
         for key in items[0]:
             column = [item[key] for item in items]
-            is_label = key == "labels" and self.task == "classify"
-            batch[key] = default_collate(column) if is_label else pad_sequence(column, True, fills.get(key, 0))
-        return batch if self.task == "classify" else batch | {"use_cache": False}
+            if key == "labels" and self.task == "classify":
+                batch[key] = default_collate(column)
+            else:
+                fill = self.fill_for(key)
+                batch[key] = F.pad(pad_sequence(column, True, fill), (0, extra), value=fill)
+        return batch
+
+    def width_for(self, length: int) -> int:
+        """The narrowest of `widths` that holds this many tokens. Past those, a power of two or `seq_len`."""
+        longer = min(max(2 ** (length - 1).bit_length(), _NARROWEST), self.seq_len)
+        return next((width for width in (*self.widths, longer) if width >= length), length)
+
+    def fill_for(self, key: str) -> int:
+        return self.pad_id if key == "input_ids" else IGNORED if key == "labels" else 0
 
     @property
     def pad_id(self) -> int:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 from torch.overrides import TorchFunctionMode
 
-from learnkit.callbacks import GradientAccumulation
+from learnkit.callbacks import Checkpoint, GradientAccumulation
 from learnkit.text import Perplexity, TextDataLoaders, chunked_loss, language_model_learner
 from learnkit.text.language_model import DropLogits
 from tests.helpers import at, exact_state, relative, switch
@@ -165,3 +165,43 @@ def test_whatever_may_read_the_logits_gets_them():
     learn = answering(folder).remove_cb(DropLogits)
     learn.fit(1, cbs=at(after_pred=lambda run: seen.add(run.pred.logits.shape[:2] == run.yb[0].shape)))
     assert seen == {True}
+
+
+def peak_beside_weights(call):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.cuda
+def test_lora_with_a_large_vocabulary_peaks_well_below_a_plain_loop(monkeypatch):
+    """A sixteenth of `benchmarks/lora.py`'s job, in blocks and chunks of a sixteenth too."""
+    monkeypatch.undo()
+    monkeypatch.setattr(chunked_loss, "BLOCK", chunked_loss.BLOCK // 16)
+    monkeypatch.setattr(chunked_loss, "CHUNK", chunked_loss.CHUNK // 16)
+    folder = tiny.decoder(vocab_size=32_000, hidden_size=16, head_dim=8, dtype=torch.float16)
+    dls = TextDataLoaders.from_df(tiny.questions(160), is_lm=True, seq_len=128, bs=4, valid_pct=0.5)
+    learn = language_model_learner(dls, folder, lora=2).to_fp16()
+    base, config = transformers.AutoModelForCausalLM.from_pretrained(folder), peft.LoraConfig(r=2)
+    model, batch, losses = peft.get_peft_model(base, config).cuda(), learn.dls.valid.first(), []
+
+    def plain_step():
+        with torch.autocast("cuda", torch.float16):
+            losses.append(model(**batch).loss)
+        losses[0].backward()
+
+    plain = peak_beside_weights(plain_step)
+    assert peak_beside_weights(lambda: learn.fit(steps=1, lr=0.0, cbs=Checkpoint("run.pth"))) <= 0.6 * plain
+    assert learn.validate([batch])["valid_loss"] == pytest.approx(losses[0].item(), rel=1e-4)
+
+
+@pytest.mark.cuda
+def test_saving_makes_no_copy_of_a_frozen_base_on_the_gpu():
+    folder = tiny.decoder(vocab_size=8000, dtype=torch.bfloat16, initializer_range=0.01)
+    learn = answering(folder, lora=2).to_fp16()
+    size = sum(p.nbytes for p in learn.model.parameters())
+    for call in (lambda: learn.save("adapters"), lambda: learn.save("whole", with_frozen=True)):
+        assert peak_beside_weights(call) < 0.1 * size
+    saved, published = torch.load("models/whole.pth")["model"], transformers.AutoModel.from_pretrained(folder)
+    assert saved["base_model.model.model.embed_tokens.weight"].equal(published.embed_tokens.weight)

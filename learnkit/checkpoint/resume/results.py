@@ -21,7 +21,7 @@ from learnkit._utils.tree import cast_floats, is_dense, map_tensors, tensors
 from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.resume.rng_state import seeded
 from learnkit.data import Loader
-from learnkit.data.batches import to_device
+from learnkit.data.batches import first_rows, to_device
 from learnkit.data.digest import pattern
 from learnkit.engine.calls.model_call import ModelCall
 from learnkit.engine.calls.model_loss import ModelLoss
@@ -66,7 +66,7 @@ class Results:
                     # identifies the items, so that only transforms of the same ones are compared.
                     varies = dl.source.is_stream or getattr(dl.source, "own_batcher", False)
                     label = f"{role} {crc32(repr(_summaries(raw)))}" if varies else role
-                    self._batches[role], self.batch_summaries[label] = batch, summaries
+                    self._batches[role], self.batch_summaries[label] = _rows_to_run(run, batch), summaries
 
     def to_store(self, epoch: int) -> State | None:
         """None once the fit has replaced a layer, a function or a weight's name, since no checkpoint restores those."""
@@ -127,6 +127,12 @@ class Results:
         if step.gave_no_loss and training:
             found = _run_job(run, DryRunStep(run, call, training=True).job(), xb, yb, training, seed)
         return found
+
+
+def _rows_to_run(run: Run, batch: Any) -> Any:
+    """A language model's logits for a whole batch, in fp32, would take more memory than its training step."""
+    is_language_model = isinstance(run.loss_func, ModelLoss) and run.loss_func.shifts
+    return first_rows(batch, 1) if is_language_model and run.independent_rows else batch
 
 
 def _code_of(model: nn.Module) -> list[Any]:

@@ -28,9 +28,6 @@ class ModelCall:
     predicting: the model's own loss is not wanted, so it need not be made to give one.
     """
 
-    eager_parts: tuple[nn.Module, ...] = ()
-    """Modules that this calls itself, on shapes that vary. No CUDA graph may hold them."""
-
     def __init__(self, model: nn.Module, own_loss: bool = False, predicting: bool = False) -> None:
         self.model, self.own_loss, self.wants_loss = model, own_loss, own_loss and not predicting
 
@@ -56,9 +53,9 @@ class ModelCall:
         if len(xb) == 1 and isinstance(xb[0], Mapping):
             return self._call_by_name(net, xb[0], yb)
         if not self.takes_targets(len(xb)):
-            return net(*xb)
+            return net(*xb, **self.options)
         try:
-            return net(*xb, *yb[: self._n_positional - len(xb)])
+            return net(*xb, *yb[: self._n_positional - len(xb)], **self.options)
         except TypeError as error:
             if not yb:
                 add_context(error, "These items have no target. To predict, give that argument a default of None.")
@@ -72,9 +69,13 @@ class ModelCall:
             keywords = {key: value for key, value in inputs.items() if takes_any or key in named}
             if yb and (key := self.target_argument) and self._needs_target(key):
                 keywords[key] = yb[0]
-            return net(**keywords)
+            return net(**self.options | keywords)
         found = [value for value in inputs.values() if isinstance(value, Tensor)]
         return net(found[0] if len(found) == 1 and first is not None and first.name in _ONE_TENSOR else inputs)
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        return without_cache(self.model)
 
     @cached_property
     def target_argument(self) -> str | None:
@@ -105,6 +106,17 @@ class ModelCall:
 
 _ONE_TENSOR = ("input", "x", "xb", "img", "image", "images")
 _TARGET_NAME = re.compile(r"(labels?|targets?|y|yb|tgt)(\d+|_\w+)?")
+
+
+def without_cache(model: Any) -> dict[str, Any]:
+    """The argument that keeps a Hugging Face decoder from making a cache, which only generation reads.
+
+    A cache holds every layer's keys and values, and a CUDA graph cannot return one.
+    """
+    is_adapted = type(model).__module__ == "peft.peft_model"
+    kind = type(model.get_base_model() if is_adapted else model)
+    takes_it = kind.__module__.startswith("transformers.") and "use_cache" in inspect.signature(kind.forward).parameters
+    return {"use_cache": False} if takes_it else {}
 
 
 def has_forward(model: nn.Module) -> bool:
