@@ -126,6 +126,32 @@ def test_the_caches_give_way_before_a_callback_that_skips_batches_sees_the_error
     assert cache.held is None
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_cached_data_and_graphs_give_way_to_a_step_that_needs_their_memory(precision):
+    def fit(needed=0, **options):
+        def after_loss(run):
+            if (run.epoch, run.iter, run.training) == (1, 2, True):
+                held.append(torch.cuda.memory_allocated() - before)
+                torch.empty(needed, dtype=torch.uint8, device="cuda")
+
+        torch.manual_seed(0)
+        dls = DataLoaders.from_arrays(*blobs(160, features=1024), bs=16)
+        blocks = (nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout()) for _ in range(4))
+        model = nn.Sequential(nn.Linear(1024, 16), *blocks, nn.Linear(16, 3))
+        learn = switch(Learner(dls, model, device="cuda", **options), precision)
+        learn.dls.gpu_share = 0.25 if needed else 0
+        with limited_to(limit):
+            before = torch.cuda.memory_allocated()
+            learn.fit(3, cbs=at(after_loss=after_loss))
+        return exact_state(learn), learn.recorder.losses
+
+    held, limit = [], 2**25
+    expected = fit(cuda_graphs=False)
+    assert_same_bits(fit(limit - held[0] - 2**16), expected)
+    without, first_try, second_try = held
+    assert first_try > without + 2**19 and second_try < without + 2**16
+
+
 def wide():
     return nn.Sequential(nn.Linear(8, 2048), nn.Tanh(), nn.Linear(2048, 2048), nn.Linear(2048, 3))
 

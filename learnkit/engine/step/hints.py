@@ -51,7 +51,8 @@ def explain_out_of_memory(error: BaseException, run: Run, in_use: str, released:
     """released: caches held memory, but the batch could not be tried again without them."""
     rows, lines = count_items(run.xb, run.yb), {}
     if released:
-        lines["Learner(..., cuda_graphs=False)"] = "caches held memory, and this step cannot be repeated"
+        lines["Learner(..., cuda_graphs=False)"] = "memory was held for speed, and this step cannot be tried again"
+        lines["learn.dls.gpu_share = 0"] = "keeps the data off the GPU, for the same reason"
     if half_settings(run.cbs) is None:
         lines["learn.to_fp16()"] = "halves the activations"
     if rows > 1 and not was_split:
