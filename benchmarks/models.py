@@ -1,9 +1,10 @@
 """The models that are measured, and their batches. Nothing is downloaded."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from llama import Llama
@@ -11,6 +12,12 @@ from torch import nn
 
 CLASSES, TOKENS = 10, 1000
 SIZES = ("tiny", "small", "cpu", "gpu")
+ARCHITECTURES = {  # The family, vocabulary, width, feed-forward width, layers, heads, and heads for the keys.
+    "MiniLM-L6": ("bert", 30522, 384, 1536, 6, 12),
+    "BERT-base": ("bert", 30522, 768, 3072, 12, 12),
+    "SmolLM2-135M": ("llama", 49152, 576, 1536, 30, 9, 3),
+    "Llama-3.2-1B": ("llama", 128256, 2048, 8192, 16, 32, 8),
+}
 
 
 class Transformer(nn.Module):
@@ -82,11 +89,86 @@ class ThinBert(nn.Module):
         return self.bert(tokens).logits
 
 
+def from_timm(name, tiny, size):
+    from timm import create_model
+
+    return create_model(name, num_classes=CLASSES, **({} if size == "gpu" else tiny))
+
+
+def tabular(size):
+    """As `tabular_learner` builds it for California housing."""
+    from learnkit.tabular.table_model import TabularModel
+
+    return TabularModel(8, 1, CLASSES, [CLASSES], bins=48, layers=(256, 256), dropout=0.1)
+
+
+def transformers_config(name, size, **settings):
+    """The published model's, and at any size but "gpu" a small one of its family."""
+    from transformers import AutoConfig
+
+    family, *sizes = ARCHITECTURES[name]
+    sizes = sizes if size == "gpu" else (TOKENS, 32, 64, 2, 2, 2)
+    names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    settings |= dict(zip(names, sizes, strict=False))
+    if family == "llama":
+        settings |= {"num_key_value_heads": sizes[-1], "tie_word_embeddings": True, "use_cache": False}
+    return AutoConfig.for_model(family, **settings)
+
+
+def text_classifier(name, size):
+    from transformers import AutoModelForSequenceClassification
+
+    return AutoModelForSequenceClassification.from_config(transformers_config(name, size, num_labels=CLASSES))
+
+
+def with_lora(model):
+    """Rank 8 on the queries and the values. The adapters are fp32."""
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16))
+
+
+def lora(name, size):
+    from transformers import AutoModelForCausalLM
+
+    return with_lora(AutoModelForCausalLM.from_config(transformers_config(name, size), dtype=torch.float16))
+
+
+def labelled(*dims):
+    return torch.randn(dims), torch.randint(CLASSES, dims[:1])
+
+
+def labelled_tokens(*dims):
+    return torch.randint(TOKENS, dims), torch.randint(CLASSES, dims[:1])
+
+
+def with_masks(rows, channels, *pixels):
+    return torch.randn(rows, channels, *pixels), torch.randint(CLASSES, (rows, *pixels))
+
+
+def with_a_label_for_each_token(rows, length):
+    return torch.randint(TOKENS, (rows, length)), torch.randint(CLASSES, (rows * length,))
+
+
+def table_rows(rows, columns):
+    return torch.rand(rows, columns) * 2 - 1, torch.randint(CLASSES, (rows, 1)), torch.randint(CLASSES, (rows,))
+
+
+def labelled_texts(*dims):
+    ids, labels = labelled_tokens(*dims)
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+
+
+def text_blocks(*dims):
+    batch = labelled_texts(*dims)
+    return batch | {"labels": batch["input_ids"].clone()}
+
+
 class Workload(NamedTuple):
     build: Callable[[str], nn.Module]
-    shapes: tuple[tuple[int, ...], ...]  # Of x, for each of SIZES.
-    tokens: bool = False
-    targets: Callable[..., tuple[int, ...]] = lambda rows, *rest: (rows,)  # The shape of y, from that of x.
+    shapes: tuple[tuple[int, ...], ...]  # Of the first input, for each of SIZES.
+    batch: Callable[..., Any] = labelled  # From that shape.
+    is_large: bool = False  # It is built on its device, since a CPU takes long to draw its weights.
 
 
 def images(*sizes):
@@ -101,32 +183,53 @@ WORKLOADS = {
     "wide_resnet": Workload(
         partial(from_torchvision, "wide_resnet50_2"), images((4, 64), (4, 64), (8, 128), (32, 224))
     ),
-    "resnet18": Workload(partial(from_torchvision, "resnet18"), images((4, 64), (8, 64), (16, 128), (128, 224))),
+    "resnet18": Workload(partial(from_torchvision, "resnet18"), images((4, 64), (8, 64), (16, 128), (64, 224))),
     "resnet50": Workload(partial(from_torchvision, "resnet50"), images((4, 64), (8, 64), (8, 128), (64, 224))),
-    "unet": Workload(
-        unet,
-        ((2, 3, 64, 64), (4, 3, 64, 64), (8, 3, 96, 128), (32, 3, 352, 480)),
-        targets=lambda rows, channels, *pixels: (rows, *pixels),
-    ),
+    "unet": Workload(unet, ((2, 3, 64, 64), (4, 3, 64, 64), (8, 3, 96, 128), (8, 3, 352, 448)), with_masks),
     "transformer": Workload(
         lambda size: Transformer(*{"tiny": (64, 1), "gpu": (512, 6)}.get(size, (256, 2))),
         ((8, 16), (8, 64), (16, 128), (64, 512)),
-        tokens=True,
+        labelled_tokens,
     ),
     "lora_llama": Workload(
         lambda size: Llama(*{"tiny": (64, 1, TOKENS), "gpu": (1024, 12, 32000)}.get(size, (256, 4, TOKENS))),
         ((2, 16), (4, 64), (4, 128), (8, 512)),
-        tokens=True,
-        targets=lambda rows, length: (rows * length,),
+        with_a_label_for_each_token,
     ),
     "thin_resnet50": Workload(thin_resnet50, images((2, 8)) * 4),
-    "thin_bert": Workload(ThinBert, ((2, 4),) * 4, tokens=True),
+    "thin_bert": Workload(ThinBert, ((2, 4),) * 4, labelled_tokens),
     "lstm": Workload(lambda size: LSTM(), ((4, 4, 128), (16, 32, 128), (32, 64, 128), (256, 128, 128))),
 }
 
 
+def only_on_gpu(tiny, full):
+    return tiny, tiny, tiny, full
+
+
+GPU_WORKLOADS = {  # Common jobs, on the libraries' own models. Some batches are dicts, or have two inputs.
+    "tabular": Workload(tabular, only_on_gpu((8, 8), (256, 8)), table_rows),
+    "resnet18_small": Workload(partial(from_torchvision, "resnet18"), images(*only_on_gpu((4, 32), (128, 32)))),
+    "resnet18": WORKLOADS["resnet18"],
+    "resnet50": WORKLOADS["resnet50"],
+    "convnext_tiny": Workload(
+        partial(from_timm, "convnext_tiny", {"depths": (1, 1, 2, 1), "dims": (8,) * 4}),
+        images(*only_on_gpu((2, 32), (64, 224))),
+    ),
+    "vit_small": Workload(
+        partial(from_timm, "vit_small_patch16_224", {"depth": 2, "embed_dim": 48, "img_size": 32}),
+        images(*only_on_gpu((2, 32), (64, 224))),
+    ),
+    "unet": WORKLOADS["unet"],
+    "minilm": Workload(partial(text_classifier, "MiniLM-L6"), only_on_gpu((4, 8), (32, 32)), labelled_texts),
+    "bert": Workload(partial(text_classifier, "BERT-base"), only_on_gpu((4, 8), (32, 128)), labelled_texts, True),
+    "lora_135m": Workload(partial(lora, "SmolLM2-135M"), only_on_gpu((2, 8), (8, 128)), text_blocks, True),
+    "lora_1b": Workload(partial(lora, "Llama-3.2-1B"), only_on_gpu((2, 8), (4, 512)), text_blocks, True),
+}
+_ALL = WORKLOADS | GPU_WORKLOADS
+
+
 def shape(name, size):
-    return WORKLOADS[name].shapes[SIZES.index(size)]
+    return _ALL[name].shapes[SIZES.index(size)]
 
 
 def label(name, size):
@@ -134,11 +237,14 @@ def label(name, size):
 
 
 def workload(name, size, device="cpu", n_batches=4):
-    """A model on the CPU and a few batches on `device`, the same in every process."""
+    """A model, on the CPU unless it is large, and a few batches on `device`. They are the same in every process."""
     torch.manual_seed(0)
-    model, dims, batches = WORKLOADS[name].build(size), shape(name, size), []
-    for _ in range(n_batches):
-        x = torch.randint(TOKENS, dims) if WORKLOADS[name].tokens else torch.randn(dims)
-        y = torch.randint(CLASSES, WORKLOADS[name].targets(*dims))
-        batches.append((x.to(device), y.to(device)))
-    return model, batches
+    with torch.device(device) if _ALL[name].is_large else nullcontext():
+        model = _ALL[name].build(size)
+    return model, [_on(device, _ALL[name].batch(*shape(name, size))) for _ in range(n_batches)]
+
+
+def _on(device, batch):
+    if isinstance(batch, dict):
+        return {key: t.to(device) for key, t in batch.items()}
+    return tuple(t.to(device) for t in batch)

@@ -6,7 +6,6 @@ The peers come from the `bench` extra. It takes about 10 minutes and 9 GB of mem
 """
 
 import time
-from statistics import median
 
 import torch
 from models import SIZES, WORKLOADS, label
@@ -34,8 +33,7 @@ def compare(workers, args, precision, same, hopeless):
             cells[setup] = found if isinstance(found, str) else f"{found:.2f} ({timing.dtype})"
             if not isinstance(found, str) and found > HOPELESS and len(timing.turns) == 1 < args.rounds:
                 hopeless.add((name, setup.library, precision))
-        step = timings[base].problem or f"{median(timings[base].turns) * 1e3:,.2f} ms"
-        row(label(name, args.size), step, *(cells[setup] for setup in setups))
+        row(label(name, args.size), timings[base].step(), *(cells[setup] for setup in setups))
 
 
 def main():

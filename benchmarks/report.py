@@ -2,9 +2,11 @@
 
 import argparse
 import operator
+import os
 import platform
 import re
 import time
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
@@ -14,6 +16,7 @@ from trainers import HALVES, installed
 from workers import Failed
 
 from learnkit.precision.cpu_kernels.overrides import has_cpu_arithmetic
+from learnkit.precision.hardware import card_name
 
 PEERS = ("fastai", "lightning", "accelerate")
 RELATIONS = {"at most": operator.le, "at least": operator.ge, "under": operator.lt}
@@ -21,6 +24,40 @@ RELATIONS = {"at most": operator.le, "at least": operator.ge, "under": operator.
 
 def command_line(doc):
     return argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
+
+
+def gpu_command_line(doc):
+    parser = command_line(doc)
+    parser.add_argument("--minutes", type=float, default=7.5, help="what is not done by then is cut, and says so")
+    on_gpu = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cuda", "cpu"], default=on_gpu, help="cpu is only a dry run")
+    parser.add_argument("--tiny", action="store_true", help="a dry run at tiny sizes, as on a CPU")
+    return parser
+
+
+@contextmanager
+def gpu_run(parser):
+    """Yields the arguments, with the `size`, a worker's `threads`, the `deadline` and a `title` for the targets."""
+    args, start = parser.parse_args(), time.monotonic()
+    args.device, is_dry = torch.device(args.device), args.tiny or args.device == "cpu"
+    args.size, args.threads = ("tiny", 1) if is_dry else ("gpu", None)
+    args.deadline = start + 60 * args.minutes
+    args.title = "A dry run at tiny sizes: these are not GPU figures" if is_dry else "Targets on a GPU"
+    describe_machine(args.device, 1)
+    yield args
+    print(f"The run took {time.monotonic() - start:.0f} s of its {60 * args.minutes:.0f}.")
+
+
+def summed_up(combine, values):
+    """`combine` of each job's number, or which jobs have none. `values` has numbers and reasons, by the jobs' names."""
+    if lacking := [name for name, value in values.items() if isinstance(value, str)]:
+        return f"no figure for {', '.join(lacking)}"
+    return combine(values.values()) if values else "no such job"
+
+
+def shown(value, form="{:.2f}"):
+    """A number, or the reason why there is none."""
+    return value if isinstance(value, str) else form.format(value)
 
 
 def positive(text):
@@ -48,6 +85,10 @@ def best_device():
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
+def cores():
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def describe_machine(device, threads):
     if device.type == "cpu":
         info = Path("/proc/cpuinfo")
@@ -55,8 +96,8 @@ def describe_machine(device, threads):
         native = " and ".join(name for name, dtype in HALVES.items() if has_cpu_arithmetic(dtype)) or "no half"
         hardware = f"{found[1] if found else platform.machine()} ({native} arithmetic), {threads} thread(s)"
     else:
-        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    peers = ", ".join(f"{name} {version(name) if installed(name) else 'missing'}" for name in PEERS)
+        hardware = f"{card_name(device) or device.type}, {cores()} cores"
+    peers = ", ".join(f"{name} {version(name) if installed(name) else 'missing'}" for name in (*PEERS, "transformers"))
     print(f"{hardware}; Python {platform.python_version()}, torch {torch.__version__}, {peers}.")
 
 
@@ -81,15 +122,15 @@ class Targets:
         """`value` is a number, or the reason why there is none."""
         target = f"{relation} {limit:g}{unit}" if relation else ""
         if isinstance(value, str):
-            shown, result = value, "not measured" if relation else ""
+            text, result = value, "not measured" if relation else ""
         else:
-            shown = f"{value:{'.3f' if abs(value) < 10 else '.1f'}}{unit}"
+            text = f"{value:{'.3f' if abs(value) < 10 else '.1f'}}{unit}"
             result = "" if not relation else "met" if RELATIONS[relation](value, limit) else "MISSED"
         if result == "not measured":
             self.unmeasured.append(measure)
         elif result == "MISSED":
             self.missed.append(measure)
-        row(measure, shown, target, result)
+        row(measure, text, target, result)
 
     def measure(self, measure, compute, *target):
         """Add what `compute()` returns, or how its worker failed."""

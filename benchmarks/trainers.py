@@ -48,9 +48,9 @@ def autocast_steps(setup, model, device):
     scaler = torch.amp.GradScaler(device.type, enabled=setup.precision == "fp16")
 
     def steps(batches):
-        for x, y in batches:
+        for batch in batches:
             with torch.autocast(device.type, HALVES[setup.precision]):
-                loss = loss_func(model(x), y)
+                loss = model(**batch).loss if type(batch) is dict else loss_func(model(*batch[:-1]), batch[-1])
             scaler.scale(loss).backward()
             scaler.step(opt)
             scaler.update()
@@ -71,7 +71,8 @@ def learner(setup, model, batches, device, **options):
     from learnkit import DataLoaders, Learner
 
     options = ({"opt_func": setup.optimizer} if setup.same else {}) | options
-    learn = Learner(DataLoaders(batches), model, nn.CrossEntropyLoss(), lr=LR, device=device, **options)
+    loss_func = None if hasattr(model, "config") else nn.CrossEntropyLoss()  # transformers' models have their own.
+    learn = Learner(DataLoaders(batches), model, loss_func, lr=LR, device=device, **options)
     getattr(learn, f"to_{setup.precision}")()
     return learn.compile() if setup.compiled else learn
 

@@ -18,6 +18,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from statistics import median
+from typing import NamedTuple
 
 import torch
 from models import workload
@@ -55,9 +56,10 @@ class Worker:
         with suppress(OSError):  # The process has died, which `receive` will tell.
             self.pipe.send(message)
 
-    def receive(self):
+    def receive(self, deadline=None):
+        deadline = deadline or self.deadline
         try:
-            if self.process is None or not self.pipe.poll(self.deadline and max(self.deadline - time.monotonic(), 0)):
+            if self.process is None or not self.pipe.poll(deadline and max(deadline - time.monotonic(), 0)):
                 raise Failed("cut: out of time")
             if isinstance(answer := self.pipe.recv(), Failed):
                 raise answer
@@ -138,11 +140,18 @@ class _Finished(BaseException):
     """Leaves a fit without the checkpoints and validation that end an epoch."""
 
 
+class Turn(NamedTuple):
+    seconds: float  # Of a step.
+    dtype: str  # That the layers gave, if the fit was probed.
+    elapsed: float  # Seconds since the fit's set-up began.
+    reserved: int  # The most bytes that CUDA's allocator has held since the model was built.
+
+
 class _Turns:
-    """The batches of a fit. After each turn they send its time and the dtypes that the layers gave, and wait."""
+    """The batches of a fit. After each turn they send a `Turn`, and wait."""
 
     def __init__(self, model, batches, device, probe):
-        self.batches, self.device, self.dtypes = batches, device, {}
+        self.batches, self.device, self.dtypes, self.began = batches, device, {}, time.monotonic()
         layers = [m for m in model.modules() if probe and isinstance(m, (nn.Linear, nn.Conv2d))]
         self.hooks = [layer.register_forward_hook(self._note) for layer in layers]
 
@@ -163,15 +172,21 @@ class _Turns:
             for hook in self.hooks:
                 hook.remove()
             torch.cuda.empty_cache()
-            _parent.send((seconds, " and ".join(sorted(set(self.dtypes.values())))))
+            dtype = " and ".join(sorted(set(self.dtypes.values())))
+            reserved = torch.cuda.max_memory_reserved() if self.device.type == "cuda" else 0
+            _parent.send(Turn(seconds, dtype, time.monotonic() - self.began, reserved))
             steps = _parent.recv()
         raise _Finished
 
 
-def _fit_in_turns(setup, name, size, device):
+def fit_in_turns(setup, name, size, device, probe=False):
+    """Its worker answers after a first turn, and after each further one whose steps it is sent. 0 steps end the fit."""
     model, batches = workload(name, size, device)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     try:
-        train(setup, model, _Turns(model, batches, device, not setup.compiled), device)
+        train(setup, model, _Turns(model, batches, device, probe and not setup.compiled), device)
     except _Finished:
         return
     raise RuntimeError(f"{setup.library} ended the fit early.")
@@ -179,21 +194,27 @@ def _fit_in_turns(setup, name, size, device):
 
 @dataclass
 class Timing:
-    """The seconds of a step in each turn, and the dtypes that the layers computed in; or what went wrong."""
+    """The seconds of a step in each turn, and the last `Turn`'s other figures; or what went wrong."""
 
     turns: list[float] = field(default_factory=list)
     dtype: str = ""
+    reserved: int = 0
     problem: str = ""
+
+    def step(self):
+        return self.problem or f"{median(self.turns) * 1e3:,.2f} ms"
 
     def over(self, other):
         """The median of the rounds' ratios, or why there is none."""
         return self.problem or other.problem or median(a / b for a, b in zip(self.turns, other.turns, strict=False))
 
 
-def race(workers, setups, name, size, device, rounds, turn=0.25, patience=float("inf")):
+def race(workers, setups, name, size, device, rounds, turn=0.25, patience=float("inf"), probe=True, begun=()):
     """A `Timing` for each setup, over `rounds` turns of as many steps as the first setup takes in `turn` seconds.
 
     A fit gets no further turn once its turns have taken `patience` seconds.
+    probe: hook the layers for a first turn, to find their dtypes.
+    begun: the setups whose workers have answered after their first turn already.
     """
     timings, running = {setup: Timing() for setup in setups}, list(setups)
 
@@ -201,17 +222,20 @@ def race(workers, setups, name, size, device, rounds, turn=0.25, patience=float(
         try:
             if steps is not None:
                 workers[setup].send(steps)
-            seconds, timings[setup].dtype = workers[setup].receive() or (0.0, timings[setup].dtype)
-            return seconds
+            if (found := workers[setup].receive()) is None:
+                return 0.0
+            timings[setup].dtype, timings[setup].reserved = found.dtype, found.reserved
+            return found.seconds
         except Failed as error:
             timings[setup].problem = str(error)
             running.remove(setup)
             return turn
 
     # A first step is not timed, so they may all take it at once, unless they would have to share a GPU's memory.
-    for together in [setups] if device.type == "cpu" else [[setup] for setup in setups]:
+    new = [setup for setup in setups if setup not in begun]
+    for together in [new] if device.type == "cpu" else [[setup] for setup in new]:
         for setup in together:
-            workers[setup].start(_fit_in_turns, setup, name, size, device)
+            workers[setup].start(fit_in_turns, setup, name, size, device, probe)
         for setup in together:
             ask(setup)
     steps = max(round(turn / max(ask(running[0], 1), 1e-4)), 1) if running else 1
