@@ -4,7 +4,7 @@
 
 Each is three epochs in fp16 with validation, from random weights, in a new process. FOLDER, by default $LEARNKIT_DATA,
 may hold cifar10.tar.gz, camvid.tar.gz, housing.csv, banking77.csv and wikitext.txt. What it lacks is made up, at the
-same size. It needs the `bench` and `tabular` extras. Without a GPU it makes a dry run on the CPU at tiny sizes, which
+same size. It needs the `bench` extra. Without a GPU it makes a dry run on the CPU at tiny sizes, which
 shows only that the command works.
 """
 

@@ -20,6 +20,7 @@ from job_data import BLOCK, CODES
 from models import CLASSES, from_torchvision, with_lora
 
 EPOCHS = 3
+OFFLINE = {"use_kernels": False}  # On a GPU, transformers would download kernels.
 
 
 class Times(NamedTuple):
@@ -196,7 +197,7 @@ def trainer_banking77(folder, tiny, device, after_epoch):
     tokenizer, (labels, classes) = AutoTokenizer.from_pretrained(folder / "encoder"), df.category.factorize()
     tokens = tokenizer(list(df.text))
     items = [{key: rows[i] for key, rows in tokens.items()} | {"labels": int(y)} for i, y in enumerate(labels)]
-    model = AutoModelForSequenceClassification.from_pretrained(folder / "encoder", num_labels=len(classes))
+    model = AutoModelForSequenceClassification.from_pretrained(folder / "encoder", num_labels=len(classes), **OFFLINE)
 
     def accuracy(found):
         return {"accuracy": (found.predictions.argmax(1) == found.label_ids).mean()}
@@ -214,7 +215,7 @@ def trainer_wikitext(folder, tiny, device, after_epoch):
         return [{"input_ids": row, "labels": row} for row in rows]
 
     tokenizer = AutoTokenizer.from_pretrained(folder / "decoder")
-    model = with_lora(AutoModelForCausalLM.from_pretrained(folder / "decoder", dtype=torch.float16))
+    model = with_lora(AutoModelForCausalLM.from_pretrained(folder / "decoder", dtype=torch.float16, **OFFLINE))
     train, valid = map(blocks, json.loads((folder / "wikitext.json").read_text("utf-8")))
     return trainer_fit(model, train, valid, 8, device, after_epoch)
 

@@ -155,12 +155,22 @@ def test_every_cpu_target_gets_a_figure():
     assert [float(row[1]) for row in rows if row[0].startswith("Host reads")] == [0, 1]
 
 
-def test_the_gpu_command_has_a_dry_run_on_a_cpu():
-    _, *rows = table_of("gpu_targets.py --models lora_llama --device cpu --rounds 1 --turn 0.01")
-    assert not [row for row in rows if row[3] == "not measured" or "fastai" in row[0]]
-    assert len([row for row in rows if row[3] in ("met", "MISSED")]) == 4
+def test_the_gpu_steps_have_a_dry_run_on_a_cpu():
+    rows = table_of("gpu_targets.py --models tabular --device cpu --rounds 1 --turn 0.01")
+    speeds = [float(row[3]) for row in rows if row[0].startswith("tabular")]
+    means = [float(row[1]) for row in rows if "geometric mean" in row[0]]
+    assert len(speeds) == 2 and means == pytest.approx(speeds, abs=0.006)
+    assert [row[1] for row in rows if row[3] == "not measured"] == ["no such job"]  # None reserves 2 GB.
 
 
-def test_the_gpu_command_says_what_it_cut():
-    _, *rows = table_of("gpu_targets.py --device cpu --minutes 0.002")
-    assert {row[1] for row in rows if row[2]} == {"cut: out of time"}
+def test_the_gpu_jobs_have_a_dry_run_on_a_cpu_that_names_a_missing_peer():
+    _, job, _, *targets = table_of("gpu_jobs.py --jobs housing --device cpu")
+    assert job[2] == "missing: fastai" and re.fullmatch(r"\([\d.]+\) [\d.]+, [\d.]+, [\d.]+", job[3])
+    assert [row[1] for row in targets[:3]] == ["no figure for housing"] * 3 and targets[3][1].endswith(" ms")
+
+
+@pytest.mark.parametrize("script", ["gpu_targets.py", "gpu_jobs.py"])
+def test_the_gpu_commands_say_what_they_cut(script):
+    rows = table_of(f"{script} --device cpu --minutes 0.002")
+    assert all("cut: out of time" in row for row in rows if "×" in row[0])
+    assert {row[3] for row in rows if row[2].startswith("at ")} == {"not measured"}
