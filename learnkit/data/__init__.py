@@ -26,6 +26,7 @@ To build loaders for a new kind of file, such as images:
   that for a prediction.
 - A dataset may have `item_names` and `raw_item(i)`, for `predict_df` and the largest losses; and
   `independent_items = True`, with which `show_results` spreads its items over the data.
+- To keep data on the GPU, give `Loader.read_by` a subclass of `Indexed` that overrides `prepared`, as `Resident` does.
 """
 
 from learnkit.data.batches import split_batch, to_half

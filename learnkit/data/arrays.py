@@ -1,5 +1,6 @@
 """Tensors from the arrays and tables that users hold, with errors that name the column."""
 
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -66,7 +67,7 @@ def _column(index: int, names: list[str] | None) -> str:
 
 def check_finite(x: Tensor, what: str, names: list[str] | None = None) -> None:
     # A sum is quick, needs no memory, and is finite for nearly all clean data.
-    if not x.is_floating_point() or x.sum().isfinite() or not (bad := ~x.isfinite()).any():
+    if not x.is_floating_point() or math.isfinite(x.sum()) or not (bad := ~x.isfinite()).any():
         return
     where = ""
     if x.ndim == 2:

@@ -59,7 +59,10 @@ def items_loader(
         if isinstance(dataset, _Items) and (augmenting := getattr(workers.reader.augmented, "preprocess", None)):
             options["augmented"] = replace(dataset, preprocess=augmenting)
     bs = bs or (like.bs if like else None) or 64
-    return Loader.from_dataset(dataset, bs, collate_fn=collate, labelled=with_labels, **options)
+    loader = Loader.from_dataset(dataset, bs, collate_fn=collate, labelled=with_labels, **options)
+    if like and isinstance(like.source, Indexed) and isinstance(loader.source, Indexed) and not with_labels:
+        loader.source = like.source.for_new_items(loader.source)
+    return loader
 
 
 def batch_is_stacked_items(loader: Loader) -> bool:

@@ -1,7 +1,9 @@
 """Resizing an image, and whatever lies on it."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchvision import tv_tensors
@@ -10,6 +12,7 @@ from torchvision.transforms.v2 import functional as vision
 from learnkit._utils.tree import map_tensors
 from learnkit.vision.reader import Size
 
+Array: TypeAlias = "np.ndarray[Any, Any]"
 COORDINATES = (tv_tensors.KeyPoints, tv_tensors.BoundingBoxes)
 
 
@@ -52,6 +55,19 @@ def with_coordinates(like: Tensor, xy: Tensor, size: Size) -> Tensor:
     if isinstance(like, tv_tensors.KeyPoints):
         return tv_tensors.KeyPoints(xy, canvas_size=size)  # type: ignore[no-any-return]
     return tv_tensors.BoundingBoxes(xy, format="XYXY", canvas_size=size)  # type: ignore[no-any-return]
+
+
+def corners_of(part: Tensor, size: Size) -> Array:
+    """Points, or the four corners of each box, as rows that run from -1 to 1 over an image of this size."""
+    xy = part.as_subclass(Tensor).double().numpy()
+    xy = xy[:, [0, 1, 2, 1, 0, 3, 2, 3]] if xy.shape[-1] == 4 else xy
+    return 2 * xy.reshape(-1, 2) / size[::-1] - 1
+
+
+def from_corners(corners: Array, shape: Sequence[int], size: Size) -> Tensor:
+    """Undo `corners_of`. A box becomes the one around its corners."""
+    xy = torch.from_numpy((corners + 1) / 2 * size[::-1]).float()
+    return torch.cat(xy.view(-1, 4, 2).aminmax(dim=1), 1) if shape[-1] == 4 else xy.view(*shape)
 
 
 def size_of(pixels: Tensor) -> Size:

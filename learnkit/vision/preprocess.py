@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
@@ -15,11 +16,12 @@ from torch.utils.data import default_collate
 from learnkit.data import Target
 from learnkit.vision.annotations import Annotation, annotation_for
 from learnkit.vision.files import image_names
-from learnkit.vision.geometry import Window, reframe, size_of, stretch
+from learnkit.vision.geometry import Array, Window, reframe, size_of, stretch
 from learnkit.vision.reader import ImageLike, Size, as_float, name_of, read_pixels, read_size
 
 Resize = Literal["crop", "stretch", "pad"]
 MAX_SIDE, MOST_BANDS = 8192, 512
+_ASPECT_STEP = math.sqrt(4 / 3)  # Its powers are 4:3 and 16:9, and nearly 3:2.
 
 
 class ReadImage:
@@ -57,6 +59,25 @@ class ReadImage:
         scale = max(self.size[0] / height, self.size[1] / width)
         scale = scale if zoom is None else min(1, scale * zoom)
         return stretch(pixels, (max(1, round(height * scale)), max(1, round(width * scale)))), size
+
+    def for_views(self, image: ImageLike, zoom: float) -> tuple[Tensor, Size]:
+        """All of the photo at `size_for_views`, and its own size."""
+        pixels, size = read_pixels(image, math.ceil(max(2, zoom) * max(self.size)), self.channels)
+        return stretch(pixels, self.size_for_views(size, zoom)), size
+
+    def size_for_views(self, photo: Size, zoom: float) -> Size:
+        """Enough for a view that is enlarged `zoom` times. Photos get few shapes, since each takes its own kernels."""
+        steps = np.round(-np.log(self.shares(np.array(photo))) / math.log(_ASPECT_STEP))
+        height, width = np.clip(np.round(zoom * _ASPECT_STEP**steps * self.size), 1, photo)
+        return int(height), int(width)
+
+    def shares(self, photos: Array) -> Array:
+        """`window`'s share of each photo's height and width, before it is rounded to pixels."""
+        scales = photos / self.size
+        if self.resize == "stretch":
+            return np.ones_like(scales)
+        kept: Array = scales.min(-1, keepdims=True) if self.resize == "crop" else scales.max(-1, keepdims=True)
+        return kept / scales
 
     def window(self, photo: Size) -> Window:
         """The part of a photo that `fit` keeps."""

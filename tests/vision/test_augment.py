@@ -11,6 +11,7 @@ from learnkit.vision import ImageDataLoaders, SegmentationDataLoaders, aug_trans
 
 STRONG = aug_transforms(mult=2, flip_vert=True, max_lighting=0, min_scale=0.6)
 MOVES = [True, False, STRONG, [v2.RandomHorizontalFlip(), v2.RandomResizedCrop(40, (0.7, 1))], [v2.RandomRotation(20)]]
+MOVES += [[v2.RandomVerticalFlip(), v2.RandomHorizontalFlip()], [*STRONG, v2.Identity()]]
 
 
 def copies(file, n, labels=None, **options):
@@ -119,18 +120,19 @@ def test_lighting_leaves_a_picture_and_its_input_alone(save):
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
 @pytest.mark.parametrize("steps", [aug_transforms(flip_vert=True, max_lighting=0), aug_transforms()[1:]])
 def test_small_photos_get_changes_of_their_own_as_they_do_one_by_one(save, steps, dtype):
-    """Followed by a function, the steps take one photo at a time."""
+    """After a function, the steps take one photo at a time."""
     pixels = np.linspace(0, np.iinfo(dtype).max, 24 * 32).reshape(24, 32).astype(dtype)
     files = [save(f"ramp/{i}.png", pixels).name for i in range(256)]
     found = []
-    for augment in (steps, [*steps, lambda image: image]):
+    for augment in (steps, [*steps, lambda image: image], [lambda image: image, *steps]):
         dls = ImageDataLoaders.from_lists(
             "ramp", files, ["a", "b"] * 128, size=16, bs=256, valid_pct=0, augment=augment
         )
         found.append(torch.std_mean(dls.one_batch()[0].cpu(), dim=0))
     assert found[0][0].mean() > 0.02
-    torch.testing.assert_close(found[0], found[1], atol=0.07, rtol=0)
-    torch.testing.assert_close(found[0][0].mean(), found[1][0].mean(), rtol=0.15, atol=0)
+    for other in found[1:]:
+        torch.testing.assert_close(found[0], other, atol=0.07, rtol=0)
+        torch.testing.assert_close(found[0][0].mean(), other[0].mean(), rtol=0.15, atol=0)
 
 
 @pytest.mark.parametrize("augment", [True, aug_transforms(min_scale=0.3)])

@@ -1,8 +1,8 @@
 """A competition's data: a DataFrame, folds, and a submission."""
 
-import os
 import shutil
 from pathlib import Path
+from threading import get_native_id
 
 import pandas as pd
 import pytest
@@ -113,8 +113,8 @@ def test_a_submission_has_each_file_with_its_prediction(df):
 def test_workers_read_new_images_as_predict_does(df, auto_workers, monkeypatch):
     learn = Learner(ImageDataLoaders.from_df(df, "photos", size=8, bs=4), model())
     expected = torch.stack([learn.predict(file)[2] for file in get_image_files("photos")])
-    read, here = ReadImage.fitted, os.getpid()
-    monkeypatch.setattr(ReadImage, "fitted", lambda *args: read(*args) if os.getpid() != here else pytest.fail("here"))
+    read, here = ReadImage.fitted, get_native_id()  # Another process has another thread too.
+    monkeypatch.setattr(ReadImage, "fitted", lambda *a: read(*a) if get_native_id() != here else pytest.fail("here"))
     torch.testing.assert_close(learn.get_preds(learn.dls.test_dl("photos"))[0], expected)
     learn.fit(1)
 

@@ -41,7 +41,8 @@ class GpuCache:
     def count(self, nbytes: int, device: torch.device) -> None:
         """Note that this much more is kept, or less."""
         self.nbytes[device] += nbytes
-        caches.add(self)
+        if self.nbytes[device]:
+            caches.add(self)
 
     def release(self) -> bool:
         held = any(self.nbytes.values())

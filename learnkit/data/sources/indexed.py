@@ -34,8 +34,11 @@ class Reader:
         indices, seed, augmenting = job
         return repeatably(lambda: self._read(indices, augmenting), seed)
 
+    def dataset_for(self, augmenting: bool) -> Any:
+        return self.augmented if augmenting and self.augmented is not None else self.dataset
+
     def _read(self, indices: list[int], augmenting: bool) -> Any:
-        dataset = self.augmented if augmenting and self.augmented is not None else self.dataset
+        dataset = self.dataset_for(augmenting)
         read_many = getattr(dataset, "__getitems__", None)
         items = read_many(indices) if read_many else [dataset[i] for i in indices]
         batch = as_batch(self._collate(items, indices))
@@ -193,6 +196,10 @@ class Indexed(Source):
         if self.workers is None:
             return self._rows(torch.tensor(indices, dtype=torch.int64, device="cpu"))
         return self.workers.reader[list(indices), mix(0, 0, 0), False]
+
+    def for_new_items(self, source: "Indexed") -> "Indexed":
+        """`source`, which `test_dl` has made for items with no labels, read as this one's are."""
+        return source
 
     def shard(self, rank: int, world: int, training: bool) -> "Indexed":
         if training:

@@ -47,11 +47,14 @@ class Workers:
     def count_for(self, n_jobs: int) -> int:
         if self.count != "auto":
             return min(self.count, n_jobs)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        count = min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1, n_jobs // 4)
+        count = min(_spare_cores(), n_jobs // 4)
         if count <= 0 or multiprocessing.current_process().daemon:
             return 0
         return count if _start_method() == "fork" or self._stands_alone else 0
+
+    def threads_for(self, n_jobs: int) -> int:
+        """The count, for a source that reads in threads. Those start at once, so they pay from the second job."""
+        return min(_spare_cores() if self.count == "auto" else self.count, n_jobs if n_jobs > 1 else 0)
 
     @cached_property
     def _stands_alone(self) -> bool:
@@ -151,6 +154,11 @@ class _CatchErrors(Dataset[Any]):
             except Exception:
                 sendable = RuntimeError(f"{type(error).__name__}: {error}")
             return _Failure(sendable, traceback.format_exc())
+
+
+def _spare_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(0, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
 
 
 def _start_method() -> str:

@@ -1,20 +1,25 @@
-"""What `augment=` asks for: quick changes to a whole batch, or transforms that see each photo whole."""
+"""What `augment=` asks for. learnkit's steps and flips change a whole batch; other transforms see one photo."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torchvision import tv_tensors
 from torchvision.transforms import autoaugment, transforms, v2
 
 from learnkit._utils.tree import tensors
 from learnkit.data import Target
+from learnkit.data.batches import to_device
 from learnkit.vision.annotations import Annotation
+from learnkit.vision.augmentation.photos import Photos, flip_rows, to_dtype
 from learnkit.vision.augmentation.transforms import RandomLighting, RandomView, aug_transforms
 from learnkit.vision.geometry import Window, reframe, size_of
 from learnkit.vision.preprocess import ReadImage
@@ -26,7 +31,8 @@ Augment: TypeAlias = bool | Callable[..., Any] | Sequence[Callable[..., Any]] | 
 # They take one image. A user's subclass may take a mask too, so only these exact classes are refused.
 _V1_TRANSFORMS = {getattr(module, name) for module in (transforms, autoaugment) for name in module.__all__}
 _RESIZING = (transforms.Resize, v2.Resize, v2.RandomResize, v2.RandomShortestSize, v2.ScaleJitter, v2.RandomIoUCrop)
-_SMALL = 64 * 64  # Pixels. A batch of larger images outgrows the processor's cache, and is no quicker.
+_FLIP_AXES = {module.RandomHorizontalFlip: -1 for module in (v2, transforms)}
+_FLIP_AXES |= {module.RandomVerticalFlip: -2 for module in (v2, transforms)}
 _FLIP = v2.RandomHorizontalFlip()
 _CROP = RandomView(do_flip=False, min_scale=0.8)  # For points: in a mirror, the left eye would be the right one.
 
@@ -34,7 +40,7 @@ _CROP = RandomView(do_flip=False, min_scale=0.8)  # For points: in a mirror, the
 def augmenters(
     augment: Augment, read: ReadImage, target: Target, annotation: Annotation | None
 ) -> tuple[Callable[[Batch], Batch] | None, PhotoAugment | None]:
-    """What changes each batch, and what changes each photo."""
+    """What changes each collated batch, and what changes the photos before they have the loaders' size."""
     if augment is True and annotation is None:
         return None if target.kind == "number" else shift_and_flip, None  # A flip would change an angle.
     if not augment:
@@ -64,22 +70,24 @@ def _all_steps(steps: Sequence[Any]) -> Iterator[Any]:
         yield from _all_steps(getattr(step, "transforms", ()))
 
 
-def shift_and_flip(batch: Batch) -> Batch:
+def shift_and_flip(batch: Batch, generator: torch.Generator | None = None) -> Batch:
     """Move each image by up to a sixteenth of its sides, and mirror it with probability 0.5."""
     count, _, height, width = batch[0].shape
     down, across = height // 16, width // 16
-    padded = v2.functional.pad_image(batch[0], [across, down], padding_mode="reflect")
-    tops, lefts = (torch.randint(2 * margin + 1, (count,), device="cpu") for margin in (down, across))
-    windows = padded.unfold(2, height, 1).unfold(3, width, 1)
-    images = windows[torch.arange(count, device="cpu"), :, tops, lefts].contiguous()
-    rows = (torch.rand(count, device="cpu") < 0.5).nonzero()[:, 0]
-    images.index_copy_(0, rows, v2.functional.horizontal_flip_image(images.index_select(0, rows)))
-    return images, *batch[1:]
+    corners = [torch.randint(2 * margin + 1, (count,), generator=generator, device="cpu") for margin in (down, across)]
+    draws = torch.stack([torch.arange(count, device="cpu"), *corners])
+    draws, chosen = to_device((draws, torch.rand(count, generator=generator, device="cpu") < 0.5), batch[0].device)
+    rows, tops, lefts = draws.unbind()
+    windows = F.pad(batch[0], (across, across, down, down), "reflect").unfold(2, height, 1).unfold(3, width, 1)
+    return flip_rows(windows[rows, :, tops, lefts], chosen, -1).contiguous(), *batch[1:]
 
 
 @dataclass
 class PhotoAugment:
-    """Runs transforms on one photo and its label, and brings the result to the loaders' size."""
+    """Runs transforms on photos and their labels, and brings the results to the loaders' size.
+
+    Checkpoints store its `repr`, and those of the steps.
+    """
 
     steps: list[Callable[..., Any]]
     read: ReadImage
@@ -91,6 +99,27 @@ class PhotoAugment:
         self._is_fitted = self.zoom is None and self.read.resize != "crop"  # Then that shows all of the photo.
 
     @property
+    def takes_batches(self) -> bool:
+        return self._n_batch_steps == len(self.steps)
+
+    @property
+    def _n_batch_steps(self) -> int:
+        """How many of the first steps take a batch. Photos differ in size until a view, so that must come first."""
+        kinds = list(map(type, self.steps))
+        n_known = len(list(takewhile({RandomView, RandomLighting, *_FLIP_AXES}.__contains__, kinds)))
+        return n_known if kinds[0] is RandomView or (n_known == len(kinds) and RandomView not in kinds) else 0
+
+    def on_batch(self, photos: Photos, generator: torch.Generator | None = None) -> Photos:
+        """Run the steps that take a batch."""
+        steps: list[Any] = self.steps[: self._n_batch_steps]
+        for step in steps:
+            if axis := _FLIP_AXES.get(type(step)):
+                photos = photos.flipped(torch.rand(len(photos), generator=generator, device="cpu") < step.p, axis)
+            else:
+                photos = step.on_batch(photos, generator)
+        return photos
+
+    @property
     def slot(self) -> int:
         """The pixels that `source` gives for a photo of 16:9."""
         return math.ceil(math.prod(self.read.size) * (1 if self._is_fitted else 1.8 * (self.zoom or 1) ** 2))
@@ -100,25 +129,20 @@ class PhotoAugment:
         return self.read.fitted(image) if self._is_fitted else self.read.whole(image, self.zoom)
 
     def __call__(self, image: ImageLike) -> Tensor:
-        return self.apply(self.source(image)[0])
+        return self._apply(self.steps, self.source(image)[0])
 
-    def apply(self, pixels: Tensor) -> Tensor:
+    def apply_to_each(self, pixels: list[Tensor]) -> list[Tensor]:
+        """For transforms of the user's. Any views that come before those are taken of the whole batch."""
+        if n_done := self._n_batch_steps:
+            views = self.on_batch(Photos([pixels], [], np.array(list(map(size_of, pixels))))).images[0]
+            pixels = [to_dtype(view, photo.dtype) for view, photo in zip(views, pixels, strict=True)]
+        return [self._apply(self.steps[n_done:], photo) for photo in pixels]
+
+    def _apply(self, steps: list[Callable[..., Any]], pixels: Tensor) -> Tensor:
         image = pixels.as_subclass(tv_tensors.Image)
-        for step in self.steps:
+        for step in steps:
             image = step(image)
         return self.read.fit(self._checked(image))
-
-    def apply_to_each(self, photos: list[Tensor]) -> list[Tensor]:
-        """Small photos of one size go through `aug_transforms` together, which spares most of their time."""
-        steps: list[Any] = self.steps
-        are_alike = len({(photo.shape, photo.dtype) for photo in photos}) == 1
-        is_small = max(math.prod(self.read.size), math.prod(size_of(photos[0]))) <= _SMALL
-        if not (are_alike and is_small and all(type(step) in (RandomView, RandomLighting) for step in steps)):
-            return list(map(self.apply, photos))
-        images = torch.stack(photos)
-        for step in steps:
-            images = step.on_batch(images)
-        return list(map(self.read.fit, images))
 
     def apply_with_label(self, pixels: Tensor, label: Any, photo: Size) -> tuple[Tensor, Any]:
         assert self.annotation is not None

@@ -1,64 +1,120 @@
-"""Resized images kept in memory, so that only the first epoch pays for decoding."""
+"""Decoded images and masks, kept on the GPU or else in host memory, so that only the first epoch decodes them."""
 
 from __future__ import annotations
 
-import math
-import mmap
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
+from learnkit.data.batches import to_device
+from learnkit.data.sources.gpu_cache import GpuCache
+from learnkit.vision.augmentation.photos import stacked_by_shape, unstacked
 from learnkit.vision.reader import Size
 
-Read = Callable[[str], tuple[Tensor, Size]]
-"""From a file to its resized pixels and its own size."""
+
+class Item(NamedTuple):
+    """One decoded file, and its label if that lies on it."""
+
+    planes: tuple[Tensor, ...]
+    """The pixels, and then the mask or the picture."""
+    version: int
+    size: Size
+    """The photo's own."""
+    xy: Any = None
+    """Its points or its boxes' corners, as in `Photos`."""
+    classes: Tensor | None = None
+    """Of its boxes."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(plane.nbytes for plane in self.planes)
 
 
-class ImageCache:
-    """`cache[i]` is `read(files[i])`. The files that fit in `megabytes` are read again only if they change.
+class Parcel:
+    """Items on their way to the GPU. They are stacked by shape, so that a few copies move them all."""
 
-    slot: the bytes that are set aside for each image. A larger one is not kept.
-    """
+    def __init__(self, items: dict[int, Item]) -> None:
+        self.items = items
+        columns = zip(*(item.planes for item in items.values()), strict=True)
+        self.columns = [stacked_by_shape(column) for column in columns]
 
-    def __init__(self, files: list[str], read: Read, slot: int, megabytes: float) -> None:
+
+class ItemCache:
+    """Items by their rows. Those for which the GPU has no room take up to `megabytes` of host memory."""
+
+    def __init__(self, megabytes: float, uses_gpu: bool = True) -> None:
         if not megabytes >= 0:
             raise ValueError(f"cache_mb is a number of megabytes, or 0 for no cache; got {megabytes!r}.")
-        self.files, self.read, self.slot = files, read, slot
-        self._slots = int(min(len(files), megabytes * 2**20 / slot))
-        if self._slots:
-            self._pixels = _shared((self._slots, slot), np.uint8)
-            self._notes = _shared((self._slots, 6), np.int64)  # The file's version, the pixels' shape, its own size.
+        self.megabytes, self.uses_gpu, self.gpu = megabytes, uses_gpu, GpuCache()
+        self.host: dict[int, Item] = {}
+        self._host_bytes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Spawned workers would each fill a cache of their own.
-        return ImageCache, (self.files, self.read, self.slot, 0)
+        return ItemCache, (self.megabytes, self.uses_gpu)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Size]:
-        file = self.files[index]
-        version = _version(file) if 0 <= index < self._slots else 0
-        if version and self._notes[index, 0] == version:
-            _, *shape, height, width = self._notes[index].tolist()
-            return torch.from_numpy(self._pixels[index, : math.prod(shape)].reshape(shape).copy()), (height, width)
-        pixels, size = self.read(file)
-        if version and pixels.dtype == torch.uint8 and pixels.numel() <= self.slot:
-            self._pixels[index, : pixels.numel()].reshape(pixels.shape)[:] = pixels.numpy()
-            self._notes[index, 1:] = *pixels.shape, *size
-            self._notes[index, 0] = version  # Last, since another worker may be looking.
-        return pixels, size
+    def keep_on_host(self, row: int, item: Item) -> None:
+        if (old := self.host.pop(row, None)) is not None:
+            self._host_bytes -= old.nbytes
+        # Worker processes would each fill a cache of their own.
+        if self._host_bytes + item.nbytes <= self.megabytes * 2**20 and get_worker_info() is None:
+            self.host[row] = item
+            self._host_bytes += item.nbytes
+
+    def kept_on(self, device: torch.device) -> dict[int, Item]:
+        return self.gpu.kept.get(device, {})  # type: ignore[no-any-return]
+
+    def not_on(self, device: torch.device, rows: Sequence[int]) -> list[int]:
+        kept = self.kept_on(device)
+        return [row for row in rows if row not in kept]
+
+    def send(self, device: torch.device, share: float, parcel: Parcel) -> dict[int, Item]:
+        """Start to copy these items to the GPU, beside its other work, and keep them where there is room."""
+        if not parcel.items:
+            return {}
+        kept, nbytes = self.kept_on(device), sum(item.nbytes for item in parcel.items.values())
+        self.gpu.count(-sum(kept.pop(row).nbytes for row in parcel.items if row in kept), device)
+        stays = self.uses_gpu and self.gpu.has_room(nbytes, device, share)
+        planes = zip(*(_copied(groups, device) for groups in parcel.columns), strict=True)
+        sent = {row: item._replace(planes=own) for (row, item), own in zip(parcel.items.items(), planes, strict=True)}
+        if stays:
+            self.gpu.kept.setdefault(device, {}).update(sent)
+            self.gpu.count(nbytes, device)
+        else:
+            for row, item in parcel.items.items():
+                if self.host.get(row) is not item:
+                    self.keep_on_host(row, item)
+        return sent
+
+    def on_gpu(self, device: torch.device, rows: Sequence[int], sent: dict[int, Item]) -> list[Item]:
+        """These rows, out of those that are kept and those that were `sent`. The device waits for the copies."""
+        torch.cuda.current_stream(device).wait_stream(_copy_stream(device))
+        kept = self.kept_on(device)
+        return [sent.get(row) or kept[row] for row in rows]
 
 
-def _shared(shape: tuple[int, int], dtype: Any) -> Any:
-    """Anonymous maps take memory only as they fill, are shared with forked workers, and need no room in /dev/shm."""
-    return np.frombuffer(mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize), dtype).reshape(shape)
+def _copied(groups: list[tuple[Sequence[int], Tensor]], device: torch.device) -> list[Tensor]:
+    with torch.cuda.stream(_copy_stream(device)):
+        stacks = to_device([stack for _, stack in groups], device)
+    for stack in stacks:
+        stack.record_stream(torch.cuda.current_stream(device))  # Its memory is reused only when that has read it.
+    return unstacked([(places, stack) for (places, _), stack in zip(groups, stacks, strict=True)])
 
 
-def _version(file: str) -> int:
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch gives each stream blocks of its own, so the images that stay do not fragment the activations' memory."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+def file_version(file: str) -> int:
+    """A number that changes with the file; 0 if there is none, for which the reader has the better message."""
     try:
         status = os.stat(file)
-    except OSError:  # The reader has the better message.
+    except OSError:
         return 0
     return hash((status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino))

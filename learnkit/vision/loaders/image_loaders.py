@@ -16,8 +16,8 @@ from learnkit.data.targets.labels import encode_labels
 from learnkit.vision.annotations import annotation_for, checked_annotations
 from learnkit.vision.files import FileIndex, Folder, has_image_suffix, label_each, label_files, named_files
 from learnkit.vision.loaders import image_table
+from learnkit.vision.loaders.assembly import image_loaders
 from learnkit.vision.loaders.class_folders import class_folders
-from learnkit.vision.loaders.dataset import image_loaders
 from learnkit.vision.preprocess import ReadImage, Resize
 
 

@@ -16,7 +16,7 @@ from learnkit.data.splits import chooses_rows, given_split, split_by_name
 from learnkit.data.targets.kinds import as_vocab, brief
 from learnkit.vision.annotations import Packed, checked_annotations
 from learnkit.vision.files import Folder, first_few, image_names, label_each, label_files, named_files, nfc
-from learnkit.vision.loaders.dataset import image_loaders
+from learnkit.vision.loaders.assembly import image_loaders
 from learnkit.vision.preprocess import ReadImage
 
 Pair = tuple[Folder, Any]

@@ -1,0 +1,93 @@
+"""From files and their labels to DataLoaders: what every image constructor ends with."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from learnkit.data import DataLoaders, Loader, Normalize, Target
+from learnkit.data.sources.sampling import Weights, as_classes, evenly_spaced, training_weights
+from learnkit.data.sources.workers import NumWorkers
+from learnkit.data.splits import Splits
+from learnkit.vision.annotations import annotation_for
+from learnkit.vision.augmentation.pipeline import Augment, PhotoAugment, augmenters, mirrors
+from learnkit.vision.loaders.cache import ItemCache
+from learnkit.vision.loaders.images import EachTransformed, Images
+from learnkit.vision.loaders.shared_cache import SharedCache
+from learnkit.vision.loaders.source import ImageSource
+from learnkit.vision.preprocess import ReadImage, stack_images
+from learnkit.vision.reader import as_float
+
+Loaders = TypeVar("Loaders", bound=DataLoaders)
+_STATISTICS_FROM = 128  # Images.
+
+
+def image_loaders(
+    cls: type[Loaders],
+    root: str | os.PathLike[str],
+    names: Sequence[str],
+    labels: Any,
+    target: Target,
+    splits: Splits,
+    read: ReadImage,
+    *,
+    bs: int,
+    augment: Augment = True,
+    weights: Weights = None,
+    normalize: Normalize | bool | None = None,
+    num_workers: NumWorkers = "auto",
+    cache_mb: float = 512,
+    **unknown: Any,
+) -> Loaders:
+    """Loaders over the files `names` under `root`. The keywords are options of every image constructor."""
+    for name in unknown:
+        advice = " Pass size=224 for fastai's Resize, and augment=aug_transforms()." if name.endswith("_tfms") else ""
+        raise TypeError(f"These loaders have no option {name}=.{advice}")
+    annotation = annotation_for(target, read.channels)
+    of_batches, of_photos = augmenters(augment, read, target, annotation)
+    read.mirrored = mirrors(of_batches, of_photos)
+    classes = as_classes(labels, target) if annotation is None else None
+    drawn = training_weights(weights, splits[0], len(names), classes)
+
+    def loader(rows: list[int], training: bool) -> Loader:
+        # Absolute, since a notebook may change its working folder later.
+        files, share = [os.path.abspath(os.path.join(root, names[i])) for i in rows], cache_mb * len(rows) / len(names)
+        own = labels[rows] if annotation is None else [labels[i] for i in rows]
+        plain = Images(files, [names[i] for i in rows], own, read, annotation, ItemCache(share))
+        plain, augmented = _both_forms(plain, of_photos, training) if of_photos else (plain, None)
+        return Loader.from_dataset(
+            plain,
+            bs,
+            training=training,
+            augment=of_batches,
+            augmented=augmented,
+            collate_fn=read.collate,
+            num_workers=num_workers,
+            labelled=True,
+            weights=drawn if training else None,
+        ).read_by(ImageSource)
+
+    train, valid = (rows.tolist() for rows in splits)
+    held_out = loader(valid, False) if valid else None
+    training = loader(train, True)
+    if normalize is True:
+        sample = (training.dataset[i][0] for i in evenly_spaced(_STATISTICS_FROM, len(train)))
+        normalize = Normalize.from_data(as_float(stack_images(list(sample))).movedim(1, -1).flatten(0, -2))
+        normalize.axis = -3
+    dls = cls(training, held_out, normalize=normalize or None, target=target, preprocess=read)
+    dls.splits = splits
+    return dls
+
+
+def _both_forms(plain: Images, transform: PhotoAugment, training: bool) -> tuple[Images, Images | EachTransformed]:
+    """If the transform starts from other pixels than the plain ones, the cache goes to those that every epoch reads."""
+    if transform.takes_batches and not transform.zoom:
+        return plain, replace(plain, transform=transform)
+    megabytes = plain.cache.megabytes if training else 0
+    plain = replace(plain, cache=ItemCache(0, uses_gpu=False)) if training else plain
+    if transform.takes_batches:
+        return plain, replace(plain, transform=transform, cache=ItemCache(megabytes))
+    slot = (plain.read.channels or 3) * transform.slot
+    return plain, EachTransformed(plain, transform, SharedCache(plain.files, transform.source, slot, megabytes))
