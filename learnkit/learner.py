@@ -46,10 +46,11 @@ from learnkit.engine import inference
 from learnkit.engine.calls.loss_call import takes_scores
 from learnkit.engine.calls.model_call import ModelCall
 from learnkit.engine.calls.objective import LossFunc, Objective
-from learnkit.engine.compiling import compiled
+from learnkit.engine.compiling import CompiledBlocks, CompiledWithGraphs, uses_own_graphs
 from learnkit.engine.dispatch import as_predicted
 from learnkit.engine.events import Callback, Callbacks, Run, StepFunction, as_callbacks, half_settings, hooks
 from learnkit.engine.feed import check_length
+from learnkit.engine.graphs.scope import CudaGraphs, vouched_modules
 from learnkit.engine.loop import Loop
 from learnkit.engine.optim import groups as optim
 from learnkit.engine.optim.groups import PerGroup
@@ -112,7 +113,7 @@ class Learner:
         step: StepFunction | None = None,
         keep_eval: Selector | Iterable[Selector] = (),
         independent_rows: bool = False,
-        cuda_graphs: bool | Selector | Iterable[Selector] | None = None,
+        cuda_graphs: CudaGraphs = None,
     ) -> None:
         _check_types(dls, model)
         self.opt_func, self.wd, self.splitter, self.path, self.train_bn = opt_func, wd, splitter, Path(path), train_bn
@@ -122,6 +123,7 @@ class Learner:
         self.step, self.keep_eval, self.independent_rows = step, keep_eval, independent_rows
         select(model, keep_eval, "keep_eval")  # Refuses a wrong name now.
         self.cuda_graphs = cuda_graphs
+        vouched_modules(model, cuda_graphs)
         self.world = current_world()
         self.recorder = Recorder(metrics)
         self._cbs: list[Callback] = [self.recorder, ProgressCallback(partial(getattr, self.recorder, "losses"))]
@@ -155,7 +157,7 @@ class Learner:
         sync(plain)
         self.independent_rows &= plain is self.model  # It was declared of the earlier model.
         self._placement.model = plain
-        self._compiled: Callable[..., Any] | None = None if plain is model else model
+        self._compiled: CompiledBlocks | Callable[..., Any] | None = None if plain is model else model
         self._reset_objective()
 
     @property
@@ -271,13 +273,15 @@ class Learner:
     def new_loop(self, cbs: Callbacks = (), *, loss: bool = True, fitting: bool = False, single: bool = False) -> Loop:
         """The loop for one call, with `cbs` beside the learner's own callbacks.
 
-        single: for one batch, which is not worth compiling for or sharing among ranks.
+        single: for one batch, which is not worth a progress bar, compiling for or sharing among ranks.
         """
         model, objective, device, given = self.model, self._objective, self.device, as_callbacks(cbs)
         with lock_of(model).reading():
             modules = all_modules(model)
             sync(model) if fitting else sync_if_changed(model, modules)
             own = [cb for cb in self.cbs if fitting or cb is not self.recorder]
+        if single:
+            own = [cb for cb in own if type(cb) is not ProgressCallback]
         if half_settings(given):
             own = [cb for cb in own if cb.half_settings is None]
         per_call_callbacks = [cb for cb in given if not any(cb is other for other in own)]
@@ -291,6 +295,7 @@ class Learner:
             world=World() if single and not is_sharded(model) else self.world,
         )
         run.custom_step = self.step if loss else None
+        self._placement.has_custom_step = self.step is not None
         if run.custom_step is not None and not objective.has_loss:
             objective = objective.for_predictions()
         elif loss:
@@ -300,8 +305,10 @@ class Learner:
             run.keep_eval = [module_at(model, name) for name in select(model, self.keep_eval, "keep_eval")]
             self._check_all_are_trained(run.opt)
             self._mention_untrained(objective.known_loss, run.opt)
-        net = model if single or self._compiled is None else self._compiled
-        return Loop(run, objective, net, modules, per_call_callbacks, strategy_for)
+        loop = Loop(run, objective, modules, per_call_callbacks, strategy_for)
+        if not single:
+            loop.compiled, loop.cuda_graphs = self._compiled, self.cuda_graphs
+        return loop
 
     def loader(self, dl: Iterable[Any] | None = None) -> Loader:
         """`dl` as one of this learner's loaders, or the validation loader."""
@@ -503,9 +510,14 @@ class Learner:
         return self.freeze_to(0)
 
     def compile(self: Self, **options: Any) -> Self:
-        """Run the model through `torch.compile(**options)`, but for single items. `learn.model` stays as it is."""
+        """Run the model's repeated blocks, or else all of it, through `torch.compile(**options)`.
+
+        Single items are predicted without it, and `learn.model` stays as it is.
+        """
         refuse_if_sharded(self.model, "compile", "Compile each block with block.compile() before learn.shard().")
-        self._compiled = compiled(self.model, options)
+        self._compiled = (
+            CompiledWithGraphs(self.model, options) if uses_own_graphs(options) else CompiledBlocks(options)
+        )
         return self
 
     # Results.

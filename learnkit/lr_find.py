@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from itertools import pairwise
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from learnkit._utils.asserts import AssertGuard, NonFiniteProbabilityError
+from learnkit._utils.asserts import NonFiniteProbabilityError
 from learnkit._utils.cancel import CancelEpochException, CancelFitException
 from learnkit._utils.errors import NonFiniteError
 from learnkit._utils.notices import say
@@ -105,8 +105,7 @@ def lr_find(
         )
     funcs = [suggest_funcs] if callable(suggest_funcs) else list(suggest_funcs or ())
     run, cause = loop.run, None
-    # A CPU raises ordinary errors, and compiled code cannot be guarded.
-    finder = LRFinder(start_lr, end_lr, num_it, stop_div, guarded=run.device.type != "cpu" and loop.net is run.model)
+    finder, loop.guards_all_ops = LRFinder(start_lr, end_lr, num_it, stop_div), True  # Diverged weights give NaNs.
     with trial(loop), ExitStack() as stack:
         for scheduler in stepped_by_user(run):
             stack.callback(scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict()))
@@ -133,29 +132,20 @@ def lr_find(
 
 
 class LRFinder(Callback):
-    """Sets one rate for each optimizer step, however many batches that takes. It overrules any schedule.
-
-    guarded: keep the NaNs and bad indices that diverged weights can produce from ending in a device-side assert.
-    """
+    """Sets one rate for each optimizer step, however many batches that takes. It overrules any schedule."""
 
     predictable = True
 
-    def __init__(self, start_lr: float, end_lr: float, num_it: int, stop_div: bool, guarded: bool) -> None:
-        self.schedule, self.num_it, self.stop_div, self.guarded = SchedExp(start_lr, end_lr), num_it, stop_div, guarded
+    def __init__(self, start_lr: float, end_lr: float, num_it: int, stop_div: bool) -> None:
+        self.schedule, self.num_it, self.stop_div = SchedExp(start_lr, end_lr), num_it, stop_div
         self.lrs: list[float] = []
         self.losses: list[float] = []
         self._batches: list[float] = []
         self._recent: list[float] = []
         self._opt_names: set[str] = set()
 
-    def around_batch(self, run: Run) -> AbstractContextManager[Any]:
-        self._guard = AssertGuard()
-        return self._guard if self.guarded else nullcontext()
-
     def after_backward(self, run: Run) -> None:
-        run.stepper.raise_if_out_of_range()  # The step guards the loss itself.
-        if error := self._guard.error():
-            raise error
+        run.stepper.raise_if_out_of_range()
         self._opt_names.add(run.opt_name)
         if len(self._opt_names) > 1:
             raise ValueError(

@@ -159,7 +159,7 @@ class PretrainedLearner(ApplicationLearner):
 
         def of(dl: Loader) -> tuple[Tensor, Tensor]:
             loop = self.new_loop(loss=False)
-            loop.net = self.model  # Compiled code would not call the hook.
+            loop.compiled = None  # Compiled code would not call the hook.
             return inference.get_preds(loop, dl, lambda _: seen.pop().float())
 
         rows, repeats = _training_rows(train)

@@ -40,15 +40,18 @@ def unfused(module: nn.Module, forward: Callable[[Any, Any], Any], args: Any, kw
 @contextmanager
 def padding_as_if_fused(modules: Iterable[nn.Module]) -> Iterator[None]:
     """For a pass under some other function mode: encoders in eval mode still give the fused path's padding."""
-
-    def hook(encoder: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
-        return output if encoder.training else _without_padding(encoder, output, *args, **kwargs)
-
     with ExitStack() as hooks:
         for module in modules:
             if isinstance(module, nn.TransformerEncoder) and type(module).forward is nn.TransformerEncoder.forward:
-                hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True, prepend=True))
+                hooks.enter_context(module.register_forward_hook(_padding_hook, with_kwargs=True, prepend=True))
         yield
+
+
+def _padding_hook(encoder: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+    return output if encoder.training else _without_padding(encoder, output, *args, **kwargs)
+
+
+vars(_padding_hook)["is_replayable"] = True
 
 
 def _without_padding(

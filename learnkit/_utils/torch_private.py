@@ -19,6 +19,7 @@ Kernel = Callable[..., Any]
 """Called as `kernel(dispatch_keys, *args, **kwargs)`."""
 HookTable = dict[int, Callable[..., Any]]
 
+_HOOK_KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _optimizer_module = vars(sys.modules[torch.optim.Optimizer.__module__])
 
 
@@ -194,9 +195,8 @@ def only_hooks(modules: Iterable[torch.nn.Module], kept: Iterable[object]) -> It
 
 
 def _hook_tables(modules: Iterable[torch.nn.Module]) -> list[dict[int, Callable[..., Any]]]:
-    kinds = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
-    tables = [vars(torch.nn.modules.module)[f"_global_{kind}"] for kind in kinds]
-    return list(filter(None, tables + [vars(module).get(f"_{kind}") for module in modules for kind in kinds]))
+    tables = [vars(torch.nn.modules.module)[f"_global{kind}"] for kind in _HOOK_KINDS]
+    return list(filter(None, tables + [own.get(kind) for own in map(vars, modules) for kind in _HOOK_KINDS]))
 
 
 def spectral_norms(model: torch.nn.Module) -> Iterator[tuple[Any, int, Any, Any]]:
@@ -212,8 +212,53 @@ def spectral_norms(model: torch.nn.Module) -> Iterator[tuple[Any, int, Any, Any]
                 yield module.original, norm.dim, norm._u, norm._v
 
 
+def routed_call(module: torch.nn.Module) -> Any:
+    """What a call of the module runs in place of `plain_call`, as after `module.compile()`. Usually None."""
+    return vars(module).get("_compiled_call_impl")
+
+
+def route_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
+    """Set `routed_call`. A copy or a pickle of the module does not have it."""
+    if call is None:
+        module.__dict__.pop("_compiled_call_impl", None)
+    else:
+        module.__dict__["_compiled_call_impl"] = call
+
+
+def plain_call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The module's hooks and its `forward`."""
+    return module._call_impl(*args, **kwargs)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """A routed call that only passes on to another has that as `inner`."""
+    call = routed_call(module)
+    while hasattr(call, "inner"):
+        call = call.inner
+    return call is not None or uncompiled(module) is not module
+
+
 def has_compiled_part(modules: Iterable[torch.nn.Module]) -> bool:
-    return any(uncompiled(module) is not module or vars(module).get("_compiled_call_impl") for module in modules)
+    return any(is_compiled(m) for m in modules if "_orig_mod" in m._modules or "_compiled_call_impl" in m.__dict__)
+
+
+def module_tables(modules: Iterable[torch.nn.Module]) -> list[dict[Any, Any]]:
+    """The live tables of the modules' attributes, weights, children and hooks, and those of the global hooks."""
+    tables = [vars(torch.nn.modules.module)[f"_global{kind}"] for kind in _HOOK_KINDS]
+    for own in map(vars, modules):
+        tables += [own, own["_parameters"], own["_buffers"], own["_modules"], *map(own.get, _HOOK_KINDS)]
+    return tables
+
+
+def function_modes() -> list[Any]:
+    """The active `TorchFunctionMode`s, but for the one behind `torch.set_default_device`."""
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return [mode for mode in modes if type(mode).__module__ != "torch.utils._device"]
+
+
+def saved_tensors_are_hooked() -> bool:
+    """As inside activation checkpointing, or `save_on_cpu`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def in_func_transform() -> bool:
@@ -252,6 +297,11 @@ def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """`target.copy_(source)` for each pair. On a GPU it is one kernel, given one dtype a list and equal strides."""
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+def clone_each(sources: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Copies of tensors of numbers. On a GPU it is one kernel, given one dtype."""
+    return list(torch._foreach_mul(sources, 1)) if sources else []
 
 
 def add_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
@@ -342,6 +392,17 @@ def all_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
                 seen.add(child)
                 found.append(child)
     return found
+
+
+def first_parameter(module: torch.nn.Module) -> torch.Tensor | None:
+    """`next(module.parameters(), None)`, in a fifth of its time."""
+    for p in module._parameters.values():
+        if p is not None:
+            return p
+    for child in module._modules.values():
+        if child is not None and (found := first_parameter(child)) is not None:
+            return found
+    return None
 
 
 def unsaved_buffers(module: torch.nn.Module) -> set[str]:

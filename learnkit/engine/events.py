@@ -313,7 +313,9 @@ def hook_table(cbs: list[Callback]) -> dict[str, list[Hook]]:
 
 
 def hooks(cbs: list[Callback], event: str) -> list[Hook]:
-    return hook_table(cbs)[event]
+    """`hook_table(cbs)[event]`."""
+    unset = vars(Callback)[event]
+    return [(cb, hook) for cb in cbs if getattr(hook := getattr(cb, event), "__func__", None) is not unset]
 
 
 def unpredictable_events(table: dict[str, list[Hook]]) -> set[str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
@@ -20,11 +21,13 @@ from learnkit._utils.cancel import (
     Signal,
 )
 from learnkit._utils.errors import is_out_of_memory
+from learnkit._utils.shards import is_sharded
 from learnkit._utils.signals import at_safe_points, ctrl_c, safe_point
 from learnkit.data import Loader
 from learnkit.data.targets.losses import loss_family
 from learnkit.engine.calls.model_call import splitter
 from learnkit.engine.calls.objective import Objective
+from learnkit.engine.compiling import CompiledBlocks
 from learnkit.engine.eval_view import eval_view, has_eval_view
 from learnkit.engine.events import (
     INFERENCE_EVENTS,
@@ -37,6 +40,10 @@ from learnkit.engine.events import (
     unpredictable_events,
 )
 from learnkit.engine.feed import Feed, divide_into_epochs
+from learnkit.engine.graphs import threads
+from learnkit.engine.graphs.guard import ReplayGuard
+from learnkit.engine.graphs.report import advise
+from learnkit.engine.graphs.scope import FEWEST_BATCHES, CudaGraphs, Graphs, runs_users_code, vouched_modules
 from learnkit.engine.optim.groups import align_state
 from learnkit.engine.optim.optimizers import in_train_mode, parts_of
 from learnkit.engine.step.custom_step import CustomStep
@@ -59,10 +66,13 @@ class Loop:
 
     run: Run
     objective: Objective
-    net: Callable[..., Any]  # What the forward pass calls: the model, or a compiled wrapper of it.
     modules: list[nn.Module]  # The model's. Walking it once matters to a single prediction.
     per_call_callbacks: Sequence[Callback] = ()  # Those of `run.cbs` that were passed for this call only.
     make_strategy: Callable[[Run], Strategy] = Strategy
+    compiled: CompiledBlocks | Callable[..., Any] | None = None  # A function is called in place of the model.
+    cuda_graphs: CudaGraphs = False
+    guards_all_ops: bool = False  # Against device-side asserts, and not only those that a sound model needs.
+    graphs: Graphs | None = None  # Once the call has started, if it can have any.
 
     def fit(self) -> None:
         run = self.run
@@ -86,7 +96,7 @@ class Loop:
         """
         run, lock = self.run, lock_of(self.run.model)
         with lock.reading(), self._batch_freed_on_error(), ExitStack() as stack:
-            is_training = any(module.training for module in self.modules)
+            is_training = any(map(attrgetter("training"), self.modules))
             if is_training and self._can_use_a_view():
                 stack.callback(self._use, self.modules)
                 self._use(stack.enter_context(eval_view(self.modules)))
@@ -95,8 +105,9 @@ class Loop:
             if self._loss_has_a_mode():
                 stack.enter_context(lock.writing())
             stack.enter_context(at_safe_points())
-            stack.enter_context(self._started(read))
-            stack.enter_context(in_mode(run.model, False, self.modules))
+            stack.enter_context(self._started(read, dl.n_batches))
+            if is_training:
+                stack.enter_context(in_mode(run.model, False, self.modules))
             with suppress(CancelEpochException, CancelFitException), self._scopes("around_run"):
                 self._phase(dl, training=False)
 
@@ -106,16 +117,14 @@ class Loop:
         return isinstance(loss, nn.Module) and (loss_family(loss) is None or any(True for _ in loss.children()))
 
     def _use(self, modules: list[nn.Module]) -> None:
-        self.modules, self.run.model, self.net = modules, modules[0], modules[0]
+        self.modules, self.run.model = modules, modules[0]
 
     def _can_use_a_view(self) -> bool:
         """A callback that takes part in predictions may reach the model by a reference of its own."""
         table = hook_table(self.run.cbs)
         all_training_only = all(cb.training_only for event in INFERENCE_EVENTS for cb, _ in table[event])
         is_plain = (
-            self.net is self.run.model
-            and self.run.custom_step is None
-            and half_settings(self.per_call_callbacks) is None
+            self.compiled is None and self.run.custom_step is None and half_settings(self.per_call_callbacks) is None
         )
         return all_training_only and is_plain and has_eval_view(self.modules)
 
@@ -135,24 +144,39 @@ class Loop:
             raise
 
     @contextmanager
-    def _started(self, read: ReadBatches | None = None) -> Iterator[None]:
+    def _started(self, read: ReadBatches | None = None, n_batches: int | None = None) -> Iterator[None]:
         run, call, strategy = self.run, self.objective.call, self.make_strategy(self.run)
-        guard = StepGuard(run, self.modules, compiled=self.net is not run.model, model_loss=call.wants_loss)
-        policy, make_step = self._policy(guard), Step if run.custom_step is None else CustomStep
-        self._step = run.stepper = make_step(run, call, self.net, guard, policy, strategy)
         self._fire, self._scopes, self._dtype = strategy.events.fire, strategy.events.scopes, exact_dtype(run.model)
         self._read = read or strategy.batches
         for cb in run.cbs:
             self._read = partial(cb.wrap_batch_reader, run, self._read)
-        try:
-            with (
-                attention_backends_for(self.modules, run.device),
-                policy.running(parts_of(run.opt) if run.fitting else []),
-                strategy.running(),
-            ):
-                yield
-        finally:
-            del run.stepper  # It refers to the run, and the cycle would keep the model alive.
+        with ExitStack() as stack:
+            if isinstance(self.compiled, CompiledBlocks):
+                stack.enter_context(self.compiled.applied(run.model))
+            net = self.compiled if callable(self.compiled) else run.model
+            guard = StepGuard(
+                run,
+                self.modules,
+                compiled=net is not run.model,
+                model_loss=call.wants_loss,
+                all_ops=self.guards_all_ops,
+            )
+            if guard.asserts is not None:
+                self._start_on_gpu(stack, guard.asserts, n_batches)
+            policy, make_step = self._policy(guard), Step if run.custom_step is None else CustomStep
+            self._step = run.stepper = make_step(run, call, net, guard, policy, strategy, self.graphs or nullcontext())
+            stack.callback(delattr, run, "stepper")  # It refers to the run, and the cycle would keep the model alive.
+            stack.enter_context(policy.running(parts_of(run.opt) if run.fitting else []))
+            stack.enter_context(strategy.running())
+            yield
+
+    def _start_on_gpu(self, stack: ExitStack, asserts: ReplayGuard, n_batches: int | None) -> None:
+        run, is_alone = self.run, stack.enter_context(threads.in_a_call())
+        stack.enter_context(attention_backends_for(self.modules, run.device))
+        pays = self.cuda_graphs is not False and (n_batches is None or n_batches >= FEWEST_BATCHES)
+        if pays and is_alone and not callable(self.compiled) and not is_sharded(run.model):
+            self.graphs = Graphs(run.model, run.device, asserts, vouched_modules(run.model, self.cuda_graphs))
+            stack.enter_context(self.graphs.running())
 
     def _policy(self, guard: StepGuard) -> Policy:
         run = self.run
@@ -164,7 +188,14 @@ class Loop:
         is_custom = run.custom_step is not None
         predictable = run.fitting and not is_custom and not unpredictable_events(hook_table(run.cbs))
         return HalfPolicy(
-            settings, run.model, modules, run.world, guard.asserts, direct_calls=is_custom, predictable=predictable
+            settings,
+            run.model,
+            modules,
+            run.world,
+            guard.asserts,
+            direct_calls=is_custom,
+            predictable=predictable,
+            replayed=() if self.graphs is None else self.graphs.covered,
         )
 
     @contextmanager
@@ -219,6 +250,8 @@ class Loop:
         place = run.iter
         if not training:
             run.iter = 0
+        if self.graphs is not None:
+            self.graphs.before_phase(training, runs_users_code(run, self.modules))
         try:
             with torch.set_grad_enabled(training), self._modes(training), self._scopes("around_phase"):
                 self._train() if training else self._validate()
@@ -289,5 +322,7 @@ class Loop:
         except CancelBatchException:
             pass
         run.seen += run.training
+        if run.seen == 1 and run.training and self.graphs is not None and not run.trial:
+            advise(self.graphs)
         fire("after_batch")
         fire("batch_done")

@@ -1,7 +1,7 @@
 """How a module of a half model runs, whatever dtype it is called with and whoever calls it."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import MethodType
@@ -247,15 +247,17 @@ class Bypass:
     """Runs a training step's forward pass without the idle wrappers, which would add a tenth to its Python time.
 
     One pass is watched to find them, and another whenever the pins have changed.
+
+    replayed: a live set of the modules whose Python does not run, and which are left as they are.
     """
 
-    def __init__(self, model: nn.Module, modules: list[nn.Module]) -> None:
-        self.root, self.modules = record(model), modules
-        self._pin_changes = -1
+    def __init__(self, model: nn.Module, modules: list[nn.Module], replayed: Collection[nn.Module]) -> None:
+        self.root, self.modules, self.replayed = record(model), modules, replayed
+        self._watched_at = (-1, 0)
         self._idle: list[tuple[dict[str, Any], HalfForward, Callable[..., Any]]] = []
 
     def __call__(self, forward: Callable[[], Any]) -> Any:
-        if self._pin_changes != self.root.pin_changes:
+        if self._watched_at != (self.root.pin_changes, len(self.replayed)):
             return self._watch(forward)
         try:
             for attributes, wrapper, plain in self._idle:
@@ -272,8 +274,10 @@ class Bypass:
         for wrapper in wrappers:
             wrapper.was_idle = None
         output = forward()
-        self._idle = [(vars(w.module), w, w.__wrapped__) for w in wrappers if w.was_idle]
-        self._pin_changes = self.root.pin_changes
+        self._idle = [
+            (vars(w.module), w, w.__wrapped__) for w in wrappers if w.was_idle and w.module not in self.replayed
+        ]
+        self._watched_at = self.root.pin_changes, len(self.replayed)
         return output
 
 

@@ -11,9 +11,9 @@ from learnkit._utils.torch_private import HookTable, add_each, gradient_hook_tab
 Marks = dict[Tensor, tuple[Tensor, int]]
 
 
-def graph_nodes(loss: Tensor) -> Iterator[Any]:
-    """Every node of the autograd graph behind `loss`. One that feeds a leaf has it as `.variable`."""
-    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+def graph_nodes(*outputs: Tensor) -> Iterator[Any]:
+    """Every node of the autograd graph behind the outputs. One that feeds a leaf has it as `.variable`."""
+    nodes: list[Any] = [output.grad_fn for output in outputs if output.grad_fn]
     seen = {None, *nodes}
     for node in nodes:
         yield node

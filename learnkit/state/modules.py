@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
-from learnkit._utils.torch_private import all_modules
+from learnkit._utils.torch_private import all_modules, first_parameter
 from learnkit._utils.tree import is_dense
 
 MODULE_FIELDS = frozenset(vars(nn.Module()))
@@ -35,7 +34,8 @@ def state_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def device_of(model: nn.Module) -> torch.device:
-    first = next(chain(model.parameters(), model.buffers()), None)
+    first = first_parameter(model)
+    first = next(model.buffers(), None) if first is None else first
     return torch.device("cpu") if first is None else first.device
 
 

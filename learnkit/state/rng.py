@@ -41,6 +41,11 @@ def set_global_state(state: dict[str, Any], device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
+def moved(since: dict[str, Any], device: torch.device) -> set[str]:
+    """The names of the global RNGs that were drawn from since `global_state`."""
+    return {name for name, state in global_state(device).items() if not _same_state(since[name], state)}
+
+
 def _numpy_state() -> Any:
     state: Any = np.random.get_state(legacy=False)
     if state["bit_generator"] != "MT19937":
@@ -141,7 +146,7 @@ def repeatably(
         before = global_state(device)
         with _restored(generators):
             result = compute()
-        if _same_state(before, global_state(device)):
+        if not moved(before, device):
             return result
         with _restored(generators):
             if _same_tensors(result, compute()):

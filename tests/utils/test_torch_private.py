@@ -374,3 +374,9 @@ def test_fsdps_class_and_hooks_are_told_from_the_users(sharded):
     kind, attributes = private.without_fsdp(layer)
     assert kind is nn.Linear and attributes.keys() == vars(nn.Linear(1, 1)).keys()
     assert list(attributes["_forward_hooks"].values()) == [print] and not attributes["_forward_pre_hooks"]
+
+
+def test_the_first_parameter_is_the_one_that_torch_lists_first():
+    model = nn.Sequential(nn.ReLU(), nn.BatchNorm1d(2, affine=False), nn.Sequential(nn.Linear(2, 2)), nn.Linear(2, 2))
+    for part in (model, torch.jit.script(model), model[1]):
+        assert private.first_parameter(part) is next(part.parameters(), None)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from threading import get_ident
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +17,18 @@ from torch import Tensor, nn
 from learnkit._utils.asserts import AssertGuard
 from learnkit._utils.attention import padding_as_if_fused
 from learnkit._utils.host_copies import host_copy
-from learnkit._utils.torch_private import has_compiled_part, in_func_transform, own_parameters
+from learnkit._utils.torch_private import all_modules, has_compiled_part, in_func_transform, is_compiled, own_parameters
 from learnkit._utils.tree import tensors
 from learnkit.data.model_limits import count_classes
 from learnkit.engine.events import Run, half_settings
+from learnkit.engine.graphs.guard import ReplayGuard
+from learnkit.precision.record import Record, record
 from learnkit.state.walk import is_users
 
 READ_EVERY = 256  # Batches whose flags may wait on the device, where the step has no read of its own.
+
+_only_embeds: WeakKeyDictionary[Record, set[type[nn.Module]]] = WeakKeyDictionary()
+"""The kinds of module that a model had when it predicted with no other lookups. Each `predict` is a first batch."""
 
 Scope = Callable[[], AbstractContextManager[Any]]
 
@@ -34,23 +40,28 @@ class StepGuard:
     training step reads that with its other checks; otherwise it is read every `READ_EVERY` batches and after a phase.
 
     model_loss: the model computes its own loss.
+    all_ops: guard every op of the model, as for weights that are made to diverge.
     """
 
-    def __init__(self, run: Run, modules: list[nn.Module], *, compiled: bool, model_loss: bool) -> None:
-        self.asserts = asserts = AssertGuard() if run.device.type == "cuda" else None
+    def __init__(self, run: Run, modules: list[nn.Module], *, compiled: bool, model_loss: bool, all_ops: bool) -> None:
+        self.asserts = asserts = ReplayGuard() if run.device.type == "cuda" else None
         self.loss: AbstractContextManager[Any] = asserts or nullcontext()
         self.forward: Scope = nullcontext
         self.custom_step: Scope = nullcontext
         # Labels that are wrong throughout should stop a fit before its first step. In half, the audit sees to that.
         self.reads_first_loss = asserts is not None and run.fitting and half_settings(run.cbs) is None
         self._unread: list[AssertGuard] = []
-        if asserts is None or compiled or has_compiled_part(modules):
+        if asserts is None or compiled:
             return
-        forward = _ForwardGuard(run, asserts, modules, model_loss)
-        if run.custom_step is None:
-            self.forward = forward.scope
+        if has_compiled_part(modules):  # It would be compiled again under a mode, or with a hook.
+            inside = {part for module in filter(is_compiled, modules) for part in all_modules(module)}
+            outside = [module for module in modules if module not in inside]
+            self.forward = _ForwardGuard(run, asserts, outside, model_loss).embedding_ids
+        elif run.custom_step is None:
+            forward = _ForwardGuard(run, asserts, modules, model_loss)
+            self.forward = forward.all_ops if all_ops else forward.scope
         else:
-            self.custom_step = forward.all_ops
+            self.custom_step = _ForwardGuard(run, asserts, modules, model_loss).all_ops
 
     def forget_batch(self) -> None:
         if self.asserts is not None:
@@ -80,12 +91,16 @@ class _ForwardGuard:
 
     def __init__(self, run: Run, asserts: AssertGuard, modules: list[nn.Module], model_loss: bool) -> None:
         self.run, self.asserts, self.model_loss = run, asserts, model_loss
-        self.embeddings = list(filter(_is_plain_embedding, modules))
-        self.encoders = [module for module in modules if isinstance(module, nn.TransformerEncoder)]
-        self.has_own_code = any(map(is_users, set(map(type, modules))))
+        self.kinds = kinds = set(map(type, modules))
+        self.embeddings = list(filter(_is_plain_embedding, _of_kind((nn.Embedding, nn.EmbeddingBag), kinds, modules)))
+        self.encoders = _of_kind((nn.TransformerEncoder,), kinds, modules)
+        self.has_own_code = any(map(is_users, kinds))
+        self.check_ids = _IdCheck(asserts)
         self.has_unknown_labels = model_loss and count_classes(run.model) is None
         is_known = run.independent_rows and not self.has_own_code
         self.has_lookups = {True: False, False: False} if is_known else {}  # By `run.training`.
+        if not run.fitting and _only_embeds.get(record(run.model)) == kinds:
+            self.has_lookups[False] = False
 
     def scope(self) -> AbstractContextManager[None]:
         run = self.run
@@ -95,7 +110,10 @@ class _ForwardGuard:
             return self._first_batch()
         if self.has_lookups[run.training]:
             return self.all_ops()
-        return self._embedding_ids() if self.embeddings else nullcontext()
+        return self.embedding_ids()
+
+    def embedding_ids(self) -> AbstractContextManager[None]:
+        return _pre_hook(self.embeddings, self.check_ids) if self.embeddings else nullcontext()
 
     @contextmanager
     def all_ops(self) -> Iterator[None]:
@@ -104,22 +122,43 @@ class _ForwardGuard:
 
     @contextmanager
     def _first_batch(self) -> Iterator[None]:
-        before, embedded = self.asserts.n_checked, []
-        with _pre_hook(self.embeddings, lambda module, args: embedded.append(module)), self.all_ops():
+        before, embedded = self.asserts.n_checked, _CallCount()
+        with _pre_hook(self.embeddings, embedded), self.all_ops():
             yield
-        self.has_lookups[self.run.training] = self.has_own_code and self.asserts.n_checked - before > len(embedded)
+        looks_up = self.asserts.n_checked - before > embedded.count
+        self.has_lookups[self.run.training] = self.has_own_code and looks_up
+        if not (looks_up or self.run.fitting):
+            _only_embeds[record(self.run.model)] = self.kinds
 
-    def _embedding_ids(self) -> AbstractContextManager[None]:
-        thread = get_ident()
 
-        def checked(embedding: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-            if get_ident() != thread or in_func_transform() or not args or not isinstance(args[0], Tensor):
-                return None
-            weight = own_parameters(embedding).get("weight")  # Reading a parametrized one would compute it again.
-            size = embedding.num_embeddings if weight is None else len(weight)
-            return self.asserts.embedding_ids(args[0], size), *args[1:]
+class _CallCount:
+    is_replayable = True  # No first batch is replayed.
+    count = 0
 
-        return _pre_hook(self.embeddings, checked)
+    def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        self.count += 1
+
+
+class _IdCheck:
+    """An embedding's pre-hook."""
+
+    is_replayable = True
+
+    def __init__(self, asserts: AssertGuard) -> None:
+        self.asserts, self.thread = asserts, get_ident()
+
+    def __call__(self, embedding: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if get_ident() != self.thread or in_func_transform() or not args or not isinstance(args[0], Tensor):
+            return None
+        weight = own_parameters(embedding).get("weight")  # Reading a parametrized one would compute it again.
+        size = embedding.num_embeddings if weight is None else len(weight)
+        return self.asserts.embedding_ids(args[0], size), *args[1:]
+
+
+def _of_kind(bases: tuple[type, ...], kinds: set[type[nn.Module]], modules: list[nn.Module]) -> list[nn.Module]:
+    """`kinds` are those of `modules`."""
+    wanted = {kind for kind in kinds if issubclass(kind, bases)}
+    return [module for module in modules if type(module) in wanted] if wanted else []
 
 
 @contextmanager
@@ -133,8 +172,6 @@ def _pre_hook(modules: list[nn.Module], hook: Callable[..., Any]) -> Iterator[No
 
 def _is_plain_embedding(module: nn.Module) -> bool:
     """Another `forward`, on a subclass or on the instance, may take other inputs than ids."""
-    if not isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
-        return False
     return getattr(inspect.unwrap(module.forward), "__func__", None) in (nn.Embedding.forward, nn.EmbeddingBag.forward)
 
 

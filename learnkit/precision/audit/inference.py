@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -95,10 +95,6 @@ class InferenceChecks:
         if self._state is None or not self._state.retake():
             self._state = Snapshot().add_forward_state(self._stateful)
         return self._state
-
-
-def watched(job: Job, batch: Batch, stateful: list[nn.Module]) -> AbstractContextManager[Callable[[Any], None]]:
-    return InferenceChecks(all_modules(job.model) + stateful).watched(job, batch)
 
 
 def _read(values: list[Tensor]) -> list[float]:

@@ -1,10 +1,10 @@
 """The policy of fp16 and bf16: when a batch is audited, whether it is accepted, and what follows if not."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -67,6 +67,7 @@ class HalfPolicy(Policy):
     asserts: holds what the step's passes would have tripped a device-side assert with. None off CUDA.
     direct_calls: the step calls the model or its parts itself, and not through `forward`.
     predictable: neither the step nor a callback will bring a leaf of its own into a batch's graph.
+    replayed: a live set of the modules that CUDA graphs have taken over.
     """
 
     def __init__(
@@ -79,16 +80,22 @@ class HalfPolicy(Policy):
         *,
         direct_calls: bool,
         predictable: bool,
+        replayed: Collection[nn.Module],
     ) -> None:
         self.settings, self.model, self.modules, self.asserts = settings, model, modules, asserts
         self.direct_calls, self.predictable = direct_calls, predictable
         self.root, self.device, self.ranks = record(model), device_of(model), Ranks(model, world)
-        self.backward_pass, self._searches_graph = ScaledBackward((), self.device), True
-        self._state, self._bypass = ForwardState([]), Bypass(model, modules)
+        self._inference, self._searches_graph = inference.InferenceChecks(modules), True
+        self._state, self._bypass = ForwardState([]), Bypass(model, modules, replayed)
         self._frozen_half: list[Tensor] = []
         self._audited_at = -1  # The training batch that last had a routine audit.
         self._check_output: Callable[[Any], None] | None = None
         self._attempt: _Attempt | None = None
+
+    @cached_property
+    def backward_pass(self) -> ScaledBackward:
+        """Outside a fit, which sets its own. Few such calls need one."""
+        return ScaledBackward((), self.device)
 
     # The whole call.
 
@@ -107,8 +114,8 @@ class HalfPolicy(Policy):
                 stack.enter_context(backward_compiled_without_autocast(self.device.type))
             elif self.direct_calls:  # A custom step may compute with the weights outside any `forward`.
                 stack.enter_context(weight_mode(model, WeightMode.MASTER))
-            # Outside training, torch's own layers change no buffer.
-            self._state = ForwardState([m for m in self.modules if not is_stock(m) or (fitting and own_buffers(m))])
+            if fitting:
+                self._state = ForwardState([m for m in self.modules if not is_stock(m) or own_buffers(m)])
             if fitting and settings.audit:
                 self._state.ignore(self._state.not_finite())
                 self._state.note_bools()  # Before a checkpoint or a callback sets any.
@@ -144,6 +151,7 @@ class HalfPolicy(Policy):
     def after_phase(self, training: bool, batches: int) -> None:
         self._searches_graph = True
         if not training:
+            self._inference = inference.InferenceChecks(self.modules)
             self.ranks.agree(Findings())  # Each rank has audited its own batches.
         elif self.settings.skipped.bad_in_a_row >= max(batches, 2):
             self.settings.skipped.give_up()
@@ -156,7 +164,7 @@ class HalfPolicy(Policy):
     @contextmanager
     def _inferring(self, jobs: Jobs, batch: Batch) -> Iterator[None]:
         job = next(jobs(routine=True))
-        watch = inference.watched(job, batch, self._state.modules) if self.settings.audit else nullcontext(None)
+        watch = self._inference.watched(job, batch) if self.settings.audit else nullcontext(None)
         try:
             with watch as self._check_output:
                 yield

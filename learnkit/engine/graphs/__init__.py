@@ -1,0 +1,1 @@
+"""Replay the forward and backward passes of modules as CUDA graphs."""
