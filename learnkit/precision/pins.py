@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from learnkit._utils.torch_private import all_modules
 from learnkit.precision.record import INPUT, LAYOUT, lock_of, record
 from learnkit.precision.switch import install, sync
 
@@ -14,6 +15,8 @@ Selector = str | type[nn.Module] | nn.Module
 
 def pins_of(model: nn.Module) -> dict[str, str]:
     """The name of each pinned module, with the reason. The model itself is "" and its input is "<input>"."""
+    if not any(record(module).pins for module in all_modules(model)):  # Naming the modules takes far longer.
+        return {}
     pins = {name: record(m).pins[""] for name, m in model.named_modules() if "" in record(m).pins}
     return {key: reason for key, reason in record(model).pins.items() if key} | pins
 

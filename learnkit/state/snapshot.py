@@ -8,8 +8,8 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
-from itertools import chain, filterfalse
+from functools import cached_property, lru_cache
+from itertools import chain, compress, filterfalse
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ from learnkit._utils.torch_private import (
 )
 from learnkit.state import rng
 from learnkit.state.hooks import Variables
-from learnkit.state.modules import MODULE_FIELDS, device_of, is_stock, own_attributes
+from learnkit.state.modules import MODULE_FIELDS, device_of, is_stock
 
 SMALL_PARAMETER = 2**16  # A dry run copies those up to this size, for layers that set them from their first batch.
 SMALL_ARRAY = 2**20  # And a hook's arrays up to this size. Larger ones are filled by an index, which is restored.
@@ -90,14 +90,21 @@ class Snapshot:
 
     def add_model(self, model: nn.Module, largest: float = math.inf) -> "Snapshot":
         """All of a model, its precision included. Parameters of more than `largest` values are not copied."""
-        for module in filter(self._is_new, all_modules(model)):
-            for table in (vars(module), own_parameters(module), own_buffers(module)):
+        modules = list(filter(self._is_new, all_modules(model)))
+        params = [p for m in modules for p in own_parameters(m).values() if p is not None]
+        params = list(filterfalse(nn.parameter.is_lazy, params))
+        buffers = [t for m in modules for t in own_buffers(m).values()]
+        # All at once, so that a GPU copies them with a few kernels.
+        self.add_tensors(p for p in params if p.numel() <= largest)
+        self.add_tensors((t for t in buffers if type(t) is Tensor), largest > 0)
+        for p in params:
+            self.add_parameter(p, values=p.numel() <= largest)
+        for module in modules:
+            for table in (attributes := vars(module), own_parameters(module), own_buffers(module)):
                 if isinstance(table, dict):  # TorchScript keeps its own.
                     self._add_container(table)
-            for p in own_parameters(module).values():
-                if p is not None and not nn.parameter.is_lazy(p):
-                    self.add_parameter(p, values=p.numel() <= largest)
-            self.add_object([*own_buffers(module).values(), *own_attributes(module).values()], largest > 0)
+            self._add_each([attributes[key] for key in attributes.keys() - MODULE_FIELDS], largest > 0)
+        self._add_each(buffers, largest > 0)
         return self
 
     def add_parameter(self, p: Tensor, values: bool = True) -> "Snapshot":
@@ -105,7 +112,7 @@ class Snapshot:
         if self._is_new(p):
             self.add_tensors([p], values).add_object(vars(p), values)
             described = [part for part in vars(p).values() if type(p) is not nn.Parameter and not callable(part)]
-            self.add_object([getattr(part, "__dict__", None) for part in described], values=False)
+            self._add_each([getattr(part, "__dict__", None) for part in described], values=False)
         return self
 
     def add_object(self, value: Any, values: bool = True) -> "Snapshot":
@@ -115,24 +122,28 @@ class Snapshot:
         """
         if isinstance(value, nn.Module):
             return self.add_model(value)
-        if isinstance(value, nn.Parameter):
+        if isinstance(value, Tensor) and isinstance(value, nn.Parameter):  # The second test is slow.
             return self if nn.parameter.is_lazy(value) else self.add_parameter(value)
-        if value is None or isinstance(value, (int, float, str, type)) or not self._is_new(value):
+        kind: type = type(value)
+        if not _may_hold_state(kind) or not self._is_new(value):
             return self
-        if hasattr(type(value), "__tensor_flatten__") and not is_shard(value):  # As quantized optimizer state is.
-            self.add_object([getattr(value, name) for name in value.__tensor_flatten__()[0]], values)
+        if isinstance(value, (*_CONTAINERS, tuple)):
+            if not isinstance(value, tuple):
+                self._add_container(value)
+            self._add_each(value.values() if isinstance(value, dict) else value, values)
+        elif hasattr(type(value), "__tensor_flatten__") and not is_shard(value):  # As quantized optimizer state is.
+            self._add_each([getattr(value, name) for name in value.__tensor_flatten__()[0]], values)
         elif isinstance(value, Tensor):
             self.add_tensors([value], values)
         elif isinstance(value, rng.GENERATORS):
             self._generators.append((value, rng.generator_state(value)))
-        elif isinstance(value, (*_CONTAINERS, tuple)):
-            if not isinstance(value, tuple):
-                self._add_container(value)
-            for part in value.values() if isinstance(value, dict) else value:
-                self.add_object(part, values)
-        elif dataclasses.is_dataclass(value) or hasattr(type(value), "load_state_dict"):
+        else:
             self.add_object(getattr(value, "__dict__", None), values)
         return self
+
+    def _add_each(self, parts: Collection[Any], values: bool) -> None:
+        for part in compress(parts, map(_may_hold_state, map(type, parts))):
+            self.add_object(part, values)
 
     def add_tensors(self, tensors: Iterable[Tensor], values: bool = True) -> "Snapshot":
         """Without `values`, only an assignment to `.data` is undone."""
@@ -181,7 +192,7 @@ class Snapshot:
     def _contents(self) -> tuple[list[Any], list[int], list[Any]]:
         """A live view of each container, and the sizes and the objects that they had."""
         views = [held.values() if isinstance(held, dict) else held for held, _ in self._containers]
-        were = [[item[1] for item in items] if isinstance(held, dict) else items for held, items in self._containers]
+        were = [content.values() if isinstance(content, dict) else content for _, content in self._containers]
         return views, list(map(len, were)), list(chain.from_iterable(were))
 
     @cached_property
@@ -196,13 +207,15 @@ class Snapshot:
         for generator, state in self._generators:
             rng.set_generator_state(generator, state)
         # Through `.data`, so that a graph which saved the tensor does not see an edit.
+        for copies, originals in self._copies:
+            copy_each(originals, copies)
         for t, data in self._storages.items():
-            if t in self._values:
-                data.copy_(self._values[t])
             t.data = data
 
     def _add_container(self, container: Any) -> None:
-        self._containers.append((container, list(container.items() if isinstance(container, dict) else container)))
+        self._containers.append(
+            (container, dict(container.items()) if isinstance(container, dict) else list(container))
+        )
 
     def _is_new(self, value: Any) -> bool:
         known = id(value) in self._seen
@@ -214,17 +227,31 @@ def _places(tensors: Collection[Tensor]) -> list[int]:
     return [*map(Tensor.data_ptr, tensors), *map(Tensor.numel, tensors)]
 
 
-def _refill(container: Any, content: list[Any]) -> None:
+@lru_cache(maxsize=1024)
+def _may_hold_state(kind: type) -> bool:
+    """Whether `add_object` has anything to record of this type's instances. Most attributes are plain values."""
+    if issubclass(kind, (int, float, str, type)):
+        return False
+    is_known = issubclass(kind, (nn.Module, Tensor, tuple, *_CONTAINERS, *rng.GENERATORS))
+    return is_known or dataclasses.is_dataclass(kind) or hasattr(kind, "load_state_dict")
+
+
+def _refill(container: Any, content: Any) -> None:
     """A container that is unchanged is left alone, since it may be immutable, or another thread may be reading it."""
+    if not (len(container) or content):
+        return
     if isinstance(container, dict):
-        now, before = (chain.from_iterable(items) for items in (list(container.items()), content))
-        if list(map(id, now)) != list(map(id, before)):
+        if not (_same_items(container, content) and _same_items(container.values(), content.values())):
             container.clear()
-            for key, value in content:  # Not `update`, which a Counter gives another meaning.
+            for key, value in content.items():  # Not `update`, which a Counter gives another meaning.
                 container[key] = value
-    elif list(map(id, list(container))) != list(map(id, content)):
+    elif not _same_items(container, content):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(content)
+
+
+def _same_items(now: Collection[Any], before: Collection[Any]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, list(now), before))
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal
 
 import torch
@@ -45,8 +46,7 @@ def first_fault(exact: Trace, half: Trace, dtype: torch.dtype, strict_at: int = 
             continue
         jump = max(thresholds.JUMP * worst, thresholds.GRADIENT_JUMP * worst_gradient)
         if error > max(allowed, jump) or error == math.inf:
-            noise = max(thresholds.HARMLESS_NOISE * worst, thresholds.HARMLESS_EPS * info.eps)
-            if error < math.inf and (end := _absorbed_at(exact, errors, place, noise)) > 0:
+            if error < math.inf and (end := _absorbed_at(exact, errors, place, _rounding_noise(worst, info.eps))) > 0:
                 absorbed_at = end
                 continue
             suspects = (
@@ -70,6 +70,29 @@ def first_fault(exact: Trace, half: Trace, dtype: torch.dtype, strict_at: int = 
     suspect = (half.stack[-1:] or unreached or [""])[0]
     reached = errors[-1][0] + 1 if errors else 0
     return Fault(reached, [suspect], f"it raises {type(half.error).__name__}: {message}", certain=True)
+
+
+def suspicious_errors(exact: Trace, half: Trace, dtype: torch.dtype, known: dict[Spot, float]) -> dict[Spot, float]:
+    """For traces of an outline: the errors that a fault below it could have caused.
+
+    `first_fault` passes over a fault if its block's output is right, so any that it would find leaves such an error.
+
+    known: errors that a trace of every module has found to be rounding.
+    """
+    eps, worst, found = torch.finfo(dtype).eps, 0.0, {}
+    for _, spot, error in takewhile(lambda each: each[1].kind != "gradient", _errors(exact, half, eps)):
+        if spot.kind in ("input", "output"):
+            if error > _rounding_noise(max(worst, known.get(spot, 0.0)), eps):
+                found[spot] = error
+            worst = max(worst, error)
+        elif spot.kind == "state" and error > thresholds.ERROR_LIMIT[dtype]:  # Its place in the pass is not known.
+            found[spot] = error
+    return found
+
+
+def _rounding_noise(worst: float, eps: float) -> float:
+    """The error up to which an output is right, if the worst one before it is `worst`."""
+    return max(thresholds.HARMLESS_NOISE * worst, thresholds.HARMLESS_EPS * eps)
 
 
 def noise_fault(exact: Trace, half: Trace, amounts: list[RegressionTargets]) -> Fault | None:
@@ -112,10 +135,14 @@ def cause_in_fp32(exact: Trace, batch: Batch) -> Cause | None:
     bad = {kind for kind, t in results if not _finite(t, allow_mask=kind == "prediction")}
     if not bad:
         return None
-    if not all(_finite(t) for t in dense_floats(batch)):
+    if not is_finite(batch):
         return "data"
     huge = any(t.abs().max() > thresholds.DIVERGED for kind, t in results if kind == "prediction")
     return "model" if "prediction" in bad or huge else "loss" if "loss" in bad else "gradient"
+
+
+def is_finite(batch: Batch) -> bool:
+    return all(map(_finite, dense_floats(batch)))
 
 
 def _finite(t: Tensor, allow_mask: bool = False) -> bool:

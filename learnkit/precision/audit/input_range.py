@@ -81,4 +81,5 @@ def extreme_rows(batch: Any, count: int) -> list[int]:
         sizes = [_sizes(t) for t in floats]
         ranked += [size.argmax() for size in sizes] + [size.where(size > 0, math.inf).argmin() for size in sizes]
         ranked += [t.detach().nan_to_num(0, 0, 0).abs_().reshape(n, -1).mean(1).argmax() for t in floats]
-    return sorted(list(dict.fromkeys([*map(int, ranked), *range(count)]))[:count])
+    rows = torch.stack([row.to(ranked[0].device) for row in ranked]).tolist() if ranked else []
+    return sorted(list(dict.fromkeys([*rows, *range(count)]))[:count])

@@ -8,30 +8,36 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from learnkit._utils.torch_private import in_func_transform, unwatched
-from learnkit._utils.tree import tensors
+from learnkit._utils.torch_private import in_func_transform, unwatched, version
+from learnkit._utils.tree import is_dense, tensors
 from learnkit.precision.audit import thresholds
-from learnkit.precision.audit.input_range import dense_floats
 
 _SUMS = {"add", "sub", "radd", "rsub", "iadd", "isub"}
 
 
 class LargestResult(TorchFunctionMode):
-    """Finds the largest value that any op gives in fp16, other than in a mask."""
+    """Notes the extremes of each result that an op gives in fp16."""
 
     def __init__(self) -> None:
         self._ends: list[Tensor] = []
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if type(result) is Tensor and result.dtype is torch.float16 and not in_func_transform():
+        if type(result) is Tensor:
             with unwatched():
-                self._ends += [end for t in dense_floats(result) if t.numel() for end in t.detach().aminmax()]
+                if result.dtype is torch.float16 and is_dense(result) and result.numel() and not in_func_transform():
+                    self._ends += result.detach().aminmax()
         return result
 
-    def value(self) -> float:
-        ends = torch.stack([end.to(self._ends[0].device) for end in self._ends]).tolist() if self._ends else []
-        return max((abs(end) for end in ends if end > thresholds.MASK_HALF), default=0.0)
+    def ends(self) -> list[Tensor]:
+        """The least and the greatest value of each result, in one tensor for each device."""
+        devices = {end.device for end in self._ends}
+        return [torch.stack([end for end in self._ends if end.device == device]) for device in devices]
+
+
+def peak_result(ends: list[Tensor]) -> float:
+    """From `LargestResult.ends`, leaving out masks."""
+    return max((abs(end) for part in ends for end in part.tolist() if end > thresholds.MASK_HALF), default=0.0)
 
 
 class MaskedRows(TorchFunctionMode):
@@ -43,26 +49,33 @@ class MaskedRows(TorchFunctionMode):
 
     def __init__(self) -> None:
         self._hidden: dict[tuple[int, ...], Tensor] = {}  # By its shape, which is (batch, positions).
+        self._masks: Any = WeakTensorKeyDictionary()  # Layers mostly share one, and each look at it is a read.
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if getattr(func, "__name__", "") == "scaled_dot_product_attention" and not in_func_transform():
             mask = args[3] if args[3:] else (kwargs or {}).get("attn_mask")
-            if type(mask) is Tensor and result.ndim > 2 and result.numel():
-                hidden = (mask < thresholds.MASK_HALF if mask.is_floating_point() else ~mask).all(-1)
-                hidden = hidden.expand(result.shape[:-1]).reshape(len(result), -1, result.shape[-2]).all(1)
-                if hidden.any():
-                    self._hidden[hidden.shape] = hidden
+            if type(mask) is Tensor:
+                with unwatched():
+                    self._note(mask, result.shape)
         return result
+
+    def _note(self, mask: Tensor, shape: torch.Size) -> None:
+        use = shape[:-1], 0 if mask.is_inference() else version(mask)
+        if len(shape) > 2 and shape.numel() and self._masks.get(mask) != use:
+            self._masks[mask] = use
+            hidden = (mask < thresholds.MASK_HALF if mask.is_floating_point() else ~mask).all(-1)
+            hidden = hidden.expand(shape[:-1]).reshape(shape[0], -1, shape[-2]).all(1)
+            if hidden.any():
+                self._hidden[hidden.shape] = hidden
 
     def blanked(self, t: Tensor) -> Tensor:
         """`t` with zeros at those positions. NaN and huge values stay, since they can spread to other positions."""
-        with unwatched():
-            hidden = self._hidden.get(t.shape[:2])
-            if hidden is None or t.ndim < 3 or t.is_sparse:
-                return t
-            rows = hidden.to(t.device).reshape(*hidden.shape, *[1] * (t.ndim - 2))
-            return t.detach().masked_fill(rows & (t.detach().abs() < -thresholds.MASK_HALF), 0)
+        hidden = self._hidden.get(t.shape[:2])
+        if hidden is None or t.ndim < 3 or t.is_sparse:
+            return t
+        rows = hidden.to(t.device).reshape(*hidden.shape, *[1] * (t.ndim - 2))
+        return t.detach().masked_fill(rows & (t.detach().abs() < -thresholds.MASK_HALF), 0)
 
 
 class LastLayers(TorchFunctionMode):

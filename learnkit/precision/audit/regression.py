@@ -33,17 +33,17 @@ class RegressionTargets:
 
     def noise(self, exact: list[Output], half: list[Output]) -> float:
         """The half pass's error over the spread, in the worst column."""
-        truth, found = exact[self.position].columns, half[self.position].columns
+        truth, found = exact[self.position].columns.double(), half[self.position].columns.double()
         if truth.shape != found.shape:
             return 0.0
         return float(((found - truth).square().mean(0).sqrt() / self.spread).nan_to_num(0, 0, 0).max())
 
 
 def as_columns(t: Tensor) -> Tensor:
-    """A table as it is, and anything wider as one column; thinned out, in float64 and on the CPU."""
+    """A table as it is, and anything wider as one column; thinned out."""
     width = t.shape[1:].numel()
     table = t.detach().reshape(-1, width if width <= thresholds.REGRESSION_COLUMNS else 1)
-    return table[:: math.ceil(len(table) / thresholds.SAMPLE_SIZE)].cpu().double()
+    return table[:: math.ceil(len(table) / thresholds.SAMPLE_SIZE)].clone()
 
 
 def coarse_amounts(outputs: list[Output], yb: Any, dtype: torch.dtype) -> list[RegressionTargets]:
@@ -52,7 +52,7 @@ def coarse_amounts(outputs: list[Output], yb: Any, dtype: torch.dtype) -> list[R
     pairs = _with_targets(outputs, yb) if yb else [(i, out.columns.reshape(-1, 1)) for i, out in enumerate(outputs)]
     info, found = torch.finfo(dtype), []
     for position, columns in pairs:
-        values = columns.nan_to_num(0, 0, 0)
+        values = columns.double().nan_to_num(0, 0, 0)
         size, spread = values.square().mean(0).sqrt(), values.std(0, correction=0)
         rounding, varied = size * info.eps / 2, bool(yb) and len(values) >= thresholds.FEW_ROWS
         coarse = (rounding > thresholds.ROUNDING_OVER_SPREAD * spread) | (size * thresholds.RESULT_HEADROOM > info.max)
@@ -68,9 +68,9 @@ def _with_targets(outputs: list[Output], yb: Any) -> list[tuple[int, Tensor]]:
     # Integers beside other targets or outputs are classes. Alone, they may be counts.
     targets = [t for t in targets if t.is_floating_point() or len(targets) == len(outputs) == 1]
     pairs: list[tuple[int, Tensor]] = []
-    for width in {t.shape[1:].numel() for t in targets}:
+    for width in {t.shape[1:].numel() for t in targets} & {output.width for output in outputs}:
         positions = [i for i, output in enumerate(outputs) if output.width == width]
-        alike = [as_columns(t) for t in targets if t.shape[1:].numel() == width and not t.is_complex()]
+        alike = [as_columns(t).cpu().double() for t in targets if t.shape[1:].numel() == width and not t.is_complex()]
         if len(positions) == len(alike):
             pairs += zip(positions, alike, strict=True)
         elif alike:

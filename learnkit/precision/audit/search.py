@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from learnkit._utils.asserts import OutOfRangeError
 from learnkit._utils.errors import is_out_of_memory
+from learnkit._utils.memory import release_caches
 from learnkit._utils.notices import say
 from learnkit._utils.shards import is_shard, largest
 from learnkit._utils.tree import HALVES, count_rows, take_rows, tensors
@@ -22,13 +24,17 @@ from learnkit.precision.audit.faults import (
     Fault,
     cause_in_fp32,
     first_fault,
+    is_finite,
     noise_fault,
     peak_gradient,
     peak_of,
+    suspicious_errors,
 )
 from learnkit.precision.audit.regression import RegressionTargets, coarse_amounts
-from learnkit.precision.audit.trace import Batch, Job, Trace, trace
-from learnkit.precision.masters import MASTER, arrived_half, exact_rows, exact_values, row_blocks
+from learnkit.precision.audit.samples import to_host
+from learnkit.precision.audit.trace import Batch, Job, Spot, Trace, outline_of, trace
+from learnkit.precision.device_rules import STATISTICS_NORMS
+from learnkit.precision.masters import MASTER, arrived_half, exact_rows, exact_values, is_stale, row_blocks
 from learnkit.precision.pins import describe, module_at, pins_of, set_pins, subtree
 from learnkit.precision.record import DTYPES, INPUT, LAYOUT, OWNER, WeightMode, lock_of, record, weights_of
 from learnkit.precision.scaling.scaler import scale_for
@@ -38,6 +44,9 @@ from learnkit.state.modules import device_of
 Depth = Literal["routine", "full", "after_failure"]
 """Where rows are independent, a routine audit takes the most extreme ones and a full audit takes all, half at a time.
 Any other batch is taken whole. After a failed pass, results that are merely close to overflow count as faults too."""
+
+_known_errors: WeakKeyDictionary[nn.Module, dict[torch.dtype, dict[Spot, float]]] = WeakKeyDictionary()
+"""Each model's suspicious errors that proved to be rounding. Later audits, of any fit, need not trace them again."""
 
 
 @dataclass
@@ -68,11 +77,13 @@ def audit(job: Job, batch: Batch, depth: Depth = "routine") -> Findings:
         if job.by_hand and not _holds_its_own_weights(model):
             return Findings(broken="model")
         pins = before = pins_of(model)
+        changes = record(model).pin_changes
         try:
             findings = merged(list(_each_ranks(job, batch, depth)))
             pins = pins_of(model)
         finally:
-            set_pins(model, pins)
+            if record(model).pin_changes != changes:
+                set_pins(model, pins)
     findings.pinned = {name: reason for name, reason in pins.items() if name not in before}
     announce(model, findings.pinned)
     return findings
@@ -112,15 +123,21 @@ def input_pin(xb: object, model: nn.Module) -> dict[str, str]:
 
 def weight_pins(model: nn.Module) -> dict[str, str]:
     """Pins for weights outside half's range. A batch may not reach them, as with a rare row of an embedding."""
-    half, info, peaks = half_weights(model), torch.finfo(record(model).dtype), {}
-    for name, module in model.named_modules():
-        if ends := [end for p in weights_of(module) if p in half and p.numel() for end in _ends(p)]:
-            peaks[name] = max(abs(float(end)) for end in ends)
-    return {
-        name: f"its weights are outside the range of {precision_of(model)}"
-        for name, peak in peaks.items()
-        if info.max < peak < math.inf or 0 < peak < thresholds.SMALLEST_WEIGHT * info.smallest_normal
-    }
+    half, info = half_weights(model), torch.finfo(record(model).dtype)
+    least = thresholds.SMALLEST_WEIGHT * info.smallest_normal
+    weights = {name: [p for p in weights_of(m) if p in half and p.numel()] for name, m in model.named_modules()}
+    # What the modules hold clears most of them. Exact values may be on the host, or have to be put together.
+    peaks = _peaks(weights, lambda p: _ends(p) if is_shard(p) or is_stale(p) else p.detach().aminmax())
+    doubtful = [name for name, peak in peaks.items() if not 2 * least < peak < info.max]
+    peaks |= _peaks({name: weights[name] for name in doubtful if any(MASTER in vars(p) for p in weights[name])}, _ends)
+    outside = [name for name, peak in peaks.items() if info.max < peak < math.inf or 0 < peak < least]
+    return dict.fromkeys(outside, f"its weights are outside the range of {precision_of(model)}")
+
+
+def _peaks(weights: dict[str, list[Tensor]], ends_of: Callable[[Tensor], Sequence[Tensor]]) -> dict[str, float]:
+    """The largest size in each module's weights."""
+    ends = to_host({name: [end for p in own for end in ends_of(p)] for name, own in weights.items() if own})
+    return {name: max(abs(float(end)) for end in own) for name, own in ends.items()}
 
 
 def _ends(p: Tensor) -> Sequence[Tensor]:
@@ -136,37 +153,53 @@ class _Audit:
         self.job, self.model, self.batch = job, job.model, batch
         self.precision = precision_of(self.model)
         self.dtype = DTYPES[self.precision]
-        self.findings = Findings()
+        self.findings, self.outline = Findings(), outline_of(self.model)
+        self.known_errors = _known_errors.setdefault(self.model, {}).setdefault(self.dtype, {})
         self.can_slice = job.independent_rows and all(t.layout == torch.strided for t in tensors(batch))
+        self.rows_tried = 0  # In the latest pass.
 
     def run(self, depth: Depth) -> Findings:
         """Audit the batch. If memory runs out, audit its forward pass alone, and failing that, nothing."""
         job = self.job
         self._pin({} if job.by_hand else input_pin(self.batch[0], self.model))
         self._fits_in_memory(lambda: self._pin(weight_pins(self.model)))
-        if self._fits_in_memory(compare := partial(self._compare_batch, depth)):
+        if self._fits_in_slices(depth):
             return self.findings
         self.job = replace(job, backward=False)
         with torch.no_grad():
-            forward_fits = (job.backward or job.by_hand) and self._fits_in_memory(compare)
+            forward_fits = (job.backward or job.by_hand) and self._fits_in_slices(depth)
         if not forward_fits:
             self._say_once("skipping the audit")
         elif job.backward:
             self._say_once("auditing only the forward pass")
         return self.findings
 
+    def _fits_in_slices(self, depth: Depth) -> bool:
+        """Compare half of the rows at a time, or fewer if memory runs out."""
+        size = math.ceil(count_rows(self.batch) / 2)
+        while not self._fits_in_memory(partial(self._compare_batch, depth, size)):
+            is_noisy = any(isinstance(module, STATISTICS_NORMS) for module in self.model.modules())
+            if not (2 * thresholds.ROUTINE_ROWS if is_noisy else 2) <= self.rows_tried <= size:
+                return False
+            size = self.rows_tried // 2
+        return True
+
     def _fits_in_memory(self, work: Callable[[], None]) -> bool:
-        """Do `work`. If it runs out of memory, its pins and findings are dropped."""
+        """Do `work`. If it runs out of memory, its pins and findings are dropped, and caches make room for a retry."""
         before = pins_of(self.model)
-        try:
-            work()
-            return True
-        except Exception as error:
-            if not (is_out_of_memory(error) and together.all_ranks_failed(self.model)):
-                raise
-        gc.collect()  # The traceback's frames hold the activations, and may be part of a cycle.
-        set_pins(self.model, before, widen=False)
-        self.findings = Findings()
+        for _ in range(2):
+            try:
+                work()
+                return True
+            except Exception as error:
+                if not (is_out_of_memory(error) and together.all_ranks_failed(self.model)):
+                    raise
+            gc.collect()  # The traceback's frames hold the activations, and may be part of a cycle.
+            has_room = together.on_any_rank(self.model, release_caches())
+            set_pins(self.model, before, widen=False)
+            self.findings = Findings()
+            if not has_room:
+                break
         return False
 
     def _say_once(self, what: str) -> None:
@@ -175,45 +208,73 @@ class _Audit:
             hint = "" if self.job.independent_rows else " For independent rows, pass independent_rows=True."
             say(f"{self.precision}: {what}, because fp32 does not fit in memory.{hint}")
 
-    def _compare_batch(self, depth: Depth) -> None:
-        n, before = count_rows(self.batch), pins_of(self.model)
+    def _compare_batch(self, depth: Depth, size: int) -> None:
+        """size: the most rows in a slice."""
+        n, before, backward = count_rows(self.batch), pins_of(self.model), self.job.backward
         if self.can_slice and depth == "routine":
-            count = max(min(n // 2, thresholds.ROUTINE_ROWS), 1 if self.job.backward else min(n, 2))
+            count = max(min(n // 2, size, thresholds.ROUTINE_ROWS), 1 if backward else min(n, 2))
             fault = self._compare(input_range.extreme_rows(self.batch, count), pin=False)
             if fault is None:
                 return
             self.can_slice &= fault.certain or n >= thresholds.FEW_ROWS
         was_sliced = self.can_slice and n > 1
-        self._compare(slice(math.ceil(n / 2)))
-        if self.can_slice and n > 1:
-            self._compare(slice(n // 2, n))
+        slices = [slice(start, start + size) for start in (*range(0, n - size, size), n - size)] if was_sliced else []
+        for rows in sorted(slices, key=lambda rows: backward and is_finite(take_rows(self.batch, rows))) or [slice(n)]:
+            self._compare(rows)
+            if not self.can_slice or (backward and self.findings.broken == "data"):  # No pin can save such a batch.
+                break
         is_unexplained = depth == "after_failure" and pins_of(self.model) == before and not self.findings.broken
-        if is_unexplained and (was_sliced or self.job.backward):
-            self._compare(slice(n), headroom=thresholds.OVERFLOW_HEADROOM if self.job.backward else 1)
+        if is_unexplained and (was_sliced or backward):
+            self.rows_tried = n
+            self._search(self.batch, headroom=thresholds.OVERFLOW_HEADROOM if backward else 1)
 
-    def _compare(self, rows: slice | list[int], pin: bool = True, headroom: int = 1) -> Fault | None:
+    def _compare(self, rows: slice | list[int], pin: bool = True) -> Fault | None:
         """Audit these rows, or the whole batch if it cannot be sliced. Returns the fault that is left."""
-        batch = take_rows(self.batch, rows) if self.can_slice else self.batch
+        batch, before = take_rows(self.batch, rows) if self.can_slice else self.batch, pins_of(self.model)
+        self.rows_tried = count_rows(batch)
+        if self.outline is None or (suspicious := self._compare_outline(batch)) is None:
+            self.outline = None
+            return self._search(batch, pin)
+        if not suspicious:
+            return None
+        scales = dict(self.findings.scales)
+        fault = self._search(batch, pin)
+        if fault is None and pins_of(self.model) == before:
+            self.known_errors |= suspicious
+            self.findings.scales = scales  # They must not depend on the known errors, which a resumed fit lacks.
+        return fault
+
+    def _compare_outline(self, batch: Batch) -> dict[Spot, float] | None:
+        """The quick comparison. Returns its suspicious errors, or None if there is a fault or a module to be named."""
+        exact = self._exact(batch, self.outline)
+        if exact.error is not None or coarse_amounts(exact.outputs, self.batch[1], self.dtype):
+            return None
+        if not self._can_compare_with(exact, batch):
+            return {}
+        half = self._half(batch, exact, self.outline)
+        if first_fault(exact, half, self.dtype) is not None:
+            return None
+        self._note_scale(exact)
+        return suspicious_errors(exact, half, self.dtype, self.known_errors)
+
+    def _search(self, batch: Batch, pin: bool = True, headroom: int = 1) -> Fault | None:
+        """Trace every module, and pin those that fail. Returns the fault that is left."""
         exact = self._exact(batch)
         if exact.error is not None and self.can_slice:  # BatchNorm refuses a single row, for example.
-            self.can_slice, batch = False, self.batch
+            self.can_slice, batch, self.rows_tried = False, self.batch, count_rows(self.batch)
             exact = self._exact(batch)
         if isinstance(exact.error, OutOfRangeError):  # In the real pass, this would be a device-side assert.
             place = f"\nRaised in {describe(self.model, exact.stack[-1])}." if exact.stack else ""
             raise type(exact.error)(f"{exact.error}{place}")
         if exact.error is not None:
             return None  # The real pass will raise it.
-        cause = cause_in_fp32(exact, batch)
-        self.findings.broken = self.findings.broken or cause
-        if not peak_gradient(exact, {}) < math.inf:
+        if not self._can_compare_with(exact, batch):
             return None
         amounts = coarse_amounts(exact.outputs, self.batch[1], self.dtype)
         self._pin(self._output_pins(exact, amounts))
 
         def fault_now(strict_at: int = -1) -> Fault | None:
-            scale = scale_for(peak_gradient(exact, pins_of(self.model))) if self.dtype == torch.float16 else 1.0
-            half = together.agreed(trace(self.job, batch, scale, exact.choices), self.model)
-            self.findings.near_overflow = half.largest_result * thresholds.RANGE_HEADROOM > torch.finfo(self.dtype).max
+            half = self._half(batch, exact)
             return first_fault(exact, half, self.dtype, strict_at, headroom) or noise_fault(exact, half, amounts)
 
         fault = fault_now()
@@ -222,17 +283,32 @@ class _Audit:
             fault = fault_now()
         while pin and fault is not None and self._fix(fault, fault_now):
             fault = fault_now()
-        if (pin or fault is None) and (peak := peak_gradient(exact, pins_of(self.model))):
-            scales, name = self.findings.scales, self.job.optimizer()
-            scales[name] = min(scale_for(peak), scales.get(name, math.inf))
+        if pin or fault is None:
+            self._note_scale(exact)
         return fault
 
-    def _exact(self, batch: Batch) -> Trace:
+    def _can_compare_with(self, exact: Trace, batch: Batch) -> bool:
+        """Notes what is not finite in fp32. Only gradients that are not leave nothing to compare."""
+        self.findings.broken = self.findings.broken or cause_in_fp32(exact, batch)
+        return peak_gradient(exact, {}) < math.inf
+
+    def _note_scale(self, exact: Trace) -> None:
+        if peak := peak_gradient(exact, pins_of(self.model)):
+            scales, name = self.findings.scales, self.job.optimizer()
+            scales[name] = min(scale_for(peak), scales.get(name, math.inf))
+
+    def _half(self, batch: Batch, exact: Trace, outline: set[nn.Module] | None = None) -> Trace:
+        scale = scale_for(peak_gradient(exact, pins_of(self.model))) if self.dtype == torch.float16 else 1.0
+        half = together.agreed(trace(self.job, batch, scale, exact.choices, outline), self.model)
+        self.findings.near_overflow = half.largest_result * thresholds.RANGE_HEADROOM > torch.finfo(self.dtype).max
+        return half
+
+    def _exact(self, batch: Batch, outline: set[nn.Module] | None = None) -> Trace:
         # If the masters fill the GPU as they come back, this is the room in which they can be turned to half again.
         sizes = [p.nbytes for p in self.model.parameters() if MASTER in vars(p)]
         _reserve = torch.empty(max(sizes, default=0), dtype=torch.uint8, device=device_of(self.model))
         with weight_mode(self.model, WeightMode.REFERENCE):
-            return together.agreed(trace(self.job, batch), self.model)
+            return together.agreed(trace(self.job, batch, outline=outline), self.model)
 
     def _pin(self, pins: dict[str, str]) -> None:
         if pins:

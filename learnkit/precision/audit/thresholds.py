@@ -23,6 +23,9 @@ grows as the input's fourth power."""
 SAMPLE_SIZE = 2048
 """Roughly how many values are kept of a large tensor: from 586 to 4,095, as the stride is whole and avoids the factors
 2, 3 and 5. They give an error that is spread over the tensor to within a few percent, but can miss a local one."""
+OUTLINE_MODULES = 32
+"""The first comparison takes levels of the module tree from the top, until it has this many modules. That reaches the
+blocks of a deep model, and all of a small one."""
 
 # What counts as a fault: an error above the limit that is also a jump from every error before it. Errors that build
 # up slowly are what healthy deep models show.

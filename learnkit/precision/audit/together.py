@@ -71,7 +71,8 @@ def agreed(found: Trace, model: nn.Module) -> Trace:
     first: Trace = traces[0]
     for spot in gradients[0]:
         first.samples[spot] = torch.cat([samples[spot] for samples in gradients if spot in samples])
-    return _to_device(first, model)  # type: ignore[no-any-return]
+    first.choices = _to_device(first.choices, model)
+    return first
 
 
 def _to_device(tree: Any, model: nn.Module) -> Any:

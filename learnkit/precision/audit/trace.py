@@ -1,10 +1,11 @@
 """Run one pass without side effects, recording a sample of each tensor that enters or leaves a module."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import filterfalse
 from threading import get_ident
 from typing import Any, NamedTuple
 
@@ -15,14 +16,15 @@ from learnkit._utils.asserts import AssertGuard
 from learnkit._utils.cancel import Signal
 from learnkit._utils.collectives import ProcessError
 from learnkit._utils.errors import is_out_of_memory
-from learnkit._utils.shards import local
-from learnkit._utils.torch_private import in_func_transform, unwatched, version
+from learnkit._utils.shards import is_sharded
+from learnkit._utils.torch_private import all_modules, in_func_transform, unwatched, version
 from learnkit._utils.tree import HALVES, map_tensors, tensors
 from learnkit.precision.audit.input_range import dense_floats
-from learnkit.precision.audit.ops import LargestResult, LastLayers, MaskedRows
+from learnkit.precision.audit.ops import LargestResult, LastLayers, MaskedRows, peak_result
 from learnkit.precision.audit.regression import Output, as_columns
 from learnkit.precision.audit.replay import Choices, Replay
-from learnkit.precision.audit.thresholds import SAMPLE_SIZE
+from learnkit.precision.audit.samples import can_sample, sample, to_host
+from learnkit.precision.audit.thresholds import OUTLINE_MODULES
 from learnkit.precision.audit.weight_access import CopyOnWrite, widened_on_use
 from learnkit.precision.autocast import half_forward, half_scope, widen
 from learnkit.precision.record import INPUT, RECORD, WeightMode, record, weights_of
@@ -62,6 +64,8 @@ class Spot(NamedTuple):
 
 @dataclass
 class Trace:
+    """What a pass showed. All but its `choices` is on the host."""
+
     samples: dict[Spot, Tensor] = field(default_factory=dict)  # In the order of the pass.
     authors: dict[Spot, str] = field(default_factory=dict)  # The module whose own code ran last before the spot.
     depths: dict[Spot, int] = field(default_factory=dict)  # How many modules are running around an input or output.
@@ -72,6 +76,7 @@ class Trace:
     error: Exception | None = None
     outputs: list[Output] = field(default_factory=list)
     largest_result: float = 0.0  # Of any op, in fp16.
+    replaced_values: bool = False  # The assert guard did, so the rest of the trace means nothing.
 
 
 def can_be_rescued(error: Exception) -> bool:
@@ -79,41 +84,78 @@ def can_be_rescued(error: Exception) -> bool:
     return not isinstance(error, (Signal, ProcessError)) and not is_out_of_memory(error)
 
 
+def outline_of(model: nn.Module) -> set[nn.Module] | None:
+    """The top levels of the module tree, such as a transformer's blocks. None if that is all of it."""
+    found, level = {model}, {model}
+    while level := {child for module in level for child in module.children()} - found:
+        if len(found) >= OUTLINE_MODULES:
+            return found
+        found |= level
+    return None
+
+
 @contextmanager
-def traceless(job: Job) -> Iterator[None]:
-    """The scope of a pass that changes nothing and runs no collective. In it, a bad index raises on a GPU too."""
+def traceless(job: Job, guard: AssertGuard | None = None) -> Iterator[None]:
+    """The scope of a pass that changes nothing and runs no collective.
+
+    guard: records bad indices. With none, they raise at once, on a GPU too.
+    """
     model, root, device_type = job.model, record(job.model), device_of(job.model).type
-    params = [p for part in (model, *job.others) for p in part.parameters() if not nn.parameter.is_lazy(p)]
-    in_fp32 = [m for m in model.modules() if root.mode >= WeightMode.REFERENCE or stays_fp32(m)]
+    modules = all_modules(model)
+    params = {p: None for part in (model, *job.others) for module in all_modules(part) for p in weights_of(module)}
+    in_fp32 = [m for m in modules if root.mode >= WeightMode.REFERENCE or stays_fp32(m)]
     with ExitStack() as stack:
         stack.enter_context(root.lock.writing())
         stack.enter_context(torch.autocast(device_type, enabled=False))  # The user may have turned it on.
         threads = partial(getattr, root.lock, "has_met_threads") if rng.is_shared() else bool
         snapshot = stack.enter_context(dry_run(model, *job.others, code=job.code, threads=threads))
         if job.backward:
-            stack.callback(GradientsAside(params).drop)
-        for module in model.modules():
+            stack.callback(GradientsAside(filterfalse(nn.parameter.is_lazy, params)).drop)
+        for module in modules:
             if root.mode >= WeightMode.REFERENCE and not is_stock(module):  # A half pass leaves half tensors.
                 carried = {key: value for key, value in own_attributes(module).items() if key != RECORD}
                 vars(module).update(map_tensors(lambda t: t if isinstance(t, nn.Parameter) else widen(t), carried))
             if isinstance(module, nn.SyncBatchNorm) and module.training:  # It then normalizes by this rank's rows.
                 module.training, module.running_mean, module.running_var = False, None, None
         stack.enter_context(half_scope(model, device_type, root.dtype, backward=True))
-        stack.enter_context(CopyOnWrite(snapshot, model, *job.others))
+        stack.enter_context(CopyOnWrite(snapshot, params))
         stack.enter_context(widened_on_use(p for module in in_fp32 for p in weights_of(module)))
-        stack.enter_context(AssertGuard(blocking=True))
+        stack.enter_context(guard or AssertGuard(blocking=True))
         yield
 
 
-def trace(job: Job, batch: Batch, scale: float = 1.0, choices: Choices | None = None) -> Trace:
-    """One pass of the model as it is now. Gradients are taken at `scale` and noted unscaled."""
-    return rng.repeatably(lambda: _trace(job, batch, scale, choices), seed=None, device=device_of(job.model))
+def trace(
+    job: Job,
+    batch: Batch,
+    scale: float = 1.0,
+    choices: Choices | None = None,
+    outline: Collection[nn.Module] | None = None,
+) -> Trace:
+    """One pass of the model as it is now. Gradients are taken at `scale` and noted unscaled.
+
+    outline: the only modules whose inputs and outputs are noted. Every module's state and gradients are.
+    """
+
+    def run(blocking: bool) -> Trace:
+        one_pass = partial(_trace, job, batch, scale, choices, outline, blocking)
+        return rng.repeatably(one_pass, seed=None, device=device_of(job.model))
+
+    found = run(blocking=is_sharded(job.model))  # One rank could not repeat a pass by itself.
+    return run(blocking=True) if found.replaced_values else found
 
 
-def _trace(job: Job, batch: Batch, scale: float, choices: Choices | None) -> Trace:
-    model, found, replay = job.model, Trace(), Replay(choices)
+def _trace(
+    job: Job, batch: Batch, scale: float, choices: Choices | None, outline: Collection[nn.Module] | None, blocking: bool
+) -> Trace:
+    model, found, replay, guard = job.model, Trace(), Replay(choices), AssertGuard(blocking)
     xb, yb = map_tensors(lambda t: t.detach().clone().requires_grad_(t.requires_grad), batch)
-    notes, largest, device_type = _Notes(model, found, scale), LargestResult(), device_of(model).type
+    notes, largest, device_type = _Notes(model, found, outline), LargestResult(), device_of(model).type
+    every_op: AbstractContextManager[Any]
+    # These two look at every op. A result's size matters only for how much larger a float input may be.
+    if record(model).mode >= WeightMode.REFERENCE:
+        every_op = notes.layers if outline is None else nullcontext()
+    else:
+        every_op = largest if dense_floats(xb) else nullcontext()
 
     def forward(inputs: Any) -> Any:
         notes.enter("", model, inputs, {})
@@ -122,11 +164,12 @@ def _trace(job: Job, batch: Batch, scale: float, choices: Choices | None) -> Tra
         notes.leave("", model, inputs, output)
         return output
 
-    with traceless(job), torch.set_grad_enabled(job.backward or (job.by_hand and torch.is_grad_enabled())):
+    with traceless(job, guard), torch.set_grad_enabled(job.backward or (job.by_hand and torch.is_grad_enabled())):
         try:
             with replay:
-                with notes, notes.masked, notes.layers if record(model).mode >= WeightMode.REFERENCE else largest:
+                with notes, notes.masked, every_op:
                     pred = forward(xb) if job.by_hand else half_forward(model, device_type, forward, xb)
+                notes.note_other_state()
                 notes.note_predictions(pred)
                 if job.loss is not None:
                     loss = job.loss(pred, yb)
@@ -142,44 +185,38 @@ def _trace(job: Job, batch: Batch, scale: float, choices: Choices | None) -> Tra
             found.error = error.with_traceback(None)
         finally:
             notes.latest = notes.last_output = None  # A notebook keeps the traceback of Ctrl-C, which leads to these.
-    found.choices, found.largest_result = replay.choices, largest.value()
+    tripped = guard.tripped()
+    on_device = found.samples, found.flows, found.outputs, notes.gradients, largest.ends(), tripped
+    found.samples, flows, found.outputs, gradients, ends, tripped = to_host(on_device)
+    found.flows = {spot: flow / scale for spot, flow in flows.items()}
+    for name, parts in gradients.items():
+        spot = Spot("gradient", name)
+        found.samples[spot], found.authors[spot] = torch.cat(parts) / scale, name
+    found.choices, found.largest_result, found.replaced_values = replay.choices, peak_result(ends), bool(tripped)
     return found
 
 
-def sample(t: Tensor) -> Tensor:
-    """Evenly spread values as fp32, and the two extremes, which show any NaN or infinity in the whole."""
-    with unwatched():
-        t = local(t)
-        flat = (t.detach().coalesce().values() if t.is_sparse else t.detach()).reshape(-1)
-        flat = torch.view_as_real(flat.resolve_conj()).reshape(-1) if flat.is_complex() else flat
-        if len(flat) <= SAMPLE_SIZE:
-            return flat.to(torch.float32, copy=True)
-        step = len(flat) // SAMPLE_SIZE
-        step += next(i for i in range(8) if all((step + i) % prime for prime in (2, 3, 5)))  # Meets every channel.
-        return torch.cat([flat[::step], torch.stack(torch.aminmax(flat))]).float()
-
-
-def _can_sample(t: Tensor) -> bool:
-    plain = t.layout in (torch.strided, torch.sparse_coo) and not t.is_nested
-    return plain and (t.is_floating_point() or t.is_complex()) and t.numel() > 0 and not t.is_meta
-
-
 class _Notes(ExitStack):
-    def __init__(self, model: nn.Module, found: Trace, scale: float) -> None:
+    """Hooks that fill a trace with samples, which stay on the device. The function modes see none of their ops."""
+
+    def __init__(self, model: nn.Module, found: Trace, outline: Collection[nn.Module] | None) -> None:
         super().__init__()
-        self.found, self.scale, self.modules = found, scale, dict(model.named_modules())
+        self.found, self.outline, self.modules = found, outline, dict(model.named_modules())
         self.calls: Counter[tuple[str, str]] = Counter()
         self.latest: tuple[Tensor, int, Tensor] | None = None
         self.finished: dict[str, None] = {}
+        self.gradients: dict[str, list[Tensor]] = {}  # Of each module's weights, in the order of the backward pass.
         self.last_leaf = self.last_layer = ""
         self.last_output: Any = None
-        self.half, self.thread = half_weights(model), get_ident()
-        self.layers, self.masked = LastLayers(), MaskedRows()
+        self.half = half_weights(model) if outline is None else set()
+        self.notes_flows = outline is None or record(model).mode >= WeightMode.REFERENCE  # For the loss scale.
+        self.thread, self.layers, self.masked = get_ident(), LastLayers(), MaskedRows()
 
     def __enter__(self) -> "_Notes":
         # The model itself gets no hooks, which another thread's call would meet before it waits for the lock.
         for name, module in self.modules.items():
-            if name and not isinstance(module, torch.jit.ScriptModule):
+            is_noted = self.outline is None or module in self.outline
+            if name and is_noted and not isinstance(module, torch.jit.ScriptModule):
                 enter = module.register_forward_pre_hook(partial(self.enter, name), with_kwargs=True, prepend=True)
                 self.enter_context(enter)
                 self.enter_context(module.register_forward_hook(partial(self.leave, name)))
@@ -197,52 +234,64 @@ class _Notes(ExitStack):
             return
         while self.found.stack.pop() != name:  # A model may have caught an error of its child's.
             pass
-        self.note("output", name, output, name)
-        self.note("state", name, state_tensors(module), name)
-        self.finished[name], self.last_output = None, output
-        if weights_of(module) and name == self.last_leaf:
-            self.last_layer = name
-            self.layers.mark(output, name)
+        with unwatched():
+            self.note("output", name, output, name)
+            self.note("state", name, state_tensors(module), name)
+            self.finished[name], self.last_output = None, output
+            if weights_of(module) and name == self.last_leaf:
+                self.last_layer = name
+                self.layers.mark(output, name)
+
+    def note_other_state(self) -> None:
+        """That of the modules below the outline, as the forward pass has left it."""
+        with unwatched():
+            for name, module in self.modules.items() if self.outline is not None else ():
+                if name not in self.finished and (state := state_tensors(module)):
+                    self.note("state", name, state, name)
 
     def note_predictions(self, pred: Any) -> None:
         self.note("prediction", "", pred, self.last_leaf, always=True)
-        for t in filter(_can_sample, dense_floats(pred)):
-            layers = self.layers.of(t)
-            with unwatched():
+        with unwatched():
+            for t in filter(can_sample, dense_floats(pred)):
+                layers = self.layers.of(t)
                 output = Output(t.shape[1:].numel(), as_columns(t), {self.last_layer} if layers is None else layers)
-            self.found.outputs.append(output)
+                self.found.outputs.append(output)
 
     def note(self, kind: str, name: str, tree: Any, author: str, always: bool = False) -> None:
         if in_func_transform():  # A fault in there shows in what comes out.
             return
         self.calls[kind, name] += 1
-        for position, t in enumerate(tensors(tree)):
-            if not _can_sample(t):
-                continue
-            spot = Spot(kind, name, self.calls[kind, name], position)
-            # One layer's output is mostly the next one's input.
-            edits = 0 if t.is_inference() else version(t)
-            if always or self.latest is None or self.latest[0] is not t or self.latest[1] != edits:
-                self.latest = t, edits, sample(self.masked.blanked(t))
-            self.found.samples[spot], self.found.authors[spot] = self.latest[2], author
-            if kind != "state":  # An error in state persists, even if the enclosing outputs are right.
-                self.found.depths[spot] = len(self.found.stack)
-            # A layer's output is widened on its way to a pinned parent.
-            of_half_layer = name == self.last_leaf and not self.half.isdisjoint(weights_of(self.modules[name]))
-            if t.dtype in HALVES or (kind == "output" and of_half_layer):
-                self.found.narrow.add(spot)
-            if kind == "input" and t.grad_fn is not None:
-                t.register_hook(partial(_note_flow, self.found.flows, spot, self.scale))  # type: ignore[no-untyped-call]
+        with unwatched():
+            for position, t in enumerate(tensors(tree)):
+                if can_sample(t):
+                    self._note_tensor(Spot(kind, name, self.calls[kind, name], position), t, author, always)
+
+    def _note_tensor(self, spot: Spot, t: Tensor, author: str, always: bool) -> None:
+        found, edits = self.found, 0 if t.is_inference() else version(t)
+        # One layer's output is mostly the next one's input.
+        if always or self.latest is None or self.latest[0] is not t or self.latest[1] != edits:
+            self.latest = t, edits, sample(self.masked.blanked(t))
+        found.samples[spot], found.authors[spot] = self.latest[2], author
+        if spot.kind != "state":  # An error in state persists, even if the enclosing outputs are right.
+            found.depths[spot] = len(found.stack)
+        # A layer's output is widened on its way to a pinned parent.
+        is_leafs_output = spot.kind == "output" and spot.module == self.last_leaf
+        if t.dtype in HALVES or (is_leafs_output and not self.half.isdisjoint(weights_of(self.modules[spot.module]))):
+            found.narrow.add(spot)
+        if spot.kind == "input" and self.notes_flows and t.grad_fn is not None:
+            t.register_hook(partial(_note_flow, found.flows, spot))  # type: ignore[no-untyped-call]
 
     def note_gradients(self) -> None:
-        for name in [*reversed(self.finished), *(name for name in self.modules if name not in self.finished)]:
-            params = weights_of(self.modules[name])
-            grads = [sample(p.grad) for p in params if p.grad is not None and _can_sample(p.grad)]
-            if grads:
-                spot = Spot("gradient", name)
-                self.found.samples[spot], self.found.authors[spot] = torch.cat(grads) / self.scale, name
+        # Below an outline, the order of definition stands in for that of the calls.
+        order = [*reversed(self.finished), *self.modules] if self.outline is None else reversed(self.modules)
+        with unwatched():
+            for name in dict.fromkeys(order):
+                grads = [p.grad for p in weights_of(self.modules[name]) if p.grad is not None]
+                if parts := [sample(grad) for grad in grads if can_sample(grad)]:
+                    self.gradients[name] = parts
 
 
-def _note_flow(flows: dict[Spot, Tensor], spot: Spot, scale: float, grad: Tensor | None) -> None:
-    if grad is not None and _can_sample(grad):
-        flows[spot] = sample(grad) / scale
+def _note_flow(flows: dict[Spot, Tensor], spot: Spot, grad: Tensor | None) -> None:
+    with unwatched():
+        if grad is not None and can_sample(grad):
+            flows[spot] = sample(grad)

@@ -16,6 +16,7 @@ from learnkit.precision.masters import exact_rows, exact_values, row_blocks
 from learnkit.state.snapshot import Snapshot
 
 _NEED_NO_VALUES = {"__set__", "size", "dim", "numel", "stride", "is_floating_point", "data_ptr", "untyped_storage"}
+_NEVER_WEIGHTS = {Tensor, int, float, bool, str, type(None), torch.dtype}  # Most ops have no other arguments.
 _VIEW_PROPERTIES = {"T", "mT", "H", "mH", "data"}
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
 
@@ -46,7 +47,7 @@ class _WidenOnUse(TorchFunctionMode):
         if name == "linear" and args[1:] and self._is_large(args[1]):
             bias = args[2] if args[2:] else kwargs.get("bias")
             return _linear(args[0], args[1], bias if bias is None else self._usable(bias))
-        if name not in _NEED_NO_VALUES:
+        if name not in _NEED_NO_VALUES and not _NEVER_WEIGHTS.issuperset(map(type, (*args, *kwargs.values()))):
             args, kwargs = map_tensors(self._usable, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -72,8 +73,9 @@ def _embedding(ids: Tensor, weight: Tensor) -> Tensor:
 
 
 def _wide(p: Tensor, rows: slice | None = None) -> Tensor:
-    wide = exact_values(p).to(p.device, torch.float32, copy=True) if rows is None else exact_rows(p, rows)
-    vars(wide.untyped_storage())["weight"] = p, rows
+    with unwatched():
+        wide = exact_values(p).to(p.device, torch.float32, copy=True) if rows is None else exact_rows(p, rows)
+        vars(wide.untyped_storage())["weight"] = p, rows
     return wide
 
 
@@ -101,9 +103,9 @@ def _unpack(saved: Any) -> Tensor:
 class CopyOnWrite(TorchFunctionMode):
     """Adds to `snapshot` each weight that an op is about to edit, and each generator that one is about to draw from."""
 
-    def __init__(self, snapshot: Snapshot, *models: nn.Module) -> None:
+    def __init__(self, snapshot: Snapshot, weights: Iterable[Tensor]) -> None:
         self.snapshot = snapshot
-        self.weights = {_address(p): p for model in models for p in model.parameters()}
+        self.weights = {_address(p): p for p in weights}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -112,7 +114,8 @@ class CopyOnWrite(TorchFunctionMode):
             written = tensors(kwargs["out"] if "out" in kwargs else (*args, *kwargs.values())[:1])
             addresses = filter(None, map(_address, written))
             self.snapshot.add_tensors([self.weights[address] for address in addresses if address in self.weights])
-        self.snapshot.add_object(kwargs.get("generator"))
+        if "generator" in kwargs:
+            self.snapshot.add_object(kwargs["generator"])
         return func(*args, **kwargs)
 
 

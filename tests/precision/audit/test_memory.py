@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from learnkit import DataLoaders, Learner
+from learnkit._utils.memory import caches
 from tests.helpers import assert_same_bits, exact_state
 from tests.precision.hard_models import Code
 
@@ -137,3 +138,29 @@ def test_a_batch_that_is_too_large_for_half_too_raises():
         learn.fit(1)
     learn.fit(1)
     assert (learn.pins, learn.recorder.skipped) == ({}, [])
+
+
+def test_memory_that_is_held_for_speed_is_given_up_before_any_of_the_audit(capsys):
+    class Held:
+        def release(self):
+            held, self.values = self.values, None
+            return held is not None
+
+    _, _, peak = run_unaudited(lambda learn: learn.fit(1), deep)
+    learn, cache = learner(deep), Held()
+    cache.values = torch.empty(2 * peak, dtype=torch.uint8, device="cuda")
+    caches.add(cache)
+    with limited_to(1.02 * peak):
+        learn.fit(1)
+    assert cache.values is None and "memory" not in capsys.readouterr().out
+
+
+def test_independent_rows_are_audited_in_smaller_slices_where_half_of_them_do_not_fit(capsys):
+    def faulty():
+        return deep().insert(0, Code(lambda m, x: x + 5000 - 5000))
+
+    _, _, peak = run_unaudited(lambda learn: learn.fit(1), faulty, keep_fp32="0")
+    learn = learner(faulty, independent_rows=True)
+    with limited_to(0.8 * peak):
+        learn.fit(1)
+    assert list(learn.pins) == ["0"] and "fp32 does not fit" not in capsys.readouterr().out
