@@ -40,7 +40,7 @@ def batch(seed=0):
 
 
 def learner(model, data, loss_func, precision="fp32", valid=None, **options):
-    options = {"opt_func": torch.optim.SGD, "device": "cuda", "cuda_graphs": False, **options}
+    options = {"opt_func": torch.optim.SGD, "device": "cuda", **options}
     return switch(Learner(DataLoaders(data, valid), model, loss_func, independent_rows=True, **options), precision)
 
 
@@ -290,7 +290,7 @@ def language_model():
 @pytest.mark.parametrize("application", [segmentation, table, text_classifier, language_model])
 def test_the_applications_split_by_themselves(application):
     make, plain_loss = application()
-    learn, seen, kept = make(device="cuda", cuda_graphs=False).unfreeze(), Seen(), []
+    learn, seen, kept = make(device="cuda").unfreeze(), Seen(), []
     learn.lr, learn.keep_eval = 0.0, type(learn.model)  # With no dropout, and fixed statistics.
     scores, needed = learn.validate(), peak_of(lambda: learn.fit(steps=1))
     keep = at(after_backward=lambda run: kept.append(map_tensors(torch.Tensor.cpu, (run.xb, *run.yb))))

@@ -13,6 +13,7 @@ from torch import nn
 from learnkit import DataLoaders, Learner
 from learnkit._utils.memory import caches
 from learnkit.callbacks import GradientAccumulation, MixUp
+from tests.engine.test_compile import replaying
 from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, switch, throw
 from tests.memory_limit import limited_to, peak_of
 
@@ -48,7 +49,7 @@ class Noisy(nn.Module):
 def learner(precision, model=Noisy, **options):
     torch.manual_seed(0), random.seed(0), np.random.seed(0)
     data = batches(*blobs(64))
-    learn = Learner(DataLoaders(data, data), model(), F.cross_entropy, device="cuda", cuda_graphs=False, **options)
+    learn = Learner(DataLoaders(data, data), model(), F.cross_entropy, device="cuda", **options)
     return switch(learn, precision)
 
 
@@ -152,6 +153,40 @@ def test_cached_data_and_graphs_give_way_to_a_step_that_needs_their_memory(preci
     assert first_try > without + 2**19 and second_try < without + 2**16
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("place", [("loss", 10), ("backward", 10), ("loss", 10, False)], ids=str)
+def test_a_replayed_batch_runs_again_eagerly(place, precision, monkeypatch):
+    def fit(*cbs, **options):
+        torch.manual_seed(0)
+        data, blocks = batches(*blobs(192)), (nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout())
+        model = nn.Sequential(nn.Linear(8, 16), *blocks, nn.Linear(16, 3))
+        learn = switch(Learner(DataLoaders(data, data), model, device="cuda", **options), precision)
+        learn.fit(2, cbs=[GradientAccumulation(48), *cbs])
+        return exact_state(learn), learn.recorder.losses, learn.recorder.history[0]["valid_loss"]
+
+    def after_pred(run):
+        if failure.is_due(run):
+            before_error.append(len(replays))
+            run.pred.register_hook(failure.throw) if failure.where == "backward" else failure.throw()
+
+    failure, replays, before_error, replay = RunsOut(*place), [], [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    assert_same_bits(fit(at(after_pred=after_pred)), fit(cuda_graphs=False))
+    assert before_error == [len(replays)] and len(replays) > 10
+
+
+def test_accumulated_gradients_are_not_left_where_a_compiled_graph_writes():
+    def fit(compiles):
+        learn = learner("fp32", lambda: nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3)))
+        learn.independent_rows = True
+        (learn.compile(backend=replaying, mode="reduce-overhead") if compiles else learn).fit(
+            1, cbs=GradientAccumulation(64)
+        )
+        return exact_state(learn)
+
+    torch.testing.assert_close(fit(True), fit(False))
+
+
 def wide():
     return nn.Sequential(nn.Linear(8, 2048), nn.Tanh(), nn.Linear(2048, 2048), nn.Linear(2048, 3))
 
@@ -215,7 +250,7 @@ def test_the_error_names_the_batch_size_the_memory_and_lines_that_help():
     def deep():
         return nn.Sequential(nn.Linear(8, 512), *(nn.Tanh() for _ in range(8)), nn.Linear(512, 3))
 
-    learn = Learner(DataLoaders([blobs(2048)]), deep(), device="cuda", cuda_graphs=False)
+    learn = Learner(DataLoaders([blobs(2048)]), deep(), device="cuda")
     with limited_to(0.6 * peak_of(lambda: learn.fit(1))):
         with pytest.raises(torch.OutOfMemoryError, match=r"batch of 2048 ran out.* [\d.]+ .iB .* in use") as caught:
             learn.fit(1)
