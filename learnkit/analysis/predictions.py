@@ -1,6 +1,7 @@
 """Predictions as a DataFrame, with a row for each item."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -47,7 +48,17 @@ def _columns(dls: DataLoaders, dl: Loader, target: Target, probs: Any) -> dict[A
     if isinstance(target, Category):
         rows = torch.cat([1 - rows, rows], 1) if rows.shape[1] == 1 else rows
     names = target.vocab or range(rows.shape[1])
-    return {"prediction": [target.decode(row)[0] for row in rows], **_named(names, rows)}
+    return {"prediction": _labels(target, rows), **_named(names, rows)}
+
+
+def _labels(target: Target, rows: Tensor) -> list[Any]:
+    """What `target.decode` gives for each row. One call for each would take longer than the model does."""
+    if type(target) is Category:
+        return Category(target.vocab).decode(rows)[0]  # type: ignore[no-any-return]
+    if type(target) is not MultiCategory:
+        return [target.decode(row)[0] for row in rows]
+    names = target.decode(torch.full_like(rows[0], torch.inf))[0]
+    return [list(compress(names, present)) for present in (rows > target.threshold).tolist()]
 
 
 def _named(names: Sequence[Any], rows: Tensor) -> dict[Any, Any]:

@@ -8,6 +8,8 @@ from torch import Tensor
 # L2 penalties beside the summed loss, for centred features of length 1. Accuracy is flat for a factor of 3 either way.
 CLASS_PENALTY, AMOUNT_PENALTY = 0.1, 0.5
 ITERATIONS = 100
+MOST_ON_HOST = 2**16
+"""Weights. LBFGS's own arithmetic is many small ops and reads, so for a small head only the loss runs on a GPU."""
 LEAST_SPREAD = 0.25
 """Of the features' mean. A head on nearly constant ones, such as RoBERTa's, would magnify the encoder's first step."""
 
@@ -33,15 +35,18 @@ def solve(
 
 @torch.enable_grad()
 def _descend(unit: Tensor, n_out: int, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-    weight, bias = (unit.new_zeros(shape, requires_grad=True) for shape in ((n_out, unit.shape[1]), (n_out,)))
+    shapes = (n_out, unit.shape[1]), (n_out,)
+    device = "cpu" if n_out * unit.shape[1] <= MOST_ON_HOST else unit.device
+    weight, bias = (torch.zeros(shape, dtype=unit.dtype, device=device, requires_grad=True) for shape in shapes)
     opt = torch.optim.LBFGS([weight, bias], max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
     gain = 10.0  # Weights for features of length 1 are far larger than the bias. This evens out their curvature.
 
     def closure() -> Tensor:
         opt.zero_grad()
-        total = loss(unit @ (gain * weight).T + bias) + CLASS_PENALTY / (2 * len(unit)) * (gain * weight).square().sum()
+        mean = loss(unit @ (gain * weight).to(unit.device).T + bias.to(unit.device)).to(device)
+        total = mean + CLASS_PENALTY / (2 * len(unit)) * (gain * weight).square().sum()
         total.backward()  # type: ignore[no-untyped-call]
         return total
 
     opt.step(closure)  # type: ignore[no-untyped-call]
-    return gain * weight.detach(), bias.detach()
+    return gain * weight.detach().to(unit.device), bias.detach().to(unit.device)
