@@ -84,7 +84,7 @@ def _start_compiled(args, workers, names):
 
 
 def _race(args, workers, name, setup, begun=()):
-    """With no probe, since a hook keeps a model from being replayed."""
+    """With no probe, whose hooks would cost a second capture and its memory."""
     timings = race(
         workers, [LOOP, setup], name, args.size, args.device, args.rounds, args.turn, probe=False, begun=begun
     )

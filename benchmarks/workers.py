@@ -14,6 +14,7 @@ import tempfile
 import time
 import traceback
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import cycle, islice
@@ -147,8 +148,8 @@ class Turn(NamedTuple):
     reserved: int  # The most bytes that CUDA's allocator has held since the model was built.
 
 
-class _Turns:
-    """The batches of a fit. After each turn they send a `Turn`, and wait."""
+class _Turns(Sequence):
+    """The batches of a fit, as a list and not a stream. After each turn they send a `Turn`, and wait."""
 
     def __init__(self, model, batches, device, probe):
         self.batches, self.device, self.dtypes, self.began = batches, device, {}, time.monotonic()
@@ -157,6 +158,11 @@ class _Turns:
 
     def _note(self, layer, args, output):
         self.dtypes[layer] = NAMES[output.dtype]
+
+    _note.is_replayable = True  # Or learnkit would use no CUDA graphs for the rest of the fit.
+
+    def __getitem__(self, index):
+        return self.batches[index % len(self.batches)]
 
     def __len__(self):
         return 10**7

@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 from torch import nn
 
@@ -40,3 +41,19 @@ def test_each_head_has_its_columns():
     ]
     side, tags, size = learn.predict(X.iloc[3])[0]
     assert (row.prediction_side, row.prediction_tags) == (side, tags) and abs(row.prediction_size - size) < 1e-6
+
+
+class Shouted(Category):
+    def decode(self, probs):
+        label, index = super().decode(probs)
+        return label.upper(), index
+
+
+@pytest.mark.parametrize(
+    "target", [Category(list("pqr"), axis=1), Shouted(list("pqr")), MultiCategory(list("pqr"), threshold=0.55)]
+)
+def test_each_rows_prediction_is_what_predict_gives(target):
+    y = torch.eye(3)[torch.arange(20) % 3] if isinstance(target, MultiCategory) else torch.arange(20) % 3
+    learn = Learner(DataLoaders.from_arrays(X, y, target=target), nn.Linear(2, 3))
+    expected = [learn.predict(row)[0] for _, row in X.iterrows()]
+    assert learn.predict_df(X).prediction.tolist() == expected and len(set(map(str, expected))) > 1

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from learnkit import DataLoaders, F1Score, Learner, RocAuc, accuracy
 from learnkit._utils import to_host
 from learnkit._utils.tree import map_tensors
+from learnkit.engine.linear_probe import solve
 from tests.helpers import assert_same_bits, at, batches, blobs, mlp, relative, switch
 
 
@@ -62,6 +63,21 @@ def test_each_further_batch_adds_at_most_one_read(name, precision, allowed):
         return max(seen.count, stats["reads"] - before)
 
     assert reads(10) - reads(4) == 6 * passes * allowed
+
+
+@pytest.mark.cuda
+def test_a_small_head_is_solved_with_a_few_reads_for_each_pass_over_its_features():
+    (x, y), passes = blobs(), []
+
+    def loss(pred):
+        passes.append(pred.device.type)
+        return nn.functional.cross_entropy(pred, y.to(pred.device))
+
+    features = x.cuda()
+    with Reads() as seen:
+        found = solve(features, 3, loss)
+    assert set(passes) == {"cuda"} and seen.count <= len(passes) + 1
+    torch.testing.assert_close(found, solve(x, 3, loss), check_device=False, atol=0.02, rtol=0.02)
 
 
 @pytest.mark.cuda
