@@ -1,4 +1,4 @@
-"""What the loaders cost beside torch's own, and the memory of an interpretation as the data grows.
+"""What the loaders cost beside torch's own, a batch of images, and the memory of an interpretation as the data grows.
 
 python benchmarks/loaders.py
 """
@@ -6,14 +6,19 @@ python benchmarks/loaders.py
 import resource
 import sys
 from collections import deque
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
+import numpy as np
 import torch
+from PIL import Image
 from report import heading, interleaved, row
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from learnkit import DataLoaders, Learner, SegmentationInterpretation
+from learnkit.vision import ImageDataLoaders, aug_transforms
 
 ROWS, BS, ROUNDS = 32_000, 64, 5
 
@@ -60,7 +65,24 @@ def speed():
         row(name, f"{median(seconds) / len(ready) * 1e6:.1f} µs")
 
 
+def images(folder):
+    rng, shapes = np.random.default_rng(0), [(500, 375), (375, 500), (500, 333)]
+    heading(f"Image loaders on the CPU, with {BS} cached images in a batch", "files", "augment", "time a batch")
+    for files, size, n in (("32 × 32", 32, 1024), ("photos, at 224", 224, 128)):
+        for i in range(n):
+            (path := Path(folder, str(size), "ab"[i % 2])).mkdir(parents=True, exist_ok=True)
+            noise = Image.fromarray(rng.integers(256, size=(32, 32, 3), dtype=np.uint8))
+            noise.resize((32, 32) if size == 32 else shapes[i % 3]).save(path / f"{i}.jpg")
+        for name, augment in (("the default", True), ("aug_transforms()", aug_transforms())):
+            options = {"size": size, "bs": BS, "augment": augment, "valid_pct": 0, "num_workers": 0}
+            dl = ImageDataLoaders.from_folder(path.parent, **options).train
+            (seconds,) = interleaved([lambda dl=dl: deque(dl, 0)], ROUNDS)
+            row(files, name, f"{median(seconds) / len(dl) * 1e3:.1f} ms")
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     memory()
     speed()
+    with TemporaryDirectory() as folder:
+        images(folder)

@@ -46,10 +46,9 @@ class Preparation:
     def gpu_share(self) -> float:
         """Of the GPU's free memory, for data that stays there."""
         # A custom step, or one of several ranks, cannot be tried again after the data has given way.
-        is_final = getattr(self.setting.owner, "has_custom_step", False) or (
-            dist.is_available() and dist.is_initialized()
-        )
-        return self.setting.gpu_share / (10 if is_final else 1)
+        has_ranks = dist.is_available() and dist.is_initialized()
+        can_retry = not (has_ranks or getattr(self.setting.owner, "has_custom_step", False))
+        return self.setting.gpu_share if can_retry else self.setting.gpu_share / 10
 
     def is_ready(self, batch: Any) -> bool:
         has_work = self.tfms or self.setting.normalize or self.pixels or self.model is not None

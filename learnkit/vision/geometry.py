@@ -61,7 +61,8 @@ def corners_of(part: Tensor, size: Size) -> Array:
     """Points, or the four corners of each box, as rows that run from -1 to 1 over an image of this size."""
     xy = part.as_subclass(Tensor).double().numpy()
     xy = xy[:, [0, 1, 2, 1, 0, 3, 2, 3]] if xy.shape[-1] == 4 else xy
-    return 2 * xy.reshape(-1, 2) / size[::-1] - 1
+    corners: Array = 2 * xy.reshape(-1, 2) / size[::-1] - 1
+    return corners
 
 
 def from_corners(corners: Array, shape: Sequence[int], size: Size) -> Tensor:

@@ -8,12 +8,12 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from learnkit import Category, DataLoaders
+from learnkit import Category, DataLoaders, Learner
 from learnkit._utils.host_copies import host_copy
 from learnkit._utils.memory import release_caches
 from learnkit.tabular import TabularDataLoaders
 from tests.data.gpu_counts import counting, free_memory
-from tests.helpers import assert_same_bits, blobs
+from tests.helpers import assert_same_bits, blobs, mlp
 
 pytestmark = pytest.mark.cuda
 ROWS, COLUMNS = 96, 256
@@ -128,6 +128,15 @@ def test_the_data_gives_way_to_a_transform_and_does_not_come_back_to_fail_again(
     assert len(tries) == 2 * len(dl) + 1
     with free_memory(SIZE), pytest.raises(torch.OutOfMemoryError):
         epoch(dl)
+
+
+def test_a_step_that_cannot_be_retried_leaves_the_data_a_tenth_of_its_share():
+    learn = Learner(arrays(), mlp(COLUMNS), step=lambda run: run.update(run.compute_loss(run.forward())), device="cuda")
+    learn.new_loop()
+    for free, kept in ((30 * SIZE, 0), (50 * SIZE, SIZE)):
+        with free_memory(free), counting() as counts:
+            epoch(learn.dls.train)
+        assert counts["now"] == kept
 
 
 def test_the_memory_is_freed_with_the_loaders():

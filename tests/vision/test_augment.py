@@ -111,6 +111,15 @@ def test_lighting_keeps_black_and_white_and_the_order_between(save, pixels):
     assert (x[:, 0] < 1e-3).all() and (x[:, 3] > 0.999).all() and (x.diff() > 0).all() and 0.02 < x[:, 1].std() < 0.1
 
 
+@pytest.mark.parametrize("step", aug_transforms(p_affine=1, p_lighting=1))
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+def test_a_step_called_by_hand_keeps_the_dtype_and_leaves_its_input_alone(step, dtype):
+    image = v2.functional.to_dtype(torch.randint(256, (3, 12, 16), dtype=torch.uint8), dtype, scale=True)
+    result = step(given := image.clone())
+    assert (result.shape, result.dtype) == (image.shape, dtype)
+    assert torch.equal(given, image) and not torch.equal(result, image)
+
+
 def test_lighting_leaves_a_picture_and_its_input_alone(save):
     grey = save("grey.png", (100, 100, 100))
     for part in copies(grey, 20, grey, target=Picture(), augment=aug_transforms()).one_batch():

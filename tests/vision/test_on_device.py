@@ -245,3 +245,26 @@ def test_reading_threads_end_and_leave_torchs_thread_count_alone(monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         assert (counts, torch.get_num_threads(), pool.submit(torch.get_num_threads).result()) == ({1}, 2, 2)
     assert len(readers) == 3 and not any(thread.is_alive() for thread in readers)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("augment", [True, aug_transforms()], ids=["default", "views"])
+def test_a_fit_that_needs_the_caches_memory_gets_it_and_ends_with_the_same_bits(augment):
+    class Hungry(nn.Linear):
+        def forward(self, x):
+            x.new_empty(needs[0], dtype=torch.uint8)
+            return super().forward(x.flatten(1))
+
+    def fit(free):
+        torch.manual_seed(0)
+        learn, needs[0] = Learner(loaders("cuda", augment=augment, bs=2), Hungry(PIXELS, 2)), 0
+        learn.fit(1)
+        with free_memory(free):
+            needs[0] = 100 * PIXELS
+            learn.fit(2)
+        return exact_state(learn), release_caches()
+
+    needs = [0]
+    (roomy, was_kept), (tight, _) = fit(10**9), fit(100 * PIXELS)
+    assert_same_bits(tight, roomy)
+    assert was_kept

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 import torch
 
-Job, Result = TypeVar("Job"), TypeVar("Result")
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 
 
 def in_threads(read: Callable[[Job], Result], jobs: Iterator[Job], count: int) -> Iterator[Result]:

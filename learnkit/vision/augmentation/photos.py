@@ -23,7 +23,7 @@ from learnkit.vision.preprocess import stack_images
 from learnkit.vision.reader import Size, as_float
 
 Planes: TypeAlias = Tensor | Sequence[Tensor]
-"""An image or a mask for each photo: stacked, or in a sequence, in which they may differ in size."""
+"""An image or a mask for each photo. In a sequence they may differ in size. A stack is a copy, which a step may edit."""
 
 # The values that are resampled at a time: what fits a processor's cache, and on a GPU 256 MB of floats.
 _AT_A_TIME_ON_CPU, _AT_A_TIME = 2**18, 2**26
@@ -76,7 +76,7 @@ def on_one_photo(step: Callable[[Photos], Photos], parts: tuple[Any, ...]) -> An
     masks = [part for part in found if isinstance(part, tv_tensors.Mask)]
     coordinates = [part for part in found if isinstance(part, COORDINATES)]
     images = [part for part in found if isinstance(part, tv_tensors.Image) or part is found[0]]
-    photos = Photos(*(_batches_of_one(kind) for kind in (images, masks)), np.array([size_of(found[0])]))
+    photos = Photos(_batches_of_one(images), _batches_of_one(masks), np.array([size_of(found[0])]))
     corners = [corners_of(part, size_of(found[0])) for part in coordinates]
     if corners:
         xy, are_points = np.concatenate(corners), any(isinstance(part, tv_tensors.KeyPoints) for part in coordinates)
@@ -94,7 +94,7 @@ def on_one_photo(step: Callable[[Photos], Photos], parts: tuple[Any, ...]) -> An
 
 
 def _batches_of_one(parts: Sequence[Tensor]) -> list[Planes]:
-    return [part.as_subclass(Tensor)[None] for part in parts]
+    return [[part.as_subclass(Tensor)] for part in parts]
 
 
 def to_dtype(image: Tensor, dtype: torch.dtype) -> Tensor:
@@ -135,15 +135,22 @@ def flip_rows(batch: Tensor, chosen: Tensor, axis: int) -> Tensor:
 def _resampled(planes: Planes, matrices: Array, size: Size, mode: str, padding: str) -> Tensor:
     """Floats: in 0..1 for images."""
     limit = _AT_A_TIME_ON_CPU if device_of(planes).type == "cpu" else _AT_A_TIME
-    step, views = max(1, limit // max(planes[0].numel(), 3 * size[0] * size[1])), []
-    for start in range(0, len(planes), step):
-        groups = stacked_by_shape(planes[start : start + step])
-        order = [start + place for places, _ in groups for place in places]
-        grids = _grids(matrices[order], size, device_of(planes)).split([len(places) for places, _ in groups])
-        for (places, stack), grid in zip(groups, grids, strict=True):
-            source = stack[:, None] if mode == "nearest" else as_float(stack)
-            view = F.grid_sample(source.float(), grid, mode, padding, align_corners=False)
-            views.append(([start + place for place in places], view[:, 0] if mode == "nearest" else view))
+    step = max(1, limit // max(planes[0].numel(), 3 * size[0] * size[1]))
+    if step >= len(planes):
+        return _resampled_at_once(planes, matrices, size, mode, padding)
+    views = planes[0].new_empty((len(planes), *planes[0].shape[:-2], *size), dtype=torch.float32)
+    for part in (slice(start, start + step) for start in range(0, len(planes), step)):
+        views[part] = _resampled_at_once(planes[part], matrices[part], size, mode, padding)
+    return views
+
+
+def _resampled_at_once(planes: Planes, matrices: Array, size: Size, mode: str, padding: str) -> Tensor:
+    groups, views = stacked_by_shape(planes), []
+    grids = _grids(matrices[[place for places, _ in groups for place in places]], size, device_of(planes))
+    for (places, stack), grid in zip(groups, torch.split(grids, [len(places) for places, _ in groups]), strict=True):
+        source = stack[:, None] if mode == "nearest" else as_float(stack)
+        view = F.grid_sample(source.float(), grid, mode, padding, align_corners=False)
+        views.append((places, view[:, 0] if mode == "nearest" else view))
     return views[0][1] if len(views) == 1 else torch.stack(unstacked(views))
 
 

@@ -126,7 +126,7 @@ class RandomLighting:
         shift, gain = 2 * np.arctanh(brightness * self.max_lighting), (1 - self.max_lighting) ** contrast
         (numbers,) = to_device((torch.from_numpy(np.array([shift, gain], np.float32)),), images.device)
         shift, gain = numbers[..., None, None, None].unbind()
-        return replace(photos, images=[images.clamp(*_ALMOST_0_AND_1).logit_().add_(shift).mul_(gain).sigmoid_()])
+        return replace(photos, images=[images.clamp_(*_ALMOST_0_AND_1).logit_().add_(shift).mul_(gain).sigmoid_()])
 
 
 def _uniform(n_rows: int, n_photos: int, generator: torch.Generator | None) -> Array:

@@ -58,12 +58,13 @@ class ItemCache:
         return ItemCache, (self.megabytes, self.uses_gpu)
 
     def keep_on_host(self, row: int, item: Item) -> None:
-        if (old := self.host.pop(row, None)) is not None:
-            self._host_bytes -= old.nbytes
+        old, nbytes = self.host.pop(row, None), item.nbytes
+        freed = 0 if old is None else old.nbytes
         # Worker processes would each fill a cache of their own.
-        if self._host_bytes + item.nbytes <= self.megabytes * 2**20 and get_worker_info() is None:
+        fits = self._host_bytes - freed + nbytes <= self.megabytes * 2**20 and get_worker_info() is None
+        self._host_bytes += (nbytes if fits else 0) - freed
+        if fits:
             self.host[row] = item
-            self._host_bytes += item.nbytes
 
     def kept_on(self, device: torch.device) -> dict[int, Item]:
         return self.gpu.kept.get(device, {})  # type: ignore[no-any-return]

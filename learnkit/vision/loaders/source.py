@@ -79,4 +79,4 @@ class ImageSource(Indexed):
             return source
         augmented = images.of_files([data.raw_item(i) for i in range(len(data))])
         workers = Workers(replace(source.workers.reader, augmented=augmented), source.workers.count)
-        return ImageSource(**vars(source) | {"workers": workers})
+        return ImageSource(**vars(replace(source, workers=workers)))
