@@ -23,7 +23,7 @@ from learnkit.vision.preprocess import stack_images
 from learnkit.vision.reader import Size, as_float
 
 Planes: TypeAlias = Tensor | Sequence[Tensor]
-"""An image or a mask for each photo. In a sequence they may differ in size. A stack is a copy, which a step may edit."""
+"""An image or a mask for each photo. In a sequence they may differ in size. A stack is a copy, free to edit."""
 
 # The values that are resampled at a time: what fits a processor's cache, and on a GPU 256 MB of floats.
 _AT_A_TIME_ON_CPU, _AT_A_TIME = 2**18, 2**26
