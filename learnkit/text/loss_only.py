@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutput
 
+from learnkit._utils.asserts import AssertGuard
 from learnkit._utils.attention_backends import without_cudnn_attention
 from learnkit._utils.shards import is_sharded
 from learnkit._utils.torch_private import has_compiled_part, module_hooks
@@ -19,9 +20,10 @@ from learnkit.data import DataLoaders
 from learnkit.engine.calls.model_call import ModelCall
 from learnkit.engine.calls.model_loss import losses_in
 from learnkit.engine.events import Callback, Run
-from learnkit.precision.audit.trace import Job, traceless
+from learnkit.precision.record import lock_of
 from learnkit.state import rng
 from learnkit.state.modules import device_of, in_mode
+from learnkit.state.snapshot import dry_run
 from learnkit.text.backbone import unwrapped
 from learnkit.text.chunked_loss import next_token_loss
 from learnkit.text.metrics import Perplexity
@@ -121,7 +123,9 @@ def _compare(model: nn.Module, body: nn.Module, head: nn.Module, inputs: dict[st
 
     labels = inputs["input_ids"]
     with (
-        traceless(Job(model, lambda xb, yb: None)),
+        lock_of(model).writing(),
+        dry_run(model),
+        AssertGuard(blocking=True),
         in_mode(model, training=True),
         torch.no_grad(),
         without_cudnn_attention(labels.device),
