@@ -25,7 +25,7 @@ def next_token_loss(hidden: Tensor, head: nn.Module, labels: Tensor, n_tokens: i
         hidden, targets = hidden.index_select(0, scored), targets.index_select(0, scored)
 
     def block_losses(states: Tensor, wanted: Tensor) -> Tensor:
-        return _CrossEntropy.apply(head(states), wanted)  # type: ignore[no-any-return, no-untyped-call]
+        return _CrossEntropy.apply(head(states), wanted)  # type: ignore[no-any-return]
 
     *earlier, last = _in_parts(BLOCK // n_tokens, hidden, targets)
     losses = []

@@ -106,7 +106,7 @@ class LanguageModelLearner(TextLearner):
     def _generate(self, write: Callable[[], Tensor], prompts: list[Tensor], has_users_code: bool) -> Tensor:
         """After an overflow, it audits the tokens so far and starts again."""
         model, width = self.model, max(map(len, prompts))
-        bypass = Bypass(model, all_modules(model))
+        bypass = Bypass(model, all_modules(model), replayed=())
         bypass(partial(self._audit, prompts))  # Which also shows what `bypass` can leave out.
         while True:
             try:

@@ -63,8 +63,9 @@ class TokenBatches(Resident):
 def with_few_widths(dl: Loader) -> Loader:
     """A loader from `test_dl`, which tokenizes its items as it reads them, with the widths of `TokenBatches`."""
     source, tokenize = dl.source, dl.setting.preprocess
-    is_tokenized = isinstance(tokenize, Tokenize) and source.collate == tokenize.collate
-    if not is_tokenized or type(source) is not Indexed or source.workers is None:
+    if type(source) is not Indexed or source.workers is None:
         return dl
-    reader = replace(source.workers.reader, collate=partial(source.collate, few_widths=True))
+    if not isinstance(tokenize, Tokenize) or source.collate != tokenize.collate:
+        return dl
+    reader = replace(source.workers.reader, collate=partial(tokenize.collate, few_widths=True))
     return dl.with_source(replace(source, workers=Workers(reader, source.workers.count)))

@@ -25,7 +25,7 @@ class SortValidation(Callback):
             run.dl = run.dl.with_source(replace(source, rows=data.lengths.argsort(stable=True)))
 
 
-def is_only_scored_by(run: Run, kind: type[Metric]) -> bool:
+def is_only_scored_by(run: Run, kind: type) -> bool:
     """Whether the run's validation is for built-in metrics of this kind, and no code of the user's sees a batch."""
     scorers, table = [cb for cb in run.cbs if isinstance(cb, (Recorder, Scores))], hook_table(run.cbs)
     metrics = [metric for cb in scorers for metric in _listed(cb.metrics)]

@@ -2,6 +2,7 @@
 
 import random
 import threading
+from contextlib import ExitStack
 
 import pandas as pd
 import pytest
@@ -10,7 +11,7 @@ import transformers
 from torch import nn
 
 from learnkit import DataLoaders, Learner
-from learnkit.callbacks import Checkpoint
+from learnkit.callbacks import Checkpoint, ProgressCallback
 from learnkit.text import TextDataLoaders, language_model_learner, text_classifier_learner
 from tests.data.gpu_counts import counting
 from tests.helpers import assert_same_bits, at, exact_state, throw
@@ -81,6 +82,28 @@ def test_after_the_first_epoch_only_the_order_is_copied():
     with counting() as counts:
         list(learn.dls.train)
     assert (counts["h2d"], counts["reads"]) == (8 * learn.dls.train.n_items, 0)
+
+
+@cuda
+@pytest.mark.parametrize("kind", ["classifier", "mean_pooled", "language_model", "lora"])
+def test_a_steady_step_is_replayed_with_one_read_and_gives_the_eager_bits(kind):
+    df, found = tiny.questions(20).assign(text=lambda df: "my card " + df.category), []
+    for cuda_graphs in (False, None):
+        torch.manual_seed(0)
+        if kind in ("classifier", "mean_pooled"):
+            dls, options = TextDataLoaders.from_df(df, bs=4, valid_pct=0), {"mean_pooled": kind == "mean_pooled"}
+            learn = text_classifier_learner(dls, tiny.encoder(), cuda_graphs=cuda_graphs, **options)
+        else:
+            dls = TextDataLoaders.from_df(df, prompt_col="text", text_col="category", bs=4, valid_pct=0)
+            learn = language_model_learner(dls, tiny.decoder(), lora=2 * (kind == "lora"), cuda_graphs=cuda_graphs)
+        with ExitStack() as stack:
+            steady = []
+            start = at(before_train=lambda run, s=stack, c=steady: run.epoch and c.append(s.enter_context(counting())))
+            end = at(batch_done=lambda run, s=stack: run.seen == 10 and s.close())
+            learn.to_fp16().remove_cb(ProgressCallback).fit(2, cbs=[start, end])
+        found.append(exact_state(learn))
+    assert (steady[0]["replays"], steady[0]["reads"], steady[0]["blocking_h2d"]) == (2 * 5, 5, 0)
+    assert_same_bits(*found)
 
 
 @cuda
