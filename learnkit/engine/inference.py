@@ -96,10 +96,10 @@ def _holds_items(batches: list[Any], sizes: list[int]) -> bool:
 
 
 def probabilities(loop: Loop, batch: Any, dl: Loader) -> tuple[Target, Any]:
-    """The activated scores for one exact batch of `dl`, on the CPU, and their kind. Several heads give a tuple."""
+    """The activated scores for the one exact batch that `dl` holds, on the CPU, and their kind. Heads give a tuple."""
     found: list[Any] = []
     activation = loop.objective.activation()
-    _infer(loop, dl.holding(batch), lambda run: found.append(run.pred), read=lambda: iter([batch]))
+    _infer(loop, dl, lambda run: found.append(run.pred), read=lambda: iter([batch]))
     if not found:
         raise ValueError("A callback cancelled the batch, so there is no prediction.")
     target, probs = activation.by_head(found[0])
@@ -147,5 +147,5 @@ def batch_figure(loop: Loop, dl: Loader, batch: Any, max_n: int, places: Any, ti
     """Predict a batch of `dl`, and draw its first items, which are at these `places` in it."""
     xb, y = dl.split(map_tensors(Tensor.clone, batch))  # The model may write to its input.
     with explaining_state(loop.run.model):
-        target, probs = probabilities(loop, batch, dl)
+        target, probs = probabilities(loop, batch, dl.holding(batch))
     return results_figure(loop.run.dls, target, xb, y, probs, titles, max_n, dl.describe(places))

@@ -24,6 +24,9 @@ from learnkit.state import rng
 from learnkit.state.modules import device_of, is_stock
 from learnkit.state.snapshot import Snapshot
 
+STATELESS = ("torchvision", "timm", "transformers", "peft")
+"""In eval mode their modules keep nothing of a batch's values, and nor do those of `torch.nn`."""
+
 
 class InferenceChecks:
     """For one pass over a loader, or one call by hand. modules: all that a forward pass may change."""
@@ -34,13 +37,13 @@ class InferenceChecks:
 
     @cached_property
     def _stateful(self) -> list[nn.Module]:
-        """In eval mode, torch's own layers change no buffer."""
-        return [module for module in self.modules if module.training or not is_stock(module)]
+        one_of_each = dict(zip(map(type, self.modules), self.modules, strict=True))
+        kinds = {kind for kind, m in one_of_each.items() if not (is_stock(m) or _package(kind) in STATELESS)}
+        return [module for module in self.modules if module.training or type(module) in kinds]
 
     @cached_property
     def _has_users_hooks(self) -> bool:
-        packages = {str(getattr(hook, "__module__", "")).partition(".")[0] for hook in module_hooks(self.modules)}
-        return not packages <= {"learnkit", "torch", "transformers"}
+        return not set(map(_package, module_hooks(self.modules))) <= {"learnkit", "torch", *STATELESS}
 
     @contextmanager
     def watched(self, job: Job, batch: Batch) -> Iterator[Callable[[Any], None]]:
@@ -95,6 +98,10 @@ class InferenceChecks:
         if self._state is None or not self._state.retake():
             self._state = Snapshot().add_forward_state(self._stateful)
         return self._state
+
+
+def _package(code: Any) -> str:
+    return str(getattr(code, "__module__", "")).partition(".")[0]
 
 
 def _read(values: list[Tensor]) -> list[float]:
