@@ -72,6 +72,9 @@ class AssertGuard(TorchFunctionMode):
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
+    def acts_on(self, func: Callable[..., Any]) -> bool:
+        return func in _RULES
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling() or (rule := _RULES.get(func)) is None or in_func_transform():
             return func(*args, **(kwargs or {}))

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, lru_cache
-from itertools import chain, compress, filterfalse
+from itertools import accumulate, chain, compress, filterfalse
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,11 @@ class Snapshot:
     def __init__(self, on_host: bool = False) -> None:
         self._on_host = on_host
         self._seen: dict[int, Any] = {}  # The objects too, so that no id is used again.
-        self._containers: list[tuple[Any, Any]] = []
+        # Flat, since a copy of each of a large model's containers would set off Python's slowest garbage collection.
+        self._containers: list[Any] = []
+        self._sizes: list[int] = []
+        self._keys: list[Any] = []  # Beside the items of anything but a dict, those items again.
+        self._items: list[Any] = []
         self._arrays: list[tuple[Any, Any]] = []
         self._generators: list[tuple[Any, Any]] = []
         self._storages: dict[Tensor, Tensor] = {}  # What each tensor's `.data` was.
@@ -177,8 +181,8 @@ class Snapshot:
 
     def holds_same_objects(self) -> bool:
         """For a snapshot that is complete: whether no container has changed since."""
-        views, sizes, objects = self._contents
-        return list(map(len, views)) == sizes and all(map(operator.is_, chain.from_iterable(views), objects))
+        same_sizes = list(map(len, self._views)) == self._sizes
+        return same_sizes and all(map(operator.is_, chain.from_iterable(self._views), self._items))
 
     def retake(self) -> bool:
         """Copy the tensors' values again, if nothing else has changed. That is far quicker than a new snapshot."""
@@ -189,19 +193,18 @@ class Snapshot:
         return True
 
     @cached_property
-    def _contents(self) -> tuple[list[Any], list[int], list[Any]]:
-        """A live view of each container, and the sizes and the objects that they had."""
-        views = [held.values() if isinstance(held, dict) else held for held, _ in self._containers]
-        were = [content.values() if isinstance(content, dict) else content for _, content in self._containers]
-        return views, list(map(len, were)), list(chain.from_iterable(were))
+    def _views(self) -> list[Any]:
+        """A live view of each container's items."""
+        return [held.values() if isinstance(held, dict) else held for held in self._containers]
 
     @cached_property
     def _first_places(self) -> list[int]:
         return _places(self._storages.values())
 
     def restore(self) -> None:
-        for container, content in self._containers:
-            _refill(container, content)
+        for container, size, end in zip(self._containers, self._sizes, accumulate(self._sizes), strict=True):
+            if size or len(container):
+                _refill(container, self._keys[end - size : end], self._items[end - size : end])
         for array, values in self._arrays:
             np.copyto(array, values)
         for generator, state in self._generators:
@@ -213,9 +216,11 @@ class Snapshot:
             t.data = data
 
     def _add_container(self, container: Any) -> None:
-        self._containers.append(
-            (container, dict(container.items()) if isinstance(container, dict) else list(container))
-        )
+        content = dict(container.items()) if isinstance(container, dict) else list(container)
+        self._containers.append(container)
+        self._sizes.append(len(content))
+        self._keys += content
+        self._items += content.values() if isinstance(content, dict) else content
 
     def _is_new(self, value: Any) -> bool:
         known = id(value) in self._seen
@@ -236,18 +241,16 @@ def _may_hold_state(kind: type) -> bool:
     return is_known or dataclasses.is_dataclass(kind) or hasattr(kind, "load_state_dict")
 
 
-def _refill(container: Any, content: Any) -> None:
+def _refill(container: Any, keys: list[Any], items: list[Any]) -> None:
     """A container that is unchanged is left alone, since it may be immutable, or another thread may be reading it."""
-    if not (len(container) or content):
-        return
     if isinstance(container, dict):
-        if not (_same_items(container, content) and _same_items(container.values(), content.values())):
+        if not (_same_items(container, keys) and _same_items(container.values(), items)):
             container.clear()
-            for key, value in content.items():  # Not `update`, which a Counter gives another meaning.
+            for key, value in zip(keys, items, strict=True):  # Not `update`, which a Counter gives another meaning.
                 container[key] = value
-    elif not _same_items(container, content):
+    elif not _same_items(container, items):
         container.clear()
-        (container.update if isinstance(container, set) else container.extend)(content)
+        (container.update if isinstance(container, set) else container.extend)(items)
 
 
 def _same_items(now: Collection[Any], before: Collection[Any]) -> bool:

@@ -51,9 +51,12 @@ class MaskedRows(TorchFunctionMode):
         self._hidden: dict[tuple[int, ...], Tensor] = {}  # By its shape, which is (batch, positions).
         self._masks: Any = WeakTensorKeyDictionary()  # Layers mostly share one, and each look at it is a read.
 
+    def acts_on(self, func: Callable[..., Any]) -> bool:
+        return getattr(func, "__name__", "") == "scaled_dot_product_attention"
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "") == "scaled_dot_product_attention" and not in_func_transform():
+        if self.acts_on(func) and not in_func_transform():
             mask = args[3] if args[3:] else (kwargs or {}).get("attn_mask")
             if type(mask) is Tensor:
                 with unwatched():

@@ -33,6 +33,9 @@ class Replay(TorchFunctionMode):
         self.earlier = earlier or {}
         self.choices: Choices = defaultdict(list)
 
+    def acts_on(self, func: Callable[..., Any]) -> bool:
+        return getattr(func, "__name__", "") in HAVE_DROPOUT | DRAWS | CHOICES
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in HAVE_DROPOUT:

@@ -33,12 +33,13 @@ from learnkit.precision.audit.faults import (
 from learnkit.precision.audit.regression import RegressionTargets, coarse_amounts
 from learnkit.precision.audit.samples import to_host
 from learnkit.precision.audit.trace import Batch, Job, Spot, Trace, outline_of, trace
+from learnkit.precision.audit.weight_access import reference_weights
 from learnkit.precision.device_rules import STATISTICS_NORMS
 from learnkit.precision.masters import MASTER, arrived_half, exact_rows, exact_values, is_stale, row_blocks
 from learnkit.precision.pins import describe, module_at, pins_of, set_pins, subtree
-from learnkit.precision.record import DTYPES, INPUT, LAYOUT, OWNER, WeightMode, lock_of, record, weights_of
+from learnkit.precision.record import DTYPES, INPUT, LAYOUT, OWNER, lock_of, record, weights_of
 from learnkit.precision.scaling.scaler import scale_for
-from learnkit.precision.switch import half_weights, precision_of, weight_mode
+from learnkit.precision.switch import half_weights, precision_of
 from learnkit.state.modules import device_of
 
 Depth = Literal["routine", "full", "after_failure"]
@@ -125,7 +126,8 @@ def weight_pins(model: nn.Module) -> dict[str, str]:
     """Pins for weights outside half's range. A batch may not reach them, as with a rare row of an embedding."""
     half, info = half_weights(model), torch.finfo(record(model).dtype)
     least = thresholds.SMALLEST_WEIGHT * info.smallest_normal
-    weights = {name: [p for p in weights_of(m) if p in half and p.numel()] for name, m in model.named_modules()}
+    held = ((name, [p for p in weights_of(m) if p in half and p.numel()]) for name, m in model.named_modules())
+    weights = {name: own for name, own in held if own}
     # What the modules hold clears most of them. Exact values may be on the host, or have to be put together.
     peaks = _peaks(weights, lambda p: _ends(p) if is_shard(p) or is_stale(p) else p.detach().aminmax())
     doubtful = [name for name, peak in peaks.items() if not 2 * least < peak < info.max]
@@ -136,7 +138,7 @@ def weight_pins(model: nn.Module) -> dict[str, str]:
 
 def _peaks(weights: dict[str, list[Tensor]], ends_of: Callable[[Tensor], Sequence[Tensor]]) -> dict[str, float]:
     """The largest size in each module's weights."""
-    ends = to_host({name: [end for p in own for end in ends_of(p)] for name, own in weights.items() if own})
+    ends = to_host({name: [end for p in own for end in ends_of(p)] for name, own in weights.items()})
     return {name: max(abs(float(end)) for end in own) for name, own in ends.items()}
 
 
@@ -231,17 +233,17 @@ class _Audit:
     def _compare(self, rows: slice | list[int], pin: bool = True) -> Fault | None:
         """Audit these rows, or the whole batch if it cannot be sliced. Returns the fault that is left."""
         batch, before = take_rows(self.batch, rows) if self.can_slice else self.batch, pins_of(self.model)
-        self.rows_tried = count_rows(batch)
+        self.rows_tried, earlier_scales = count_rows(batch), dict(self.findings.scales)
         if self.outline is None or (suspicious := self._compare_outline(batch)) is None:
             self.outline = None
             return self._search(batch, pin)
         if not suspicious:
             return None
-        scales = dict(self.findings.scales)
+        outlines_scales, self.findings.scales = self.findings.scales, earlier_scales
         fault = self._search(batch, pin)
         if fault is None and pins_of(self.model) == before:
             self.known_errors |= suspicious
-            self.findings.scales = scales  # They must not depend on the known errors, which a resumed fit lacks.
+            self.findings.scales = outlines_scales  # As once the errors are known, which after a resume they are not.
         return fault
 
     def _compare_outline(self, batch: Batch) -> dict[Spot, float] | None:
@@ -307,7 +309,7 @@ class _Audit:
         # If the masters fill the GPU as they come back, this is the room in which they can be turned to half again.
         sizes = [p.nbytes for p in self.model.parameters() if MASTER in vars(p)]
         _reserve = torch.empty(max(sizes, default=0), dtype=torch.uint8, device=device_of(self.model))
-        with weight_mode(self.model, WeightMode.REFERENCE):
+        with reference_weights(self.model):
             return together.agreed(trace(self.job, batch, outline=outline), self.model)
 
     def _pin(self, pins: dict[str, str]) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from learnkit._utils.asserts import AssertGuard
 from learnkit._utils.cancel import Signal
@@ -19,6 +20,7 @@ from learnkit._utils.errors import is_out_of_memory
 from learnkit._utils.shards import is_sharded
 from learnkit._utils.torch_private import all_modules, in_func_transform, unwatched, version
 from learnkit._utils.tree import HALVES, map_tensors, tensors
+from learnkit.precision.audit.gate import Gate, SelectiveMode
 from learnkit.precision.audit.input_range import dense_floats
 from learnkit.precision.audit.ops import LargestResult, LastLayers, MaskedRows, peak_result
 from learnkit.precision.audit.regression import Output, as_columns
@@ -95,10 +97,11 @@ def outline_of(model: nn.Module) -> set[nn.Module] | None:
 
 
 @contextmanager
-def traceless(job: Job, guard: AssertGuard | None = None) -> Iterator[None]:
+def traceless(job: Job, guard: AssertGuard | None = None, *modes: SelectiveMode) -> Iterator[None]:
     """The scope of a pass that changes nothing and runs no collective.
 
     guard: records bad indices. With none, they raise at once, on a GPU too.
+    modes: more that are to be on, inside the guard.
     """
     model, root, device_type = job.model, record(job.model), device_of(job.model).type
     modules = all_modules(model)
@@ -118,9 +121,9 @@ def traceless(job: Job, guard: AssertGuard | None = None) -> Iterator[None]:
             if isinstance(module, nn.SyncBatchNorm) and module.training:  # It then normalizes by this rank's rows.
                 module.training, module.running_mean, module.running_var = False, None, None
         stack.enter_context(half_scope(model, device_type, root.dtype, backward=True))
-        stack.enter_context(CopyOnWrite(snapshot, params))
+        gate = Gate(CopyOnWrite(snapshot, params), guard or AssertGuard(blocking=True), *modes)
         stack.enter_context(widened_on_use(p for module in in_fp32 for p in weights_of(module)))
-        stack.enter_context(guard or AssertGuard(blocking=True))
+        stack.enter_context(gate)
         yield
 
 
@@ -164,21 +167,21 @@ def _trace(
         notes.leave("", model, inputs, output)
         return output
 
-    with traceless(job, guard), torch.set_grad_enabled(job.backward or (job.by_hand and torch.is_grad_enabled())):
+    has_grad = job.backward or (job.by_hand and torch.is_grad_enabled())
+    with traceless(job, guard, replay, notes.masked), torch.set_grad_enabled(has_grad):
         try:
-            with replay:
-                with notes, notes.masked, every_op:
-                    pred = forward(xb) if job.by_hand else half_forward(model, device_type, forward, xb)
-                notes.note_other_state()
-                notes.note_predictions(pred)
-                if job.loss is not None:
-                    loss = job.loss(pred, yb)
-                    notes.note("loss", "", loss, notes.last_leaf, always=True)
-                    if job.backward and loss.requires_grad:
-                        found.flows.clear()  # Of gradients that are part of the loss, as in a gradient penalty.
-                        # Unlike `loss.backward`, this keeps the modes on while checkpointed layers run again.
-                        torch.autograd.backward(loss * scale)
-                        notes.note_gradients()
+            with notes, every_op:
+                pred = forward(xb) if job.by_hand else half_forward(model, device_type, forward, xb)
+            notes.note_other_state()
+            notes.note_predictions(pred)
+            if job.loss is not None:
+                loss = job.loss(pred, yb)
+                notes.note("loss", "", loss, notes.last_leaf, always=True)
+                if job.backward and loss.requires_grad:
+                    found.flows.clear()  # Of gradients that are part of the loss, as in a gradient penalty.
+                    # Given a tensor, it would turn the modes off, and checkpointed layers would run again without them.
+                    torch.autograd.backward(get_gradient_edge(loss), torch.full_like(loss, scale))
+                    notes.note_gradients()
         except Exception as error:
             if is_out_of_memory(error):
                 raise

@@ -10,15 +10,60 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
+from learnkit._utils.signals import at_safe_points
 from learnkit._utils.torch_private import can_hook_saved_tensors, unwatched, view_base
 from learnkit._utils.tree import HALVES, map_tensors, tensors
-from learnkit.precision.masters import exact_rows, exact_values, row_blocks
+from learnkit.precision.masters import MASTER, Master, exact_rows, exact_values, is_stale, row_blocks
+from learnkit.precision.record import WeightMode
+from learnkit.precision.switch import weight_mode
 from learnkit.state.snapshot import Snapshot
 
 _NEED_NO_VALUES = {"__set__", "size", "dim", "numel", "stride", "is_floating_point", "data_ptr", "untyped_storage"}
 _NEVER_WEIGHTS = {Tensor, int, float, bool, str, type(None), torch.dtype}  # Most ops have no other arguments.
 _VIEW_PROPERTIES = {"T", "mT", "H", "mH", "data"}
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
+
+
+@contextmanager
+def reference_weights(model: nn.Module) -> Iterator[None]:
+    """`WeightMode.REFERENCE` for a pass that changes no weight, so that no master need be read back from a GPU."""
+    lent: dict[Tensor, Master] = {}
+    with at_safe_points():
+        try:
+            for p in filter(_has_whole_master_on_host, model.parameters()):
+                p.data, lent[p] = _master_on_device(p), vars(p).pop(MASTER)
+            with weight_mode(model, WeightMode.REFERENCE):
+                try:
+                    yield
+                finally:
+                    _give_back(lent)  # Before the end of the mode would read them.
+        finally:
+            _give_back(lent)
+
+
+def _has_whole_master_on_host(p: Tensor) -> bool:
+    if (master := vars(p).get(MASTER)) is None or not p.is_cuda or not p.ndim or is_stale(p):
+        return False
+    values = master["values"]
+    return (values.dtype, values.shape, master["rounded_to"]) == (torch.float32, p.shape, p.dtype)
+
+
+@torch.inference_mode(False)
+def _master_on_device(p: Tensor) -> Tensor:
+    """With any edits of the half copy."""
+    wide = torch.empty_like(p.data, dtype=torch.float32).copy_(vars(p)[MASTER]["values"])
+    for rows in row_blocks(p):
+        exact, held = wide[rows], p.data[rows]
+        torch.where(exact.to(held.dtype) == held, exact, held, out=exact)
+    return wide
+
+
+@torch.inference_mode(False)
+def _give_back(lent: dict[Tensor, Master]) -> None:
+    while lent:
+        p, master = lent.popitem()
+        p.data = p.data.to(master["rounded_to"])
+        vars(p)[MASTER] = master
 
 
 @contextmanager
@@ -107,15 +152,18 @@ class CopyOnWrite(TorchFunctionMode):
         self.snapshot = snapshot
         self.weights = {_address(p): p for p in weights}
 
+    def acts_on(self, func: Callable[..., Any]) -> bool:
+        name = getattr(func, "__name__", "")
+        return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-        if in_place or "out" in kwargs:
-            written = tensors(kwargs["out"] if "out" in kwargs else (*args, *kwargs.values())[:1])
-            addresses = filter(None, map(_address, written))
-            self.snapshot.add_tensors([self.weights[address] for address in addresses if address in self.weights])
-        if "generator" in kwargs:
-            self.snapshot.add_object(kwargs["generator"])
+        kwargs = kwargs or {}
+        with unwatched():
+            if "out" in kwargs or self.acts_on(func):
+                written = tensors(kwargs["out"] if "out" in kwargs else (*args, *kwargs.values())[:1])
+                addresses = filter(None, map(_address, written))
+                self.snapshot.add_tensors([self.weights[address] for address in addresses if address in self.weights])
+            self.snapshot.add_object(kwargs.get("generator"))
         return func(*args, **kwargs)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from learnkit import DataLoaders, Learner
 from learnkit.precision.audit import search
-from tests.helpers import at
+from tests.helpers import assert_same_bits, at, exact_state
 from tests.text import tiny
 
 pytestmark = [
@@ -92,6 +92,15 @@ def test_a_clean_audit_takes_at_most_6_steps_ops_and_10_reads(name, audits):
     step = steady_step(LEARNERS[name]())
     assert 2 * step["ops"] < audits[0]["ops"] <= 6 * step["ops"]
     assert audits[0]["reads"] <= 10
+
+
+def test_the_audit_of_a_prediction_reads_no_weight_back_and_sees_edits_of_the_half_copies(audits):
+    expected = exact_state(learn := LEARNERS["resnet18"]())
+    learn.to_fp16().model.fc.weight.data[0] = expected["fc.weight"][0] = 0.5  # The masters do not have this yet.
+    learn.get_preds(learn.dls.train)
+    assert audits[0]["reads"] <= 10 and audits[0]["d2h"] < 2**21
+    assert learn.pins == {} and learn.model.fc.weight.dtype == torch.float16
+    assert_same_bits(exact_state(learn), expected)
 
 
 @pytest.mark.parametrize("row", [0, 7])

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call, grad, jacrev, stack_module_state, vmap
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 
 from learnkit import DataLoaders, Learner, rmse
 from learnkit.precision import MixedTraining, pins_of, set_precision
@@ -544,6 +545,14 @@ def test_a_branch_that_a_callback_switches_on_is_audited_before_its_first_step(p
 
     (found, pins), (truth, _) = trained(precision), trained("fp32")
     assert pins == [""] and relative(found, truth) < 0.01
+
+
+def test_dropout_in_a_checkpointed_block_causes_no_pin(device):
+    block = nn.Sequential(lin(), nn.Dropout(0.5), lin())
+    model = Code(lambda m, x: m.b(checkpoint(m.block, m.a(x), use_reentrant=False)), a=lin(), block=block, b=lin())
+    learn = Learner(DataLoaders([(torch.randn(16, 16), torch.randn(16, 16))]), model, F.mse_loss, device=device)
+    learn.to_fp16().fit(1)
+    assert learn.pins == {}
 
 
 # Positions that an attention mask hides every key from.
