@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
@@ -23,7 +24,8 @@ def attention_backends_for(modules: list[nn.Module], device: torch.device) -> Ab
 @contextmanager
 def without_cudnn_attention(device: torch.device) -> Iterator[None]:
     """Unless the user has turned off the math backend too, which is the only one that takes every input."""
-    backends, holder = torch.backends.cuda, object()
+    backends: Any = torch.backends.cuda
+    holder = object()
     try:
         with _lock:
             if device.type == "cuda" and (_holders or (backends.cudnn_sdp_enabled() and backends.math_sdp_enabled())):

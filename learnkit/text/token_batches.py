@@ -67,5 +67,5 @@ def with_few_widths(dl: Loader) -> Loader:
         return dl
     if not isinstance(tokenize, Tokenize) or source.collate != tokenize.collate:
         return dl
-    reader = replace(source.workers.reader, collate=partial(tokenize.collate, few_widths=True))
+    reader = replace(source.workers.reader, collate=partial(Tokenize.collate, tokenize, few_widths=True))
     return dl.with_source(replace(source, workers=Workers(reader, source.workers.count)))
