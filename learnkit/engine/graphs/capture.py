@@ -18,6 +18,7 @@ from learnkit.engine.graphs.eager_call import EagerCall
 from learnkit.engine.graphs.frozen import FrozenState
 from learnkit.engine.graphs.guard import ReplayGuard
 from learnkit.engine.graphs.trees import NotReplayable, Tensors, tensors_in, with_tensors
+from learnkit.state import rng
 from learnkit.state.gradients import graph_nodes
 from learnkit.state.modules import state_tensors
 from learnkit.state.snapshot import Snapshot
@@ -77,10 +78,10 @@ class Graph:
             x.detach().requires_grad_() if real.requires_grad else x
             for x, real in zip(self.inputs, inputs.values(), strict=True)
         ]
-        with self.eager.as_captured, _ready_to_capture(device, state), guard.capturing(self.inputs) as self.checks:
+        with self.eager.as_captured, _ready_to_capture(device, state):
             # Autocast caches the casts of a leaf, so an input is one only if the real one is.
             given = [x if real.is_leaf else x.view_as(x) for x, real in zip(leaves, inputs.values(), strict=True)]
-            with self._capturing(self.forward):
+            with guard.capturing(self.inputs) as self.checks, self._capturing(self.forward):
                 written = [t for m in state.modules for t in state_tensors(m).values() if t.is_cuda]
                 self.buffers_before = Snapshot().add_tensors(written)
                 output = self.eager.run(given, dict(zip(self.params, aliases, strict=True)))
@@ -90,10 +91,22 @@ class Graph:
                 seeded = zip([y for y in found.values() if y.requires_grad], self.seeds, strict=True)
                 roots = [y.view_as(y) for y, seed in seeded if seed is not None]
                 self._note_input_grads(roots, given, [*leaves, *aliases])
-                self._capture_backward(roots, aliases, state)
+                # A simulated GPU runs the ops that it captures, and so needs the real activations.
+                with Snapshot().add_forward_state(state.modules), rng.forked(device):
+                    self.replay_forward(list(inputs.values()), guard)
+                with guard.capturing([]):
+                    self._capture_backward(roots, aliases, state)
         self.output = with_tensors(output, found, detached := [y.detach() for y in found.values()])
         self.outputs = {id(y): y for y in detached}
         pool.graphs.add(self)
+
+    def replay_forward(self, inputs: list[Tensor], guard: ReplayGuard) -> None:
+        """An input that holds a bad index is replaced in the list."""
+        guard.before_replay(self.checks, inputs)
+        for static, x in zip(self.inputs, inputs, strict=True):
+            static.copy_(x.detach())
+        self.forward.replay()
+        self.pool.replays += 1
 
     @contextmanager
     def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:

@@ -24,7 +24,7 @@ from learnkit.state.walk import MOST_ITEMS, module_of
 LIBRARIES = frozenset({"torch", "torchvision", "timm", "transformers", "peft", "learnkit"})
 """Their modules read no Python state but their own attributes."""
 
-_KNOWN_CODE = LIBRARIES | {"numpy", *sys.stdlib_module_names} - {"__main__"}
+_KNOWN_CODE = {*LIBRARIES, "kernels", "numpy", *sys.stdlib_module_names} - {"__main__"}  # transformers uses `kernels`.
 _requires_grad = attrgetter("requires_grad")
 
 

@@ -56,13 +56,8 @@ class _Observe(torch.autograd.Function):
 def replayed(graph: Graph, inputs: Tensors, guard: ReplayGuard) -> Any:
     """The output for these inputs. It is a copy, and so are the gradients, since the user may keep either."""
     given = list(inputs.values())
-    guard.before_replay(graph.checks, given)
     rng_state = torch.cuda.get_rng_state(graph.device) if graph.draws and any(graph.differentiable) else None
-    # The GPU starts before the host has made the autograd node.
-    for static, x in zip(graph.inputs, given, strict=True):
-        static.copy_(x.detach())
-    graph.forward.replay()
-    graph.pool.replays += 1
+    graph.replay_forward(given, guard)  # The GPU starts before the host has made the autograd node.
     guard.after_replay(graph.checks)
     if any(graph.differentiable):
         uses = [given[place] for place, _ in graph.input_grads]

@@ -31,8 +31,8 @@ TIMM = {
     "eva02_tiny_patch14_224": VIT | {"num_heads": 2, "patch_size": 16},
     "cait_xxs24_224": VIT | {"num_heads": 2},
     "swin_tiny_patch4_window7_224": TINY | {"img_size": 32, "embed_dim": 6, "window_size": 2},
-    "poolformer_s12": TINY | {"dims": (8, 8, 8, 8)},
-    "convmixer_768_32": {"dim": 8, "depth": 2},
+    "mobilenetv3_small_050": {},
+    "xcit_nano_12_p16_224": VIT | {"num_heads": 2},
     "densenet121": {"block_config": (1, 1), "growth_rate": 4},
     "edgenext_xx_small": TINY | {"dims": (8, 16, 16, 16)},
 }
@@ -50,7 +50,7 @@ TRANSFORMERS = {
     **dict.fromkeys(["gemma", "gemma2", "olmo2", "bloom", "starcoder2"], ("CausalLM", {})),
     "t5": ("Seq2SeqLM", SEQ2SEQ),
 }
-NOT_WHOLE = {"edgenext_xx_small", "mpnet"}  # They copy from the host in some versions.
+NOT_WHOLE = {"edgenext_xx_small", "mpnet", "deberta-v2"}  # In some versions they read, or copy from the host.
 
 
 def images(n_batches=N_BATCHES):
@@ -61,7 +61,7 @@ def texts(task, n_batches=N_BATCHES):
     found = []
     for i in range(n_batches):
         ids, mask = torch.randint(3, 20, (2, 6)), torch.ones(2, 6, dtype=torch.long)
-        mask[0, 6 - i % 3 :] = 0
+        mask[0, 5 if task == "Seq2SeqLM" else 6 - i % 3 :] = 0  # With no padding, eager T5 sums in another order.
         labels = torch.arange(2) if task == "SequenceClassification" else ids
         found.append({"input_ids": ids * mask, "attention_mask": mask, "labels": labels})
     return DataLoaders(found)

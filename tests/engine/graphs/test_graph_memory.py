@@ -66,7 +66,7 @@ def test_graphs_are_freed_when_the_call_ends(ends):
         finally:
             left.append(torch.cuda.memory_allocated() - before)
             gc.enable()
-    assert counts.replays >= 8 and left[1] <= 1.02 * left[0]
+    assert counts.captures == 2 and left[1] <= 1.02 * left[0]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

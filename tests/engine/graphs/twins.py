@@ -1,6 +1,7 @@
 """Run the same work with CUDA graphs and without, and count the replays."""
 
 import copy
+import gc
 import random
 import sys
 from contextlib import contextmanager
@@ -24,7 +25,7 @@ def counting():
     replay, begin = graph.replay, graph.capture_begin
 
     def count_replay(self):
-        counts.replays += 1
+        counts.replays += gc.isenabled()  # It is off for a capture, which has a replay of its own.
         replay(self)
 
     def count_capture(self, *args, **kwargs):
