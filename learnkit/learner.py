@@ -585,7 +585,8 @@ class Learner:
 
         with_frozen: False leaves out the frozen weights. None does so only for the base under a learner's `lora=`.
         """
-        opt, cbs = self.opt if with_opt else None, self._saved_cbs(with_opt)
+        # An optimizer that is not made yet has no state, and making it would bring a frozen base's masters to the GPU.
+        opt, cbs = self.opt if with_opt and self._opt is not None else None, self._saved_cbs(with_opt)
         save = partial(save_load.save_state, save_load.file_for(name, self.path), self.model, opt, cbs)
         state = None
         if is_sharded(self.model):

@@ -85,11 +85,14 @@ class AssertGuard(TorchFunctionMode):
                 rule(self, call)
         return func(*call.args, **call.kwargs)
 
+    def excesses(self) -> list[Tensor]:
+        """How far the guarded values left their ranges, as 0-d tensors on the device. All 0 if none was replaced."""
+        return [end for check in self._checks for end in (check.below, check.above)]
+
     def tripped(self) -> Tensor | None:
         """Whether any value was replaced, as a 0-d bool tensor on the device. None if no op was guarded."""
-        if not self._checks:
+        if not (ends := self.excesses()):
             return None
-        ends = [end for check in self._checks for end in (check.below, check.above)]
         device = ends[0].device
         return torch.stack([end if end.device == device else end.to(device) for end in ends]).any()
 

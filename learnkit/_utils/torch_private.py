@@ -5,7 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -104,7 +104,20 @@ def backward(
     if inputs is not None or not is_plain or loss.ndim:
         return torch.autograd.backward(loss if scale == 1 else loss * scale, None, retain_graph, inputs=inputs)
     run = torch.autograd.graph._engine_run_backward
-    run((loss,), (torch.full_like(loss, scale),), retain_graph, False, (), allow_unreachable=True, accumulate_grad=True)
+    run((loss,), (_seed(scale, loss.device),), retain_graph, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+def _seed(scale: float, device: torch.device) -> torch.Tensor:
+    """The same tensor each time, unless a hook has edited it."""
+    if (seed := _constant(scale, device))._version:
+        _constant.cache_clear()
+        seed = _constant(scale, device)
+    return seed
+
+
+@lru_cache(maxsize=8)
+def _constant(value: float, device: torch.device) -> torch.Tensor:
+    return torch.full((), value, dtype=torch.float32, device=device)
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:
@@ -310,6 +323,12 @@ def add_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         torch._foreach_add_(targets, sources)
 
 
+def add_to_each(targets: list[torch.Tensor], number: int) -> None:
+    """`target.add_(number)` for each target."""
+    if targets:
+        torch._foreach_add_(targets, number)
+
+
 def scale_each(targets: list[torch.Tensor], factor: float | torch.Tensor) -> None:
     """`target.mul_(factor)` for each target."""
     if targets:
@@ -434,6 +453,22 @@ def step_unless(opt: torch.optim.Optimizer, skip_step: torch.Tensor) -> None:
         opt.step()
     finally:
         vars(opt).pop("found_inf", None)
+
+
+def fused_adam(
+    group: dict[str, Any],
+    params: list[torch.Tensor],
+    grads: list[torch.Tensor],
+    means: list[torch.Tensor],
+    squares: list[torch.Tensor],
+    steps: list[torch.Tensor],
+    skip_step: torch.Tensor | None,
+) -> None:
+    """The kernel behind fused Adam and AdamW, for a parameter group whose `steps` already count this one."""
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    (beta1, beta2), options = group["betas"], {key: group[key] for key in ("lr", "weight_decay", "eps", "maximize")}
+    tensors = params, grads, means, squares, [], steps
+    kernel(*tensors, beta1=float(beta1), beta2=float(beta2), amsgrad=False, found_inf=skip_step, **options)
 
 
 def is_reentrant_checkpoint(node: Any) -> bool:

@@ -43,7 +43,7 @@ from learnkit.engine.feed import Feed, divide_into_epochs
 from learnkit.engine.graphs import threads
 from learnkit.engine.graphs.guard import ReplayGuard
 from learnkit.engine.graphs.report import advise
-from learnkit.engine.graphs.scope import FEWEST_BATCHES, CudaGraphs, Graphs, runs_users_code, vouched_modules
+from learnkit.engine.graphs.scope import FEWEST_BATCHES, CudaGraphs, Graphs, runs_users_code
 from learnkit.engine.optim.groups import align_state
 from learnkit.engine.optim.optimizers import in_train_mode, parts_of
 from learnkit.engine.step.custom_step import CustomStep
@@ -175,7 +175,7 @@ class Loop:
         stack.enter_context(attention_backends_for(self.modules, run.device))
         pays = self.cuda_graphs is not False and (n_batches is None or n_batches >= FEWEST_BATCHES)
         if pays and is_alone and not callable(self.compiled) and not is_sharded(run.model):
-            self.graphs = Graphs(run.model, run.device, asserts, vouched_modules(run.model, self.cuda_graphs))
+            self.graphs = Graphs(run, asserts, self.cuda_graphs)
             stack.enter_context(self.graphs.running())
 
     def _policy(self, guard: StepGuard) -> Policy:

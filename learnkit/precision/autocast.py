@@ -52,29 +52,31 @@ def half_forward(model: nn.Module, device_type: str, forward: Callable[[Any], An
     root: Record = vars(model)[RECORD]
     if root.dtype not in HALVES or root.mode >= WeightMode.REFERENCE:
         return widen(forward(xb), contiguous=True)
-    if INPUT not in root.pins:
-        xb = cast_floats(xb, root.dtype)
-    if root.channels_last and LAYOUT not in root.pins:  # Convolutions follow their input's memory format.
-        xb = map_tensors(_channels_last, xb)
+    channels_last = root.channels_last and LAYOUT not in root.pins  # Convolutions follow their input's memory format.
+    xb = map_tensors(partial(_as_input, None if INPUT in root.pins else root.dtype, channels_last), xb)
     with autocast(device_type, root.dtype):
         return widen(forward(xb), contiguous=True)
 
 
-def _channels_last(t: Tensor) -> Tensor:
-    images = t.ndim == 4 and t.is_floating_point() and is_dense(t)
-    return t.contiguous(memory_format=torch.channels_last) if images else t
+def _as_input(dtype: torch.dtype | None, channels_last: bool, t: Tensor) -> Tensor:
+    """With one copy at most."""
+    if not t.is_floating_point():
+        return t
+    if channels_last and t.ndim == 4 and is_dense(t):
+        return t.to(dtype or t.dtype, memory_format=torch.channels_last).contiguous(memory_format=torch.channels_last)
+    return t.to(dtype or t.dtype)
 
 
 def widen(tree: Any, contiguous: bool = False) -> Any:
     """Half tensors as fp32. contiguous: and no result in channels_last, which the user did not ask for."""
+    return map_tensors(partial(widened, contiguous=contiguous), tree)
 
-    def wide(t: Tensor) -> Tensor:
-        is_half = t.dtype in HALVES
-        if contiguous and is_dense(t) and (is_half or t.ndim == 4):
-            t = t.contiguous()
-        return t.float() if is_half else t
 
-    return map_tensors(wide, tree)
+def widened(t: Tensor, contiguous: bool) -> Tensor:
+    is_half = t.dtype in HALVES
+    if contiguous and is_dense(t) and (is_half or t.ndim == 4):
+        t = t.contiguous()
+    return t.float() if is_half else t
 
 
 class WeakMethod:

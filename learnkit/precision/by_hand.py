@@ -65,13 +65,21 @@ def _is_half_but_trained(p: Tensor) -> bool:
     )
 
 
+def has_checked_gradients(opt: Optimizer) -> bool:
+    """Whether the gradients of its half models, if it has any, all come from learnkit's own backward passes."""
+    return _owners(opt) - {0} <= checked_owners
+
+
+def _owners(opt: Optimizer) -> set[int]:
+    return {p.__dict__[OWNER] for group in opt.param_groups for p in group["params"] if OWNER in p.__dict__}
+
+
 @hide_from_compiler
 def _before_step(opt: Optimizer, *call: Any) -> None:
-    owners = {p.__dict__.get(OWNER) for group in opt.param_groups for p in group["params"]} - {None}
-    if not owners:
+    if not _owners(opt):
         return
     prepare(opt)
-    if owners - {0} <= checked_owners:
+    if has_checked_gradients(opt):
         return
     _hold_masters(opt)
     grads = [p.grad for p in params_of(opt) if p.grad is not None]

@@ -62,7 +62,9 @@ class Graph:
         pool: Pool,
         guard: ReplayGuard,
         device: torch.device,
+        widens: bool,
     ) -> None:
+        self.widens = widens  # The caller turns half outputs into fp32.
         self.pool, self.handle, self.device, self.draws = pool, pool.handle(), device, usage.draws
         self.params = state.params if torch.is_grad_enabled() else []
         self.inputs = [x.detach().clone() for x in inputs.values()]
@@ -104,7 +106,7 @@ class Graph:
         """An input that holds a bad index is replaced in the list."""
         guard.before_replay(self.checks, inputs)
         for static, x in zip(self.inputs, inputs, strict=True):
-            static.copy_(x.detach())
+            static.data.copy_(x.detach())  # Autograd may still hold it for the backward capture.
         self.forward.replay()
         self.pool.replays += 1
 

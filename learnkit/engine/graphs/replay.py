@@ -12,6 +12,7 @@ from learnkit._utils.torch_private import clone_each
 from learnkit.engine.graphs.capture import Graph, Pool, Usage
 from learnkit.engine.graphs.guard import ReplayGuard
 from learnkit.engine.graphs.trees import Tensors, tensors_in, with_tensors
+from learnkit.precision.autocast import widened
 from learnkit.state import rng
 from learnkit.state.snapshot import Snapshot
 
@@ -63,8 +64,15 @@ def replayed(graph: Graph, inputs: Tensors, guard: ReplayGuard) -> Any:
         uses = [given[place] for place, _ in graph.input_grads]
         outputs = _Replay.apply(graph, rng_state, *given, *graph.params, *uses)
     else:
-        outputs = [y.clone() for y in graph.outputs.values()]
+        outputs = _copied_outputs(graph)
     return with_tensors(graph.output, graph.outputs, outputs)
+
+
+def _copied_outputs(graph: Graph) -> tuple[Tensor, ...]:
+    """Those that are about to be widened get no copy in half."""
+    outputs = graph.outputs.values()
+    copies = [widened(y, contiguous=True) for y in outputs] if graph.widens else outputs
+    return tuple(y.clone() if copy is y else copy for y, copy in zip(outputs, copies, strict=True))
 
 
 class _Replay(torch.autograd.Function):
@@ -78,7 +86,7 @@ class _Replay(torch.autograd.Function):
         ctx.n_inputs, ctx.params, ctx.rng_state, ctx.device = len(graph.inputs), graph.params, rng_state, graph.device
         ctx.save_for_backward(*tensors[: len(graph.inputs) + len(graph.params)])
         ctx.set_materialize_grads(False)
-        outputs = tuple(y.clone() for y in graph.outputs.values())
+        outputs = _copied_outputs(graph)
         ctx.mark_non_differentiable(*[y for y, wanted in zip(outputs, graph.differentiable, strict=True) if not wanted])
         return outputs
 
@@ -120,7 +128,7 @@ def _recomputed(ctx: Any, grads: Gradients) -> Gradients:
         with AssertGuard():
             output = eager.run(views[: ctx.n_inputs], dict(zip(ctx.params, views[ctx.n_inputs :], strict=True)))
         trained = [y for y in tensors_in(output).values() if y.requires_grad]
-        seeded = [(y, grad) for y, grad in zip(trained, grads, strict=True) if grad is not None]
+        seeded = [(y, grad.to(y.dtype)) for y, grad in zip(trained, grads, strict=True) if grad is not None]
         wanted = [view for view in views if view.requires_grad]
         outputs, seeds = zip(*seeded, strict=True)
         found = iter(torch.autograd.grad(outputs, wanted, seeds, create_graph=creates_graph, allow_unused=True))

@@ -1,7 +1,7 @@
 """The CUDA graphs of one call of the Learner."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import nn
 
 from learnkit._utils import memory
 from learnkit._utils.torch_private import all_modules, is_compiled, route_call, step_hooks
-from learnkit.engine.events import IN_A_BATCH, Run, hook_table
+from learnkit.engine.events import IN_A_BATCH, Run, half_settings, hook_table
 from learnkit.engine.graphs import threads
 from learnkit.engine.graphs.capture import Pool
 from learnkit.engine.graphs.frozen import Hooked, has_hook, is_library
@@ -49,10 +49,9 @@ class Graphs:
     Each module that is large enough gets a `Subtree`. One that is refused passes its calls on to those inside it.
     """
 
-    def __init__(
-        self, model: nn.Module, device: torch.device, guard: ReplayGuard, vouched: Collection[nn.Module]
-    ) -> None:
-        self.context = Context(model, device, guard, vouched)
+    def __init__(self, run: Run, guard: ReplayGuard, cuda_graphs: CudaGraphs) -> None:
+        widened = run.model if half_settings(run.cbs) and run.custom_step is None else None
+        self.context = Context(run.model, run.device, guard, vouched_modules(run.model, cuda_graphs), widened)
         self.phases: dict[bool, list[Subtree]] = {}  # By whether they train.
         self.covered: set[nn.Module] = set()  # The modules of the subtrees that are in use.
         self._pools: dict[nn.Module, Pool] = defaultdict(Pool)

@@ -45,6 +45,7 @@ class Context:
     device: torch.device
     guard: ReplayGuard
     vouched: Collection[nn.Module]
+    widened: nn.Module | None  # The model, if the step widens its outputs.
     trains: bool = False
     runs_users_code: bool = True  # Between two calls of a module. It could change anything.
     thread: int | None = None  # The one whose calls may be replayed now.
@@ -166,6 +167,7 @@ class Subtree:
                     pool=self.pool,
                     guard=context.guard,
                     device=device,
+                    widens=self.module is context.widened,
                 )
             except Exception as error:
                 context.lacks_memory |= is_out_of_memory(error)

@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
-from torch.optim import Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 
 
 class Optimizers(Optimizer):
@@ -85,11 +85,6 @@ def parts_of(opt: Optimizer) -> list[Optimizer]:
 def named_parts(opt: Optimizer) -> dict[str, Optimizer]:
     """Those that `run.update` can name."""
     return opt.parts if isinstance(opt, Optimizers) and opt.names else {}
-
-
-def can_skip_on_device(opt: Optimizer) -> bool:
-    """Whether a flag on the device can cancel its step. Fused SGD's momentum breaks if that is its first."""
-    return type(opt) in (Adam, AdamW) and all(group["fused"] for group in opt.param_groups)
 
 
 with_closure: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()

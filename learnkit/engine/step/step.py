@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from learnkit._utils.cancel import CancelBackwardException, CancelStepException, RetryBatchException, Signal
-from learnkit._utils.torch_private import step_unless
+from learnkit._utils.torch_private import add_to_each
 from learnkit.engine.calls.loss_call import loss_and_parts
 from learnkit.engine.calls.model_call import ModelCall
 from learnkit.engine.events import Run, hook_table
 from learnkit.engine.optim.closures import step_optimizer
-from learnkit.engine.optim.optimizers import can_skip_on_device, named_parts, parts_of
+from learnkit.engine.optim.fused_adam import can_skip_on_device, launch_unless
+from learnkit.engine.optim.optimizers import named_parts, parts_of
 from learnkit.engine.step import hints
 from learnkit.engine.step.dry_run import audit_jobs
 from learnkit.engine.step.guard import StepGuard
@@ -80,13 +81,15 @@ class Step:
             fire("prepare_grads")
             fire("before_step")
             if not self.failed:
+                counts: list[Tensor] = []
                 for opt in self.parts[run.opt_name]:
                     run.hypers = opt.param_groups[-1].copy()
                     if skip_step is None:
                         step_optimizer(opt, run, self._recompute)
                     else:
-                        step_unless(opt, skip_step)
+                        counts += launch_unless(opt, skip_step)
                 if skip_step is not None and not self.policy.confirm_step(skip_step):
+                    add_to_each(counts, -1)
                     # Inputs outside the audited range set the flag too. If the full check passes, step without it.
                     run.hypers = None
                     stepped = self.check() and self.optimizer_step()

@@ -33,11 +33,17 @@ def _sizes(t: Tensor) -> Tensor:
     return values.amax(tuple(range(1, t.ndim))) if t.ndim > 1 else values
 
 
-def measure(xb: Any, device: torch.device) -> list[Tensor]:
-    """The ends of the inputs' `Ranges`, still on the device, for a read that takes other values too."""
-    ends = []
-    for sizes in (_sizes(t) for t in dense_floats(xb) if t.numel()):
-        ends += [torch.threshold(sizes, 0, math.inf).amin(), sizes.amax()]
+def measure(xb: Any, device: torch.device, quick: bool = False) -> list[Tensor]:
+    """The ends of the inputs' `Ranges`, still on the device, for a read that takes other values too.
+
+    quick: in a third of the kernels, but rows of zeros count, and so do NaN and infinity.
+    """
+    ends: list[Tensor] = []
+    for t in filter(Tensor.numel, dense_floats(xb)):
+        if quick and t.ndim > 1:
+            ends += torch.linalg.vector_norm(t.detach(), math.inf, tuple(range(1, t.ndim))).aminmax()
+        else:
+            ends += [torch.threshold(sizes := _sizes(t), 0, math.inf).amin(), sizes.amax()]
     return [end if end.device == device else end.to(device) for end in ends]
 
 

@@ -60,6 +60,7 @@ class ScaledBackward:
         self.reaches_others = False  # A pass has reached more than `params`: a callback's own head, or an input.
         self._aside = GradientsAside(())
         self._found_inf: Tensor | None = None
+        self._zero: Tensor | None = None
         self._scale, self._inverse_scale = 1.0, torch.ones((), device=device)
 
     def run(
@@ -93,9 +94,17 @@ class ScaledBackward:
         aside = self._aside
         if self._found_inf is None or not aside.leaves:
             earlier = aside.earlier.values()
-            found = any_not_finite(earlier, self.device) if earlier else torch.zeros((), device=self.device)
+            found = any_not_finite(earlier, self.device) if earlier else self._take_zero()
             self._found_inf = unscale(aside.new(), self._inverse_scale, found)
         return self._found_inf
+
+    def found_none(self) -> None:
+        """The host has read that `found_inf` is 0, so the next pass can start from it."""
+        self._zero = self._found_inf
+
+    def _take_zero(self) -> Tensor:
+        zero, self._zero = self._zero, None
+        return torch.zeros((), device=self.device) if zero is None else zero
 
     def peak(self) -> float:
         """The largest of the new gradients, after `found_inf`."""

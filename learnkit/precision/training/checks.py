@@ -2,18 +2,19 @@
 
 import math
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 
-from learnkit.precision.audit.input_range import Ranges, as_ranges, measure
+from learnkit.precision.audit.input_range import Ranges, as_ranges
 from learnkit.state.modules import own_attributes, state_tensors
 from learnkit.state.snapshot import Snapshot
 
 Place = tuple[nn.Module, str]
 
+_ZERO = (0.0, 0.0)
 _FINITE = (torch.finfo().min, torch.finfo().max)
 
 
@@ -27,24 +28,26 @@ class CheckResults(NamedTuple):
 class StepChecks:
     """The few numbers that tell whether a batch is accepted. They stay on the device until one read takes them.
 
-    found_inf: 1 if a gradient is not finite. state: what the pass wrote.
+    found_inf: 1 if a gradient is not finite. state: what the pass wrote. input_ends: from `input_range.measure`.
+    excesses: the assert guard's. Any but 0 counts as a bad loss.
     """
 
-    def __init__(self, found_inf: Tensor, loss: Tensor, state: list[Tensor], inputs: Any) -> None:
-        device = found_inf.device
-        input_ends = measure(inputs, device)
-        self.n_inputs = len(input_ends) // 2
-        largest_state = get_total_norm(state, math.inf).to(device) if state else found_inf
-        loss = loss.detach() if loss.device == device else loss.detach().to(device)
-        self._numbers = torch.stack([found_inf, loss, largest_state, *input_ends])
+    def __init__(
+        self, found_inf: Tensor, loss: Tensor, state: list[Tensor], input_ends: list[Tensor], excesses: list[Tensor]
+    ) -> None:
+        device, self.n_inputs, self._n_excesses = found_inf.device, len(input_ends) // 2, len(excesses)
+        largest_state = get_total_norm(state, math.inf) if state else found_inf
+        numbers = [found_inf, loss.detach(), largest_state, *excesses, *input_ends]
+        self._numbers = torch.stack([t if t.device == device else t.to(device) for t in numbers])
 
     def read(self) -> CheckResults:
-        overflow, loss, state, *ends = self._numbers.tolist()
-        return CheckResults(bool(overflow), not math.isfinite(loss), not math.isfinite(state), as_ranges(ends))
+        overflow, loss, state, *rest = self._numbers.tolist()
+        bad_loss, ends = not math.isfinite(loss) or any(rest[: self._n_excesses]), rest[self._n_excesses :]
+        return CheckResults(bool(overflow), bad_loss, not math.isfinite(state), as_ranges(ends))
 
     def skip_step_flag(self, input_limits: Ranges) -> Tensor:
         """On the device: 0 if all is finite and the inputs are within their limits, and else 1."""
-        limits = [(0.0, 0.0), _FINITE, _FINITE]
+        limits = [_ZERO, _FINITE, _FINITE, *[_ZERO] * self._n_excesses]
         for least, most in input_limits:
             limits += [(least, math.inf), (-math.inf, most)]
         numbers = self._numbers.float()

@@ -57,6 +57,7 @@ class _Attempt:
     batch: Batch
     marks: Marks  # Of the gradients that were there before it.
     committed: bool = False
+    flagged: bool = False  # The device has skipped its step.
     failure: _Failure | None = None  # The first.
 
 
@@ -88,6 +89,7 @@ class HalfPolicy(Policy):
         self._inference, self._searches_graph = inference.InferenceChecks(modules), True
         self._state, self._bypass = ForwardState([]), Bypass(model, modules, replayed)
         self._frozen_half: list[Tensor] = []
+        self._has_odd_rows = False  # Inputs have held rows of zeros or NaN, which the quick measure trips over.
         self._audited_at = -1  # The training batch that last had a routine audit.
         self._check_output: Callable[[Any], None] | None = None
         self._attempt: _Attempt | None = None
@@ -239,12 +241,15 @@ class HalfPolicy(Policy):
         needs_host = self.settings.scaler.candidate_scale is not None or self._state.has_new_bool
         if needs_host or not self.backward_pass.is_final or any(map(has_step_hooks, opts)):
             return None
-        checks = self._checks(loss)
+        checks = self._checks(loss, quick=not self._has_odd_rows)
         return checks.skip_step_flag(self._input_limits(checks.n_inputs))
 
     def confirm_step(self, skip_step: Tensor) -> bool:
         if skip_step.item():
+            assert self._attempt is not None
+            self._attempt.flagged = True
             return False
+        self.backward_pass.found_none()
         self._accept("")
         self.commit()
         return True
@@ -274,6 +279,7 @@ class HalfPolicy(Policy):
             is_expected = scaler.probing and not (bad_loss or unusual)  # The scale has just been doubled.
             depth: Depth = "after_failure" if bad_loss or read.bad_state else "full"
             return _Failure(optimizer, True, bad_loss, depth if self.settings.audit and not is_expected else None)
+        self._has_odd_rows |= attempt.flagged and not unusual
         if unusual and self._audit_forward(attempt, read.input_ranges, read.bad_state).pinned:
             return _Failure(optimizer, not_finite=False)
         if scaler.candidate_scale is not None and scaler.settle_candidate(self._peak_gradient()):
@@ -281,12 +287,12 @@ class HalfPolicy(Policy):
         self._accept(optimizer)
         return None
 
-    def _checks(self, loss: Tensor) -> StepChecks:
+    def _checks(self, loss: Tensor, quick: bool = False) -> StepChecks:
         assert self._attempt is not None
         state, inputs = (self._state.tensors(), self._attempt.batch[0]) if self.settings.audit else ([], ())
-        if self.asserts is not None and (tripped := self.asserts.tripped()) is not None:
-            loss = loss.detach().to(tripped.device).masked_fill(tripped, math.nan)
-        return StepChecks(self.backward_pass.found_inf(), loss, state, inputs)
+        input_ends = input_range.measure(inputs, self.device, quick)
+        excesses = [] if self.asserts is None else self.asserts.excesses()
+        return StepChecks(self.backward_pass.found_inf(), loss, state, input_ends, excesses)
 
     def _peak_gradient(self) -> float:
         return self.ranks.largest(self.backward_pass.peak())

@@ -83,7 +83,7 @@ class MixedTraining:
         try:
             # The forward pass is the user's, so the search for the first scale repeats only the backward pass.
             self._pass.run(loss, self.scaler.scale, retain_graph or not self.scaler.calibrated)
-            read = StepChecks(self._pass.found_inf(), loss.reshape(()), [], ()).read()
+            read = StepChecks(self._pass.found_inf(), loss.reshape(()), [], [], []).read()
             if read.overflow or read.bad_loss:
                 return self._settings.recover(read.bad_loss, Findings())
             self._pass.keep()
