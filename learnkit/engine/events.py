@@ -80,6 +80,7 @@ class Run:
     training: bool = False
     dl: Loader = field(init=False)
     train_dl: Loader = field(init=False)  # This process's part of the training data, in a fit.
+    is_quiet: bool = False  # In this phase the model is replayed, and none of the user's code runs between batches.
     n_iter: int | None = None
     iter: int = 0
 

@@ -43,7 +43,7 @@ from learnkit.engine.feed import Feed, divide_into_epochs
 from learnkit.engine.graphs import threads
 from learnkit.engine.graphs.guard import ReplayGuard
 from learnkit.engine.graphs.report import advise
-from learnkit.engine.graphs.scope import FEWEST_BATCHES, CudaGraphs, Graphs, runs_users_code
+from learnkit.engine.graphs.scope import FEWEST_BATCHES, CudaGraphs, Graphs
 from learnkit.engine.optim.groups import align_state
 from learnkit.engine.optim.optimizers import in_train_mode, parts_of
 from learnkit.engine.step.custom_step import CustomStep
@@ -251,7 +251,7 @@ class Loop:
         if not training:
             run.iter = 0
         if self.graphs is not None:
-            self.graphs.before_phase(training, runs_users_code(run, self.modules))
+            self.graphs.before_phase()
         try:
             with torch.set_grad_enabled(training), self._modes(training), self._scopes("around_phase"):
                 self._train() if training else self._validate()

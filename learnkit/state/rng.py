@@ -23,9 +23,11 @@ CPU = torch.device("cpu")
 _shared: ContextVar[bool | None] = ContextVar("shared", default=None)
 
 
-def global_state(device: torch.device) -> dict[str, Any]:
-    """The global RNGs of torch, `random` and numpy, and that of `device`."""
-    state = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": _numpy_state()}
+def global_state(device: torch.device, only_torch: bool = False) -> dict[str, Any]:
+    """The global RNGs of torch, `random` and numpy, and that of `device`. torch's take a tenth of the time."""
+    state: dict[str, Any] = {"torch": torch.get_rng_state()}
+    if not only_torch:
+        state |= {"python": random.getstate(), "numpy": _numpy_state()}
     if device.type in ("cuda", "mps"):
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
@@ -33,10 +35,11 @@ def global_state(device: torch.device) -> dict[str, Any]:
 
 def set_global_state(state: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(state["torch"])
-    random.setstate(state["python"])
-    if isinstance(numpy := state["numpy"], tuple):  # numpy sets its 624 words one by one, quickest from a list.
-        numpy = numpy[0], numpy[1].tolist(), *numpy[2:]
-    np.random.set_state(numpy)
+    if "python" in state:
+        random.setstate(state["python"])
+        if isinstance(numpy := state["numpy"], tuple):  # numpy sets its 624 words one by one, quickest from a list.
+            numpy = numpy[0], numpy[1].tolist(), *numpy[2:]
+        np.random.set_state(numpy)
     if device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 

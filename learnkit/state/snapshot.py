@@ -184,13 +184,22 @@ class Snapshot:
         same_sizes = list(map(len, self._views)) == self._sizes
         return same_sizes and all(map(operator.is_, chain.from_iterable(self._views), self._items))
 
-    def retake(self) -> bool:
+    def retake(self, has_same_objects: bool = False) -> bool:
         """Copy the tensors' values again, if nothing else has changed. That is far quicker than a new snapshot."""
-        if not self.holds_same_objects() or _places(self._storages) != self._first_places:
+        if not (has_same_objects or self.holds_same_objects()) or _places(self._storages) != self._first_places:
             return False
-        for targets, sources in self._copies:
+        for targets, sources in self._merged_copies:
             copy_each(targets, sources)
         return True
+
+    @cached_property
+    def _merged_copies(self) -> list[tuple[list[Tensor], list[Tensor]]]:
+        """As bytes, tensors of all dtypes take one kernel."""
+        sides = [[t for pair in self._copies for t in pair[side]] for side in (0, 1)]
+        if len(self._copies) < 2 or not all(t.is_cuda and t.is_contiguous() for t in sides[1]):
+            return self._copies
+        targets, sources = ([t.view(-1).view(torch.uint8) for t in side] for side in sides)
+        return [(targets, sources)]
 
     @cached_property
     def _views(self) -> list[Any]:

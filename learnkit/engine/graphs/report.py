@@ -1,6 +1,8 @@
 """Tell the user what is replayed, and why the rest is not."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 from weakref import WeakSet
 
 from torch import nn
@@ -9,39 +11,48 @@ from learnkit._utils.notices import say
 from learnkit._utils.torch_private import all_modules
 from learnkit.engine.graphs.frozen import UnknownCode
 from learnkit.engine.graphs.scope import FEWEST_MODULES, Graphs
-from learnkit.engine.graphs.subtree import NO_MEMORY, Subtree
+from learnkit.engine.graphs.subtree import Subtree
 from learnkit.precision.pins import describe
 
 MOST_REASONS = 4
+MOST_TRIES = 20  # A module is captured in its fourth pass, and the ones inside it only once it is refused.
+ADVICE = (
+    "Learner(cuda_graphs=True) replays your own code too, which is often much faster. Your forward must then depend "
+    "only on its arguments and the model, and on no global, counter or clock."
+)
 
 _advised: WeakSet[nn.Module] = WeakSet()
 
 
 def report(graphs: Graphs) -> list[str]:
     """A sentence on what training replays, and one for each reason why something is eager."""
-    subtrees = graphs.phases.get(True, [])
-    replayed = [s for s in subtrees if s.in_use and s.replays and not s.obstacle]
-    share = _share(graphs, replayed)
-    lines = [f"CUDA graphs replay {_names(replayed)}" + (f": {share:.0%} of the layers." if share < 1 else ".")]
     if graphs.context.lacks_memory:
-        return [f"CUDA graphs are off, since they {NO_MEMORY}."]
-    eager: dict[str, list[Subtree]] = defaultdict(list)
+        return ["CUDA graphs are off, since they would leave too little memory free."]
+    subtrees = [subtree for subtree in graphs.phases[True] if subtree.in_use or subtree.refusal]
+    if not subtrees:
+        return [f"CUDA graphs replay nothing, since no module that is called holds {FEWEST_MODULES - 1} layers."]
+    replayed = [subtree for subtree in subtrees if subtree.graphs and not subtree.obstacle]
+    share = _share(graphs, replayed)
+    lines = [f"CUDA graphs replay {_names(replayed)}" + (f": {share:.0%} of the layers." if 0 < share < 1 else ".")]
+    outermost: dict[str, str] = {}
     for subtree in subtrees:
-        if subtree.refusal or (subtree.in_use and subtree not in replayed):
-            eager[str(subtree.refusal or subtree.obstacle or "has had no shape often enough")].append(subtree)
-    if not (replayed or eager):
-        return [f"CUDA graphs replay nothing: the step calls no module with {FEWEST_MODULES - 1} layers or more."]
-    for reason, (first, *_) in list(eager.items())[:MOST_REASONS]:
-        lines.append(f"{describe(graphs.context.model, first.name)} is eager, since it {reason}.")
-    if any(isinstance(subtree.refusal, UnknownCode) for subtree in subtrees):
-        lines.append(ADVICE)
-    return lines
+        if subtree not in replayed:
+            outermost.setdefault(str(subtree.refusal or subtree.obstacle or "has had no shape often enough"), subtree.name)
+    for reason, name in list(outermost.items())[:MOST_REASONS]:
+        lines.append(f"{describe(graphs.context.model, name)} is eager, since it {reason}.")
+    return [*lines, ADVICE] if any(isinstance(subtree.refusal, UnknownCode) for subtree in subtrees) else lines
 
 
-ADVICE = (
-    "Learner(cuda_graphs=True) replays your own code too, which is often much faster. Your forward must then depend "
-    "only on its arguments and the model, and on no global, counter or clock."
-)
+def try_out(graphs: Graphs, forward: Callable[[], Any]) -> list[str]:
+    """The report after as many training passes as it takes to capture all that can be. They must leave no trace."""
+    graphs.before_phase()
+    for _ in range(MOST_TRIES):
+        with graphs:
+            forward()
+        in_use = [subtree for subtree in graphs.phases[True] if subtree.in_use]
+        if graphs.context.lacks_memory or (not graphs.context.is_outdated and all(s.graphs for s in in_use)):
+            break
+    return report(graphs)
 
 
 def advise(graphs: Graphs) -> None:

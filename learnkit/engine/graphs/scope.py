@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import nn
 
 from learnkit._utils import memory
@@ -33,11 +32,11 @@ def vouched_modules(model: nn.Module, cuda_graphs: CudaGraphs) -> set[nn.Module]
     return {modules[name] for name in select(model, cuda_graphs, "cuda_graphs")}
 
 
-def runs_users_code(run: Run, modules: list[nn.Module]) -> bool:
+def _runs_users_code(run: Run) -> bool:
     """Between two batches of a phase. If not, nothing but a weight or a pin can change there."""
     table = hook_table(run.cbs)
     code = [hook for event in IN_A_BATCH for _, hook in table[event]] + [cb.wrap_batch_reader for cb in run.cbs]
-    code += [*set(map(type, modules)), *run.dl.tfms, run.loss_func, run.custom_step]
+    code += [*set(map(type, all_modules(run.model))), *run.dl.tfms, run.loss_func, run.custom_step]
     if run.fitting:
         code += [part for opt in parts_of(run.opt) for part in (opt, *step_hooks(opt))]
     return run.dl.source.is_stream or not all(map(is_library, code))
@@ -50,6 +49,7 @@ class Graphs:
     """
 
     def __init__(self, run: Run, guard: ReplayGuard, cuda_graphs: CudaGraphs) -> None:
+        self.run = run
         widened = run.model if half_settings(run.cbs) and run.custom_step is None else None
         self.context = Context(run.model, run.device, guard, vouched_modules(run.model, cuda_graphs), widened)
         self.phases: dict[bool, list[Subtree]] = {}  # By whether they train.
@@ -65,25 +65,19 @@ class Graphs:
             yield
         finally:
             memory.caches.discard(self)
-            self._drop_all()
+            self.context.drop_graphs()
 
     def release(self) -> bool:
-        """Go on eagerly."""
-        self.context.lacks_memory = True
-        return self._drop_all()
+        """Go on eagerly. A batch under way may hold graphs that were dropped before."""
+        memory.caches.discard(self)
+        self.context.lacks_memory, self.run.is_quiet = True, False
+        self.context.drop_graphs()
+        return self.context.has_captured
 
-    def _drop_all(self) -> bool:
-        subtrees = [subtree for phase in self.phases.values() for subtree in phase]
-        had_graphs = any(subtree.graphs for subtree in subtrees)
-        for subtree in subtrees:
-            subtree.drop_graphs()
-        if had_graphs:
-            torch.cuda.empty_cache()
-        return had_graphs
-
-    def before_phase(self, training: bool, runs_users_code: bool) -> None:
-        context = self.context
-        context.trains, context.runs_users_code, context.is_outdated = training, runs_users_code, True
+    def before_phase(self) -> None:
+        context, training = self.context, self.run.training
+        context.trains, context.is_outdated, self.run.is_quiet = training, True, False
+        context.runs_users_code = _runs_users_code(self.run)
         if training not in self.phases:
             self.phases[training] = [Subtree(name, m, context, self._pools[m]) for name, m in _candidates(context)]
         for subtree in self.phases[training]:
@@ -104,8 +98,6 @@ class Graphs:
             self.context.thread = None
             for subtree in self._routed:
                 route_call(subtree.module, subtree.inner)
-            if self.context.lacks_memory:
-                self._drop_all()
 
     def _update(self) -> list[Subtree]:
         """Route calls only to the subtrees that may be replayed."""
@@ -120,7 +112,7 @@ class Graphs:
                 subtree.in_use = False
                 subtree.drop_graphs()
         context.runs_users_code |= any(subtree.refusal for subtree in subtrees)  # Eager code may change its children.
-        context.is_outdated = False
+        context.is_outdated, self.run.is_quiet = False, bool(used) and not context.runs_users_code
         return self._routed
 
 

@@ -1,9 +1,10 @@
 """Decide, for each call of a module, whether it runs eagerly, is captured or is replayed."""
 
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -34,7 +35,6 @@ REPLAYS_THAT_PAY = 16  # For the eager calls and the capture.
 MOST_SETBACKS = 3  # A module stays eager once it has lost its graphs more often than this before they paid.
 
 HOOKED = "has a hook, which must see every call"
-NO_MEMORY = "would leave too little memory free"
 
 
 @dataclass(eq=False)
@@ -52,6 +52,14 @@ class Context:
     is_outdated: bool = True  # A subtree has come into use or gone out of it.
     lacks_memory: bool = False
     held: int = 0  # Bytes that captures have taken.
+    has_captured: bool = False
+    subtrees: WeakSet["Subtree"] = field(default_factory=WeakSet)
+
+    def drop_graphs(self) -> None:
+        for subtree in self.subtrees:
+            subtree.drop_graphs()
+        if self.has_captured:
+            torch.cuda.empty_cache()
 
 
 class Subtree:
@@ -65,6 +73,7 @@ class Subtree:
         self.refusal: NotReplayable | None = None  # Why it stays eager. The subtrees inside it then get their turn.
         self.obstacle = ""  # Why the latest call was eager.
         self.replays = self._replays_at_setback = self._setbacks = 0
+        context.subtrees.add(self)
         self.drop_graphs()
 
     def drop_graphs(self) -> None:
@@ -156,7 +165,7 @@ class Subtree:
             if not is_alone:
                 return
             torch.cuda.empty_cache()  # The pool cannot use what the eager calls have left cached.
-            before = torch.cuda.memory_reserved(device)
+            before, context.has_captured = torch.cuda.memory_reserved(device), True
             try:
                 self.graphs[key] = Graph(
                     self._forward,
@@ -176,7 +185,7 @@ class Subtree:
         # Eager calls cannot use the pools. With this much to spare they fit, even where they could not be retried.
         context.lacks_memory |= torch.cuda.mem_get_info(device)[0] < context.held
         if context.lacks_memory:
-            self._refuse(NotReplayable(NO_MEMORY))
+            context.drop_graphs()
 
     def _start_again(self, reason: str) -> None:
         has_paid = self.replays - self._replays_at_setback >= REPLAYS_THAT_PAY

@@ -80,7 +80,7 @@ class Recovery:
         run = self.run
         if self._copy_gradients is not None:
             self._copy_gradients()
-        self._rng_state, self._earlier = rng.global_state(run.device), gradient_marks(self._params)
+        self._rng_state, self._earlier = rng.global_state(run.device, run.is_quiet), gradient_marks(self._params)
         # What is edited in place cannot be put back: an input, or a weight that a custom step perturbs.
         watched = [] if run.custom_step is None else self._params.copy()
         for x in run.xb:

@@ -133,7 +133,8 @@ class Step:
         run, policy, seen = self.run, self.policy, self.run.seen if self.run.training else None
         self.failed = self.step_counted = False
         try:
-            with self.enter_batch_scope(), self.recovery, policy.attempt(self._audit_jobs, (run.xb, run.yb), seen):
+            attempt = policy.attempt(self._audit_jobs, (run.xb, run.yb), seen, run.is_quiet)
+            with self.enter_batch_scope(), self.recovery, attempt:
                 run.loss_scale = policy.scale("")
                 self.strategy.before_passes()
                 return self.train() if run.training else self.validate()

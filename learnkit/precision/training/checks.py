@@ -71,11 +71,13 @@ class ForwardState:
         self._never_finite: set[Place] = set()  # Such as masks.
         self._snapshot: Snapshot | None = None
         self._tensors: list[Tensor] | None = None  # None if the modules must be walked again.
+        self._was_same = False  # The latest pass replaced no object.
         self._bools: set[tuple[nn.Module, str, bool]] = set()  # Each value that a bool attribute has had.
 
-    def save(self) -> None:
-        self.has_new_bool = False
-        if self.modules and (self._snapshot is None or self._tensors is None or not self._snapshot.retake()):
+    def save(self, is_untouched: bool) -> None:
+        """is_untouched: no object was replaced since `tensors` was last called."""
+        self.has_new_bool, is_known, self._was_same = False, is_untouched and self._was_same, False
+        if self.modules and (self._snapshot is None or self._tensors is None or not self._snapshot.retake(is_known)):
             self.note_bools()
             self._snapshot, self._tensors = Snapshot().add_forward_state(self.modules), list(self._places().values())
 
@@ -85,7 +87,8 @@ class ForwardState:
 
     def tensors(self) -> list[Tensor]:
         """The buffers and attributes that should be finite."""
-        if self._tensors is not None and self._snapshot is not None and self._snapshot.holds_same_objects():
+        self._was_same = self._snapshot is not None and self._snapshot.holds_same_objects()
+        if self._tensors is not None and self._was_same:
             return self._tensors
         return list(self._places().values())
 

@@ -90,6 +90,7 @@ class HalfPolicy(Policy):
         self._state, self._bypass = ForwardState([]), Bypass(model, modules, replayed)
         self._frozen_half: list[Tensor] = []
         self._has_odd_rows = False  # Inputs have held rows of zeros or NaN, which the quick measure trips over.
+        self._pin_changes = -1  # At the last training batch.
         self._audited_at = -1  # The training batch that last had a routine audit.
         self._check_output: Callable[[Any], None] | None = None
         self._attempt: _Attempt | None = None
@@ -160,8 +161,8 @@ class HalfPolicy(Policy):
 
     # One try at a batch.
 
-    def attempt(self, jobs: Jobs, batch: Batch, seen: int | None) -> AbstractContextManager[None]:
-        return self._inferring(jobs, batch) if seen is None else self._training(jobs, batch, seen)
+    def attempt(self, jobs: Jobs, batch: Batch, seen: int | None, is_quiet: bool) -> AbstractContextManager[None]:
+        return self._inferring(jobs, batch) if seen is None else self._training(jobs, batch, seen, is_quiet)
 
     @contextmanager
     def _inferring(self, jobs: Jobs, batch: Batch) -> Iterator[None]:
@@ -174,13 +175,14 @@ class HalfPolicy(Policy):
             self._check_output = None
 
     @contextmanager
-    def _training(self, jobs: Jobs, batch: Batch, seen: int) -> Iterator[None]:
+    def _training(self, jobs: Jobs, batch: Batch, seen: int, is_quiet: bool) -> Iterator[None]:
         if any(p.requires_grad for p in self._frozen_half):  # A callback has unfrozen them.
             begin_training(self.root.owner)
             self._frozen_half = [p for p in self._frozen_half if p.dtype in HALVES]
         if self.settings.audit:
             self._audit_if_due(jobs, batch, seen)
-        self._state.save()
+        self._state.save(is_quiet and self._pin_changes == self.root.pin_changes)
+        self._pin_changes = self.root.pin_changes
         attempt = self._attempt = _Attempt(jobs, batch, gradient_marks(self.backward_pass.params))
         try:
             yield

@@ -33,10 +33,11 @@ class Policy:
         """Around the whole call. A fit gives its optimizers."""
         yield
 
-    def attempt(self, jobs: Jobs, batch: Batch, seen: int | None) -> AbstractContextManager[None]:
+    def attempt(self, jobs: Jobs, batch: Batch, seen: int | None, is_quiet: bool) -> AbstractContextManager[None]:
         """Around one try at a batch. Raises `RetryBatchException` in place of an error that new pins prevent.
 
         seen: the number of earlier training batches, or None if this batch does not train.
+        is_quiet: nothing has touched the model's attributes since the last batch.
         """
         return _NOTHING
 

@@ -74,7 +74,7 @@ def test_draws_on_the_host(draw):
 @pytest.mark.parametrize("make", [np.random.default_rng, random.Random])
 def test_a_generator_of_the_modules_own(make):
     model = Code(lambda m, x: m.net(x) * (1 + m.rng.random()), net=net(), rng=make(0))
-    assert same_as_eager(model, precision="fp32", cuda_graphs=True).replays == 2 * (12 - EAGER - 2)
+    assert same_as_eager(model, precision="fp32", cuda_graphs=True).replays == 2 * (12 - EAGER)
 
 
 def count_calls(m, x):
