@@ -20,12 +20,13 @@ from learnkit._utils.tree import count_rows, tensors
 from learnkit.callbacks import MixedPrecision
 from learnkit.checkpoint.trial import trial
 from learnkit.engine.events import Callback, Run
+from learnkit.engine.graphs.report import report
 from learnkit.engine.loop import Loop
 from learnkit.engine.optim import groups as optim
 from learnkit.precision import DTYPES, Precision, pins_of, precision_of, set_precision
 from learnkit.precision.cpu_kernels.overrides import has_cpu_arithmetic
 
-WARM_UP = 3  # The audit, the optimizer's state and any compiling fall into these steps.
+WARM_UP = 5  # The audit, the optimizer's state, any compiling and the capture of CUDA graphs fall into these steps.
 WATCHED = 2  # Steps whose memory is counted. One of them may be an epoch's short last batch.
 
 
@@ -40,6 +41,7 @@ class Measured:
     pins: int = 0
     skipped: int = 0
     failed: str = ""
+    graphs: tuple[str, ...] = ()  # Sentences on what CUDA graphs replayed.
 
 
 class Benchmark(dict[str, Measured]):
@@ -65,7 +67,10 @@ class Benchmark(dict[str, Measured]):
         lacking = [name for name in self if name != "fp32" and not has_cpu_arithmetic(DTYPES[name])]  # type: ignore[index]
         if self.device.type == "cpu" and lacking:
             text += f"\nThis CPU has no {' or '.join(lacking)} arithmetic: half precision can save memory, not time."
-        return text
+        reports = {name: found.graphs for name, found in self.items() if found.graphs}
+        if len(set(reports.values())) == 1:
+            return "\n".join([text, *next(iter(reports.values()))])
+        return "\n".join([text, *(f"{name}: {line}" for name, lines in reports.items() for line in lines)])
 
     def __repr__(self) -> str:
         table = self._cells()
@@ -106,6 +111,7 @@ def benchmark(
                 run.n_epochs, run.cbs = WARM_UP + steps + WATCHED, [stopwatch, *run.cbs]
                 loop.fit()
                 found[precision] = stopwatch.result(len(pins_of(run.model)) if precision != "fp32" else 0)
+                found[precision].graphs = () if loop.graphs is None else tuple(report(loop.graphs))
         except (RuntimeError, MemoryError, NonFiniteError) as error:
             if not switches and not is_out_of_memory(error):
                 raise
@@ -174,9 +180,11 @@ class _Stopwatch(Callback):
 
     @contextmanager
     def _cuda_peak(self, run: Run) -> Iterator[None]:
+        """What torch reserves, since the activations in a CUDA graph do not count as allocated."""
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(run.device)
         yield
-        self.peak = torch.cuda.max_memory_allocated(run.device)
+        self.peak = torch.cuda.max_memory_reserved(run.device)
 
     @contextmanager
     def _tensor_peak(self, run: Run) -> Iterator[None]:

@@ -21,6 +21,7 @@ from learnkit.display.text_table import TextTable
 from learnkit.engine.calls.model_call import has_forward
 from learnkit.engine.carried_state import explaining_state
 from learnkit.engine.events import half_settings
+from learnkit.engine.graphs.report import preview
 from learnkit.engine.loop import Loop
 from learnkit.precision import DTYPES, INPUT, WeightMode, masters, pins_of, precision_of, weight_mode
 from learnkit.precision.audit.search import audit
@@ -69,6 +70,7 @@ def summarize(loop: Loop, batch: Batch, opt: Optimizer | None) -> Summary:
         now = _Watch(job, batch)
         with weight_mode(model, WeightMode.REFERENCE):
             exact = now if precision == "fp32" else _Watch(job, batch)
+        graphs = _graph_notes(loop, job, batch) if runs else []
     pins, counted = pins_of(model), set[Tensor]()
     layers = []
     for name, module in model.named_modules():
@@ -102,7 +104,19 @@ def summarize(loop: Loop, batch: Batch, opt: Optimizer | None) -> Summary:
         notes.append("The model has no forward, so outputs and activations are left out.")
     if gradients and not state:
         notes.append("The optimizer has no state until its first step.")
-    return Summary(title + (f", {half:.1%} half" if half else ""), layers, memory, notes)
+    return Summary(title + (f", {half:.1%} half" if half else ""), layers, memory, [*notes, *graphs])
+
+
+def _graph_notes(loop: Loop, job: Job, batch: Batch) -> list[str]:
+    def forward() -> None:
+        xb, yb = map_tensors(Tensor.clone, batch)
+        half_forward(job.model, "cuda", lambda inputs: job.forward(inputs, yb), xb)
+
+    if loop.run.device.type != "cuda":
+        return []
+    if callable(loop.compiled):
+        return ["CUDA graphs are left to torch.compile, which has the whole model."]
+    return preview(loop.run, loop.cuda_graphs, forward)
 
 
 def _rows(batch: Batch) -> int:

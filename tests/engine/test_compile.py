@@ -40,10 +40,12 @@ def test_a_fit_is_one_graph(precision, graphs, device):
     torch.testing.assert_close(exact_state(compiled), exact_state(eager), atol=1e-3, rtol=0)
 
 
-def bert():
+def bert(layers=1):
     from transformers import BertConfig, BertForSequenceClassification
 
-    config = BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+    config = BertConfig(
+        vocab_size=9, hidden_size=8, num_hidden_layers=layers, num_attention_heads=2, intermediate_size=8
+    )
     config.problem_type = "single_label_classification"  # Its first pass would set that, and so compile again.
     return BertForSequenceClassification(config), {"input_ids": torch.randint(9, (4, 5)), "labels": torch.arange(4) % 2}
 
@@ -65,6 +67,32 @@ def test_usual_models_are_one_graph_for_training_and_one_for_validation(make, gr
     learn = Learner(DataLoaders([batch] * 3, [batch] * 2), model).to_bf16(channels_last=True)
     learn.compile(backend=graphs.backend).fit(2)
     assert len(graphs) == 2 and not learn.pins
+
+
+def blocks(width):
+    return [nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width), nn.Tanh()) for _ in range(5)]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_equal_blocks_share_their_compiled_code(precision, graphs, device):
+    model = nn.Sequential(nn.Linear(8, 8), *blocks(8), nn.Linear(8, 4), *blocks(4), nn.Linear(4, 3))
+    eager, compiled = (switch(learn, precision) for learn in pair(model, batches(*blobs()), device=device))
+    for learn in (eager, compiled.compile(backend=graphs.backend, fullgraph=True)):
+        learn.fit(1)
+    assert len(graphs) == 2 and all(
+        vars(a).keys() == vars(b).keys() for a, b in zip(eager.model, compiled.model, strict=True)
+    )
+    torch.testing.assert_close(exact_state(compiled), exact_state(eager), atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_transformers_layers_are_compiled_once(checkpointed, graphs, device):
+    model, batch = bert(layers=3)
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    learn = Learner(DataLoaders([batch | {"attention_mask": torch.ones(4, 5)}] * 6), model, device=device).to_fp16()
+    learn.compile(backend=graphs.backend, fullgraph=True).fit(1)
+    assert 1 <= len(graphs) <= 2 and not any("embedding" in graph.code for graph in graphs)
 
 
 def test_it_follows_switches_freezing_and_loading(graphs):

@@ -5,14 +5,19 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
+import torch
 from torch import nn
 
 from learnkit._utils.notices import say
 from learnkit._utils.torch_private import all_modules
+from learnkit.engine.events import Run
+from learnkit.engine.graphs import threads
 from learnkit.engine.graphs.frozen import UnknownCode
-from learnkit.engine.graphs.scope import FEWEST_MODULES, Graphs
+from learnkit.engine.graphs.guard import ReplayGuard
+from learnkit.engine.graphs.scope import FEWEST_MODULES, CudaGraphs, Graphs
 from learnkit.engine.graphs.subtree import Subtree
 from learnkit.precision.pins import describe
+from learnkit.state.snapshot import Snapshot, dry_run
 
 MOST_REASONS = 4
 MOST_TRIES = 20  # A module is captured in its fourth pass, and the ones inside it only once it is refused.
@@ -31,27 +36,34 @@ def report(graphs: Graphs) -> list[str]:
     subtrees = [subtree for subtree in graphs.phases[True] if subtree.in_use or subtree.refusal]
     if not subtrees:
         return [f"CUDA graphs replay nothing, since no module that is called holds {FEWEST_MODULES - 1} layers."]
-    replayed = [subtree for subtree in subtrees if subtree.graphs and not subtree.obstacle]
+    replayed = [subtree for subtree in subtrees if subtree.in_use and subtree.replays and not subtree.obstacle]
     share = _share(graphs, replayed)
     lines = [f"CUDA graphs replay {_names(replayed)}" + (f": {share:.0%} of the layers." if 0 < share < 1 else ".")]
     outermost: dict[str, str] = {}
     for subtree in subtrees:
         if subtree not in replayed:
-            outermost.setdefault(str(subtree.refusal or subtree.obstacle or "has had no shape often enough"), subtree.name)
+            outermost.setdefault(
+                str(subtree.refusal or subtree.obstacle or "has had no shape often enough"), subtree.name
+            )
     for reason, name in list(outermost.items())[:MOST_REASONS]:
         lines.append(f"{describe(graphs.context.model, name)} is eager, since it {reason}.")
     return [*lines, ADVICE] if any(isinstance(subtree.refusal, UnknownCode) for subtree in subtrees) else lines
 
 
-def try_out(graphs: Graphs, forward: Callable[[], Any]) -> list[str]:
-    """The report after as many training passes as it takes to capture all that can be. They must leave no trace."""
-    graphs.before_phase()
-    for _ in range(MOST_TRIES):
-        with graphs:
-            forward()
-        in_use = [subtree for subtree in graphs.phases[True] if subtree.in_use]
-        if graphs.context.lacks_memory or (not graphs.context.is_outdated and all(s.graphs for s in in_use)):
-            break
+def preview(run: Run, cuda_graphs: CudaGraphs, forward: Callable[[], Any]) -> list[str]:
+    """The report for a fit that has not run: from as many passes as it takes to capture all that can be."""
+    if cuda_graphs is False:
+        return ["CUDA graphs are off."]
+    run.dl, run.training, guard = run.dls.train, True, ReplayGuard()
+    graphs = Graphs(run, guard, cuda_graphs)
+    with threads.in_a_call(), Snapshot(on_host=True).add_model(run.model), dry_run(run.model), graphs.running():
+        graphs.before_phase()
+        for _ in range(MOST_TRIES):
+            with torch.enable_grad(), guard, graphs:
+                forward()
+            is_settled = all(subtree.graphs for subtree in graphs.phases[True] if subtree.in_use)
+            if graphs.context.lacks_memory or (is_settled and not graphs.context.is_outdated):
+                break
     return report(graphs)
 
 

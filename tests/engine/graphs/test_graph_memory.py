@@ -30,7 +30,9 @@ def test_a_short_last_batch():
 
 
 def test_200_different_lengths():
-    counts = same_as_eager(net(), lambda learn: learn.fit(1), DataLoaders(of_sizes([*range(2, 202), *[*range(2, 22)] * 3])), "fp32")
+    counts = same_as_eager(
+        net(), lambda learn: learn.fit(1), DataLoaders(of_sizes([*range(2, 202), *[*range(2, 22)] * 3])), "fp32"
+    )
     assert counts.captures == 2 * 16 and counts.replays >= 2 * 16
 
 
