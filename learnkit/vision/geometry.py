@@ -59,7 +59,7 @@ def with_coordinates(like: Tensor, xy: Tensor, size: Size) -> Tensor:
 
 def corners_of(part: Tensor, size: Size) -> Array:
     """Points, or the four corners of each box, as rows that run from -1 to 1 over an image of this size."""
-    xy = part.as_subclass(Tensor).double().numpy()
+    xy = part.as_subclass(Tensor).cpu().double().numpy()
     xy = xy[:, [0, 1, 2, 1, 0, 3, 2, 3]] if xy.shape[-1] == 4 else xy
     corners: Array = 2 * xy.reshape(-1, 2) / size[::-1] - 1
     return corners
