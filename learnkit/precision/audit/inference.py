@@ -34,6 +34,7 @@ class InferenceChecks:
     def __init__(self, modules: list[nn.Module]) -> None:
         self.modules = modules
         self._state: Snapshot | None = None
+        self._quick = True  # As for `input_range.measure`, until that has raised an alarm.
 
     @cached_property
     def _stateful(self) -> list[nn.Module]:
@@ -57,9 +58,9 @@ class InferenceChecks:
         if job.by_hand or self._has_users_hooks or is_due(root.inference_batches) or is_sharded(job.model):
             _audit_if_due(job, batch)
         else:
-            sizes = input_range.measure(batch[0], device_of(job.model))
             if INPUT in root.pins:  # The model then gets the inputs themselves, and may write to them.
-                inputs = Snapshot().add_tensors(input_range.dense_floats(batch[0]))
+                inputs, self._quick = Snapshot().add_tensors(input_range.dense_floats(batch[0])), False
+            sizes = input_range.measure(batch[0], device_of(job.model), self._quick)
         before, pin_changes = self._saved_state(), root.pin_changes
 
         def retry_if_pinned(run_audit: Callable[[Job, Batch], bool]) -> None:
@@ -77,7 +78,7 @@ class InferenceChecks:
             ends = [end for t in input_range.dense_floats(pred) if t.numel() for end in t.detach().aminmax()]
             values = _read(ends + (sizes or []))
             if sizes is not None:
-                if _is_new(job, input_range.as_ranges(values[len(ends) :])):
+                if self._has_new_sizes(job, batch, input_range.as_ranges(values[len(ends) :])):
                     retry_if_pinned(_audit_if_due)
                 else:
                     root.inference_batches += 1
@@ -93,6 +94,12 @@ class InferenceChecks:
                 retry_if_pinned(_audit_failure)
                 root.inference_batches = 0  # The audit of a batch that raises in fp32 too has shown nothing.
             raise
+
+    def _has_new_sizes(self, job: Job, batch: Batch, ranges: input_range.Ranges) -> bool:
+        if not _is_new(job, ranges):
+            return False
+        was_quick, self._quick = self._quick, False
+        return not was_quick or _is_new(job, input_range.read(batch[0], device_of(job.model)))
 
     def _saved_state(self) -> Snapshot:
         if self._state is None or not self._state.retake():
