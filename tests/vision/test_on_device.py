@@ -268,3 +268,14 @@ def test_a_fit_that_needs_the_caches_memory_gets_it_and_ends_with_the_same_bits(
     (roomy, was_kept), (tight, _) = fit(10**9), fit(100 * PIXELS)
     assert_same_bits(tight, roomy)
     assert was_kept
+
+
+def test_a_checkpoint_describes_aug_transforms_in_the_words_of_release_0_2_0():
+    """Other words would refuse to resume that release's runs."""
+    dls = loaders("cpu", augment=aug_transforms(), size=16)
+    Learner(dls, nn.Sequential(nn.Flatten(), nn.Linear(768, 2))).fit(1, cbs=Checkpoint("run.pth"))
+    assert torch.load("run.pth")["fits"][0]["facts"]["the augmentation"] == [
+        "PhotoAugment(steps=[RandomView(do_flip=True, flip_vert=False, max_rotate=10.0, max_zoom=1.1, max_warp=0.2, "
+        "p=0.75, min_scale=1.0), RandomLighting(max_lighting=0.2, p=0.75)], "
+        "read=ReadImage(size=(16, 16), resize='crop'))"
+    ]
