@@ -240,7 +240,7 @@ def route_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None
 
 def plain_call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The module's hooks and its `forward`."""
-    return module._call_impl(*args, **kwargs)
+    return module._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
@@ -467,7 +467,7 @@ def fused_adam(
     """The kernel behind fused Adam and AdamW, for a parameter group whose `steps` already count this one."""
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     (beta1, beta2), options = group["betas"], {key: group[key] for key in ("lr", "weight_decay", "eps", "maximize")}
-    tensors = params, grads, means, squares, [], steps
+    tensors: Any = params, grads, means, squares, [], steps
     kernel(*tensors, beta1=float(beta1), beta2=float(beta2), amsgrad=False, found_inf=skip_step, **options)
 
 

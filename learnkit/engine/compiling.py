@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from learnkit._utils.torch_private import all_modules, plain_call, route_call, routed_call
 from learnkit._utils.tree import map_tensors
+from learnkit.precision.autocast import wrappers_as_methods
 
 _compilations = count()
 
@@ -30,7 +31,7 @@ class CompiledBlocks:
         blocks = [block for block in repeated_blocks(model) or [model] if routed_call(block) is None]
         try:
             for block in blocks:
-                route_call(block, partial(self._compiled(_kind(block)), block))
+                route_call(block, partial(_call_block, self._compiled(_kind(block)), block))
             yield
         finally:
             for block in blocks:
@@ -40,6 +41,11 @@ class CompiledBlocks:
         if kind not in self._calls:
             self._calls[kind] = _compile(plain_call, self.options)
         return self._calls[kind]
+
+
+def _call_block(compiled: Callable[..., Any], block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with wrappers_as_methods(all_modules(block)):
+        return compiled(block, *args, **kwargs)
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:

@@ -283,6 +283,19 @@ class Bypass:
         return output
 
 
+@contextmanager
+def wrappers_as_methods(modules: list[nn.Module]) -> Iterator[None]:
+    """`torch.compile` ties its code to each object that it calls, but not to the object of a method."""
+    found = [(own, own["forward"]) for own in map(vars, modules) if isinstance(own.get("forward"), HalfForward)]
+    try:
+        for attributes, wrapper in found:
+            attributes["forward"] = wrapper.__call__
+        yield
+    finally:
+        for attributes, wrapper in found:
+            attributes["forward"] = wrapper
+
+
 def _saving_by_value() -> AbstractContextManager[None]:
     """A graph saves a parameter by reference, and its backward pass would fail once that holds the fp32 master."""
     pack, unpack = torch_private.current_saved_tensor_hooks()

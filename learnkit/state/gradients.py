@@ -23,8 +23,8 @@ def graph_nodes(*outputs: Tensor) -> Iterator[Any]:
                 nodes.append(child)
 
 
-def graph_leaves(loss: Tensor) -> list[Tensor]:
-    return [node.variable for node in graph_nodes(loss) if hasattr(node, "variable")]
+def graph_leaves(*outputs: Tensor) -> list[Tensor]:
+    return [node.variable for node in graph_nodes(*outputs) if hasattr(node, "variable")]
 
 
 def gradient_marks(params: Iterable[Tensor]) -> Marks:

@@ -40,11 +40,11 @@ def test_a_fit_is_one_graph(precision, graphs, device):
     torch.testing.assert_close(exact_state(compiled), exact_state(eager), atol=1e-3, rtol=0)
 
 
-def bert(layers=1):
+def bert(layers=1, **options):
     from transformers import BertConfig, BertForSequenceClassification
 
     config = BertConfig(
-        vocab_size=9, hidden_size=8, num_hidden_layers=layers, num_attention_heads=2, intermediate_size=8
+        vocab_size=9, hidden_size=8, num_hidden_layers=layers, num_attention_heads=2, intermediate_size=8, **options
     )
     config.problem_type = "single_label_classification"  # Its first pass would set that, and so compile again.
     return BertForSequenceClassification(config), {"input_ids": torch.randint(9, (4, 5)), "labels": torch.arange(4) % 2}
@@ -87,11 +87,12 @@ def test_equal_blocks_share_their_compiled_code(precision, graphs, device):
 
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_a_transformers_layers_are_compiled_once(checkpointed, graphs, device):
-    model, batch = bert(layers=3)
+    model, batch = bert(layers=4, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     if checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     learn = Learner(DataLoaders([batch | {"attention_mask": torch.ones(4, 5)}] * 6), model, device=device).to_fp16()
     learn.compile(backend=graphs.backend, fullgraph=True).fit(1)
+    # On CUDA the first layer gets another dtype than the rest.
     assert 1 <= len(graphs) <= 2 and not any("embedding" in graph.code for graph in graphs)
 
 

@@ -2,12 +2,12 @@
 
 import gc
 import warnings
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from learnkit.engine.graphs.frozen import FrozenState
 from learnkit.engine.graphs.guard import ReplayGuard
 from learnkit.engine.graphs.trees import NotReplayable, Tensors, tensors_in, with_tensors
 from learnkit.state import rng
-from learnkit.state.gradients import graph_nodes
+from learnkit.state.gradients import graph_leaves, graph_nodes
 from learnkit.state.modules import state_tensors
 from learnkit.state.snapshot import Snapshot
 
@@ -28,8 +28,8 @@ class Pool:
     """The memory that all of a module's graphs share. It holds the activations of one call at a time."""
 
     def __init__(self) -> None:
-        self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
-        self.grads: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()  # One set for all shapes.
+        self.graphs: WeakSet[Graph] = WeakSet()
+        self.grads: WeakValueDictionary[Any, Tensor] = WeakValueDictionary()  # One set for all shapes.
         self.awaiting: Callable[[], Any] = lambda: None  # Gives the call whose backward pass is still to come.
         self.replays = 0
         self.surprise = ""  # What a backward pass has done that no graph can.
@@ -46,6 +46,7 @@ class Usage:
     calls: int = 0
     draws: bool = False  # From the GPU's generator.
     seeds: tuple[Tensor | None, ...] = ()  # For each output that requires one, a meta tensor like its gradient.
+    leaves: WeakValueDictionary[int, Tensor] = field(default_factory=WeakValueDictionary)  # Of autograd, by id.
 
 
 class Graph:
@@ -69,7 +70,8 @@ class Graph:
         self.params = state.params if torch.is_grad_enabled() else []
         self.inputs = [x.detach().clone() for x in inputs.values()]
         self.seeds = [None if like is None else torch.empty_like(like, device=device) for like in usage.seeds]
-        self.forward, self.backward = torch.cuda.CUDAGraph(), None
+        self.forward = torch.cuda.CUDAGraph()
+        self.backward: torch.cuda.CUDAGraph | None = None
         self.input_grads: list[tuple[int, Tensor]] = []  # One for each use of an input, in autograd's order.
         self.param_grads: dict[int, Tensor] = {}
         self.eager = EagerCall(forward, arguments, inputs, state.modules)
@@ -92,7 +94,9 @@ class Graph:
             if any(seed is not None for seed in self.seeds):
                 seeded = zip([y for y in found.values() if y.requires_grad], self.seeds, strict=True)
                 roots = [y.view_as(y) for y, seed in seeded if seed is not None]
-                self._note_input_grads(roots, given, [*leaves, *aliases])
+                if any(id(leaf) in usage.leaves for leaf in graph_leaves(*roots)):
+                    raise NotReplayable("trains a tensor that is not one of its parameters")
+                self._note_input_grads(roots, given)
                 # A simulated GPU runs the ops that it captures, and so needs the real activations.
                 with Snapshot().add_forward_state(state.modules), rng.forked(device):
                     self.replay_forward(list(inputs.values()), guard)
@@ -146,13 +150,10 @@ class Graph:
                 others = [i for i, grad in grads.items() if self.param_grads[i] is not grad]
                 copy_each([self.param_grads[i] for i in others], [grads[i] for i in others])
 
-    def _note_input_grads(self, roots: list[Tensor], given: list[Tensor], leaves: list[Tensor]) -> None:
+    def _note_input_grads(self, roots: list[Tensor], given: list[Tensor]) -> None:
         """Keep each use of an input apart, so that they are added to its other gradients in eager code's order."""
         places = {torch.autograd.graph.get_gradient_edge(x).node: i for i, x in enumerate(given) if x.requires_grad}
-        own = set(map(id, leaves))
         for node in graph_nodes(*roots):
-            if hasattr(node, "variable") and id(node.variable) not in own:
-                raise NotReplayable("trains a tensor that is not one of its parameters")
             if uses := [(slot, places[to]) for slot, (to, _) in enumerate(node.next_functions) if to in places]:
                 node.register_hook(partial(_note_uses, self.input_grads, uses))
 

@@ -96,8 +96,10 @@ class FrozenState:
                 raise UnknownCode(f"holds {name}, which is not from a library that learnkit knows")
             if isinstance(value, GENERATORS):
                 raise NotReplayable("has a random number generator of its own")
-            if isinstance(value, (Tensor, np.ndarray)):
-                (self._tensors if isinstance(value, Tensor) else self._arrays).append(value)
+            if isinstance(value, Tensor):
+                self._tensors.append(value)
+            elif isinstance(value, np.ndarray):
+                self._arrays.append(value)
             elif isinstance(value, (dict, list, tuple, set, deque)) and len(value) <= MOST_ITEMS:
                 containers.append(value)
                 values += value.values() if isinstance(value, dict) else value

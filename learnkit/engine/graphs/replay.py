@@ -14,6 +14,7 @@ from learnkit.engine.graphs.guard import ReplayGuard
 from learnkit.engine.graphs.trees import Tensors, tensors_in, with_tensors
 from learnkit.precision.autocast import widened
 from learnkit.state import rng
+from learnkit.state.gradients import graph_leaves
 from learnkit.state.snapshot import Snapshot
 
 Gradients = Sequence[Tensor | None]
@@ -37,6 +38,7 @@ def _surprise(pending: _Pending | None) -> str:
 def observed(output: Any, usage: Usage, pool: Pool) -> Any:
     """An eager call's output, which notes how its backward pass goes."""
     trained = {key: y for key, y in tensors_in(output).items() if y.requires_grad}
+    usage.leaves.update((id(leaf), leaf) for leaf in graph_leaves(*trained.values()))
     return with_tensors(output, trained, _Observe.apply(usage, pool, *trained.values())) if trained else output
 
 

@@ -35,7 +35,8 @@ def vouched_modules(model: nn.Module, cuda_graphs: CudaGraphs) -> set[nn.Module]
 def _runs_users_code(run: Run) -> bool:
     """Between two batches of a phase. If not, nothing but a weight or a pin can change there."""
     table = hook_table(run.cbs)
-    code = [hook for event in IN_A_BATCH for _, hook in table[event]] + [cb.wrap_batch_reader for cb in run.cbs]
+    code: list[Any] = [hook for event in IN_A_BATCH for _, hook in table[event]]
+    code += [cb.wrap_batch_reader for cb in run.cbs]
     code += [*set(map(type, all_modules(run.model))), *run.dl.tfms, run.loss_func, run.custom_step]
     if run.fitting:
         code += [part for opt in parts_of(run.opt) for part in (opt, *step_hooks(opt))]

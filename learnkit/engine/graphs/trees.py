@@ -1,7 +1,7 @@
 """The arguments and the output of a call that is to be replayed."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any
 
@@ -20,8 +20,8 @@ class NotReplayable(Exception):
     """Its text says why, to follow a module's name: "draws random numbers on the host"."""
 
 
-def signature(tree: Any, found: Tensors) -> Hashable:
-    """All that a graph freezes of these arguments. Their tensors are added to `found`."""
+def signature(tree: Any, found: Tensors) -> Any:
+    """All that a graph freezes of these arguments, as a key. Their tensors are added to `found`."""
     if isinstance(tree, Tensor):
         if id(tree) in found:
             return list(found).index(id(tree))

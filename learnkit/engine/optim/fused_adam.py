@@ -1,6 +1,7 @@
 """Launch fused Adam's kernels directly. Its own `step` spends most of its time on listing the tensors."""
 
 from operator import attrgetter, itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from learnkit._utils.torch_private import add_to_each, fused_adam, step_unless
 from learnkit.precision.by_hand import has_step_hooks
 
 _grad, _kind = attrgetter("grad"), attrgetter("__class__", "layout", "dtype", "device")
-_MOMENTS_AND_STEP = itemgetter("exp_avg", "exp_avg_sq", "step")
+_MOMENTS_AND_STEP: Any = itemgetter("exp_avg", "exp_avg_sq", "step")
 
 
 def can_skip_on_device(opt: Optimizer) -> bool:

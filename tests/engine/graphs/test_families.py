@@ -79,8 +79,8 @@ def test_the_sweep_is_wide_and_mostly_replayed():
 
 @pytest.mark.parametrize("name", TIMM)
 def test_timm(name):
-    counts = same_as_eager(timm.create_model(name, num_classes=3, **TIMM[name]), dls=images())
-    assert (counts.captures, counts.replays) == (2, WHOLE) or name in NOT_WHOLE
+    counts = same_as_eager(timm.create_model(name, num_classes=3, **TIMM[name]), dls=images(N_BATCHES + 1))
+    assert (counts.captures == 2 and counts.replays >= WHOLE) or name in NOT_WHOLE
 
 
 @pytest.mark.parametrize("name", TRANSFORMERS)
