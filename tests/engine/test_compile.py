@@ -79,9 +79,9 @@ def test_equal_blocks_share_their_compiled_code(precision, graphs, device):
     eager, compiled = (switch(learn, precision) for learn in pair(model, batches(*blobs()), device=device))
     for learn in (eager, compiled.compile(backend=graphs.backend, fullgraph=True)):
         learn.fit(1)
-    assert len(graphs) == 2 and all(
-        vars(a).keys() == vars(b).keys() for a, b in zip(eager.model, compiled.model, strict=True)
-    )
+    # CUDA's LayerNorm gives fp32, so only the first of each run of blocks gets half.
+    assert len(graphs) == (4 if device.type == "cuda" and precision == "fp16" else 2)
+    assert all(vars(a).keys() == vars(b).keys() for a, b in zip(eager.model, compiled.model, strict=True))
     torch.testing.assert_close(exact_state(compiled), exact_state(eager), atol=1e-2, rtol=0)
 
 
