@@ -98,7 +98,7 @@ class FrozenState:
                 raise NotReplayable("has a random number generator of its own")
             if isinstance(value, Tensor):
                 self._tensors.append(value)
-            elif isinstance(value, np.ndarray):
+            elif isinstance(value, np.ndarray) and value.size <= MOST_ITEMS:
                 self._arrays.append(value)
             elif isinstance(value, (dict, list, tuple, set, deque)) and len(value) <= MOST_ITEMS:
                 containers.append(value)
