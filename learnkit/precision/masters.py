@@ -124,7 +124,7 @@ def is_stale(p: Tensor) -> bool:
 def widen(p: Tensor) -> None:
     """Have the parameter hold its master, or fp32 values made from it if it has none."""
     if p.dtype in HALVES or MASTER in vars(p):
-        exact = exact_values(p)
+        exact = _exact_on_its_device(p)
         same_layout = exact.layout != torch.strided or exact.stride() == p.data.stride()
         wide = exact.to(p.device, torch.float32)
         p.data = wide if same_layout else torch.empty_like(p.data, dtype=torch.float32).copy_(wide)
@@ -132,6 +132,17 @@ def widen(p: Tensor) -> None:
         mark_arrived_half(p, exact.dtype)
     if p.grad is not None and p.grad.dtype in HALVES:
         p.grad = p.grad.float()
+
+
+def _exact_on_its_device(p: Tensor) -> Tensor:
+    """`exact_values`, for a master that goes to the GPU anyway. Edits are then found there, with no read."""
+    master = _master(p)
+    if master is None or not p.is_cuda or is_stale(p):
+        return exact_values(p)
+    if (master["values"].dtype, master["rounded_to"]) != (torch.float32, p.dtype):
+        return exact_values(p)
+    wide = master["values"].to(p.device, copy=True)
+    return torch.where(wide.to(p.dtype) == p.data, wide, p.data, out=wide)
 
 
 def mark_arrived_half(p: Tensor, dtype: torch.dtype) -> None:

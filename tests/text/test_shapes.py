@@ -199,3 +199,22 @@ def test_a_model_of_images_keeps_cudnn(cudnn_on):
     learn = Learner(DataLoaders(data, data), nn.Sequential(nn.Conv2d(3, 2, 4), nn.Flatten()))
     learn.validate(cbs=at(after_pred=lambda run: seen.append(cudnn_on())))
     assert seen == [True]
+
+
+def test_predict_df_goes_by_length_and_answers_in_item_order(device, monkeypatch):
+    learn, texts, masks, seen = classifier(device=device), ragged(64).text.tolist(), [], []
+    collate = type(learn.tokenize).collate
+
+    def noted(*args, **kwargs):
+        masks.append((batch := collate(*args, **kwargs))["attention_mask"])
+        return batch
+
+    monkeypatch.setattr(type(learn.tokenize), "collate", noted)
+    dl = learn.dls.test_dl(texts)
+    expected = learn.get_preds(dl)[0]
+    in_order, masks[:] = masks[-len(dl) :], []
+    frame = learn.predict_df(texts)
+    assert frame.item.tolist() == texts and real_share(masks[-len(dl) :]) > 1.4 * real_share(in_order)
+    torch.testing.assert_close(torch.tensor(frame.iloc[:, 2:].to_numpy()), expected)
+    learn.add_cb(at(after_pred=lambda run: seen.append(run.pred.logits.softmax(1).cpu()))).predict_df(texts)
+    torch.testing.assert_close(torch.cat(seen), expected)  # A callback sees the items in their order.
