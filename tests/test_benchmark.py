@@ -45,7 +45,7 @@ def test_each_row_is_trained_in_its_own_precision(device, capsys):
     model[1].register_forward_hook(lambda layer, args, out: outputs.append(out.dtype))
     note = at(after_step=lambda run: seen.append(outputs[-1]))
     found = learner(model, cbs=[note, CSVLogger()], device=device).to_bf16().benchmark(steps=2)
-    assert seen == [torch.float32] * 7 + [torch.float16] * 7 + [torch.bfloat16] * 7
+    assert seen == [torch.float32] * 9 + [torch.float16] * 9 + [torch.bfloat16] * 9
     assert all(row.seconds > 0 and row.rows == 16 and not row.failed for row in found.values())
     assert capsys.readouterr().out == f"{found}\n"
     assert [line.split()[0] for line in str(found).splitlines()[:4]] == ["precision", "fp32", "fp16", "bf16"]

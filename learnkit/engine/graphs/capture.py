@@ -31,6 +31,7 @@ class Pool:
         self.graphs: WeakSet[Graph] = WeakSet()
         self.grads: WeakValueDictionary[Any, Tensor] = WeakValueDictionary()  # One set for all shapes.
         self.awaiting: Callable[[], Any] = lambda: None  # Gives the call whose backward pass is still to come.
+        self.size = 0  # The bytes that its captures have taken.
         self.replays = 0
         self.surprise = ""  # What a backward pass has done that no graph can.
 

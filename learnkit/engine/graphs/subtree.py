@@ -51,9 +51,11 @@ class Context:
     thread: int | None = None  # The one whose calls may be replayed now.
     is_outdated: bool = True  # A subtree has come into use or gone out of it.
     lacks_memory: bool = False
-    held: int = 0  # Bytes that captures have taken.
     has_captured: bool = False
     subtrees: WeakSet["Subtree"] = field(default_factory=WeakSet)
+
+    def held(self) -> int:
+        return sum(pool.size for pool in {subtree.pool for subtree in self.subtrees} if pool.graphs)
 
     def drop_graphs(self) -> None:
         for subtree in self.subtrees:
@@ -166,6 +168,7 @@ class Subtree:
                 return
             torch.cuda.empty_cache()  # The pool cannot use what the eager calls have left cached.
             before, context.has_captured = torch.cuda.memory_reserved(device), True
+            held = self.pool.size if self.pool.graphs else 0
             try:
                 self.graphs[key] = Graph(
                     self._forward,
@@ -181,9 +184,9 @@ class Subtree:
             except Exception as error:
                 context.lacks_memory |= is_out_of_memory(error)
                 self._refuse(_as_refusal(error))
-        context.held += torch.cuda.memory_reserved(device) - before
+        self.pool.size = held + torch.cuda.memory_reserved(device) - before
         # Eager calls cannot use the pools. With this much to spare they fit, even where they could not be retried.
-        context.lacks_memory |= torch.cuda.mem_get_info(device)[0] < context.held
+        context.lacks_memory |= torch.cuda.mem_get_info(device)[0] < context.held()
         if context.lacks_memory:
             context.drop_graphs()
 

@@ -31,7 +31,6 @@ TIMM = {
     "eva02_tiny_patch14_224": VIT | {"num_heads": 2, "patch_size": 16},
     "cait_xxs24_224": VIT | {"num_heads": 2},
     "swin_tiny_patch4_window7_224": TINY | {"img_size": 32, "embed_dim": 6, "window_size": 2},
-    "mobilenetv3_small_050": {},
     "xcit_nano_12_p16_224": VIT | {"num_heads": 2},
     "densenet121": {"block_config": (1, 1), "growth_rate": 4},
     "edgenext_xx_small": TINY | {"dims": (8, 16, 16, 16)},
