@@ -12,13 +12,13 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from learnkit._utils.origin import is_core
 from learnkit.callbacks.schedule import ParamScheduler, hypers_restored, lr_filters, set_scheduled_lr
 from learnkit.engine.events import Callback, Run, hook_table
 from learnkit.engine.feed import total_steps
 from learnkit.engine.optim.groups import rate_of, set_rate
 from learnkit.engine.optim.optimizers import named_parts, parts_of
 from learnkit.state.hooks import reachable
-from learnkit.state.walk import is_core
 
 Scheduler = LRScheduler | Callable[[Optimizer, int], LRScheduler]
 """A scheduler of `learn.opt`, or a function that makes one from an optimizer and the fit's number of steps."""

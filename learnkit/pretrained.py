@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from learnkit._utils import shards
 from learnkit._utils.cancel import CancelTrainException
+from learnkit._utils.origin import is_known
 from learnkit._utils.tree import cast_floats
 from learnkit.data import Category, DataLoaders, HeadsLoss, Loader, MultiCategory, Number, Target
 from learnkit.data.sources.indexed import Indexed
@@ -28,7 +29,6 @@ from learnkit.state.rng import seeded
 
 MOST_ROWS = 20_000  # A head gains little from more, and their features take 160 MB at a width of 2,048.
 FEW_ROWS = 2_000  # Up to here, a second pass with augmentation is cheap, and gains about 0.007 in accuracy.
-LIBRARIES = ("torch", "torchvision", "timm", "transformers", "peft", "bitsandbytes", "learnkit")
 
 
 def usual_metric(target: Target) -> Any:
@@ -47,8 +47,7 @@ class ApplicationLearner(Learner):
     def __init__(self, dls: DataLoaders, model: nn.Module, loss_func: Any = None, **options: Any) -> None:
         losses = loss_func.losses if isinstance(loss_func, HeadsLoss) else [] if loss_func is None else [loss_func]
         parts = [*model.modules(), *(getattr(loss, "func", loss) for loss in losses)]
-        is_library_code = all(str(getattr(part, "__module__", "")).partition(".")[0] in LIBRARIES for part in parts)
-        options.setdefault("independent_rows", is_library_code and options.get("step") is None)
+        options.setdefault("independent_rows", all(map(is_known, parts)) and options.get("step") is None)
         super().__init__(dls, model, loss_func, **options)
 
 

@@ -9,6 +9,10 @@ class NonFiniteError(FloatingPointError):
     """Training cannot go on, because losses or gradients keep coming out infinite or NaN."""
 
 
+class NeedsEagerError(RuntimeError):
+    """A batch needs what a replayed CUDA graph cannot give. Another try at it would run eagerly."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True

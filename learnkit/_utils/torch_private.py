@@ -269,6 +269,19 @@ def function_modes() -> list[Any]:
     return [mode for mode in modes if type(mode).__module__ != "torch.utils._device"]
 
 
+def forget_cublas_workspaces() -> None:
+    """The next matrix product on each stream allocates a new one."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def backward_ends_at(node: Any) -> bool:
+    """Whether the running backward pass wants only this node's gradient, as `autograd.grad` of its output does."""
+    try:
+        return not any(torch._C._will_engine_execute_node(child) for child, _ in node.next_functions if child)
+    except RuntimeError:  # For a leaf whose gradient `autograd.grad` wants.
+        return False
+
+
 def saved_tensors_are_hooked() -> bool:
     """As inside activation checkpointing, or `save_on_cpu`."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

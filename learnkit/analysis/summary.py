@@ -108,9 +108,9 @@ def summarize(loop: Loop, batch: Batch, opt: Optimizer | None) -> Summary:
 
 
 def _graph_notes(loop: Loop, job: Job, batch: Batch) -> list[str]:
-    def forward() -> None:
+    def forward() -> Any:
         xb, yb = map_tensors(Tensor.clone, batch)
-        half_forward(job.model, "cuda", lambda inputs: job.forward(inputs, yb), xb)
+        return half_forward(job.model, "cuda", lambda inputs: job.forward(inputs, yb), xb)
 
     if loop.run.device.type != "cuda":
         return []

@@ -21,6 +21,7 @@ from learnkit._utils.cancel import (
     Signal,
 )
 from learnkit._utils.errors import is_out_of_memory
+from learnkit._utils.origin import is_core
 from learnkit._utils.shards import is_sharded
 from learnkit._utils.signals import at_safe_points, ctrl_c, safe_point
 from learnkit.data import Loader
@@ -57,7 +58,6 @@ from learnkit.precision.training.half_policy import HalfPolicy
 from learnkit.precision.training.policy import Policy
 from learnkit.state import rng
 from learnkit.state.modules import exact_dtype, in_mode
-from learnkit.state.walk import is_core
 
 
 @dataclass(eq=False)

@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from learnkit.state.walk import SCALARS, Variable, attributes, cells_of, globals_of, is_users, module_of, names_in, walk
+from learnkit._utils.origin import is_users, module_of
+from learnkit.state.walk import SCALARS, Variable, attributes, cells_of, globals_of, names_in, walk
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 _WITHOUT_ATTRIBUTES = (FunctionType, MethodType, BuiltinMethodType, partial, list, tuple, deque, dict)

@@ -4,11 +4,10 @@ It names what it finds by paths that are the same in every process, such as `ste
 `train.0.data.transforms.0.rng`. Checkpoints store those paths.
 """
 
-import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import islice
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -20,8 +19,6 @@ from learnkit.state.modules import own_attributes
 LONGEST_PATH = 24  # It only stops a walk along a linked list.
 MOST_ITEMS = 1000  # Of one container. A longer one holds data.
 SCALARS = (type(None), bool, int, float, str)
-
-_CORE_PACKAGES = ("learnkit", "torch", "numpy", "pandas", "transformers")  # Libraries, even in a source checkout.
 
 
 class Variable(NamedTuple):
@@ -127,25 +124,3 @@ def globals_of(function: FunctionType) -> dict[str, Any]:
 def names_in(code: CodeType) -> set[str]:
     """The globals and attributes that this code, or a function defined in it, refers to."""
     return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
-
-
-def module_of(code: FunctionType | type | ModuleType) -> str:
-    """A function's own `__module__` may be that of the function that it wraps."""
-    if isinstance(code, FunctionType):
-        return str(code.__globals__.get("__name__"))
-    return str(code.__name__ if isinstance(code, ModuleType) else code.__module__)
-
-
-def is_users(code: FunctionType | type | ModuleType) -> bool:
-    """Whether it is from a script, a notebook or a checkout, rather than from an installed library."""
-    return not is_core(code) and not _is_installed(module_of(code))
-
-
-def is_core(code: FunctionType | type | ModuleType) -> bool:
-    """Whether it is from Python or a library that learnkit builds on. Other installed code may still be the user's."""
-    return (package := module_of(code).partition(".")[0]) in _CORE_PACKAGES or package in sys.stdlib_module_names
-
-
-@cache
-def _is_installed(module: str) -> bool:
-    return module != "__main__" and "-packages" in str(getattr(sys.modules.get(module), "__file__", ""))

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from learnkit._utils.origin import is_known
 from learnkit._utils.torch_private import module_hooks
 from learnkit.data import Category, Loader, MultiCategory, Number
 from learnkit.engine.events import INFERENCE_EVENTS, hooks
-from learnkit.engine.graphs.frozen import is_library
 from learnkit.learner import take_options
 from learnkit.pretrained import Unfrozen, usual_metric
 from learnkit.text import backbone
@@ -34,7 +34,7 @@ class TextClassifierLearner(TextLearner):
     def _by_head(self, dl: Loader) -> Any:
         """For `predict_df`, in order of length: most of a batch of texts in any other order is padding."""
         code = [hook for event in INFERENCE_EVENTS for _, hook in hooks(self.cbs, event)]
-        is_watched = not all(map(is_library, (*code, *module_hooks(self.model.modules()), *dl.tfms)))
+        is_watched = not all(map(is_known, (*code, *module_hooks(self.model.modules()), *dl.tfms)))
         if is_watched or not self.independent_rows or (texts := dl.item_names) is None or dl.n_items != len(texts):
             return super()._by_head(dl)
         order = torch.tensor([len(text) for text in texts], device="cpu").argsort(stable=True)

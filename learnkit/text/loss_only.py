@@ -13,6 +13,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from learnkit._utils.asserts import AssertGuard
 from learnkit._utils.attention_backends import without_cudnn_attention
+from learnkit._utils.origin import is_from
 from learnkit._utils.shards import is_sharded
 from learnkit._utils.torch_private import has_compiled_part, module_hooks
 from learnkit._utils.tree import tensors
@@ -27,7 +28,7 @@ from learnkit.state.snapshot import dry_run
 from learnkit.text.backbone import unwrapped
 from learnkit.text.chunked_loss import next_token_loss
 from learnkit.text.metrics import Perplexity
-from learnkit.text.validation import is_from, is_only_scored_by
+from learnkit.text.validation import is_only_scored_by
 
 _INPUTS = {"input_ids", "attention_mask"}  # The model's own `forward` may be what reads any other.
 _COMPARED_TOKENS = 8

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from learnkit._utils.origin import is_from
 from learnkit.callbacks import Recorder
 from learnkit.callbacks.scores import Scores
 from learnkit.data.sources.indexed import Indexed
@@ -33,10 +34,6 @@ def is_only_scored_by(run: Run, kind: type) -> bool:
     if not scorers or run.custom_step is not None or not all(isinstance(metric, kind) for metric in metrics):
         return False
     return all(is_from("learnkit", code) for code in (*hooks, *map(type, metrics)))
-
-
-def is_from(package: str, code: Any) -> bool:
-    return str(getattr(code, "__module__", "")).partition(".")[0] == package
 
 
 def _listed(metrics: Any) -> list[Any]:

@@ -19,6 +19,7 @@ from tests.distributed.shared import (
     plain_torch,
     printed,
 )
+from tests.engine.graphs.twins import net, same_as_eager
 from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, mlp
 
 
@@ -200,3 +201,12 @@ def test_masters_in_host_memory_are_shared_and_trained(rank):
     learn = learner(mlp(), "fp16", splitter=list).freeze()
     learn.fit(2, cbs=[GradientAccumulation(32), at(after_epoch=lambda run: learn.unfreeze())])
     assert_in_step(learn)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_cuda_graphs_give_the_results_of_eager_code(rank, precision):
+    torch.manual_seed(0)
+    counts = same_as_eager(net(), lambda learn: learn.fit(2), DataLoaders.from_arrays(*blobs(256), bs=8), precision)
+    assert counts.replays >= 40
+    assert_in_step(counts.learn)

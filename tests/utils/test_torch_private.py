@@ -380,3 +380,62 @@ def test_the_first_parameter_is_the_one_that_torch_lists_first():
     model = nn.Sequential(nn.ReLU(), nn.BatchNorm1d(2, affine=False), nn.Sequential(nn.Linear(2, 2)), nn.Linear(2, 2))
     for part in (model, torch.jit.script(model), model[1]):
         assert private.first_parameter(part) is next(part.parameters(), None)
+
+
+def test_a_routed_call_replaces_the_modules_own_and_is_not_copied():
+    layer, x = nn.Linear(1, 1), torch.ones(1)
+    layer.register_forward_hook(lambda layer, args, y: y * 0)
+    private.route_call(layer, call := lambda x: private.plain_call(layer, x) + 5)
+    assert layer(x) == 5 and private.routed_call(layer) is call and private.is_compiled(layer)
+    assert private.routed_call(copy.deepcopy(layer)) is None
+    private.route_call(layer, None)
+    assert layer(x) == 0 and not private.is_compiled(layer)
+
+
+def test_the_tables_of_a_module_show_each_kind_of_edit():
+    layer = nn.BatchNorm1d(1)
+    tables = private.module_tables([layer])
+    edits = [
+        lambda: setattr(layer, "note", 1),
+        lambda: setattr(layer, "more", nn.Parameter(torch.ones(1))),
+        lambda: layer.register_buffer("seen", None),
+        lambda: layer.add_module("child", None),
+        lambda: layer.register_forward_hook(print),
+        lambda: layer.register_full_backward_hook(print),
+    ]
+    for edit in edits:
+        before = sum(map(len, tables))
+        edit()
+        assert sum(map(len, tables)) == before + 1
+
+
+def test_modes_and_saved_tensor_hooks_are_seen():
+    assert not private.function_modes() and not private.saved_tensors_are_hooked()
+    with torch.device("cpu"), torch.overrides.BaseTorchFunctionMode() as mode, torch.autograd.graph.save_on_cpu():
+        assert private.function_modes() == [mode] and private.saved_tensors_are_hooked()
+
+
+def test_where_a_backward_pass_ends():
+    x, found = torch.ones(1, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda grad: found.append(private.backward_ends_at(y.grad_fn)))
+    for wanted in (y, x):
+        torch.autograd.grad(y * 3, wanted, retain_graph=True)
+    y.backward()
+    assert found == [True, False, False]
+
+
+def test_copies_and_counts_of_many_tensors(device):
+    sources = [torch.tensor([torch.nan, -0.0], device=device), torch.tensor(2**53 + 1, device=device)]
+    copies = private.clone_each(sources)
+    torch.testing.assert_close(copies, sources, equal_nan=True, rtol=0, atol=0)
+    private.add_to_each(copies, 1)
+    assert copies[1] == sources[1] + 1 == 2**53 + 2
+
+
+@pytest.mark.cuda
+def test_cublas_goes_on_without_its_workspaces():
+    x = torch.ones(2, 2, device="cuda")
+    before = x @ x
+    private.forget_cublas_workspaces()
+    assert (x @ x).equal(before)

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from learnkit._utils.origin import is_users
 from learnkit._utils.torch_private import module_hooks, only_hooks
 from learnkit._utils.tree import cast_floats, is_dense, map_tensors, tensors
 from learnkit.checkpoint.file_format import State
@@ -34,7 +35,6 @@ from learnkit.precision.switch import weight_mode
 from learnkit.state.checksum import crc32
 from learnkit.state.modules import exact_dtype, in_mode
 from learnkit.state.snapshot import dry_run
-from learnkit.state.walk import is_users
 
 # Tolerances, as fractions of a tensor's root mean square.
 SAME_CPU = 1e-4  # The same kernels run again.

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
+from learnkit._utils.origin import is_core, is_users
 from learnkit._utils.torch_private import restarting_workers
 from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.resume.variables import is_data, model_roots
@@ -19,7 +20,7 @@ from learnkit.checkpoint.save_load import by_name
 from learnkit.engine.events import Run
 from learnkit.state import rng
 from learnkit.state.modules import is_stock
-from learnkit.state.walk import Variable, is_core, is_users, walk
+from learnkit.state.walk import Variable, walk
 
 
 def rng_state_of(run: Run) -> State:

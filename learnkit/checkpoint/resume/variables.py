@@ -13,13 +13,14 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from learnkit._utils.origin import is_users
 from learnkit._utils.storable import is_storable, storable
 from learnkit._utils.torch_private import plain_name
 from learnkit._utils.tree import is_dense
 from learnkit.engine.events import Run
 from learnkit.engine.optim.optimizers import parts_of
 from learnkit.state.checksum import checksum, crc32
-from learnkit.state.walk import SCALARS, Variable, assign, is_users, walk
+from learnkit.state.walk import SCALARS, Variable, assign, walk
 
 SMALL = 100  # A container with more items holds data, and is not searched.
 LARGE_TENSOR = 2**20  # From this size on, a tensor is checked for changes on its device.

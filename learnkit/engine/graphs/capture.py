@@ -12,7 +12,7 @@ from weakref import WeakSet, WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from learnkit._utils.torch_private import copy_each, has_compiled_part
+from learnkit._utils.torch_private import copy_each, forget_cublas_workspaces, has_compiled_part
 from learnkit._utils.tree import is_dense
 from learnkit.engine.graphs.eager_call import EagerCall
 from learnkit.engine.graphs.frozen import FrozenState
@@ -20,7 +20,6 @@ from learnkit.engine.graphs.guard import ReplayGuard
 from learnkit.engine.graphs.trees import NotReplayable, Tensors, tensors_in, with_tensors
 from learnkit.state import rng
 from learnkit.state.gradients import graph_leaves, graph_nodes
-from learnkit.state.modules import state_tensors
 from learnkit.state.snapshot import Snapshot
 
 
@@ -34,6 +33,7 @@ class Pool:
         self.size = 0  # The bytes that its captures have taken.
         self.replays = 0
         self.surprise = ""  # What a backward pass has done that no graph can.
+        self.is_inspected = False  # The user has asked for the gradient of an output that another is computed from.
 
     def handle(self) -> Any:
         """CUDA forgets a pool with its last graph."""
@@ -87,11 +87,11 @@ class Graph:
             # Autocast caches the casts of a leaf, so an input is one only if the real one is.
             given = [x if real.is_leaf else x.view_as(x) for x, real in zip(leaves, inputs.values(), strict=True)]
             with guard.capturing(self.inputs) as self.checks, self._capturing(self.forward):
-                written = [t for m in state.modules for t in state_tensors(m).values() if t.is_cuda]
-                self.buffers_before = Snapshot().add_tensors(written)
+                self.buffers_before = Snapshot().add_tensors(state.written_buffers() if self.seeds else ())
                 output = self.eager.run(given, dict(zip(self.params, aliases, strict=True)))
             found = tensors_in(output)
             self.differentiable = [y.requires_grad for y in found.values()]
+            self.inner = inner_outputs(list(found.values()))
             if any(seed is not None for seed in self.seeds):
                 seeded = zip([y for y in found.values() if y.requires_grad], self.seeds, strict=True)
                 roots = [y.view_as(y) for y, seed in seeded if seed is not None]
@@ -99,7 +99,7 @@ class Graph:
                     raise NotReplayable("trains a tensor that is not one of its parameters")
                 self._note_input_grads(roots, given)
                 # A simulated GPU runs the ops that it captures, and so needs the real activations.
-                with Snapshot().add_forward_state(state.modules), rng.forked(device):
+                with Snapshot().add_forward_state(state.modules).add_tensors(state.writable), rng.forked(device):
                     self.replay_forward(list(inputs.values()), guard)
                 with guard.capturing([]):
                     self._capture_backward(roots, aliases, state)
@@ -120,6 +120,7 @@ class Graph:
         """A read would fail the capture, and leave CUDA's generator unusable. The debug mode stops it first."""
         outer = torch.cuda.get_sync_debug_mode()
         torch.clear_autocast_cache()  # A cached cast would be missing from the graph.
+        forget_cublas_workspaces()  # The graph must not depend on one that lies in another pool, or that is freed.
         graph.capture_begin(self.handle, capture_error_mode="thread_local")
         try:
             try:
@@ -132,7 +133,10 @@ class Graph:
             with suppress(RuntimeError):
                 graph.capture_end()
             raise
-        graph.capture_end()
+        else:
+            graph.capture_end()
+        finally:
+            forget_cublas_workspaces()
 
     def _capture_backward(self, roots: list[Tensor], aliases: list[nn.Parameter], state: FrozenState) -> None:
         """Only from the outputs that get a gradient, so that an unused layer's stays None."""
@@ -159,6 +163,12 @@ class Graph:
                 node.register_hook(partial(_note_uses, self.input_grads, uses))
 
 
+def inner_outputs(outputs: list[Tensor]) -> list[bool]:
+    """For each output, whether another is computed from it."""
+    used = {child for node in graph_nodes(*outputs) for child, _ in node.next_functions} if len(outputs) > 1 else ()
+    return [y.grad_fn is not None and y.grad_fn in used for y in outputs]
+
+
 def _note_uses(found: list[tuple[int, Tensor]], uses: list[tuple[int, int]], grads: Any, _: Any) -> None:
     found += [(place, grads[slot]) for slot, place in uses if grads[slot] is not None]
 
@@ -169,7 +179,7 @@ def _refuse_recomputation(module: nn.Module, args: Any) -> None:
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Just one, since cuBLAS keeps a workspace for each stream."""
+    """Just one, since torch reuses a pool's memory only on the stream that it came from."""
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 

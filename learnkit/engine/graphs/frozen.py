@@ -1,30 +1,26 @@
 """What a graph freezes of a module: its code, its attributes, its hooks and the addresses of its tensors."""
 
 import inspect
-import sys
 from collections import deque
 from collections.abc import Collection
-from functools import partial
 from itertools import chain
 from operator import attrgetter, is_
-from types import FunctionType, MethodType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from learnkit._utils.origin import is_from, is_known
 from learnkit._utils.torch_private import all_modules, module_hooks, module_tables, routed_call, version
 from learnkit.engine.graphs.trees import CONSTANTS, NotReplayable
 from learnkit.precision.record import record
 from learnkit.precision.switch import users_attributes
+from learnkit.state.modules import state_tensors
 from learnkit.state.rng import GENERATORS
-from learnkit.state.walk import MOST_ITEMS, module_of
+from learnkit.state.walk import MOST_ITEMS, names_in
 
-LIBRARIES = frozenset({"torch", "torchvision", "timm", "transformers", "peft", "learnkit"})
-"""Their modules read no Python state but their own attributes."""
-
-_KNOWN_CODE = {*LIBRARIES, "kernels", "numpy", *sys.stdlib_module_names} - {"__main__"}  # transformers uses `kernels`.
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -36,31 +32,26 @@ class Hooked(NotReplayable):
     pass
 
 
-def package_of(code: Any) -> str:
-    """Of a function, a class or an object's class."""
-    if isinstance(code, (partial, MethodType)):
-        return package_of(code.func if isinstance(code, partial) else code.__func__)
-    return module_of(code if isinstance(code, (FunctionType, type)) else type(code)).partition(".")[0]
-
-
-def is_library(code: Any) -> bool:
-    return package_of(code) in _KNOWN_CODE
-
-
 def _check_code(modules: list[nn.Module], vouched: Collection[nn.Module]) -> None:
     for kind in dict.fromkeys(type(module) for module in modules if module not in vouched):
-        if not all(map(is_library, (*kind.__mro__, kind.forward, inspect.unwrap(kind.forward)))):
-            raise UnknownCode(f"runs {kind.__name__}.forward, which is not from a library that learnkit knows")
-    if any(isinstance(module, nn.SyncBatchNorm) for module in modules):
-        raise NotReplayable("exchanges BatchNorm's statistics with other ranks")
+        if not all(map(is_known, (*kind.__mro__, kind.forward))):
+            raise UnknownCode("is your own code" if kind is type(modules[0]) else f"holds your own {kind.__name__}")
+    for module in modules:
+        if isinstance(module, nn.SyncBatchNorm):
+            raise NotReplayable("exchanges BatchNorm's statistics with other ranks")
+        if isinstance(module, nn.RNNBase) and module.training and module.dropout:
+            raise NotReplayable("has a recurrent layer with dropout, whose state cuDNN may move")
+        # Unlike a read, this would not be stopped before it fails the capture.
+        if module in vouched and "synchronize" in names_in(inspect.unwrap(type(module).forward).__code__):
+            raise NotReplayable("waits for the device")
 
 
 def has_hook(module: nn.Module) -> bool:
     """Other than the assert guard's, and those with which a transformer collects its own outputs."""
     modules = all_modules(module)
-    models = [m for m in modules if package_of(m) == "transformers" and hasattr(m, "from_pretrained")]
+    models = [m for m in modules if hasattr(m, "from_pretrained") and is_from("transformers", m)]
     hooks = [hook for model in models for hook in module_hooks(all_modules(model))]
-    internal = {id(hook) for hook in hooks if package_of(hook) == "transformers"}
+    internal = {id(hook) for hook in hooks if is_from("transformers", hook)}
     return any(id(hook) not in internal and not hasattr(hook, "is_replayable") for hook in module_hooks(modules))
 
 
@@ -80,6 +71,11 @@ class FrozenState:
         if any(type(t) not in (Tensor, nn.Parameter) or t.layout != torch.strided for t in self._tensors):
             raise NotReplayable("holds a sparse or a quantized tensor")
         self._on_host = [t for t in self._tensors if t.is_cpu and not t.is_inference()]
+        self._versions = {
+            t: version(t) for m in self.modules for t in state_tensors(m).values() if t.is_cuda and not t.is_inference()
+        }
+        # A library's code writes to no parameter, but a momentum teacher's does.
+        self.writable = list(module.parameters()) if any(m in vouched for m in self.modules) else []
         self._views = [held.values() if isinstance(held, dict) else held for held in containers]
         self._objects = list(chain.from_iterable(self._views))
         self._weights_were, self._sizes_were = self._weights(), self._sizes()
@@ -91,9 +87,9 @@ class FrozenState:
             if isinstance(value, (*CONSTANTS, ModuleType)) or id(value) in seen:
                 continue
             seen.add(id(value))
-            if callable(value) and not (is_vouched or is_library(value)):
+            if callable(value) and not (is_vouched or is_known(value)):
                 name = getattr(value, "__name__", type(value).__name__)
-                raise UnknownCode(f"holds {name}, which is not from a library that learnkit knows")
+                raise UnknownCode(f"holds your own {name}")
             if isinstance(value, GENERATORS):
                 raise NotReplayable("has a random number generator of its own")
             if isinstance(value, Tensor):
@@ -110,6 +106,10 @@ class FrozenState:
             elif not callable(value) and hasattr(value, "__dict__"):
                 values.append(vars(value))
         return containers
+
+    def written_buffers(self) -> list[Tensor]:
+        """Those that calls have updated in place so far, such as spectral norm's. BatchNorm's change no gradient."""
+        return [t for t, before in self._versions.items() if version(t) != before]
 
     def weights_changed(self) -> bool:
         """Whether a tensor has moved, or was frozen or pinned. This is quick enough for every call."""

@@ -2,14 +2,16 @@
 
 import weakref
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from learnkit._utils.asserts import AssertGuard
-from learnkit._utils.torch_private import clone_each
-from learnkit.engine.graphs.capture import Graph, Pool, Usage
+from learnkit._utils.errors import NeedsEagerError
+from learnkit._utils.torch_private import backward_ends_at, clone_each, gradient_hook_tables
+from learnkit.engine.graphs.capture import Graph, Pool, Usage, inner_outputs
 from learnkit.engine.graphs.guard import ReplayGuard
 from learnkit.engine.graphs.trees import Tensors, tensors_in, with_tensors
 from learnkit.precision.autocast import widened
@@ -35,11 +37,50 @@ def _surprise(pending: _Pending | None) -> str:
     return "" if pending else "has several backward passes for one call"
 
 
+def spied(output: Any, pool: Pool) -> Any:
+    """An eager call's own output. It notes whether the user looks at the gradients of inner outputs."""
+    trained = [y for y in tensors_in(output).values() if y.grad_fn is not None]
+    pending = [_Pending(pool)] if trained else []
+    for y, is_inner in zip(trained, inner_outputs(trained), strict=True):
+        y.register_hook(lambda grad: pending.clear())  # type: ignore[no-untyped-call]
+        if is_inner:
+            _Spy(y, pool, is_cut_off=False)
+    return output
+
+
+class _Spy:
+    """A hook that notices others, `retain_grad` and `autograd.grad` on one output.
+
+    is_cut_off: the output is a sibling of those that are computed from it, so its gradient lacks their part.
+    """
+
+    def __init__(self, y: Tensor, pool: Pool, is_cut_off: bool) -> None:
+        y.register_hook(self)  # type: ignore[no-untyped-call]
+        hooks = gradient_hook_tables(y)[0] or {}
+        self.y, self.hooks, self.n_hooks = weakref.ref(y), weakref.ref(hooks), len(hooks)
+        self.pool, self.is_cut_off = pool, is_cut_off
+
+    def __call__(self, grad: Tensor | None) -> None:
+        y, has_hook = self.y(), len(self.hooks() or ()) > self.n_hooks
+        if has_hook or (y is not None and (y.retains_grad or backward_ends_at(y.grad_fn))):
+            self.pool.is_inspected = True
+            if self.is_cut_off:
+                raise NeedsEagerError(
+                    "A CUDA graph cannot give the gradient of an output from which it computes another, such as a "
+                    "hidden state. Pass cuda_graphs=False to the Learner."
+                )
+
+
 def observed(output: Any, usage: Usage, pool: Pool) -> Any:
-    """An eager call's output, which notes how its backward pass goes."""
+    """An eager call's output as a graph would give it. It notes how its backward pass goes."""
     trained = {key: y for key, y in tensors_in(output).items() if y.requires_grad}
+    if not trained:
+        return output
     usage.leaves.update((id(leaf), leaf) for leaf in graph_leaves(*trained.values()))
-    return with_tensors(output, trained, _Observe.apply(usage, pool, *trained.values())) if trained else output
+    siblings = _Observe.apply(usage, pool, *trained.values())
+    for y in compress(siblings, inner_outputs(list(trained.values()))):
+        _Spy(y, pool, is_cut_off=True)
+    return with_tensors(output, trained, siblings)
 
 
 class _Observe(torch.autograd.Function):
@@ -65,6 +106,9 @@ def replayed(graph: Graph, inputs: Tensors, guard: ReplayGuard) -> Any:
     if any(graph.differentiable):
         uses = [given[place] for place, _ in graph.input_grads]
         outputs = _Replay.apply(graph, rng_state, *given, *graph.params, *uses)
+        for y, static in compress(zip(outputs, graph.outputs.values(), strict=True), graph.inner):
+            if y.dtype == static.dtype:  # Eager code also returns a copy where it widens.
+                _Spy(y, graph.pool, is_cut_off=True)
     else:
         outputs = _copied_outputs(graph)
     return with_tensors(graph.output, graph.outputs, outputs)

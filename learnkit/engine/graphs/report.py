@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -10,6 +11,7 @@ from torch import nn
 
 from learnkit._utils.notices import say
 from learnkit._utils.torch_private import all_modules
+from learnkit._utils.tree import tensors
 from learnkit.engine.events import Run
 from learnkit.engine.graphs import threads
 from learnkit.engine.graphs.frozen import UnknownCode
@@ -17,6 +19,7 @@ from learnkit.engine.graphs.guard import ReplayGuard
 from learnkit.engine.graphs.scope import FEWEST_MODULES, CudaGraphs, Graphs
 from learnkit.engine.graphs.subtree import Subtree
 from learnkit.precision.pins import describe
+from learnkit.state.gradients import GradientsAside
 from learnkit.state.snapshot import Snapshot, dry_run
 
 MOST_REASONS = 4
@@ -56,11 +59,20 @@ def preview(run: Run, cuda_graphs: CudaGraphs, forward: Callable[[], Any]) -> li
         return ["CUDA graphs are off."]
     run.dl, run.training, guard = run.dls.train, True, ReplayGuard()
     graphs = Graphs(run, guard, cuda_graphs)
-    with threads.in_a_call(), Snapshot(on_host=True).add_model(run.model), dry_run(run.model), graphs.running():
+    with (
+        threads.in_a_call(),
+        Snapshot(on_host=True).add_model(run.model),
+        dry_run(run.model),
+        graphs.running(),
+        ExitStack() as stack,
+    ):
+        stack.callback(GradientsAside(run.model.parameters()).drop)
         graphs.before_phase()
         for _ in range(MOST_TRIES):
             with torch.enable_grad(), guard, graphs:
-                forward()
+                outputs = [y.sum() for y in tensors(forward()) if y.requires_grad and y.is_floating_point()]
+            with suppress(RuntimeError):  # A fit will show the error.
+                torch.autograd.backward(outputs)
             is_settled = all(subtree.graphs for subtree in graphs.phases[True] if subtree.in_use)
             if graphs.context.lacks_memory or (is_settled and not graphs.context.is_outdated):
                 break

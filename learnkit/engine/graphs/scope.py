@@ -8,11 +8,12 @@ from typing import Any
 from torch import nn
 
 from learnkit._utils import memory
+from learnkit._utils.origin import is_from, is_known
 from learnkit._utils.torch_private import all_modules, is_compiled, route_call, step_hooks
 from learnkit.engine.events import IN_A_BATCH, Run, half_settings, hook_table
 from learnkit.engine.graphs import threads
 from learnkit.engine.graphs.capture import Pool
-from learnkit.engine.graphs.frozen import Hooked, has_hook, is_library
+from learnkit.engine.graphs.frozen import Hooked, has_hook
 from learnkit.engine.graphs.guard import ReplayGuard
 from learnkit.engine.graphs.subtree import Context, Subtree
 from learnkit.engine.optim.optimizers import parts_of
@@ -35,12 +36,13 @@ def vouched_modules(model: nn.Module, cuda_graphs: CudaGraphs) -> set[nn.Module]
 def _runs_users_code(run: Run) -> bool:
     """Between two batches of a phase. If not, nothing but a weight or a pin can change there."""
     table = hook_table(run.cbs)
-    code: list[Any] = [hook for event in IN_A_BATCH for _, hook in table[event]]
-    code += [cb.wrap_batch_reader for cb in run.cbs]
-    code += [*set(map(type, all_modules(run.model))), *run.dl.tfms, run.loss_func, run.custom_step]
+    acting = [part for event in IN_A_BATCH for pair in table[event] for part in pair]
+    acting += [cb.wrap_batch_reader for cb in run.cbs]
+    code: list[Any] = [*set(map(type, all_modules(run.model))), *run.dl.tfms, run.loss_func, run.custom_step]
     if run.fitting:
         code += [part for opt in parts_of(run.opt) for part in (opt, *step_hooks(opt))]
-    return run.dl.source.is_stream or not all(map(is_library, code))
+    is_library = all(map(is_known, code)) and all(is_from("learnkit", part) for part in acting)
+    return run.dl.source.is_stream or not is_library
 
 
 class Graphs:

@@ -1,8 +1,10 @@
 """Decide, for each call of a module, whether it runs eagerly, is captured or is replayed."""
 
+import traceback
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
@@ -24,7 +26,7 @@ from learnkit.engine.graphs.capture import Graph, Pool, Usage
 from learnkit.engine.graphs.eager_call import as_if_capturing
 from learnkit.engine.graphs.frozen import FrozenState, Hooked, has_hook
 from learnkit.engine.graphs.guard import ReplayGuard
-from learnkit.engine.graphs.replay import observed, replayed
+from learnkit.engine.graphs.replay import observed, replayed, spied
 from learnkit.engine.graphs.trees import NotReplayable, Tensors, signature
 from learnkit.state import rng
 
@@ -120,6 +122,8 @@ class Subtree:
                 raise Hooked(HOOKED)
             self.in_use = context.is_outdated = True
             return None
+        if pool.is_inspected and context.trains:
+            raise NotReplayable("has its gradient read at an output from which it computes another")
         if pool.awaiting() is not None:
             if torch.is_grad_enabled():  # Autocast shares a weight's cast among such calls, which a graph cannot.
                 self._start_again("is called again before its backward pass")
@@ -154,7 +158,7 @@ class Subtree:
             if self.state is not None and self.state.changed():
                 self._start_again("changes its own attributes in each call")
             usage.calls, usage.draws = usage.calls + 1, usage.draws or bool(drawn)
-            return observed(output, usage, self.pool)
+            return spied(output, self.pool) if usage.calls < EAGER_CALLS else observed(output, usage, self.pool)
         except NotReplayable as refusal:
             self._refuse(refusal)
             return output
@@ -223,4 +227,7 @@ def _written(arguments: tuple[Any, Any], inputs: Tensors) -> Hashable:
 def _as_refusal(error: Exception) -> NotReplayable:
     if isinstance(error, NotReplayable):
         return error
-    return NotReplayable(f"could not be captured: {next(iter(str(error).splitlines()), type(error).__name__)[:200]}")
+    frames = [frame for frame in traceback.walk_tb(error.__traceback__) if frame[0].f_code.co_name == "forward"]
+    where = "".join(f" at {Path(frame.f_code.co_filename).name}:{line}" for frame, line in frames[-1:])
+    cause = next(iter(str(error).splitlines()), type(error).__name__)[:200].rstrip(".")
+    return NotReplayable(f"could not be captured{where}: {cause}")

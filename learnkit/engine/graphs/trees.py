@@ -33,7 +33,8 @@ def signature(tree: Any, found: Tensors) -> Any:
         return type(tree), *[(key, signature(item, found)) for key, item in tree.items()]
     if isinstance(tree, CONSTANTS):
         return type(tree), tree
-    raise NotReplayable(f"takes a {type(tree).__name__}, which it may change")
+    advice = ". Call the model with use_cache=False" if type(tree).__name__.endswith("Cache") else ""
+    raise NotReplayable(f"takes a {type(tree).__name__}, which it may change{advice}")
 
 
 def tensors_in(output: Any) -> Tensors:

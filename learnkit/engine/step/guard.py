@@ -17,13 +17,13 @@ from torch import Tensor, nn
 from learnkit._utils.asserts import AssertGuard
 from learnkit._utils.attention import padding_as_if_fused
 from learnkit._utils.host_copies import host_copy
+from learnkit._utils.origin import is_users
 from learnkit._utils.torch_private import all_modules, has_compiled_part, in_func_transform, is_compiled, own_parameters
 from learnkit._utils.tree import tensors
 from learnkit.data.model_limits import count_classes
 from learnkit.engine.events import Run, half_settings
 from learnkit.engine.graphs.guard import ReplayGuard
 from learnkit.precision.record import Record, record
-from learnkit.state.walk import is_users
 
 READ_EVERY = 256  # Batches whose flags may wait on the device, where the step has no read of its own.
 

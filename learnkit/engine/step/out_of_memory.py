@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from learnkit._utils.cancel import RetryBatchException
-from learnkit._utils.errors import is_out_of_memory
+from learnkit._utils.errors import NeedsEagerError, is_out_of_memory
 from learnkit._utils.memory import caches, make_room, release_caches
+from learnkit._utils.origin import is_users
 from learnkit._utils.params import params_of
 from learnkit._utils.shards import is_sharded, local
 from learnkit._utils.torch_private import all_modules, own_buffers, version
@@ -21,7 +22,6 @@ from learnkit.state import rng
 from learnkit.state.gradients import GradientsAside, Marks, gradient_marks
 from learnkit.state.modules import is_stock
 from learnkit.state.snapshot import Snapshot
-from learnkit.state.walk import is_users
 
 OPTIMIZER_ROOM = 3  # Times the weights' size: Adam's two moments, and one temporary.
 
@@ -29,6 +29,7 @@ OPTIMIZER_ROOM = 3  # Times the weights' size: Adam's two moments, and one tempo
 class Recovery:
     """The scope of one try at a batch. It turns an out-of-memory error into `RetryBatchException`, if that can help.
 
+    It does the same for a batch that CUDA graphs could not replay.
     A try can be undone until `commit`. It saves nothing unless there is a cache to release or a batch to split.
     """
 
@@ -59,6 +60,9 @@ class Recovery:
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         if error is not None and self.on_cuda and is_out_of_memory(error):
             self._recover(error)
+        elif isinstance(error, NeedsEagerError) and self.can_undo and self._undo():
+            self.commit()
+            raise RetryBatchException from None
         elif self.can_undo:
             if error is not None and self.micro_batches.count > 1:  # Cancelled, after some of its rows.
                 self._drop_gradients()

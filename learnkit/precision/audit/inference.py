@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from learnkit._utils.cancel import RetryBatchException
+from learnkit._utils.origin import is_known
 from learnkit._utils.shards import is_sharded
 from learnkit._utils.torch_private import all_modules, is_eager, module_hooks
 from learnkit._utils.tree import tensors
@@ -21,11 +22,8 @@ from learnkit.precision.audit.together import all_ranks_failed, on_any_rank
 from learnkit.precision.audit.trace import Batch, Job, can_be_rescued
 from learnkit.precision.record import INPUT, WeightMode, record
 from learnkit.state import rng
-from learnkit.state.modules import device_of, is_stock
+from learnkit.state.modules import device_of
 from learnkit.state.snapshot import Snapshot
-
-STATELESS = ("torchvision", "timm", "transformers", "peft")
-"""In eval mode their modules keep nothing of a batch's values, and nor do those of `torch.nn`."""
 
 
 class InferenceChecks:
@@ -38,13 +36,13 @@ class InferenceChecks:
 
     @cached_property
     def _stateful(self) -> list[nn.Module]:
-        one_of_each = dict(zip(map(type, self.modules), self.modules, strict=True))
-        kinds = {kind for kind, m in one_of_each.items() if not (is_stock(m) or _package(kind) in STATELESS)}
+        """In eval mode, the libraries' modules keep nothing of a batch's values."""
+        kinds = {kind for kind in set(map(type, self.modules)) if not is_known(kind)}
         return [module for module in self.modules if module.training or type(module) in kinds]
 
     @cached_property
     def _has_users_hooks(self) -> bool:
-        return not set(map(_package, module_hooks(self.modules))) <= {"learnkit", "torch", *STATELESS}
+        return not all(map(is_known, module_hooks(self.modules)))
 
     @contextmanager
     def watched(self, job: Job, batch: Batch) -> Iterator[Callable[[Any], None]]:
@@ -105,10 +103,6 @@ class InferenceChecks:
         if self._state is None or not self._state.retake():
             self._state = Snapshot().add_forward_state(self._stateful)
         return self._state
-
-
-def _package(code: Any) -> str:
-    return str(getattr(code, "__module__", "")).partition(".")[0]
 
 
 def _read(values: list[Tensor]) -> list[float]:

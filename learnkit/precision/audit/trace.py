@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from learnkit._utils.asserts import AssertGuard
 from learnkit._utils.cancel import Signal
 from learnkit._utils.collectives import ProcessError
-from learnkit._utils.errors import is_out_of_memory
+from learnkit._utils.errors import NeedsEagerError, is_out_of_memory
 from learnkit._utils.shards import is_sharded
 from learnkit._utils.torch_private import all_modules, in_func_transform, unwatched, version
 from learnkit._utils.tree import HALVES, map_tensors, tensors
@@ -83,7 +83,7 @@ class Trace:
 
 def can_be_rescued(error: Exception) -> bool:
     """Whether half precision may be what made a pass raise this."""
-    return not isinstance(error, (Signal, ProcessError)) and not is_out_of_memory(error)
+    return not isinstance(error, (Signal, ProcessError, NeedsEagerError)) and not is_out_of_memory(error)
 
 
 def outline_of(model: nn.Module) -> set[nn.Module] | None:

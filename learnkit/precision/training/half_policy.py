@@ -14,7 +14,7 @@ from torch.optim import LBFGS, Optimizer
 
 from learnkit._utils.asserts import AssertGuard, NonFiniteProbabilityError
 from learnkit._utils.cancel import RetryBatchException
-from learnkit._utils.errors import NonFiniteError, is_out_of_memory
+from learnkit._utils.errors import NeedsEagerError, NonFiniteError, is_out_of_memory
 from learnkit._utils.params import params_of
 from learnkit._utils.torch_private import backward_compiled_without_autocast, own_buffers
 from learnkit._utils.tree import HALVES
@@ -190,7 +190,9 @@ class HalfPolicy(Policy):
             self._roll_back(attempt)
             raise
         except Exception as error:
-            if is_out_of_memory(error) and not attempt.committed:  # The step may try the batch again.
+            if (
+                is_out_of_memory(error) or isinstance(error, NeedsEagerError)
+            ) and not attempt.committed:  # The step may try the batch again.
                 self._roll_back(attempt)
             if self.settings.audit and can_be_rescued(error) and not attempt.committed and all_ranks_failed(self.model):
                 self._roll_back(attempt)

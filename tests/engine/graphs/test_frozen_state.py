@@ -11,7 +11,7 @@ import timm
 import torch
 from torch import nn
 
-from learnkit import DataLoaders, Learner
+from learnkit import Callback, DataLoaders, Learner
 from tests.engine.graphs.twins import Code, counting, data, net, same_as_eager
 from tests.helpers import at, batches
 
@@ -133,6 +133,16 @@ def test_a_callback_edits_the_model_in_mid_epoch(edit, precision):
     assert counts.captures == 4 and counts.replays >= 2 * (12 - EAGER - 3)
 
 
+class Decorated(Callback):
+    @torch.no_grad()
+    def before_batch(self, run):
+        run.model[3].p = 0.2 if run.iter < 6 else 0.7
+
+
+def test_a_decorator_does_not_make_a_callback_a_librarys():
+    assert same_as_eager(net(), lambda learn: learn.fit(1, cbs=Decorated)).captures == 4
+
+
 @pytest.mark.parametrize("event", ["after_epoch", "before_train"])
 def test_an_edit_between_epochs(event):
     def work(learn):
@@ -237,6 +247,17 @@ def test_a_capture_that_fails_costs_one_eager_batch(code):
         counts = same_as_eager(Code(lambda m, x: code(m.net(x))[:, :3], net=net(out=8)), cuda_graphs=True)
     assert counts.captures == 1 + 2 and counts.replays == 2 * (12 - 1 - 2 * EAGER)
     assert torch.cuda.get_sync_debug_mode() == 0
+
+
+class Timed(Code):
+    def forward(self, x):
+        torch.cuda.synchronize()
+        return self.net(x)
+
+
+def test_a_forward_that_waits_for_the_device_is_not_captured():
+    counts = same_as_eager(Timed(None, net=net()), cuda_graphs=True)
+    assert counts.captures == 2 and "waits for the device" in repr(counts.learn.summary())
 
 
 def test_a_librarys_own_read():

@@ -108,6 +108,13 @@ def test_an_audit_runs_out_of_memory_while_graphs_are_held():
     assert same_as_eager(wide(64), work, DataLoaders(rows)).replays >= 8
 
 
+def test_graphs_that_were_dropped_do_not_count_against_the_free_memory():
+    learn = Learner(DataLoaders(of_sizes([256] * 20)), wide(32), device="cuda")
+    with limited_to(4 * peak_of(lambda: learn.fit(1))), counting() as counts:
+        learn.fit(6, cbs=at(before_train=lambda run: setattr(run.model[-2], "p", run.epoch / 10 + 0.1)))
+    assert counts.captures == 2 * 6 and counts.replays >= 2 * 6 * 17
+
+
 def test_running_out_in_a_capture():
     def forward(m, x):
         if torch.cuda.is_current_stream_capturing():

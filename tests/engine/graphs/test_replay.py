@@ -221,12 +221,55 @@ def test_activation_checkpointing(p, vouched, reentrant):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_recurrent_layers(precision):
+@pytest.mark.parametrize("p", [0.0, 0.2])
+def test_recurrent_layers(p, precision):
     def forward(m, x):
         return m.head(m.lstm(x.view(-1, 4, 2))[0][:, -1])
 
-    model = Code(forward, lstm=nn.LSTM(2, 8, 2, batch_first=True, dropout=0.2), head=nn.Linear(8, 3))
-    assert same_as_eager(model, precision=precision, cuda_graphs=True).replays >= 2 * (12 - EAGER)
+    model = Code(forward, lstm=nn.LSTM(2, 8, 2, batch_first=True, dropout=p), head=nn.Linear(8, 3))
+    replays = same_as_eager(model, precision=precision, cuda_graphs=True).replays
+    assert replays == 0 if p else replays >= 2 * (12 - EAGER)
+
+
+def test_a_parameter_that_forward_updates_is_updated_once_a_batch():
+    def forward(m, x):
+        m.teacher.weight.data.lerp_(m.student[0].weight.data, 0.1)
+        return m.student(x) + m.teacher(x)[:, :3]
+
+    model = Code(forward, student=net(), teacher=nn.Linear(8, 16).requires_grad_(False))
+    assert same_as_eager(model, precision="fp32", cuda_graphs=True).replays == 2 * (12 - EAGER)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("when", [range(99), [2], [8]])
+@pytest.mark.parametrize("how", ["hook", "retain_grad", "grad"])
+def test_the_gradient_of_an_output_that_feeds_another(how, when, precision):
+    def work(learn):
+        kept, found, batch = [], [], [0]
+
+        def forward(m, x):
+            output = m.heads(x)
+            kept[:] = [output["features"]]
+            if how == "hook" and batch[0] in when and kept[0].requires_grad:
+                kept[0].register_hook(lambda grad: -grad)
+            return output["first"] + output["features"][:, :3]
+
+        def look(run):
+            if how == "retain_grad" and run.iter in when:
+                kept[0].retain_grad()
+            elif how == "grad" and run.iter in when:
+                found.append(torch.autograd.grad(run.loss, kept, retain_graph=True))
+
+        def keep(run):
+            batch[0] += 1
+            found.extend(t.grad for t in kept if t.retains_grad)
+
+        learn.model.code = forward
+        learn.fit(1, cbs=at(after_loss=look, after_batch=keep))
+        return found
+
+    counts = same_as_eager(Code(None, heads=TwoHeads()), work, precision=precision, cuda_graphs=TwoHeads)
+    assert counts.replays >= 10
 
 
 @pytest.mark.parametrize("fault", ["overflow", "pin", "skip"])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from learnkit import Learner
 from tests.engine.graphs.twins import Code, counting, data, net
@@ -23,12 +24,25 @@ def hooked():
     return model
 
 
+def checkpointed():
+    return Code(lambda m, x: checkpoint(m.body, m.stem(x), use_reentrant=False), stem=nn.Linear(8, 8), body=net())
+
+
+def keeps_an_output():
+    def forward(m, x):
+        m.kept = m.body(x)
+        return m.kept * 2
+
+    return Code(forward, body=net())
+
+
 CASES = [
+    (keeps_an_output, ["replay 'body'"]),
     (net, ["CUDA graphs replay the whole Sequential."]),
     (lambda: nn.Linear(8, 3), ["replay nothing, since no module that is called holds 4 layers"]),
-    (reading, ["replay '1' (Sequential): 50% of the layers", "eager, since it could not be captured"]),
+    (reading, ["replay '1' (Sequential): 50% of the layers", "eager, since it could not be captured at batchnorm.py"]),
     (hooked, ["replay nothing.", "has a hook"]),
-    (lambda: Code(lambda m, x: m.body(x), body=net()), ["replay 'body'", "runs Code.forward", "cuda_graphs=True"]),
+    (lambda: Code(lambda m, x: m.body(x), body=net()), ["replay 'body'", "is your own code", "cuda_graphs=True"]),
     (
         lambda: Code(lambda m, x: m.body(x) + m.body(x), body=net()),
         ["'body' (Sequential) is eager, since it is called"],
@@ -43,6 +57,10 @@ def test_summary_and_benchmark_say_what_is_replayed_and_why_not(make, expected):
     for text in (repr(learn.summary()), repr(learn.benchmark(3, "fp16"))):
         assert all(words in text for words in expected), text
     assert_same_bits((exact_state(learn), torch.cuda.get_rng_state(), torch.get_rng_state()), before)
+
+
+def test_summary_sees_what_only_the_backward_pass_shows():
+    assert "checkpoints layers" in repr(Learner(data(), checkpointed(), device="cuda", cuda_graphs=True).summary())
 
 
 def test_with_graphs_off_summary_says_so_and_captures_nothing():
