@@ -14,6 +14,8 @@ from learnkit._utils.torch_private import all_modules, plain_call, route_call, r
 from learnkit._utils.tree import map_tensors
 from learnkit.precision.autocast import wrappers_as_methods
 
+MOST_VARIANTS = 32  # torch's 8 are too few for a block: two modes, two input dtypes, a mask or none, and new shapes.
+
 _compilations = count()
 
 
@@ -28,11 +30,13 @@ class CompiledBlocks:
     @contextmanager
     def applied(self, model: nn.Module) -> Iterator[None]:
         """Backward passes must be inside too, since they call a checkpointed block again."""
+        config: Any = torch.compiler.config
         blocks = [block for block in repeated_blocks(model) or [model] if routed_call(block) is None]
         try:
             for block in blocks:
                 route_call(block, partial(_call_block, self._compiled(_kind(block)), block))
-            yield
+            with config.patch(recompile_limit=max(config.recompile_limit, MOST_VARIANTS)):
+                yield
         finally:
             for block in blocks:
                 route_call(block, None)
@@ -73,7 +77,7 @@ def _kind(block: nn.Module) -> tuple[Any, ...]:
 
 
 def _compile(f: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
-    """torch keeps at most 8 graphs for each code object, and all half models would share their wrapper's."""
+    """torch limits the graphs of each code object, and all half models would share their wrapper's."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return f(*args, **kwargs)

@@ -173,8 +173,15 @@ class Loop:
     def _start_on_gpu(self, stack: ExitStack, asserts: ReplayGuard, n_batches: int | None) -> None:
         run, is_alone = self.run, stack.enter_context(threads.in_a_call())
         stack.enter_context(attention_backends_for(self.modules, run.device))
-        pays = self.cuda_graphs is not False and (n_batches is None or n_batches >= FEWEST_BATCHES)
-        if pays and is_alone and not callable(self.compiled) and not is_sharded(run.model):
+        # Compiled blocks would be compiled again for transformers' other masks, outside a graph.
+        pays = n_batches is None or n_batches >= FEWEST_BATCHES or self.compiled is not None
+        if (
+            self.cuda_graphs is not False
+            and pays
+            and is_alone
+            and not callable(self.compiled)
+            and not is_sharded(run.model)
+        ):
             self.graphs = Graphs(run, asserts, self.cuda_graphs)
             stack.enter_context(self.graphs.running())
 

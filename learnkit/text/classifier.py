@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from learnkit._utils.origin import is_known
-from learnkit._utils.torch_private import module_hooks
 from learnkit.data import Category, Loader, MultiCategory, Number
 from learnkit.engine.events import INFERENCE_EVENTS, hooks
 from learnkit.learner import take_options
@@ -21,6 +20,7 @@ from learnkit.text.mean_pooled import MeanPooled
 from learnkit.text.saved_folder import CLASSES, embeds_by_mean, has_head_for
 from learnkit.text.text_learner import TextLearner, check_loaders
 from learnkit.text.text_loaders import TextDataLoaders
+from learnkit.text.validation import may_reorder
 
 _PROBLEMS = {Category: "single_label_classification", MultiCategory: "multi_label_classification", Number: "regression"}
 
@@ -33,9 +33,9 @@ class TextClassifierLearner(TextLearner):
 
     def _by_head(self, dl: Loader) -> Any:
         """For `predict_df`, in order of length: most of a batch of texts in any other order is padding."""
-        code = [hook for event in INFERENCE_EVENTS for _, hook in hooks(self.cbs, event)]
-        is_watched = not all(map(is_known, (*code, *module_hooks(self.model.modules()), *dl.tfms)))
-        if is_watched or not self.independent_rows or (texts := dl.item_names) is None or dl.n_items != len(texts):
+        is_watched = not all(is_known(hook) for event in INFERENCE_EVENTS for _, hook in hooks(self.cbs, event))
+        can_sort = not is_watched and may_reorder(self.model, dl, self.independent_rows)
+        if not can_sort or (texts := dl.item_names) is None or dl.n_items != len(texts):
             return super()._by_head(dl)
         order = torch.tensor([len(text) for text in texts], device="cpu").argsort(stable=True)
         return super()._by_head(dl.select(order))[order.argsort()]

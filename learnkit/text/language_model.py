@@ -19,6 +19,7 @@ from learnkit._utils.storable import is_storable
 from learnkit._utils.torch_private import all_modules
 from learnkit.data import DataLoaders, Loader
 from learnkit.data.model_limits import check_ids, count_positions
+from learnkit.data.sources.gpu_cache import giving_way
 from learnkit.display.results import check_count
 from learnkit.display.text_table import TextTable
 from learnkit.engine.calls.model_loss import ModelLoss
@@ -95,7 +96,7 @@ class LanguageModelLearner(TextLearner):
         model: Any = self.model
         write = partial(model.generate, input_ids=ids.to(self.device), attention_mask=mask.to(self.device), **options)
         with lock_of(model).writing(), in_mode(model, training=False), without_cudnn_attention(self.device):
-            written = self._generate(write, prompts, has_users_code)[:, ids.shape[1] :]
+            written = giving_way(self._generate, write, prompts, has_users_code)[:, ids.shape[1] :]
         if limit and ids.shape[1] + written.shape[1] > limit and written.shape[1] != options["max_new_tokens"]:
             raise ValueError(
                 f"The model has only {limit} positions, and had not finished after a prompt of {ids.shape[1]} tokens. "

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from learnkit.data import DataLoaders, Loader
 from learnkit.data.model_limits import count_embeddings
 from learnkit.engine.dispatch import as_predicted
+from learnkit.engine.graphs.scope import FEWEST_BATCHES
 from learnkit.engine.loop import Loop
 from learnkit.pretrained import PretrainedLearner
 from learnkit.text.backbone import adapted
@@ -56,7 +57,8 @@ class TextLearner(PretrainedLearner):
             task = own.task if data.labels is not None else "continue" if isinstance(data.texts[0], str) else "answer"
             dl = tokenized_loader(dl, replace(own, task=task)).within(dl.setting)
         loader = super().loader(dl)
-        return with_few_widths(loader) if self.device.type == "cuda" else loader
+        is_replayed = self.device.type == "cuda" and (loader.n_batches or 0) >= FEWEST_BATCHES
+        return with_few_widths(loader) if is_replayed else loader
 
     def freeze_to(self: Self, n: int) -> Self:
         super().freeze_to(n)

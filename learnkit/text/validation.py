@@ -4,9 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from learnkit._utils.origin import is_from
+from torch import nn
+
+from learnkit._utils.origin import is_from, is_known
+from learnkit._utils.torch_private import module_hooks
 from learnkit.callbacks import Recorder
 from learnkit.callbacks.scores import Scores
+from learnkit.data import Loader
 from learnkit.data.sources.indexed import Indexed
 from learnkit.engine.events import IN_A_BATCH, INFERENCE_EVENTS, Callback, Run, hook_table
 from learnkit.metrics.tally import Metric
@@ -22,8 +26,17 @@ class SortValidation(Callback):
         source, data = run.dl.source, run.dl.dataset
         if not isinstance(source, Indexed) or not isinstance(data, TokenizedTexts) or data.is_packed:
             return
-        if source.rows is None and not run.dl.tfms and is_only_scored_by(run, Metric):
+        if (
+            source.rows is None
+            and is_only_scored_by(run, Metric)
+            and may_reorder(run.model, run.dl, run.independent_rows)
+        ):
             run.dl = run.dl.with_source(replace(source, rows=data.lengths.argsort(stable=True)))
+
+
+def may_reorder(model: nn.Module, dl: Loader, independent_rows: bool) -> bool:
+    """Whether no hook, transform, layer or loss of the user's would see the items in another order."""
+    return independent_rows and not dl.tfms and all(map(is_known, module_hooks(model.modules())))
 
 
 def is_only_scored_by(run: Run, kind: type) -> bool:

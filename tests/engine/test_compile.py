@@ -96,6 +96,13 @@ def test_a_transformers_layers_are_compiled_once(checkpointed, graphs, device):
     assert 1 <= len(graphs) <= 2 and not any("embedding" in graph.code for graph in graphs)
 
 
+def test_a_block_may_have_more_variants_than_torch_allows_a_function(graphs):
+    learn = Learner(DataLoaders(batches(*blobs(16))), nn.Sequential(*blocks(8), nn.Linear(8, 3)))
+    learn.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True, dynamic=False)
+    learn.get_preds([blobs(n) for n in range(2, 12)])
+    assert len(graphs) == 10 and torch.compiler.config.recompile_limit == 8
+
+
 def test_it_follows_switches_freezing_and_loading(graphs):
     eager, compiled = pair(mlp(), batches(*blobs()), splitter=list)
     compiled.compile(backend=graphs.backend, fullgraph=True)

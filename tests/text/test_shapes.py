@@ -1,8 +1,10 @@
 """On a GPU, texts come in a few shapes, their tokens stay there, and attention never waits for cuDNN's plans."""
 
+import functools
 import random
 import threading
 from contextlib import ExitStack
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -15,6 +17,7 @@ from learnkit.callbacks import Checkpoint, ProgressCallback
 from learnkit.text import TextDataLoaders, language_model_learner, text_classifier_learner
 from tests.data.gpu_counts import counting
 from tests.helpers import assert_same_bits, at, exact_state, throw
+from tests.memory_limit import limited_to, peak_of
 from tests.text import tiny
 
 cuda = pytest.mark.cuda
@@ -35,9 +38,16 @@ def classifier(n=203, bs=8, **options):
 
 
 def masks_seen(learn, call):
-    """A hook shows the batches to no callback, so validation may still sort them."""
-    masks = []
-    with learn.model.register_forward_pre_hook(lambda _, __, kw: masks.append(kw["attention_mask"]), with_kwargs=True):
+    """With no hook or callback, either of which would keep validation in item order."""
+    masks, kind = [], type(learn.model)
+    forward = kind.forward
+
+    @functools.wraps(forward)
+    def noting(model, **inputs):
+        masks.append(inputs["attention_mask"])
+        return forward(model, **inputs)
+
+    with mock.patch.object(kind, "forward", noting):
         call()
     return masks
 
@@ -52,7 +62,7 @@ def test_a_fit_has_eight_shapes_with_three_quarters_real_tokens():
     masks = [batch["attention_mask"] for _ in range(8) for batch in learn.dls.train]
     scored = masks_seen(learn, learn.validate)
     assert len({mask.shape for mask in masks + scored}) <= 8 and real_share(masks + 8 * scored) >= 0.75
-    new = masks_seen(learn, lambda: learn.predict_df(ragged(96).text.tolist()))
+    new = masks_seen(learn, lambda: learn.predict_df(ragged(128).text.tolist()))
     assert {mask.shape for mask in new} <= {mask.shape for mask in masks}
 
 
@@ -125,6 +135,37 @@ def test_validation_is_sorted_by_length_unless_the_users_code_sees_its_batches()
     learn.validate()
     for found in (torch.cat(labels), torch.cat(scored), learn.get_preds()[1]):
         assert found.equal(learn.dls.valid.dataset.labels)
+
+
+def test_a_hook_or_a_loss_of_the_users_sees_validation_in_item_order(device):
+    learn, rows, labels = classifier(48, device=device), [], []
+    preds, targets = learn.get_preds()
+    with learn.model.classifier.register_forward_hook(lambda head, args, out: rows.append(out.cpu())):
+        learn.validate()
+    torch.testing.assert_close(torch.cat(rows).softmax(1), preds)
+    learn.loss_func = lambda pred, y: labels.append(y.cpu()) or nn.functional.cross_entropy(pred.logits, y)
+    learn.validate()
+    assert torch.cat(labels).equal(targets)
+
+
+@pytest.mark.cuda
+def test_a_few_new_texts_get_no_more_padding_than_predict_gives_them():
+    learn = classifier(48)
+    (batch,) = learn.loader(learn.dls.test_dl(["my card"]))
+    assert batch["attention_mask"].all()
+
+
+@pytest.mark.cuda
+def test_generate_takes_the_memory_that_cached_data_holds():
+    learn = language_model_learner(TextDataLoaders.from_df(ragged(16), prompt_col="text"), tiny.decoder("decoder"))
+    prompts = ["my card is lost"] * 64
+    learn.generate(prompts, max_new_tokens=1)
+    needed = peak_of(lambda: learn.generate(prompts, max_new_tokens=1))
+    rows = needed // 2 // 256
+    other = Learner(DataLoaders.from_arrays(torch.randn(rows, 64), torch.randn(rows, 1), bs=rows), nn.Linear(64, 1))
+    other.fit(1)
+    with limited_to(0.8 * needed):
+        assert len(learn.generate(prompts, max_new_tokens=1)) == 64
 
 
 def test_a_decoder_makes_no_cache_unless_the_batch_asks_for_one():

@@ -36,7 +36,7 @@ def vouched_modules(model: nn.Module, cuda_graphs: CudaGraphs) -> set[nn.Module]
 def _runs_users_code(run: Run) -> bool:
     """Between two batches of a phase. If not, nothing but a weight or a pin can change there."""
     table = hook_table(run.cbs)
-    acting = [part for event in IN_A_BATCH for pair in table[event] for part in pair]
+    acting: list[Any] = [part for event in IN_A_BATCH for pair in table[event] for part in pair]
     acting += [cb.wrap_batch_reader for cb in run.cbs]
     code: list[Any] = [*set(map(type, all_modules(run.model))), *run.dl.tfms, run.loss_func, run.custom_step]
     if run.fitting:

@@ -30,7 +30,7 @@ def sample(t: Tensor) -> Tensor:
     return torch.cat([flat[::step], low.view(1), high.view(1)]).float()
 
 
-def to_host(tree: Any) -> Any:
+def read_at_once(tree: Any) -> Any:
     """A copy of a tree of small float tensors, with one read from each device. A repeated tensor stays one object."""
     by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
     for t in tensors(tree):

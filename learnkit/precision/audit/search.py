@@ -31,7 +31,7 @@ from learnkit.precision.audit.faults import (
     suspicious_errors,
 )
 from learnkit.precision.audit.regression import RegressionTargets, coarse_amounts
-from learnkit.precision.audit.samples import to_host
+from learnkit.precision.audit.samples import read_at_once
 from learnkit.precision.audit.trace import Batch, Job, Spot, Trace, outline_of, trace
 from learnkit.precision.audit.weight_access import reference_weights
 from learnkit.precision.device_rules import STATISTICS_NORMS
@@ -138,7 +138,7 @@ def weight_pins(model: nn.Module) -> dict[str, str]:
 
 def _peaks(weights: dict[str, list[Tensor]], ends_of: Callable[[Tensor], Sequence[Tensor]]) -> dict[str, float]:
     """The largest size in each module's weights."""
-    ends = to_host({name: [end for p in own for end in ends_of(p)] for name, own in weights.items()})
+    ends = read_at_once({name: [end for p in own for end in ends_of(p)] for name, own in weights.items()})
     return {name: max(abs(float(end)) for end in own) for name, own in ends.items()}
 
 
