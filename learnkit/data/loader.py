@@ -151,6 +151,8 @@ class Loader:
     def exact(self, skip: int = 0, seed: int | None = None) -> Iterator[Any]:
         """One epoch's batches from number `skip` on, never rounded to half. The epoch's seed is drawn by this call."""
         prepare = Preparation(self.setting, self.tfms, self._has_target, may_refill=self.source.may_refill)
+        if prepare.device == CPU:  # The model may have left the GPU.
+            self.setting.gpu_caches.empty()
         return self.source.prepared(prepare, skip, seed)
 
     def __iter__(self) -> Iterator[Any]:

@@ -227,7 +227,7 @@ class DataLoaders:
 
     @property
     def gpu_share(self) -> float:
-        """The share of the GPU's free memory in which images, arrays, tables and tokens are kept. 0 keeps none."""
+        """The share of the GPU's free memory that keeps images, arrays, tables and tokens. Setting it frees them."""
         return self._setting.gpu_share
 
     @gpu_share.setter
@@ -235,6 +235,8 @@ class DataLoaders:
         if not 0 <= share < 1:
             raise ValueError(f"gpu_share is a share of the GPU's free memory, from 0 to under 1; got {share!r}.")
         self._setting.gpu_share = share
+        self._setting.gpu_caches.empty()
+        self._setting.gpu_caches.restore_shares()
 
     def _own(self, dl: Iterable[Any], role: str) -> Loader:
         loader = dl if isinstance(dl, Loader) else Loader(dl)
@@ -275,6 +277,7 @@ class DataLoaders:
         view = copy.copy(self)
         normalize = self.normalize or normalize
         view._setting = replace(self._setting, owner=owner, normalize=normalize and normalize.view(owner))
+        view._setting.gpu_caches.restore_shares()  # It may have been another model that ran out of memory.
         view.normalization_is_bound = False
         view._train, view._valid = (dl and dl.within(view._setting) for dl in (self._train, self._valid))
         return view

@@ -11,6 +11,7 @@ from learnkit._utils.tree import map_tensors, tensors
 from learnkit.data.batches import as_batch, join_batch, split_batch, to_device, to_half
 from learnkit.data.model_limits import check_ids, check_labels_for_own_loss, count_classes, has_tables
 from learnkit.data.setting import Setting, Transform
+from learnkit.data.sources.gpu_cache import GpuCache
 from learnkit.data.targets.heads import Heads
 from learnkit.data.targets.kinds import Category, Picture, Target, check_labels
 from learnkit.data.targets.losses import ignored_by
@@ -42,13 +43,13 @@ class Preparation:
         self.n_classes = None if self.model is None else count_classes(self.model)
         self.labelled: bool | None = None
 
-    @property
-    def gpu_share(self) -> float:
-        """Of the GPU's free memory, for data that stays there."""
+    def start_pass(self, cache: GpuCache) -> None:
+        """Give a source's cache its share of the GPU's memory for this epoch."""
         # A custom step, or one of several ranks, cannot be tried again after the data has given way.
         has_ranks = dist.is_available() and dist.is_initialized()
         can_retry = not (has_ranks or getattr(self.setting.owner, "has_custom_step", False))
-        return self.setting.gpu_share if can_retry else self.setting.gpu_share / 10
+        cache.start_pass(self.setting.gpu_share if can_retry else self.setting.gpu_share / 10)
+        self.setting.gpu_caches.add(cache)
 
     def is_ready(self, batch: Any) -> bool:
         has_work = self.tfms or self.setting.normalize or self.pixels or self.model is not None

@@ -1,12 +1,13 @@
 """What the loaders of one DataLoaders share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from learnkit.data.normalize import Normalize
+from learnkit.data.sources.gpu_cache import GpuCaches
 from learnkit.data.targets.kinds import Target
 
 Transform = Callable[[Any], Any]
@@ -27,6 +28,7 @@ class Setting:
     n_inp: int | None = None
     train_tfms: list[Transform] | None = None
     gpu_share: float = 0.25
+    gpu_caches: GpuCaches = field(default_factory=GpuCaches)
 
     @property
     def live(self) -> Any:

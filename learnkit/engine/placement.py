@@ -10,6 +10,7 @@ from learnkit._utils.collectives import own_device
 from learnkit._utils.shards import is_sharded
 from learnkit._utils.torch_private import prepare_fsdp
 from learnkit.data import DataLoaders
+from learnkit.data.sources.gpu_cache import giving_way
 from learnkit.engine.calls.objective import LossFunc
 from learnkit.engine.world import World
 from learnkit.precision import precision_of
@@ -41,7 +42,7 @@ def on_device(model: nn.Module, device: torch.device | str) -> nn.Module:
         return model
     if any(map(shards.is_shard, model.parameters())):
         raise ValueError("Only parts of this model are sharded. Call fully_shard on the whole model too.")
-    return model.to(device)
+    return giving_way(model.to, device)
 
 
 def default_device(model: nn.Module, dls: DataLoaders, world: World) -> torch.device:

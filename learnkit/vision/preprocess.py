@@ -21,7 +21,7 @@ from learnkit.vision.reader import ImageLike, Size, as_float, name_of, read_pixe
 
 Resize = Literal["crop", "stretch", "pad"]
 MAX_SIDE, MOST_BANDS = 8192, 512
-_ASPECT_STEP = math.sqrt(4 / 3)  # Its powers are 4:3 and 16:9, and nearly 3:2.
+_ASPECT_STEP = 4 / 3  # Its square is 16:9.
 
 
 class ReadImage:
@@ -66,9 +66,13 @@ class ReadImage:
         return stretch(pixels, self.size_for_views(size, zoom)), size
 
     def size_for_views(self, photo: Size, zoom: float) -> Size:
-        """Enough for a view that is enlarged `zoom` times. Photos get few shapes, since each takes its own kernels."""
-        steps = np.round(-np.log(self.shares(np.array(photo))) / math.log(_ASPECT_STEP))
-        height, width = np.clip(np.round(zoom * _ASPECT_STEP**steps * self.size), 1, photo)
+        """Enough for a view that is enlarged `zoom` times. Photos get few shapes, since each takes its own kernels.
+
+        So one with less detail than that gets the next power of two times `size`, rather than its own size.
+        """
+        steps = np.ceil(-np.log(self.shares(np.array(photo))) / math.log(_ASPECT_STEP) - 0.25)  # At most 7% too few.
+        plain = np.round(_ASPECT_STEP**steps * self.size).clip(min=1)
+        height, width = np.ceil(plain * min(zoom, 2 ** np.ceil(np.log2(photo / plain).max())))
         return int(height), int(width)
 
     def shares(self, photos: Array) -> Array:

@@ -91,6 +91,20 @@ def test_a_users_own_tensors_may_be_edited_through_numpy():
     assert (next(iter(dl))[0] == 3).all()
 
 
+@pytest.mark.parametrize("columns", [COLUMNS, 2**16], ids=["small", "checked in threads"])
+def test_an_edit_that_torch_does_not_count_is_seen_at_the_next_epoch(columns):
+    dl = DataLoaders.from_arrays(*blobs(ROWS, columns), 0, ROWS, shuffle=False, device="cuda").train
+    x, y = dl.dataset.tensors
+    edits = [lambda: x.numpy()[-1, -1:].fill(3), lambda: x.data[:, 1].neg_(), lambda: y.numpy()[::-1].sort()]
+    epoch(dl)
+    for edit in edits:
+        edit()
+        assert_same_bits(epoch(dl), [[x, y]])
+    with counting() as counts:
+        epoch(dl)
+    assert counts["h2d"] == 8 * ROWS
+
+
 def test_a_bad_label_is_named_without_a_read():
     dls = arrays()
     dls.train.dataset.tensors[1][40] = 3
@@ -104,8 +118,8 @@ def test_loaders_together_keep_to_their_share_of_the_free_memory():
     with free_memory(6 * SIZE), counting() as counts:
         assert_same_bits(epoch(one.train), epoch(two.train))
     assert counts["now"] == SIZE
-    one.gpu_share = 0
     with counting() as counts:
+        one.gpu_share = 0
         epoch(one.train)
     assert counts["now"] == -SIZE
     with pytest.raises(ValueError, match="gpu_share"):
@@ -137,6 +151,52 @@ def test_a_step_that_cannot_be_retried_leaves_the_data_a_tenth_of_its_share():
         with free_memory(free), counting() as counts:
             epoch(learn.dls.train)
         assert counts["now"] == kept
+
+
+def kept_by_an_epoch(dls):
+    with counting() as counts:
+        epoch(dls.train)
+    return counts["now"]
+
+
+def test_setting_the_share_frees_at_once_what_a_dropped_learner_left():
+    dls = arrays()
+    assert kept_by_an_epoch(Learner(dls, mlp(COLUMNS)).dls) == SIZE
+    with counting() as counts:
+        dls.gpu_share = 1e-9
+    assert counts["now"] == -SIZE and kept_by_an_epoch(dls) == 0
+
+
+def test_a_learner_with_a_lower_share_or_on_the_cpu_frees_what_another_kept():
+    dls = arrays()
+    learn = Learner(dls, mlp(COLUMNS))
+    learn.dls.gpu_share = 1e-9
+    for other in (learn, Learner(dls, mlp(COLUMNS), device="cpu")):
+        assert (kept_by_an_epoch(dls), kept_by_an_epoch(other.dls)) == (SIZE, -SIZE)
+
+
+@pytest.mark.parametrize("restart", [lambda dls: setattr(dls, "gpu_share", 0.25), lambda dls: Learner(dls, mlp())])
+def test_setting_the_share_or_making_a_learner_undoes_the_halving(restart):
+    dls = arrays()
+    with free_memory(6 * SIZE):
+        assert kept_by_an_epoch(dls) == SIZE and release_caches() and kept_by_an_epoch(dls) == 0
+        restart(dls)
+        assert kept_by_an_epoch(dls) == SIZE
+
+
+def test_memory_that_torch_has_reserved_but_does_not_use_counts_as_free(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: torch.cuda.memory_allocated() + 5 * SIZE)
+    dls = arrays()
+    with free_memory(2 * SIZE):
+        assert kept_by_an_epoch(dls) == SIZE
+
+
+def test_the_data_gives_way_to_a_new_learners_model():
+    dls = arrays()
+    assert kept_by_an_epoch(dls) == SIZE
+    with free_memory(SIZE // 2):
+        learn = Learner(arrays(), torch.nn.Linear(COLUMNS, ROWS))
+    assert learn.model.weight.is_cuda and not release_caches()
 
 
 def test_the_memory_is_freed_with_the_loaders():

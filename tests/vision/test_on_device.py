@@ -154,6 +154,66 @@ def test_the_cache_gives_way_to_the_loaders_own_allocations():
         epoch(dl)
 
 
+@pytest.mark.cuda
+def test_augmenting_takes_a_few_batches_of_memory_and_moves_to_the_host_if_that_is_too_much(save):
+    for i in range(N):
+        save(f"mixed/{i}.png", Image.open(f"mixed/{i}.png").resize((160, 120)))
+    dl, on_cpu = (loaders(device, augment=aug_transforms(min_scale=0.35), bs=8).train for device in ("cuda", "cpu"))
+    dl.setting.gpu_share, expected, batch = 0, epoch(on_cpu), 8 * PIXELS * 4
+    with free_memory(6 * batch), counting() as counts:
+        assert_alike(epoch(dl), expected)
+    assert counts["h2d"] < 1.2 * 3 * batch  # Only the photos, and no batch from the host.
+    batches = dl.exact(seed=1)
+    found = [map_tensors(torch.Tensor.cpu, next(batches))]
+    with free_memory(int(1.5 * batch)):
+        assert_alike([*found, *(map_tensors(torch.Tensor.cpu, later) for later in batches)], expected)
+    with free_memory(int(2.5 * batch)):
+        assert_alike(epoch(dl), expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", ["classes", "masks"])
+def test_small_photos_of_many_sizes_take_few_kernels(kind, save):
+    for i in range(N):
+        save(f"mixed/{i}.png", (255, 0, 0), (20 + i // 2, 31 - i % 12))
+        save(f"masks/{i}.png", Image.new("L", Image.open(f"mixed/{i}.png").size))
+    dl = loaders("cuda", kind, augment=aug_transforms(), bs=N).train
+    list(dl.exact())
+    with counting() as counts:
+        list(dl.exact())
+    assert counts["ops"] <= 60
+
+
+@pytest.mark.cuda
+def test_files_that_change_take_no_more_memory():
+    dl = loaders("cuda", bs=N).train
+    with counting() as counts:
+        for first in range(4):
+            epoch(dl)
+            for file in dl.dataset.files[first + 1 :]:
+                os.utime(file, (first, first))
+    assert counts["now"] == N * PIXELS and counts["h2d"] > 3 * N * PIXELS
+
+
+@pytest.mark.parametrize(
+    ("kind", "label", "edit"),
+    [
+        ("points", lambda: np.array([[5, 6], [12, 9]]), lambda points: points.fill(7)),
+        ("points", lambda: torch.tensor([[5, 6], [12, 9]]), lambda points: points.numpy().fill(7)),
+        ("boxes", lambda: ([[2, 3, 15, 18]], ["cat"]), lambda boxes: boxes[0][0].__setitem__(2, 19)),
+        ("masks", lambda: np.zeros(SHAPES[0], np.uint8), lambda mask: mask.fill(2)),
+    ],
+)
+def test_a_label_that_is_replaced_or_edited_is_read_again(device, kind, label, edit):
+    dl, label = loaders(device, kind, augment=False).train.ordered(), label()
+    epoch(dl)
+    for change in (lambda label: dl.dataset.labels.__setitem__(0, label), edit):
+        change(label)
+        fresh = loaders("cpu", kind, augment=False).train.ordered()
+        fresh.dataset.labels[0] = label
+        assert_alike(epoch(dl), epoch(fresh))
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_only_the_image_or_mask_that_changed_is_read_again(device, workers, opened, save):
     dl = loaders(device, "masks", augment=False, num_workers=workers).train.ordered()

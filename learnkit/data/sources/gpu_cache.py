@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 
@@ -19,23 +20,24 @@ class GpuCache:
         self.nbytes: Counter[torch.device] = Counter()
         self.is_open = True
         """False once it is full or has been released, until the next pass over the data."""
-        self._releases = 0
+        self.releases = 0
+        """Each halves the share, so that a model which needs the memory does not run out again every epoch."""
+        self._share = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GpuCache, ()
 
     def start_pass(self, share: float) -> None:
-        self.is_open = True
-        if not share:
-            self._empty()
+        if share < self._share:
+            self.empty()
+        self._share, self.is_open = share, True
 
-    def has_room(self, nbytes: int, device: torch.device, share: float) -> bool:
-        """Each release halves the share, so that a model which needs the memory does not run out again every epoch."""
+    def has_room(self, nbytes: int, device: torch.device) -> bool:
         if self.is_open:
             held = sum(cache.nbytes[device] for cache in list(caches) if isinstance(cache, GpuCache))
-            # What torch has reserved does not count as free, since between steps that is the activations' memory.
-            free = torch.cuda.mem_get_info(device)[0]
-            self.is_open = held + nbytes <= share / 2**self._releases * (free + held)
+            idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            free = torch.cuda.mem_get_info(device)[0] + idle
+            self.is_open = held + nbytes <= self._share / 2**self.releases * (free + held)
         return self.is_open
 
     def count(self, nbytes: int, device: torch.device) -> None:
@@ -46,13 +48,28 @@ class GpuCache:
 
     def release(self) -> bool:
         held = any(self.nbytes.values())
-        self._empty()
-        self._releases += held
+        self.empty()
+        self.releases += held
         return held
 
-    def _empty(self) -> None:
+    def empty(self) -> None:
         self.kept, self.nbytes, self.is_open = {}, Counter(), False
         caches.discard(self)
+
+
+class GpuCaches(WeakSet[GpuCache]):
+    """Those that the loaders of a DataLoaders, and of its views, have used."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GpuCaches, ()
+
+    def empty(self) -> None:
+        for cache in self:
+            cache.empty()
+
+    def restore_shares(self) -> None:
+        for cache in self:
+            cache.releases = 0
 
 
 def giving_way(make: Callable[..., T], *args: Any) -> T:

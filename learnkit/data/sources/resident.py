@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,13 +14,16 @@ from learnkit.data.batches import to_device
 from learnkit.data.preparation import Preparation
 from learnkit.data.sources.gpu_cache import GpuCache, giving_way
 from learnkit.data.sources.indexed import Indexed
+from learnkit.data.sources.threads import in_threads
+from learnkit.state.checksum import crc32
 
 Columns = tuple[Tensor, ...]
+_PIECE = 2**22  # The values that one thread checks at a time.
 
 
 @dataclass(eq=False)
 class Resident(Indexed):
-    """For tensors that learnkit owns. An edit through torch is noticed, but one through a NumPy view would not be."""
+    """For tensors that learnkit owns. An edit through torch is seen at the next batch, any other at the next pass."""
 
     cache: GpuCache = field(default_factory=GpuCache)
 
@@ -47,8 +50,8 @@ class Resident(Indexed):
         return self._gathered(prepare, prepare.gpu, order, skip)
 
     def _gathered(self, prepare: Preparation, device: torch.device, order: Tensor, skip: int) -> Iterator[Any]:
-        self.cache.start_pass(prepare.gpu_share)
-        device_order = giving_way(self._keep, device, prepare.gpu_share, order)
+        prepare.start_pass(self.cache)
+        device_order = giving_way(self._keep, device, order)
 
         def batch(places: slice) -> Any:
             rows = order[places]
@@ -64,23 +67,36 @@ class Resident(Indexed):
         for start in self.starts()[skip:]:
             yield giving_way(batch, self.places(start))
 
-    def _keep(self, device: torch.device, share: float, order: Tensor) -> Tensor | None:
+    def _keep(self, device: torch.device, order: Tensor) -> Tensor | None:
         """Copy the columns unless they are there. Returns `order` on the device, or None if there is no room."""
         cache, columns = self.cache, self.columns
-        if self._copies(device) is None:
+        if self._copies(device) is None or cache.kept[device].checksums != _checksums(columns):
             cache.kept.pop(device, None)
             cache.nbytes.pop(device, None)
-            if not cache.has_room(nbytes := sum(column.nbytes for column in columns), device, share):
+            if not cache.has_room(nbytes := sum(column.nbytes for column in columns), device):
                 return None
             # Not pinned: torch would hold on to a pinned copy of all the data.
             copies = tuple(column.to(device, non_blocking=True) for column in columns)
-            cache.kept[device] = copies, _stamp(columns), columns  # The originals keep their ids from being reused.
+            cache.kept[device] = _Kept(copies, _stamp(columns), _checksums(columns), columns)
             cache.count(nbytes, device)
         return to_device((order,), device)[0]  # type: ignore[no-any-return]
 
     def _copies(self, device: torch.device) -> Columns | None:
-        copies, stamp, _ = self.cache.kept.get(device, (None, None, None))
-        return copies if stamp == _stamp(self.columns) else None
+        kept = self.cache.kept.get(device)
+        return kept.copies if kept and kept.stamp == _stamp(self.columns) else None
+
+
+class _Kept(NamedTuple):
+    copies: Columns
+    stamp: list[tuple[int, int, int]]
+    checksums: list[Any]
+    originals: Columns  # So that the ids in the stamp are not reused.
+
+
+def _checksums(columns: Columns) -> list[Any]:
+    """An edit through NumPy or `.data` leaves no other trace."""
+    pieces = [piece for column in columns for piece in column.flatten().split(_PIECE)]
+    return list(in_threads(crc32, iter(pieces), torch.get_num_threads() if len(pieces) > len(columns) else 0))
 
 
 def _stamp(columns: Columns) -> list[tuple[int, int, int]]:

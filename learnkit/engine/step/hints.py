@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from learnkit._utils.memory import release_caches
 from learnkit._utils.notices import add_context
 from learnkit.data.batches import count_items
 from learnkit.engine.events import Run, half_settings
@@ -45,6 +46,13 @@ def memory_in_use(device: torch.device) -> str:
 
 def _as_size(n_bytes: int) -> str:
     return f"{n_bytes / 2**30:.1f} GiB" if n_bytes >= 2**30 else f"{n_bytes / 2**20:.1f} MiB"
+
+
+def release_caches_after(error: BaseException) -> None:
+    """For an error in work that cannot be tried again, such as a callback's."""
+    if isinstance(error, torch.OutOfMemoryError) and release_caches():
+        advice = "Set learn.dls.gpu_share = 0 to keep it off the GPU, and try again."
+        add_context(error, f"Data that was kept on the GPU for speed has now been released. {advice}")
 
 
 def explain_out_of_memory(error: BaseException, run: Run, in_use: str, released: bool, was_split: bool) -> None:

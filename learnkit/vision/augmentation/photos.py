@@ -25,8 +25,7 @@ from learnkit.vision.reader import Size, as_float
 Planes: TypeAlias = Tensor | Sequence[Tensor]
 """An image or a mask for each photo. In a sequence they may differ in size. A stack is a copy, free to edit."""
 
-# The values that are resampled at a time: what fits a processor's cache, and on a GPU 256 MB of floats.
-_AT_A_TIME_ON_CPU, _AT_A_TIME = 2**18, 2**26
+_IN_CPU_CACHE = 2**18  # Values.
 
 
 @dataclass(frozen=True)
@@ -112,18 +111,17 @@ def stacked(planes: Planes) -> Tensor:
     return stack_images(planes) if planes[0].ndim == 3 else torch.stack(list(planes))
 
 
-def stacked_by_shape(planes: Planes) -> list[tuple[Sequence[int], Tensor]]:
-    """A stack for each shape and dtype, with the places of its members."""
-    if isinstance(planes, Tensor):
-        return [(range(len(planes)), planes)]
+def places_by_shape(planes: Planes, most: int = 2**62) -> list[list[int]]:
+    """The places of planes that can be stacked. A stack of several has at most `most` values."""
     groups = defaultdict(list)
     for place, plane in enumerate(planes):
-        groups[plane.shape, plane.dtype].append(place)
-    return [(places, torch.stack([planes[i] for i in places])) for places in groups.values()]
+        groups[plane.numel(), plane.shape, plane.dtype].append(place)
+    steps = [(places, max(1, most // n_values)) for (n_values, _, _), places in groups.items()]
+    return [places[start : start + step] for places, step in steps for start in range(0, len(places), step)]
 
 
 def unstacked(groups: Sequence[tuple[Sequence[int], Tensor]]) -> list[Tensor]:
-    """Undo `stacked_by_shape`. The results are views."""
+    """The members of these stacks, each at its place. They are views."""
     found = {place: plane for places, stack in groups for place, plane in zip(places, stack.unbind(), strict=True)}
     return [found[place] for place in range(len(found))]
 
@@ -134,9 +132,8 @@ def flip_rows(batch: Tensor, chosen: Tensor, axis: int) -> Tensor:
 
 def _resampled(planes: Planes, matrices: Array, size: Size, mode: str, padding: str) -> Tensor:
     """Floats: in 0..1 for images."""
-    limit = _AT_A_TIME_ON_CPU if device_of(planes).type == "cpu" else _AT_A_TIME
-    step = max(1, limit // max(planes[0].numel(), 3 * size[0] * size[1]))
-    if step >= len(planes):
+    step = max(1, _IN_CPU_CACHE // max(planes[0].numel(), 3 * size[0] * size[1]))
+    if step >= len(planes) or device_of(planes).type != "cpu":
         return _resampled_at_once(planes, matrices, size, mode, padding)
     views = planes[0].new_empty((len(planes), *planes[0].shape[:-2], *size), dtype=torch.float32)
     for part in (slice(start, start + step) for start in range(0, len(planes), step)):
@@ -145,13 +142,18 @@ def _resampled(planes: Planes, matrices: Array, size: Size, mode: str, padding: 
 
 
 def _resampled_at_once(planes: Planes, matrices: Array, size: Size, mode: str, padding: str) -> Tensor:
-    groups, views = stacked_by_shape(planes), []
-    grids = _grids(matrices[[place for places, _ in groups for place in places]], size, device_of(planes))
-    for (places, stack), grid in zip(groups, torch.split(grids, [len(places) for places, _ in groups]), strict=True):
-        source = stack[:, None] if mode == "nearest" else as_float(stack)
-        view = F.grid_sample(source.float(), grid, mode, padding, align_corners=False)
-        views.append((places, view[:, 0] if mode == "nearest" else view))
-    return views[0][1] if len(views) == 1 else torch.stack(unstacked(views))
+    """Photos may be far larger than their views, so only as many values as a batch has are floats at a time."""
+
+    def sampled(places: list[int], grid: Tensor) -> Tensor:
+        stack = torch.stack([planes[i] for i in places])
+        stack = stack[:, None].float() if mode == "nearest" else as_float(stack).float()
+        views = F.grid_sample(stack, grid, mode, padding, align_corners=False)
+        return views[:, 0] if mode == "nearest" else views
+
+    groups = places_by_shape(planes, most=len(planes) * 3 * size[0] * size[1])
+    grids = _grids(matrices[np.concatenate(groups)], size, device_of(planes))
+    views = list(map(sampled, groups, torch.split(grids, list(map(len, groups)))))
+    return views[0] if len(views) == 1 else torch.stack(unstacked(list(zip(groups, views, strict=True))))
 
 
 def _grids(matrices: Array, size: Size, device: torch.device) -> Tensor:

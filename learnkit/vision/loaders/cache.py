@@ -1,4 +1,9 @@
-"""Decoded images and masks, kept on the GPU or else in host memory, so that only the first epoch decodes them."""
+"""Decoded images and masks, kept on the GPU or else in host memory, so that only the first epoch decodes them.
+
+Each dataset has an `ItemCache`: a dict on the host, and a `GpuCache`, which counts what is on the GPU and gives it up
+when memory runs out. Threads pack what the GPU lacks for a batch into a `Parcel`, which the main thread sends. Under
+transforms of the user's, which run in worker processes, a `SharedCache` takes the place of all these.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +18,7 @@ from torch.utils.data import get_worker_info
 
 from learnkit.data.batches import to_device
 from learnkit.data.sources.gpu_cache import GpuCache
-from learnkit.vision.augmentation.photos import stacked_by_shape, unstacked
+from learnkit.vision.augmentation.photos import places_by_shape, unstacked
 from learnkit.vision.reader import Size
 
 
@@ -41,7 +46,10 @@ class Parcel:
     def __init__(self, items: dict[int, Item]) -> None:
         self.items = items
         columns = zip(*(item.planes for item in items.values()), strict=True)
-        self.columns = [stacked_by_shape(column) for column in columns]
+        self.columns = [
+            [(places, torch.stack([planes[i] for i in places])) for places in places_by_shape(planes)]
+            for planes in columns
+        ]
 
 
 class ItemCache:
@@ -49,7 +57,7 @@ class ItemCache:
 
     def __init__(self, megabytes: float, uses_gpu: bool = True) -> None:
         if not megabytes >= 0:
-            raise ValueError(f"cache_mb is a number of megabytes, or 0 for no cache; got {megabytes!r}.")
+            raise ValueError(f"cache_mb is the megabytes of host memory for images, 0 or more; got {megabytes!r}.")
         self.megabytes, self.uses_gpu, self.gpu = megabytes, uses_gpu, GpuCache()
         self.host: dict[int, Item] = {}
         self._host_bytes = 0
@@ -73,14 +81,14 @@ class ItemCache:
         kept = self.kept_on(device)
         return [row for row in rows if row not in kept]
 
-    def send(self, device: torch.device, share: float, parcel: Parcel) -> dict[int, Item]:
+    def send(self, device: torch.device, parcel: Parcel) -> dict[int, Item]:
         """Start to copy these items to the GPU, beside its other work, and keep them where there is room."""
         if not parcel.items:
             return {}
         kept, nbytes = self.kept_on(device), sum(item.nbytes for item in parcel.items.values())
         self.gpu.count(-sum(kept.pop(row).nbytes for row in parcel.items if row in kept), device)
-        stays = self.uses_gpu and self.gpu.has_room(nbytes, device, share)
-        planes = zip(*(_copied(groups, device) for groups in parcel.columns), strict=True)
+        stays = self.uses_gpu and self.gpu.has_room(nbytes, device)
+        planes = zip(*(_copied(groups, device, stays) for groups in parcel.columns), strict=True)
         sent = {row: item._replace(planes=own) for (row, item), own in zip(parcel.items.items(), planes, strict=True)}
         if stays:
             self.gpu.kept.setdefault(device, {}).update(sent)
@@ -98,12 +106,15 @@ class ItemCache:
         return [sent.get(row) or kept[row] for row in rows]
 
 
-def _copied(groups: list[tuple[Sequence[int], Tensor]], device: torch.device) -> list[Tensor]:
+def _copied(groups: list[tuple[list[int], Tensor]], device: torch.device, stays: bool) -> list[Tensor]:
+    """What stays gets memory of its own, since a view would keep the whole stack after the others were replaced."""
     with torch.cuda.stream(_copy_stream(device)):
         stacks = to_device([stack for _, stack in groups], device)
-    for stack in stacks:
-        stack.record_stream(torch.cuda.current_stream(device))  # Its memory is reused only when that has read it.
-    return unstacked([(places, stack) for (places, _), stack in zip(groups, stacks, strict=True)])
+        planes = unstacked([(places, stack) for (places, _), stack in zip(groups, stacks, strict=True)])
+        planes = [plane.clone() for plane in planes] if stays else planes
+    for block in planes if stays else stacks:
+        block.record_stream(torch.cuda.current_stream(device))  # Its memory is reused only when that has read it.
+    return planes
 
 
 @cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learnkit._utils.tree import tensors
+from learnkit._utils.tree import map_tensors, tensors
 from learnkit.data.digest import names_and_sizes
 from learnkit.state.checksum import crc32
 from learnkit.vision.annotations import Annotation, Packed
@@ -82,7 +83,7 @@ class Images:
         return items
 
     def missing_from(self, device: torch.device, rows: Sequence[int]) -> Parcel:
-        """Those that the GPU lacks, or whose files have changed."""
+        """Those that the GPU lacks, or whose files or labels have changed."""
         items = {}
         for row in dict.fromkeys(rows):
             version = self._version(row)
@@ -93,8 +94,7 @@ class Images:
 
     def _version(self, row: int) -> int:
         version = file_version(self.files[row])
-        has_label_file = self.annotation is not None and isinstance(self.labels[row], str)
-        return hash((version, file_version(self.labels[row]))) if has_label_file else version
+        return version if self.annotation is None else hash((version, _label_version(self.labels[row])))
 
     def _decode(self, row: int, version: int) -> Item:
         """At the loaders' size; or whole, if the transform takes views of it."""
@@ -162,6 +162,12 @@ class EachTransformed:
             label = plain.annotation.load(plain.labels[row], size, plain.files[row])
             items.append(self.transform.apply_with_label(pixels, label, size))
         return items
+
+
+def _label_version(label: Any) -> int:
+    if isinstance(label, str | os.PathLike):
+        return file_version(os.fspath(label))
+    return hash(pickle.dumps(map_tensors(crc32, label)))  # A view would be pickled with all of its storage.
 
 
 def _contents(label: Any) -> Any:

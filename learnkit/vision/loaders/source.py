@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -38,8 +39,18 @@ class ImageSource(Indexed):
     def prepared(self, prepare: Preparation, skip: int = 0, seed: int | None = None) -> Iterator[Any]:
         if (images := self._images(self.augmenting)) is None or (device := prepare.gpu) is None:
             return super().prepared(prepare, skip, seed)
+        seed = self.epoch_seed(seed)
         parcels = self._read(lambda job: (job, images.missing_from(device, job[0])), skip, seed)
-        return self._on_gpu(images, parcels, prepare, device)
+        return self._or_on_host(self._on_gpu(images, parcels, prepare, device), prepare, skip, seed)
+
+    def _or_on_host(self, batches: Iterator[Any], prepare: Preparation, skip: int, seed: int) -> Iterator[Any]:
+        """If the GPU has no room to augment a batch even without the caches, the host makes the rest of the epoch."""
+        with suppress(torch.OutOfMemoryError):
+            for batch in batches:
+                yield batch
+                skip += 1
+            return
+        yield from super().prepared(prepare, skip, seed)
 
     def _read(self, read: Any, skip: int, seed: int | None) -> Iterator[Any]:
         if count := self.workers.threads_for(self.n_batches - skip):
@@ -50,9 +61,8 @@ class ImageSource(Indexed):
         self, images: Images, parcels: Iterator[tuple[Job, Parcel]], prepare: Preparation, device: torch.device
     ) -> Iterator[Any]:
         """Each batch's missing images are sent before the batch ahead of it is handed over, so its step hides that."""
-        cache, share = images.cache, prepare.gpu_share
-        cache.gpu.start_pass(share)
-        send = partial(giving_way, cache.send, device, share)
+        prepare.start_pass((cache := images.cache).gpu)
+        send = partial(giving_way, cache.send, device)
 
         def batch(job: Job, sent: dict[int, Item]) -> Any:
             if gone := cache.not_on(device, [row for row in job[0] if row not in sent]):  # The cache has given way.
