@@ -1,9 +1,12 @@
 """GPU memory that is held only for speed, and is given up when something else runs out."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
 import torch
+
+T = TypeVar("T")
 
 
 class Cache(Protocol):
@@ -20,6 +23,16 @@ def release_caches() -> bool:
     """After an out-of-memory error. Returns whether anything was freed, so that another try may succeed."""
     released = [cache.release() for cache in list(caches)]
     return any(released)
+
+
+def giving_way(make: Callable[..., T], *args: Any) -> T:
+    """`make(*args)`; and once more if it ran out of GPU memory of which a cache held some."""
+    try:
+        return make(*args)
+    except torch.OutOfMemoryError:
+        if not release_caches():
+            raise
+    return make(*args)  # Outside the handler, whose traceback holds the first try's tensors.
 
 
 def make_room(n_bytes: int, device: torch.device) -> None:

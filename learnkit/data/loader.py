@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
+from learnkit._utils.memory import giving_way
 from learnkit._utils.tree import HALVES
 from learnkit.data.batches import (
     as_batch,
@@ -22,7 +23,6 @@ from learnkit.data.preparation import Preparation
 from learnkit.data.setting import Setting, Transform
 from learnkit.data.sources import torch_loader
 from learnkit.data.sources.base import Source, pick_rows
-from learnkit.data.sources.gpu_cache import giving_way
 from learnkit.data.sources.indexed import Indexed, Reader
 from learnkit.data.sources.sampling import evenly_spaced
 from learnkit.data.sources.workers import NumWorkers, Workers

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from learnkit._utils.tree import map_tensors, tensors
 from learnkit.data.batches import as_batch, join_batch, split_batch, to_device, to_half
+from learnkit.data.gpu_cache import GpuCache
 from learnkit.data.model_limits import check_ids, check_labels_for_own_loss, count_classes, has_tables
 from learnkit.data.setting import Setting, Transform
-from learnkit.data.sources.gpu_cache import GpuCache
 from learnkit.data.targets.heads import Heads
 from learnkit.data.targets.kinds import Category, Picture, Target, check_labels
 from learnkit.data.targets.losses import ignored_by

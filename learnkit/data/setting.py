@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from learnkit.data.gpu_cache import GpuCaches
 from learnkit.data.normalize import Normalize
-from learnkit.data.sources.gpu_cache import GpuCaches
 from learnkit.data.targets.kinds import Target
 
 Transform = Callable[[Any], Any]

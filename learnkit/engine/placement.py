@@ -7,10 +7,10 @@ from torch import nn
 
 from learnkit._utils import shards
 from learnkit._utils.collectives import own_device
+from learnkit._utils.memory import giving_way
 from learnkit._utils.shards import is_sharded
 from learnkit._utils.torch_private import prepare_fsdp
 from learnkit.data import DataLoaders
-from learnkit.data.sources.gpu_cache import giving_way
 from learnkit.engine.calls.objective import LossFunc
 from learnkit.engine.world import World
 from learnkit.precision import precision_of

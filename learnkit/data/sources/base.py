@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from learnkit._utils.memory import giving_way
 from learnkit._utils.tree import count_rows, map_tensors, take_rows, tensors
 from learnkit.data.batches import first_rows, has_rows
 from learnkit.data.preparation import Preparation
-from learnkit.data.sources.gpu_cache import giving_way
 from learnkit.state.rng import draw_seed, repeatably, seeded
 
 WHY_EMPTY = "Check that its data is not empty and, with drop_last=True, fills a batch."

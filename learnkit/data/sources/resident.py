@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from learnkit._utils.host_copies import INDICES, note_host_copy
+from learnkit._utils.memory import giving_way
 from learnkit._utils.torch_private import version
 from learnkit._utils.tree import is_dense, tensors
 from learnkit.data.batches import to_device
+from learnkit.data.gpu_cache import GpuCache
 from learnkit.data.preparation import Preparation
-from learnkit.data.sources.gpu_cache import GpuCache, giving_way
 from learnkit.data.sources.indexed import Indexed
 from learnkit.data.sources.threads import in_threads
 from learnkit.state.checksum import crc32
@@ -95,7 +96,7 @@ class _Kept(NamedTuple):
 
 def _checksums(columns: Columns) -> list[Any]:
     """An edit through NumPy or `.data` leaves no other trace."""
-    pieces = [piece for column in columns for piece in column.flatten().split(_PIECE)]
+    pieces = [piece for column in columns for piece in torch.split(column.flatten(), _PIECE)]
     return list(in_threads(crc32, iter(pieces), torch.get_num_threads() if len(pieces) > len(columns) else 0))
 
 

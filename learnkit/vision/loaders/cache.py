@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from learnkit.data.batches import to_device
-from learnkit.data.sources.gpu_cache import GpuCache
+from learnkit.data.gpu_cache import GpuCache
 from learnkit.vision.augmentation.photos import places_by_shape, unstacked
 from learnkit.vision.reader import Size
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from PIL import Image
 
+from learnkit._utils.memory import giving_way
 from learnkit.data.preparation import Preparation
-from learnkit.data.sources.gpu_cache import giving_way
 from learnkit.data.sources.indexed import Indexed, Job
 from learnkit.data.sources.threads import in_threads
 from learnkit.data.sources.workers import Workers
