@@ -49,6 +49,7 @@ from learnkit.engine.optim.groups import align_state
 from learnkit.engine.optim.optimizers import in_train_mode, parts_of
 from learnkit.engine.step.custom_step import CustomStep
 from learnkit.engine.step.guard import StepGuard
+from learnkit.engine.step.hints import release_caches_after
 from learnkit.engine.step.step import Step
 from learnkit.engine.strategy import Strategy
 from learnkit.precision.device_rules import differentiable_rnns
@@ -138,6 +139,7 @@ class Loop:
             yield
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) or is_out_of_memory(error):
+                release_caches_after(error)
                 traceback.clear_frames(error.__traceback__)
                 self.run.xb, self.run.yb, self.run.pred, self.run.has_loss = (), (), None, False
                 vars(self.run).pop("loss", None)

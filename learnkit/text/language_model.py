@@ -14,12 +14,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from learnkit._utils.attention_backends import without_cudnn_attention
 from learnkit._utils.errors import NonFiniteError
+from learnkit._utils.memory import giving_way
 from learnkit._utils.shards import refuse_if_sharded
 from learnkit._utils.storable import is_storable
 from learnkit._utils.torch_private import all_modules
 from learnkit.data import DataLoaders, Loader
 from learnkit.data.model_limits import check_ids, count_positions
-from learnkit.data.sources.gpu_cache import giving_way
 from learnkit.display.results import check_count
 from learnkit.display.text_table import TextTable
 from learnkit.engine.calls.model_loss import ModelLoss

@@ -13,7 +13,7 @@ from learnkit._utils.host_copies import host_copy
 from learnkit._utils.memory import release_caches
 from learnkit.tabular import TabularDataLoaders
 from tests.data.gpu_counts import counting, free_memory
-from tests.helpers import assert_same_bits, blobs, mlp
+from tests.helpers import assert_same_bits, at, blobs, mlp
 
 pytestmark = pytest.mark.cuda
 ROWS, COLUMNS = 96, 256
@@ -197,6 +197,14 @@ def test_the_data_gives_way_to_a_new_learners_model():
     with free_memory(SIZE // 2):
         learn = Learner(arrays(), torch.nn.Linear(COLUMNS, ROWS))
     assert learn.model.weight.is_cuda and not release_caches()
+
+
+def test_a_callback_that_runs_out_frees_the_data_and_is_told_how_to_keep_it_off():
+    learn = Learner(arrays(), mlp(COLUMNS))
+    hungry = at(after_epoch=lambda run: torch.empty(100 * SIZE, dtype=torch.uint8, device="cuda"))
+    with free_memory(50 * SIZE), pytest.raises(torch.OutOfMemoryError, match=r"released.*gpu_share = 0"):
+        learn.fit(1, cbs=hungry)
+    assert not release_caches()
 
 
 def test_the_memory_is_freed_with_the_loaders():

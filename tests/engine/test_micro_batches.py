@@ -305,3 +305,24 @@ def test_the_applications_split_by_themselves(application):
     assert relative(seen.gradients[0], torch.cat([grad.flatten() for grad in expected])) < 1e-4
     with limited_to(0.7 * peak_of(learn.validate)):
         assert learn.validate() == pytest.approx(scores, rel=1e-4)
+
+
+class Branches(nn.Module):
+    """Its backward pass runs out in one branch, while the other waits in autograd's queue."""
+
+    def __init__(self):
+        super().__init__()
+        self.waiting, self.failing, self.in_use = deep(), nn.Linear(8, 3), []
+
+    def forward(self, x):
+        self.in_use.append(torch.cuda.memory_allocated())
+        waiting, failing = self.waiting(x), self.failing(x)
+        failing.register_hook(throw(torch.OutOfMemoryError, lambda grad: len(grad) == ROWS))
+        return waiting + failing
+
+
+def test_a_backward_pass_that_runs_out_leaves_no_activations():
+    learn = learner(Branches(), [batch()], F.cross_entropy)
+    learn.fit(1)
+    before, retried, _ = learn.model.in_use
+    assert retried - before < ACTIVATIONS / 10

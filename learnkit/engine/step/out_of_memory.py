@@ -103,6 +103,7 @@ class Recovery:
         run, has_two_sets = self.run, self._aside is not None
         in_use, is_undone = hints.memory_in_use(run.device), self.can_undo and self._undo()
         self.commit()
+        _drop_failed_backward()
         released = release_caches()
         if not (is_undone and (released or self.micro_batches.shrink())):
             if not (is_undone and has_two_sets):
@@ -130,6 +131,12 @@ class Recovery:
             self._aside.drop()
         for p in self._params:
             p.grad = self._earlier[p][0] if p in self._earlier else None
+
+
+@torch.inference_mode(False)
+def _drop_failed_backward() -> None:
+    """It may have left nodes, with their activations, in this thread's queue. The next pass drops them."""
+    torch.zeros((), device="cpu", requires_grad=True).backward()  # type: ignore[no-untyped-call]
 
 
 def _stateful_modules(run: Run) -> list[nn.Module]:
