@@ -312,17 +312,17 @@ class Branches(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.waiting, self.failing, self.in_use = deep(), nn.Linear(8, 3), []
+        self.waiting, self.failing = deep(), nn.Linear(8, 3)
 
     def forward(self, x):
-        self.in_use.append(torch.cuda.memory_allocated())
         waiting, failing = self.waiting(x), self.failing(x)
         failing.register_hook(throw(torch.OutOfMemoryError, lambda grad: len(grad) == ROWS))
         return waiting + failing
 
 
 def test_a_backward_pass_that_runs_out_leaves_no_activations():
-    learn = learner(Branches(), [batch()], F.cross_entropy)
+    learn, in_use = learner(Branches(), [batch()], F.cross_entropy), []
+    learn.model.register_forward_pre_hook(lambda *call: in_use.append(torch.cuda.memory_allocated()))
     learn.fit(1)
-    before, retried, _ = learn.model.in_use
+    before, retried, _ = in_use
     assert retried - before < ACTIVATIONS / 10

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from learnkit._utils.params import params_of
 from learnkit.engine.events import Run
-from learnkit.engine.optim.fused_adam import launch
+from learnkit.engine.optim.fused_adam import can_skip_on_device, launch
 from learnkit.engine.optim.optimizers import needs_closure, with_closure
 from learnkit.precision.by_hand import has_checked_gradients
 from learnkit.state.checksum import checksum
@@ -18,7 +18,7 @@ def step_optimizer(opt: Optimizer, run: Run, recompute: Callable[[], None]) -> N
     """recompute: makes `run.loss` and the gradients anew."""
     if not needs_closure(opt):
         try:
-            if not (has_checked_gradients(opt) and launch(opt) is not None):
+            if not (can_skip_on_device(opt) and has_checked_gradients(opt) and launch(opt) is not None):
                 opt.step()
             return
         except Exception as error:
