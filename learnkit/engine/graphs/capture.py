@@ -51,7 +51,7 @@ class Usage:
 
 
 class Graph:
-    """The passes of `forward(*args, **kwargs)`, whose tensors are `inputs`. Capturing them computes nothing."""
+    """The passes of `forward(*args, **kwargs)`, whose tensors are `inputs`. Capturing them changes nothing."""
 
     def __init__(
         self,
