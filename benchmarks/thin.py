@@ -45,7 +45,7 @@ def over_autocast(precision, name, rounds):
     rival = autocast_steps(setup, workload(name, "tiny")[0], CPU)
     turns = _TakingTurns(repeated(batches, 40 if name == "mlp" else 4), rival, rounds + 1)
     with stock_kernels():
-        learner(setup, model, turns, CPU, independent_rows=True).fit(1)
+        learner(setup, model, turns, CPU).fit(1)
     return ratio(turns.ours[1:], turns.theirs[1:])
 
 

@@ -70,7 +70,8 @@ def plain_steps(model, batches, opt):
 def learner(setup, model, batches, device, **options):
     from learnkit import DataLoaders, Learner
 
-    options = ({"opt_func": setup.optimizer} if setup.same else {}) | options
+    # As the applications do. An audit of whole batches would set the peak of the memory.
+    options = {"independent_rows": True} | ({"opt_func": setup.optimizer} if setup.same else {}) | options
     loss_func = None if hasattr(model, "config") else nn.CrossEntropyLoss()  # transformers' models have their own.
     learn = Learner(DataLoaders(batches), model, loss_func, lr=LR, device=device, **options)
     getattr(learn, f"to_{setup.precision}")()
