@@ -96,13 +96,20 @@ def current_saved_tensor_hooks() -> tuple[Callable[[torch.Tensor], Any], Callabl
     return torch._C._autograd._top_saved_tensors_default_hooks(False) or (torch.Tensor.detach, torch.Tensor.detach)
 
 
+_own_passes: list[object] = []  # The `inputs` of each call of `backward` that is under way.
+
+
 def backward(
     loss: torch.Tensor, scale: float = 1.0, retain_graph: bool = False, inputs: list[torch.Tensor] | None = None
 ) -> None:
     """Of `loss * scale`. The usual case skips torch's checks of the arguments, which are 4% of a small model's step."""
     is_plain = loss.dtype is torch.float32 and not torch.overrides.has_torch_function_unary(loss)
     if inputs is not None or not is_plain or loss.ndim:
-        return torch.autograd.backward(loss if scale == 1 else loss * scale, None, retain_graph, inputs=inputs)
+        _own_passes.append(inputs)
+        try:
+            return torch.autograd.backward(loss if scale == 1 else loss * scale, None, retain_graph, inputs=inputs)
+        finally:
+            _own_passes.pop()
     run = torch.autograd.graph._engine_run_backward
     run((loss,), (_seed(scale, loss.device),), retain_graph, False, (), allow_unreachable=True, accumulate_grad=True)
 
@@ -280,6 +287,11 @@ def backward_ends_at(node: Any) -> bool:
         return not any(torch._C._will_engine_execute_node(child) for child, _ in node.next_functions if child)
     except RuntimeError:  # For a leaf whose gradient `autograd.grad` wants.
         return False
+
+
+def in_users_partial_backward() -> bool:
+    """Whether the running backward pass is the user's and wants only certain gradients. torch does not tell which."""
+    return not _own_passes and not torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
 
 
 def saved_tensors_are_hooked() -> bool:

@@ -33,7 +33,7 @@ class Pool:
         self.size = 0  # The bytes that its captures have taken.
         self.replays = 0
         self.surprise = ""  # What a backward pass has done that no graph can.
-        self.is_inspected = False  # The user has asked for the gradient of an output that another is computed from.
+        self.is_inspected = False  # The user may have read the gradient of an output that another is computed from.
 
     def handle(self) -> Any:
         """CUDA forgets a pool with its last graph."""

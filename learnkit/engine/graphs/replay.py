@@ -10,7 +10,7 @@ from torch import Tensor
 
 from learnkit._utils.asserts import AssertGuard
 from learnkit._utils.errors import NeedsEagerError
-from learnkit._utils.torch_private import backward_ends_at, clone_each, gradient_hook_tables
+from learnkit._utils.torch_private import backward_ends_at, clone_each, gradient_hook_tables, in_users_partial_backward
 from learnkit.engine.graphs.capture import Graph, Pool, Usage, inner_outputs
 from learnkit.engine.graphs.guard import ReplayGuard
 from learnkit.engine.graphs.trees import Tensors, tensors_in, with_tensors
@@ -62,7 +62,8 @@ class _Spy:
 
     def __call__(self, grad: Tensor | None) -> None:
         y, has_hook = self.y(), len(self.hooks() or ()) > self.n_hooks
-        if has_hook or (y is not None and (y.retains_grad or backward_ends_at(y.grad_fn))):
+        is_wanted = y is not None and (y.retains_grad or backward_ends_at(y.grad_fn) or in_users_partial_backward())
+        if has_hook or is_wanted:
             self.pool.is_inspected = True
             if self.is_cut_off:
                 raise NeedsEagerError(

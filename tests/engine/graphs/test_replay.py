@@ -242,7 +242,7 @@ def test_a_parameter_that_forward_updates_is_updated_once_a_batch():
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("when", [range(99), [2], [8]])
-@pytest.mark.parametrize("how", ["hook", "retain_grad", "grad"])
+@pytest.mark.parametrize("how", ["hook", "retain_grad", "grad", "grad with a weight's"])
 def test_the_gradient_of_an_output_that_feeds_another(how, when, precision):
     def work(learn):
         kept, found, batch = [], [], [0]
@@ -257,8 +257,9 @@ def test_the_gradient_of_an_output_that_feeds_another(how, when, precision):
         def look(run):
             if how == "retain_grad" and run.iter in when:
                 kept[0].retain_grad()
-            elif how == "grad" and run.iter in when:
-                found.append(torch.autograd.grad(run.loss, kept, retain_graph=True))
+            elif how.startswith("grad") and run.iter in when:
+                wanted = kept if how == "grad" else [*kept, run.params[0]]
+                found.append(torch.autograd.grad(run.loss, wanted, retain_graph=True))
 
         def keep(run):
             batch[0] += 1
@@ -269,7 +270,23 @@ def test_the_gradient_of_an_output_that_feeds_another(how, when, precision):
         return found
 
     counts = same_as_eager(Code(None, heads=TwoHeads()), work, precision=precision, cuda_graphs=TwoHeads)
-    assert counts.replays >= 10
+    if how == "grad with a weight's" and len(when) > 1:  # Each call has two backward passes, also in the parts.
+        assert not counts.captures
+    else:
+        assert counts.replays >= 10
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_an_update_of_one_optimizer_is_no_look_at_an_inner_output(precision):
+    def step(run):
+        output = run.model.heads(*run.xb)
+        run.update(F.cross_entropy(output["first"] + run.model.other(output["features"]), *run.yb), "heads")
+        run.update(F.cross_entropy(run.model.other(*run.xb), *run.yb), "other")
+
+    model = nn.ModuleDict({"heads": TwoHeads(), "other": nn.Linear(8, 3)})
+    options = {"step": step, "opt_func": dict.fromkeys(model, torch.optim.Adam), "cuda_graphs": TwoHeads}
+    counts = same_as_eager(model, precision=precision, **options)
+    assert counts.replays >= 2 * (12 - EAGER) and counts.captures == 2
 
 
 @pytest.mark.parametrize("fault", ["overflow", "pin", "skip"])
