@@ -175,9 +175,10 @@ def peak_beside_weights(call):
 
 
 @pytest.mark.cuda
-def test_lora_with_a_large_vocabulary_peaks_well_below_a_plain_loop(monkeypatch):
+def test_lora_with_a_large_vocabulary_peaks_well_below_a_plain_loop(monkeypatch, tmp_path):
     """A sixteenth of `benchmarks/lora.py`'s job, in blocks and chunks of a sixteenth too."""
     monkeypatch.undo()
+    monkeypatch.chdir(tmp_path)  # That was undone too.
     monkeypatch.setattr(chunked_loss, "BLOCK", chunked_loss.BLOCK // 16)
     monkeypatch.setattr(chunked_loss, "CHUNK", chunked_loss.CHUNK // 16)
     folder = tiny.decoder(vocab_size=32_000, hidden_size=16, head_dim=8, dtype=torch.float16)
