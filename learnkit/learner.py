@@ -123,7 +123,7 @@ class Learner:
         self.step, self.keep_eval, self.independent_rows = step, keep_eval, independent_rows
         select(model, keep_eval, "keep_eval")  # Refuses a wrong name now.
         self.cuda_graphs = cuda_graphs
-        vouched_modules(model, cuda_graphs)
+        vouched_modules(model, cuda_graphs)  # Likewise.
         self.world = current_world()
         self.recorder = Recorder(metrics)
         self._cbs: list[Callback] = [self.recorder, ProgressCallback(partial(getattr, self.recorder, "losses"))]

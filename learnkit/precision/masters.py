@@ -124,7 +124,7 @@ def is_stale(p: Tensor) -> bool:
 def widen(p: Tensor) -> None:
     """Have the parameter hold its master, or fp32 values made from it if it has none."""
     if p.dtype in HALVES or MASTER in vars(p):
-        exact = _exact_on_its_device(p)
+        exact = master_on_device(p) if has_whole_master_on_host(p) else exact_values(p)
         same_layout = exact.layout != torch.strided or exact.stride() == p.data.stride()
         wide = exact.to(p.device, torch.float32)
         p.data = wide if same_layout else torch.empty_like(p.data, dtype=torch.float32).copy_(wide)
@@ -134,15 +134,21 @@ def widen(p: Tensor) -> None:
         p.grad = p.grad.float()
 
 
-def _exact_on_its_device(p: Tensor) -> Tensor:
-    """`exact_values`, for a master that goes to the GPU anyway. Edits are then found there, with no read."""
-    master = _master(p)
-    if master is None or not p.is_cuda or is_stale(p):
-        return exact_values(p)
-    if (master["values"].dtype, master["rounded_to"]) != (torch.float32, p.dtype):
-        return exact_values(p)
-    wide = master["values"].to(p.device, copy=True)
-    return torch.where(wide.to(p.dtype) == p.data, wide, p.data, out=wide)
+def has_whole_master_on_host(p: Tensor) -> bool:
+    """Whether it is a half copy on a GPU, of fp32 values that nobody has edited since."""
+    if (master := _master(p)) is None or not p.is_cuda or is_stale(p):
+        return False
+    return (master["values"].dtype, master["rounded_to"]) == (torch.float32, p.dtype)
+
+
+@torch.inference_mode(False)
+def master_on_device(p: Tensor) -> Tensor:
+    """`exact_values` on the GPU, if `has_whole_master_on_host`. Edits are found there, with no read."""
+    wide = torch.empty_like(p.data, dtype=torch.float32).copy_(vars(p)[MASTER]["values"])
+    for rows in row_blocks(p) if p.ndim else [...]:
+        exact, held = wide[rows], p.data[rows]
+        torch.where(exact.to(held.dtype) == held, exact, held, out=exact)
+    return wide
 
 
 def mark_arrived_half(p: Tensor, dtype: torch.dtype) -> None:

@@ -27,7 +27,8 @@ from learnkit.engine.events import Callbacks
 from learnkit.engine.inference import each_batch
 from learnkit.engine.loop import Loop
 from learnkit.learner import take_options
-from learnkit.precision.autocast import Bypass, half_forward, half_scope
+from learnkit.precision.autocast import half_forward, half_scope
+from learnkit.precision.bypass import Bypass
 from learnkit.precision.record import lock_of
 from learnkit.state.modules import in_mode
 from learnkit.text import backbone

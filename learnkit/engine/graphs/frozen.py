@@ -29,7 +29,7 @@ class UnknownCode(NotReplayable):
 
 
 class Hooked(NotReplayable):
-    pass
+    """Unlike other refusals, this one ends with the first phase that finds the hook removed."""
 
 
 def _check_code(modules: list[nn.Module], vouched: Collection[nn.Module]) -> None:

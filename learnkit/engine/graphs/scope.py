@@ -1,5 +1,6 @@
 """The CUDA graphs of one call of the Learner."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,7 +12,6 @@ from learnkit._utils import memory
 from learnkit._utils.origin import is_from, is_known
 from learnkit._utils.torch_private import all_modules, is_compiled, route_call, step_hooks
 from learnkit.engine.events import IN_A_BATCH, Run, half_settings, hook_table
-from learnkit.engine.graphs import threads
 from learnkit.engine.graphs.capture import Pool
 from learnkit.engine.graphs.frozen import Hooked, has_hook
 from learnkit.engine.graphs.guard import ReplayGuard
@@ -91,7 +91,7 @@ class Graphs:
     def __enter__(self) -> None:
         self._depth += 1
         if self._depth == 1:
-            self.context.thread = threads.current()
+            self.context.thread = threading.get_ident()
             for subtree in self._routed if not self.context.is_outdated else self._update():
                 route_call(subtree.module, subtree)
 

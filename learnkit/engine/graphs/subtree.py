@@ -1,5 +1,6 @@
 """Decide, for each call of a module, whether it runs eagerly, is captured or is replayed."""
 
+import threading
 import traceback
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
@@ -88,7 +89,7 @@ class Subtree:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         context, modes = self.context, function_modes()
-        if self.refusal or context.thread != threads.current() or not _is_plain_call(context, modes):
+        if self.refusal or context.thread != threading.get_ident() or not _is_plain_call(context, modes):
             return self._forward(*args, **kwargs)
         inputs: Tensors = {}
         try:

@@ -4,8 +4,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-current = threading.get_ident
-
 _lock = threading.RLock()  # Held during a capture.
 _in_calls: list[int] = []
 
@@ -14,16 +12,16 @@ _in_calls: list[int] = []
 def in_a_call() -> Iterator[bool]:
     """Around a call of a Learner on a GPU. Gives whether this thread is the only one in a call."""
     with _lock:
-        _in_calls.append(current())
-        is_alone = set(_in_calls) == {current()}
+        _in_calls.append(threading.get_ident())
+        is_alone = set(_in_calls) == {threading.get_ident()}
     try:
         yield is_alone
     finally:
-        _in_calls.remove(current())
+        _in_calls.remove(threading.get_ident())
 
 
 @contextmanager
 def alone() -> Iterator[bool]:
     """Gives whether this thread is the only one in a call. If so, that holds to the end of the block."""
     with _lock:
-        yield set(_in_calls) <= {current()}
+        yield set(_in_calls) <= {threading.get_ident()}

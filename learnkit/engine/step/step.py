@@ -39,7 +39,7 @@ class Step:
         guard: StepGuard,
         policy: Policy,
         strategy: Strategy,
-        graphs: AbstractContextManager[Any] = _NO_SCOPE,
+        graphs: AbstractContextManager[Any],
     ) -> None:
         self.run, self.call, self.net = run, call, net
         self.guard, self.policy, self.strategy = guard, policy, strategy

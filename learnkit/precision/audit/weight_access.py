@@ -13,7 +13,15 @@ from torch.overrides import TorchFunctionMode
 from learnkit._utils.signals import at_safe_points
 from learnkit._utils.torch_private import can_hook_saved_tensors, unwatched, view_base
 from learnkit._utils.tree import HALVES, map_tensors, tensors
-from learnkit.precision.masters import MASTER, Master, exact_rows, exact_values, is_stale, row_blocks
+from learnkit.precision.masters import (
+    MASTER,
+    Master,
+    exact_rows,
+    exact_values,
+    has_whole_master_on_host,
+    master_on_device,
+    row_blocks,
+)
 from learnkit.precision.record import WeightMode
 from learnkit.precision.switch import weight_mode
 from learnkit.state.snapshot import Snapshot
@@ -30,8 +38,8 @@ def reference_weights(model: nn.Module) -> Iterator[None]:
     lent: dict[Tensor, Master] = {}
     with at_safe_points():
         try:
-            for p in filter(_has_whole_master_on_host, model.parameters()):
-                p.data, lent[p] = _master_on_device(p), vars(p).pop(MASTER)
+            for p in filter(has_whole_master_on_host, model.parameters()):
+                p.data, lent[p] = master_on_device(p), vars(p).pop(MASTER)
             with weight_mode(model, WeightMode.REFERENCE):
                 try:
                     yield
@@ -39,23 +47,6 @@ def reference_weights(model: nn.Module) -> Iterator[None]:
                     _give_back(lent)  # Before the end of the mode would read them.
         finally:
             _give_back(lent)
-
-
-def _has_whole_master_on_host(p: Tensor) -> bool:
-    if (master := vars(p).get(MASTER)) is None or not p.is_cuda or not p.ndim or is_stale(p):
-        return False
-    values = master["values"]
-    return (values.dtype, values.shape, master["rounded_to"]) == (torch.float32, p.shape, p.dtype)
-
-
-@torch.inference_mode(False)
-def _master_on_device(p: Tensor) -> Tensor:
-    """With any edits of the half copy."""
-    wide = torch.empty_like(p.data, dtype=torch.float32).copy_(vars(p)[MASTER]["values"])
-    for rows in row_blocks(p):
-        exact, held = wide[rows], p.data[rows]
-        torch.where(exact.to(held.dtype) == held, exact, held, out=exact)
-    return wide
 
 
 @torch.inference_mode(False)

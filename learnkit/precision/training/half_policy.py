@@ -22,8 +22,9 @@ from learnkit.precision.audit import inference, input_range
 from learnkit.precision.audit.search import Depth, Findings, announce, audit, merged
 from learnkit.precision.audit.together import all_ranks_failed
 from learnkit.precision.audit.trace import Batch, Job, can_be_rescued
-from learnkit.precision.autocast import Bypass, half_forward, half_scope
+from learnkit.precision.autocast import half_forward, half_scope
 from learnkit.precision.by_hand import has_step_hooks
+from learnkit.precision.bypass import Bypass
 from learnkit.precision.pins import pins_of, set_pins, subtree
 from learnkit.precision.record import DTYPES, INPUT, WeightMode, begin_training, checked_owners, record
 from learnkit.precision.scaling.gradients import ScaledBackward, any_not_finite
