@@ -11,7 +11,7 @@ from torch import nn
 
 from learnkit.export.applications import Application
 from learnkit.learner import Learner
-from learnkit.text.backbone import AUTO_CLASSES, KIND, adapted, usual_rate
+from learnkit.text.backbone import KIND, adapted, auto_class, usual_rate
 from learnkit.text.classifier import TextClassifierLearner, body_and_head
 from learnkit.text.language_model import LanguageModelLearner
 from learnkit.text.mean_pooled import MeanPooled
@@ -49,7 +49,7 @@ def _inert(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def build_model(recipe: Mapping[str, Any]) -> nn.Module:
     config = transformers.AutoConfig.for_model(**_inert(recipe["config"]))
-    auto = getattr(transformers, AUTO_CLASSES[recipe["kind"]])
+    auto = auto_class(recipe["kind"], config)
     model = auto.from_config(config, trust_remote_code=False, dtype=torch.float32)
     if "generation" in recipe:
         model.generation_config = transformers.GenerationConfig(**_inert(recipe["generation"]))  # type: ignore[no-untyped-call]

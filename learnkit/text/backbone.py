@@ -1,4 +1,4 @@
-"""Load a Hugging Face model and its tokenizer, with adapters, 4-bit layers or activation checkpointing."""
+"""Load a Hugging Face model, with adapters, 4-bit layers or activation checkpointing."""
 
 from __future__ import annotations
 
@@ -16,21 +16,30 @@ from torch import nn
 from learnkit._utils.collectives import own_device
 from learnkit._utils.extras import require
 from learnkit.checkpoint.frozen import mark_as_published
-from learnkit.data.model_limits import RESIZE, count_embeddings, count_positions
 from learnkit.text.mean_pooled import MeanPooled
-from learnkit.text.saved_folder import base_of, file_in
-from learnkit.text.text_loaders import TextDataLoaders
-from learnkit.text.tokenize import Tokenize
+from learnkit.text.saved_folder import base_of
 
-LONGEST, BLOCK = 512, 128
 KIND = "learnkit_kind"
 """The attribute that marks a model as one of these, which an export can rebuild."""
-AUTO_CLASSES = {
-    "text_classifier": "AutoModelForSequenceClassification",
-    "mean_pooled": "AutoModel",
-    "language_model": "AutoModelForCausalLM",
+_AUTO_CLASSES = {
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    None: "AutoModel",
 }
-_TASKS = {"text_classifier": "SEQ_CLS", "language_model": "CAUSAL_LM"}
+_T5_FAMILY = ("t5", "mt5", "umt5", "longt5")
+
+
+def auto_class(kind: str, config: Any) -> Any:
+    """The class of transformers that builds this kind of model from this configuration."""
+    return getattr(transformers, _AUTO_CLASSES[_task(kind, config)])
+
+
+def _task(kind: str, config: Any) -> str | None:
+    """As peft names it."""
+    if kind == "language_model":
+        return "SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM"
+    return {"text_classifier": "SEQ_CLS", "mean_pooled": None}[kind]
 
 
 def load(
@@ -43,6 +52,7 @@ def load(
         raise TypeError(f"Pass a model's name on the Hugging Face Hub, its folder, or the model; got {source!r:.60}.")
     if base := base_of(source):
         source, lora = base, True
+    auto = auto_class(kind, config.get("config") or transformers.AutoConfig.from_pretrained(source, **config))
     if load_in_4bit:
         if not lora:
             raise ValueError("4-bit weights cannot be trained. Pass lora=8 too.")
@@ -57,7 +67,7 @@ def load(
     config["dtype"] = dtype or ("auto" if lora else torch.float32)
     config.setdefault("use_kernels", False)  # On a GPU, transformers would download code that ignores autocast.
     with _no_load_report():
-        model, report = getattr(transformers, AUTO_CLASSES[kind]).from_pretrained(
+        model, report = auto.from_pretrained(
             source, output_loading_info=True, ignore_mismatched_sizes=kind == "text_classifier", **config
         )
     new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
@@ -113,7 +123,7 @@ def _lora_config(kind: str, model: Any, lora: Any, new_layers: list[str]) -> Any
         raise TypeError(f"lora is the adapters' rank, such as 8, or a peft.LoraConfig; got {lora!r}.")
     is_known = model.config.model_type in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
     return peft.LoraConfig(
-        task_type=_TASKS.get(kind),
+        task_type=_task(kind, model.config),
         r=lora,
         lora_alpha=2 * lora,
         target_modules=None if is_known else "all-linear",
@@ -121,25 +131,6 @@ def _lora_config(kind: str, model: Any, lora: Any, new_layers: list[str]) -> Any
         modules_to_save=new_layers or None,
         fan_in_fan_out=any(isinstance(module, transformers.pytorch_utils.Conv1D) for module in model.modules()),
     )
-
-
-def tokenize_for(dls: TextDataLoaders, source: Any, model: Any, tokenizer: Any) -> Tokenize:
-    tokenizer = source if tokenizer is None and file_in(source, "tokenizer_config.json") else tokenizer
-    if tokenizer is None and not model.name_or_path:
-        raise ValueError("This model was not loaded by name, so pass its tokenizer=.")
-    if tokenizer is None or isinstance(tokenizer, (str, os.PathLike)):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer or model.name_or_path)
-    if not getattr(tokenizer, "is_fast", False):
-        raise TypeError(f"learnkit needs a tokenizer that is backed by `tokenizers`, not a {type(tokenizer).__name__}.")
-    # One more is let through, since it is usually a pad token or an image's placeholder, which needs no embedding.
-    if len(tokenizer) > (n_rows := count_embeddings(model) or len(tokenizer)) + 1:
-        raise ValueError(f"The tokenizer has {len(tokenizer):,} tokens, but the model knows only {n_rows:,}. {RESIZE}")
-    trained_on = getattr(model.config.get_text_config(), "max_position_embeddings", 2**24)
-    limit = min(tokenizer.model_max_length, count_positions(model) or trained_on)
-    if (dls.seq_len or 0) > limit:
-        raise ValueError(f"seq_len={dls.seq_len} is past this model's limit of {limit} tokens.")
-    seq_len = dls.seq_len or min(limit, BLOCK if dls.task == "continue" else LONGEST)
-    return Tokenize(tokenizer, seq_len, dls.task, list(dls.columns), n_rows)
 
 
 def adapted(model: nn.Module) -> Any:
@@ -156,5 +147,7 @@ def usual_rate(model: Any) -> float:
     """For Adam. 1e-4 for MiniLM, 3e-5 for BERT and 1e-5 for its large form, as is usual for them."""
     if adapted(model):
         return 5e-4
+    if model.config.model_type in _T5_FAMILY:  # Adafactor left their weights far larger than other models'.
+        return 3e-4
     config = model.config.get_text_config()
     return float(f"{min(0.24 / (config.hidden_size * config.num_hidden_layers), 1e-3):.1g}")

@@ -20,6 +20,7 @@ from learnkit.text.mean_pooled import MeanPooled
 from learnkit.text.saved_folder import CLASSES, embeds_by_mean, has_head_for
 from learnkit.text.text_learner import TextLearner, check_loaders
 from learnkit.text.text_loaders import TextDataLoaders
+from learnkit.text.tokenizer_choice import tokenize_for
 from learnkit.text.validation import may_reorder
 
 _PROBLEMS = {Category: "single_label_classification", MultiCategory: "multi_label_classification", Number: "regression"}
@@ -85,7 +86,7 @@ def text_classifier_learner(
     net, new = backbone.load(kind, model, lora, load_in_4bit, dtype, options.get("device"), **config)
     if net.config.num_labels != len(names):
         raise ValueError(f"The model has {net.config.num_labels} outputs, but the data needs {len(names)}.")
-    tokenize = backbone.tokenize_for(dls, model, net, tokenizer)
+    tokenize = tokenize_for(dls, model, net, tokenizer)
     # A decoder looks for the last token that is not padding.
     if (pad_id := getattr(net.config, "pad_token_id", None)) is None or pad_id >= tokenize.n_embeddings:
         net.config.pad_token_id = tokenize.pad_id

@@ -38,6 +38,7 @@ from learnkit.text.metrics import Perplexity
 from learnkit.text.text_learner import TextLearner, check_loaders
 from learnkit.text.text_loaders import TextDataLoaders
 from learnkit.text.tokenize import IGNORED, checked_text
+from learnkit.text.tokenizer_choice import tokenize_for
 
 SHOWN_TOKENS = 32
 
@@ -189,6 +190,6 @@ def language_model_learner(
     check_loaders(dls, for_language_model=True)
     config = take_options(options)
     net, _ = backbone.load("language_model", model, lora, load_in_4bit, dtype, options.get("device"), **config)
-    tokenized = dls.tokenized(backbone.tokenize_for(dls, model, net, tokenizer))
+    tokenized = dls.tokenized(tokenize_for(dls, model, net, tokenizer))
     net = backbone.prepared("language_model", model, net, lora, checkpointing, [])
     return LanguageModelLearner(tokenized, net, **{"lr": backbone.usual_rate(net), "metrics": Perplexity(), **options})

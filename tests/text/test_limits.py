@@ -97,6 +97,7 @@ def test_4_bit_weights_are_loaded_on_the_ranks_own_gpu(device, expected, monkeyp
     def from_pretrained(source, device_map, **options):
         raise InterruptedError(device_map)
 
+    folder = tiny.decoder()
     monkeypatch.setattr(backbone, "require", lambda *names: None)
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", from_pretrained)
     monkeypatch.setattr(transformers, "BitsAndBytesConfig", dict)
@@ -104,7 +105,7 @@ def test_4_bit_weights_are_loaded_on_the_ranks_own_gpu(device, expected, monkeyp
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
     monkeypatch.setenv("LOCAL_RANK", "1")
     with pytest.raises(InterruptedError) as stopped:
-        language_model(".", lora=8, load_in_4bit=True, device=device)
+        language_model(folder, lora=8, load_in_4bit=True, device=device)
     assert stopped.value.args[0] == {"": torch.device(expected)}
 
 
