@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from learnkit._utils.notices import without_math
-from learnkit.display.captions import WRONG_MARK, clip
+from learnkit.display.captions import WRONG_MARK
 from learnkit.display.figures import notebook
 from learnkit.display.panels import WRONG
 
 MOST_CHARACTERS, WIDTH = 600, 48
+_STYLE = "text-align:left;white-space:pre-wrap"
 
 
 @dataclass(repr=False)
@@ -40,15 +41,15 @@ class TextTable:
 
     def _rows(self) -> list[list[str]]:
         def printable(cell: str) -> str:  # A control character could move a terminal's cursor.
-            return clip("".join(c if c.isprintable() else " " for c in cell), MOST_CHARACTERS)
+            lines = ("".join(c if c.isprintable() else " " for c in line) for line in cell.expandtabs(4).splitlines())
+            text = "\n".join(line.rstrip() for line in lines if line.strip())
+            return text if len(text) <= MOST_CHARACTERS else f"{text[: MOST_CHARACTERS - 1]}…"
 
         return [list(map(printable, row)) for row in (self.columns, *zip(*self.columns.values(), strict=True))]
 
     def _repr_html_(self) -> str:
         def row(cells: list[str], tag: str) -> str:
-            styles = (
-                f"text-align:left;color:{WRONG}" if c.startswith(WRONG_MARK) else "text-align:left" for c in cells
-            )
+            styles = (f"{_STYLE};color:{WRONG}" if c.startswith(WRONG_MARK) else _STYLE for c in cells)
             return "".join(f'<{tag} style="{s}">{html.escape(c)}</{tag}>' for c, s in zip(cells, styles, strict=True))
 
         head, *rows = self._rows()
@@ -56,7 +57,10 @@ class TextTable:
         return without_math(f"<table><thead><tr>{row(head, 'th')}</tr></thead><tbody>{body}</tbody></table>")
 
     def __repr__(self) -> str:
-        rows = [[textwrap.wrap(cell, WIDTH) or [""] for cell in row] for row in self._rows()]
+        def wrapped(cell: str) -> list[str]:
+            return [part for line in cell.splitlines() for part in textwrap.wrap(line, WIDTH)] or [""]
+
+        rows = [list(map(wrapped, row)) for row in self._rows()]
         widths = [max(len(line) for cell in column for line in cell) for column in zip(*rows, strict=True)]
         rows.insert(1, [["-" * width] for width in widths])
         lines = (line for row in rows for line in zip_longest(*row, fillvalue=""))

@@ -1,56 +1,44 @@
-"""Fine-tuning a causal language model, and generating with it."""
+"""Fine-tuning a causal or an encoder-decoder language model, and generating with it."""
 
 from __future__ import annotations
 
 import copy
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from learnkit._utils.attention_backends import without_cudnn_attention
-from learnkit._utils.errors import NonFiniteError
-from learnkit._utils.memory import giving_way
-from learnkit._utils.shards import refuse_if_sharded
-from learnkit._utils.storable import is_storable
-from learnkit._utils.torch_private import all_modules
-from learnkit.data import DataLoaders, Loader
-from learnkit.data.model_limits import check_ids, count_positions
+from learnkit.data import DataLoaders
+from learnkit.data.model_limits import count_positions
 from learnkit.display.results import check_count
 from learnkit.display.text_table import TextTable
 from learnkit.engine.calls.model_loss import ModelLoss
 from learnkit.engine.events import Callbacks
-from learnkit.engine.inference import each_batch
 from learnkit.engine.loop import Loop
 from learnkit.learner import take_options
-from learnkit.precision.autocast import half_forward, half_scope
-from learnkit.precision.bypass import Bypass
-from learnkit.precision.record import lock_of
-from learnkit.state.modules import in_mode
 from learnkit.text import backbone
+from learnkit.text.chat.conversation import Conversation, is_messages
+from learnkit.text.generation import count_given, declare_special_tokens, generated_ids
 from learnkit.text.loss_only import DropLogits as DropLogits
 from learnkit.text.loss_only import LossOnlyCall
 from learnkit.text.metrics import Perplexity
+from learnkit.text.raw_text import Text, checked_text
 from learnkit.text.text_learner import TextLearner, check_loaders
 from learnkit.text.text_loaders import TextDataLoaders
-from learnkit.text.tokenize import IGNORED, checked_text
+from learnkit.text.texts import TokenizedTexts
+from learnkit.text.tokenize import IGNORED
 from learnkit.text.tokenizer_choice import tokenize_for
 
-SHOWN_TOKENS = 32
-
-
-class _NotFinite(Exception):
-    """Its argument is the tokens so far."""
+SHOWN_TOKENS, MOST_SHOWN_TOKENS = 32, 128
 
 
 class LanguageModelLearner(TextLearner):
     def __init__(self, dls: DataLoaders, model: Any, loss_func: Any = None, **options: Any) -> None:
-        super().__init__(dls, model, loss_func or ModelLoss(shifts=True), **options)
+        super().__init__(dls, model, loss_func or ModelLoss(shifts=not model.config.is_encoder_decoder), **options)
         self.add_cb(DropLogits())
+        declare_special_tokens(model, self.tokenize)
 
     def new_loop(self, cbs: Callbacks = (), **options: Any) -> Loop:
         loop = super().new_loop(cbs, **options)
@@ -73,101 +61,69 @@ class LanguageModelLearner(TextLearner):
     def predict_df(self, items: Any = None, tta: Any = False) -> Any:
         raise ValueError("A language model has no table of predictions. Use generate, which takes a list of prompts.")
 
-    def generate(self, prompt: str | Sequence[str], max_new_tokens: int = 40, **options: Any) -> Any:
-        """What the model writes after a prompt, or a list for several. The options are those of transformers."""
+    def generate(self, prompt: Any, max_new_tokens: int = 40, **options: Any) -> Any:
+        """What the model writes after a text or a list of messages; or a list, for a list of those.
+
+        The options are those of transformers.
+        """
         if hasattr(prompt, "keys") and getattr(prompt, "ndim", 2) != 1:
-            raise TypeError("generate takes a text, or a list of texts. It adds the chat template itself.")
-        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-        rows = [self.tokenize(checked_text(text, f"Prompt {i}"))["input_ids"] for i, text in enumerate(prompts)]
-        texts = self._continued(rows, max_new_tokens=max_new_tokens, **options)
-        return texts[0] if isinstance(prompt, str) and len(texts) == 1 else texts
+            raise TypeError("generate takes a text, a list of messages, or a list of texts or of such lists.")
+        is_one = isinstance(prompt, str) or is_messages(prompt)
+        prompts = [checked_text(item, f"Prompt {i}") for i, item in enumerate([prompt] if is_one else prompt)]
+        rows = [self.tokenize(text, f"Prompt {i}")["input_ids"] for i, text in enumerate(prompts)]
+        texts = self._written(prompts, rows, max_new_tokens=max_new_tokens, **options) if rows else []
+        return texts[0] if is_one and len(texts) == 1 else texts
 
-    def _continued(self, prompts: list[Tensor], **options: Any) -> list[str]:
-        refuse_if_sharded(self.model, "Generating", "Write the model with save_pretrained, and load it in one process.")
-        has_users_code = not is_storable(options)  # Such as a logits processor, or an assistant model.
-        options = {"pad_token_id": self.tokenize.pad_id, "use_cache": True, **options, "return_dict_in_generate": False}
-        options |= {"tokenizer": self.tokenizer} if "stop_strings" in options else {}
-        options["logits_processor"] = [_check_finite, *options.get("logits_processor", ())]
-        fills = ((prompts, self.tokenize.pad_id), (list(map(torch.ones_like, prompts)), 0))
-        ids, mask = (pad_sequence(rows, True, fill, "left") for rows, fill in fills)
-        check_ids(self.model, {"input_ids": ids})
-        if options["pad_token_id"] is not None:  # A row that has ended is fed this.
-            check_ids(self.model, {"input_ids": torch.as_tensor(options["pad_token_id"]).view(1, 1)})
-        if limit := count_positions(self.model):
-            options["stopping_criteria"] = [partial(_is_past, limit), *options.get("stopping_criteria", ())]
-        model: Any = self.model
-        write = partial(model.generate, input_ids=ids.to(self.device), attention_mask=mask.to(self.device), **options)
-        with lock_of(model).writing(), in_mode(model, training=False), without_cudnn_attention(self.device):
-            written = giving_way(self._generate, write, prompts, has_users_code)[:, ids.shape[1] :]
-        if limit and ids.shape[1] + written.shape[1] > limit and written.shape[1] != options["max_new_tokens"]:
-            raise ValueError(
-                f"The model has only {limit} positions, and had not finished after a prompt of {ids.shape[1]} tokens. "
-                f"Shorten the prompt, or pass max_new_tokens={written.shape[1]} or less."
+    def _written(self, prompts: list[Text], rows: list[Tensor], **options: Any) -> list[str]:
+        written, template, texts = generated_ids(self, rows, **options), self.tokenize.template, []
+        for i, ids in enumerate(written):
+            at, text = i * len(rows) // len(written), self.tokenizer.decode(ids, skip_special_tokens=True)
+            texts.append(
+                template.answer_in(text, rows[at].tolist(), ids) if self.tokenize.is_templated(prompts[at]) else text
             )
-        return [self.tokenizer.decode(row, skip_special_tokens=True) for row in written.tolist()]
-
-    def _generate(self, write: Callable[[], Tensor], prompts: list[Tensor], has_users_code: bool) -> Tensor:
-        """After an overflow, it audits the tokens so far and starts again."""
-        model, width = self.model, max(map(len, prompts))
-        bypass = Bypass(model, all_modules(model), replayed=())
-        bypass(partial(self._audit, prompts))  # Which also shows what `bypass` can leave out.
-        while True:
-            try:
-                with self.as_predicted():
-                    return write() if has_users_code or self.precision == "fp32" else self._in_half(write, bypass)
-            except _NotFinite as error:
-                pins, so_far = self.pins, error.args[0]
-                starts = [width - len(prompt) for prompt in prompts for _ in range(len(so_far) // len(prompts))]
-                self._audit([row[start:] for row, start in zip(so_far, starts, strict=True)])
-                if self.pins == pins:
-                    raise NonFiniteError("The model's scores for the next token are not finite.") from None
-
-    def _in_half(self, write: Callable[[], Tensor], bypass: Bypass) -> Tensor:
-        """As one long forward pass. For each token on its own, the modules' wrappers would double the Python time."""
-        with half_scope(self.model, self.device.type, self.dtype, backward=False):
-            return half_forward(self.model, self.device.type, lambda _: bypass(write), ())  # type: ignore[no-any-return]
-
-    def _audit(self, rows: list[Tensor]) -> None:
-        """transformers calls the model by itself, so learnkit's own pass comes first and pins what it must."""
-        if self.precision != "fp32":
-            batch = self.tokenize.collate([{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in rows])
-            if "logits_to_keep" in inspect.signature(backbone.unwrapped(self.model).forward).parameters:
-                batch["logits_to_keep"] = 1
-            each_batch(self.new_loop(loss=False, single=True), self.loader(Loader([batch])), lambda run: None)
+        return texts
 
     def show_results(self, max_n: int = 4, dl: Iterable[Any] | None = None) -> TextTable:
-        """Each prompt, or the start of each block, with what really follows and what the model writes."""
+        """Each prompt, or the start of each block, with what really follows and what the model writes.
+
+        A conversation's prompt is its turns before the last answer.
+        """
         check_count(max_n)
         loader = self.dls.train if dl is None and self.dls.valid is None else self.loader(dl)
-        prompts, answers = zip(*_prompts_and_answers(loader.showcase(max_n)), strict=True)
-        n_new = max(map(len, answers)) or SHOWN_TOKENS
+        if isinstance(data := loader.dataset, TokenizedTexts) and not data.is_packed:
+            prompts, targets = map(
+                list, zip(*(_last_exchange(data.raw.texts[i]) for i in loader.showcased(max_n)), strict=True)
+            )
+            rows = [data.tokenize(prompt)["input_ids"] for prompt in prompts]
+            longest = max(map(len, self.tokenizer(targets, verbose=False)["input_ids"]))
+            n_new = min(longest + SHOWN_TOKENS // 2, MOST_SHOWN_TOKENS)  # So that it shows if the model fails to stop.
+        else:
+            rows, answers = map(list, zip(*_starts_and_rests(loader.showcase(max_n)), strict=True))
+            prompts, targets = list(map(self.tokenize.decode, rows)), list(map(self.tokenize.decode, answers))
+            n_new = max(map(len, answers)) or SHOWN_TOKENS
+            if self.tokenize.task == "answer" and (raw := loader.describe(loader.showcased(max_n))):
+                prompts = next(iter(raw.values()))  # Without the chat template.
         if limit := count_positions(self.model):
-            n_new = min(n_new, limit + 1 - max(map(len, prompts)))
-        written = self._continued(list(prompts), max_new_tokens=n_new, do_sample=False)
-        columns = {"prompt": prompts, "target": answers}
-        texts = {title: list(map(self.tokenize.decode, rows)) for title, rows in columns.items()}
-        if self.tokenize.task == "answer" and (raw := loader.describe(loader.showcased(max_n))):
-            texts["prompt"] = next(iter(raw.values()))  # Without the chat template.
-        return TextTable(texts | {"generated": written}).show()
+            n_new = min(n_new, limit + 1 - count_given(self.tokenize, rows))
+        written = self._written(prompts, rows, max_new_tokens=n_new, do_sample=False)
+        shown = [prompt.shown() if isinstance(prompt, Conversation) else prompt for prompt in prompts]
+        return TextTable({"prompt": shown, "target": targets, "generated": written}).show()
 
 
-def _prompts_and_answers(batch: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+def _last_exchange(text: Any) -> tuple[Text, str]:
+    if not isinstance(text, Conversation):
+        return text  # type: ignore[no-any-return]
+    last = text.last_answer()
+    asked = max(i for i, message in enumerate(text.messages[:last]) if message["role"] == "user")
+    return replace(text, messages=text.messages[: asked + 1]), text.messages[last]["content"]
+
+
+def _starts_and_rests(batch: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     for i, (ids, mask) in enumerate(zip(batch["input_ids"], batch["attention_mask"], strict=True)):
         ids = ids[mask > 0]
         unscored = int((batch["labels"][i, : len(ids)] == IGNORED).sum()) if "labels" in batch else len(ids)
         cut = unscored or min(SHOWN_TOKENS, len(ids) // 2)
-        yield ids[:cut], ids[cut : cut + (4 if unscored else 1) * SHOWN_TOKENS]
-
-
-def _check_finite(ids: Tensor, scores: Tensor) -> Tensor:
-    if not scores.amax(-1).isfinite().all():
-        raise _NotFinite(ids)
-    return scores
-
-
-def _is_past(n_positions: int, ids: Tensor, scores: Any, **_: Any) -> Tensor:
-    """The last token is never fed to the model, so it needs no position."""
-    return ids.new_full((len(ids),), ids.shape[1] > n_positions, dtype=torch.bool)
+        yield ids[:cut], ids[cut : cut + (MOST_SHOWN_TOKENS if unscored else SHOWN_TOKENS)]
 
 
 def language_model_learner(
@@ -181,11 +137,13 @@ def language_model_learner(
     dtype: torch.dtype | None = None,
     **options: Any,
 ) -> LanguageModelLearner:
-    """A Learner for a Hugging Face causal language model. The arguments are as for `text_classifier_learner`.
+    """A Learner for a Hugging Face language model, causal or encoder-decoder.
 
-    learn = language_model_learner(dls, "HuggingFaceTB/SmolLM2-135M-Instruct", lora=8).to_fp16()
-    learn.fine_tune(1)
-    learn.generate("A prompt")
+        learn = language_model_learner(dls, "HuggingFaceTB/SmolLM2-135M-Instruct", lora=8).to_fp16()
+        learn.fine_tune(1)
+        learn.generate([{"role": "user", "content": "Hello"}])
+
+    The arguments are as for `text_classifier_learner`.
     """
     check_loaders(dls, for_language_model=True)
     config = take_options(options)

@@ -18,12 +18,14 @@ from learnkit.data.splits import Splits, count_valid, given_split, split_by_name
 from learnkit.data.tables.label_columns import labels_in
 from learnkit.data.tables.table import LABEL_HEADINGS, Column, Table, as_table, listed, read_table
 from learnkit.data.targets.labels import Place, check_spelling, encode_labels
+from learnkit.text.chat.conversation import Conversation
+from learnkit.text.json_rows import frame_from_json
+from learnkit.text.raw_text import checked_row, checked_text, joined
+from learnkit.text.table_columns import MESSAGES_HEADINGS, TEXT_HEADINGS, text_columns_in
 from learnkit.text.texts import Texts, TokenizedTexts
-from learnkit.text.token_batches import TokenBatches, choose_widths
-from learnkit.text.tokenize import Task, Text, Tokenize, checked_text
+from learnkit.text.token_batches import TokenBatches, set_widths
+from learnkit.text.tokenize import Task, Tokenize
 
-TEXT_HEADINGS = ("text", "sentence", "review", "content", "body", "message", "answer", "completion", "response")
-_PROMPTS = ("prompt", "question", "instruction")
 _VALID_FOLDERS = ("valid", "val", "validation")
 
 
@@ -43,7 +45,8 @@ class TextDataLoaders(DataLoaders):
 
         text_col: the texts, or two columns for pairs of them. With `prompt_col`, the answers.
         label_col, label_delim, valid_col: as for any table.
-        is_lm: for a language model. `prompt_col` implies it.
+        messages_col: conversations, each a list of messages with a `role` and a `content`.
+        is_lm: for a language model. `prompt_col` and `messages_col` imply it.
         """
         return cls._from_table(read_table(as_table(df), decimal=decimal), **options)
 
@@ -59,10 +62,16 @@ class TextDataLoaders(DataLoaders):
         **options: Any,
     ) -> TextDataLoaders:
         """As `from_df`, for the file `path`, or `path/csv_fname`."""
-        keys = ("text_col", "prompt_col", "label_col", "valid_col")
-        named = (*(column for key in keys for column in listed(options.get(key))), *TEXT_HEADINGS)
+        keys = ("text_col", "prompt_col", "messages_col", "label_col", "valid_col")
+        named = (*(column for key in keys for column in listed(options.get(key))), *TEXT_HEADINGS, *MESSAGES_HEADINGS)
         table = read_table(Path(path, csv_fname or ""), named, delimiter=delimiter, decimal=decimal, encoding=encoding)
         return cls._from_table(table, **options)
+
+    @classmethod
+    def from_json(cls, path: str | os.PathLike[str], *, encoding: str = "utf-8-sig", **options: Any) -> TextDataLoaders:
+        """As `from_df`, for a JSON Lines file, or a JSON file with a list of rows."""
+        frame = frame_from_json(_read(Path(path), encoding), Path(path))
+        return cls._from_table(replace(read_table(frame), source=str(path)), **options)
 
     @classmethod
     def _from_table(
@@ -71,6 +80,7 @@ class TextDataLoaders(DataLoaders):
         *,
         text_col: Column | Sequence[Column] | None = None,
         prompt_col: Column | None = None,
+        messages_col: Column | None = None,
         label_col: Column | Sequence[Column] | None = None,
         label_delim: str | None = None,
         valid_col: Column | None = None,
@@ -79,25 +89,15 @@ class TextDataLoaders(DataLoaders):
         target: Target | None = None,
         **options: Any,
     ) -> TextDataLoaders:
-        others = (prompt_col, valid_col, *listed(label_col))
-        columns = listed(prompt_col) + (listed(text_col) or [table.pick("text_col", TEXT_HEADINGS, others)])
-        if len(columns) > (1 if is_lm and prompt_col is None else 2):
-            raise ValueError("text_col is one column, or two for a classifier of pairs. Join the others to those.")
-        labels, used = None, set(map(table.position, columns))
-        prompts = [
-            table.header[at] for at in table.positions if at not in used and table.header[at].lower() in _PROMPTS
-        ]
-        if is_lm and prompt_col is None and prompts:
-            say(
-                f"Training on the column {table.title(columns[0])!r} alone. "
-                f"For answers to prompts, pass prompt_col={prompts[0]!r}."
-            )
-        if not is_lm and prompt_col is None:
+        columns, is_lm = text_columns_in(table, text_col, prompt_col, messages_col, listed(label_col), valid_col, is_lm)
+        rows, labels = zip(*map(table.cells, columns), strict=True), None
+        texts = [checked_row(row, table.place(i), is_lm) for i, row in enumerate(rows)]
+        if messages_col is not None and isinstance(texts[0], str):
+            raise ValueError(f"{table.place(0)} has the text {texts[0]!r:.60}, not a list of messages. Use text_col=.")
+        if not is_lm:
             of_labels = listed(label_col) or [table.pick("label_col", LABEL_HEADINGS, (*columns, valid_col))]
             labels, target = labels_in(table, of_labels, label_delim, target, options.get("vocab") is not None)
-        cells = ([str(cell) for cell in table.cells(column)] for column in columns)
-        splits = table.split(valid, valid_col, options.get("weights"))
-        texts, titles = list(zip(*cells, strict=True)), [table.title(column) for column in columns]
+        splits, titles = table.split(valid, valid_col, options.get("weights")), list(map(table.title, columns))
         return cls._build(texts, labels, table.place, titles, valid=splits and splits[1], target=target, **options)
 
     @classmethod
@@ -134,8 +134,10 @@ class TextDataLoaders(DataLoaders):
         return cls._build(parts, None, lambda _: name, valid=[1] if valid_pct else None, valid_pct=0, **options)
 
     @classmethod
-    def from_lists(cls, texts: Sequence[Text], labels: Sequence[Any] | None = None, **options: Any) -> TextDataLoaders:
-        """Texts or pairs of them, with their labels. With no labels, texts or (prompt, answer) for a language model.
+    def from_lists(cls, texts: Sequence[Any], labels: Sequence[Any] | None = None, **options: Any) -> TextDataLoaders:
+        """Texts or pairs of them, with their labels.
+
+        With no labels they are for a language model: texts, (prompt, answer) pairs, or lists of messages.
 
         bs: 32 for a classifier, and 8 for a language model.
         seq_len: the most tokens in an item. By default the model's limit, up to 512; and 128 for packed blocks.
@@ -167,6 +169,7 @@ class TextDataLoaders(DataLoaders):
         if seq_len is not None and not (isinstance(seq_len, int) and seq_len > 1):
             raise ValueError(f"seq_len is a number of tokens from 2 up; got {seq_len!r}.")
         texts = [checked_text(item, place(i)) for i, item in enumerate(items)]
+        _check_kinds(texts, place, has_labels=labels is not None)
         y, target = (None, None) if labels is None else encode_labels(labels, place, target, vocab)
         if type(target) is Category and vocab is None and len(target.vocab or ()) > max(20, len(texts) / 2):
             raise ValueError(
@@ -180,7 +183,7 @@ class TextDataLoaders(DataLoaders):
         if weights is not None and task == "continue":
             raise ValueError("Plain texts are packed into blocks, so they cannot have weights.")
         classes = y.tolist() if y is not None and type(target) is Category else None
-        names = [text if isinstance(text, str) else "\n".join(text) for text in texts]
+        names = list(map(joined, texts))
         splits: Splits = (
             split_by_name(names, valid_pct, seed, classes) if valid is None else given_split(valid, len(texts))
         )
@@ -205,7 +208,7 @@ class TextDataLoaders(DataLoaders):
         dls.gpu_share = self.gpu_share
         dls.splits = None if self.task == "continue" else self.splits
         data = [dl.dataset for dl in (train, valid) if dl]
-        tokenize.widths = choose_widths(torch.cat([part.lengths for part in data]))
+        set_widths(tokenize, data)
         if n_cut := sum(part.n_cut for part in data):
             total = sum(map(len, data))
             say(f"{n_cut:,} of {total:,} texts were cut to {tokenize.seq_len} tokens. To keep more, raise seq_len.")
@@ -223,6 +226,19 @@ def tokenized_loader(dl: Loader, tokenize: Tokenize) -> Loader:
     assert isinstance(loader.source, Indexed)
     loader.source = replace(loader.source, lengths=None if data.is_packed else data.lengths)
     return loader.read_by(TokenBatches)
+
+
+def _check_kinds(texts: list[Any], place: Place, has_labels: bool) -> None:
+    for i, text in enumerate(texts):
+        if isinstance(text, str) != isinstance(texts[0], str):
+            one, other = (i, 0) if isinstance(text, str) else (0, i)
+            raise ValueError(f"{place(one)} is one text, but {place(other)} has several. Make all items alike.")
+        if isinstance(text, Conversation):
+            if has_labels:
+                raise ValueError(
+                    f"{place(i)} is a conversation, but a classifier takes texts. Join its turns into one."
+                )
+            text.last_answer()
 
 
 def _is_text(name: Path) -> bool:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from learnkit.text.tokenize import Text, Tokenize, Tokens, text_columns
+from learnkit.text.chat.conversation import Conversation
+from learnkit.text.encodings import Tokens, in_batches
+from learnkit.text.raw_text import Text, joined, text_columns
+from learnkit.text.tokenize import Tokenize
 
-_AT_A_TIME = 10_000  # Python's lists of ints take ten times the memory of the arrays that are kept.
+_PACKED_TOGETHER = 10_000  # Texts. It bounds the stream that is held beside its blocks.
 
 
 @dataclass
@@ -32,38 +35,55 @@ class Texts:
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         text = self.texts[index]
-        return *([text] if isinstance(text, str) else text), *([] if self.labels is None else [self.labels[index]])
+        parts = text if isinstance(text, tuple) else [text.messages if isinstance(text, Conversation) else text]
+        return *parts, *([] if self.labels is None else [self.labels[index]])
+
+
+class Ragged:
+    """Rows of any length, end to end in one array for each of the model's inputs that have those lengths."""
+
+    def __init__(self, tokens: dict[str, bytearray], lengths: list[int]) -> None:
+        self.tokens = {key: torch.from_numpy(np.frombuffer(ids, np.int32)) for key, ids in tokens.items()}
+        self.lengths = torch.tensor(lengths, dtype=torch.int64, device="cpu")
+        self.starts = self.lengths.cumsum(0) - self.lengths
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        start = int(self.starts[index])
+        return {key: ids[start : start + int(self.lengths[index])].long() for key, ids in self.tokens.items()}
 
 
 class TokenizedTexts:
-    """All tokens in one array for each of the model's inputs."""
+    """`parts` has the inputs; and for an encoder-decoder the answers, whose lengths are their own."""
 
     independent_items = True
 
     def __init__(self, raw: Texts, tokenize: Tokenize) -> None:
         self.raw, self.labels, self.n_cut, self.is_packed = raw, raw.labels, 0, tokenize.task == "continue"
         self.tokenize = tokenize
-        pieces: dict[str, list[Any]] = {}
-        lengths, texts = [], iter(raw.texts)
-        while part := list(islice(texts, _AT_A_TIME)):
-            rows = self._tokens(part, tokenize)
-            lengths += [len(row["input_ids"]) for row in rows]
-            for key in rows[0] if rows else ():
-                pieces.setdefault(key, []).append(np.fromiter(chain.from_iterable(row[key] for row in rows), np.int32))
-        self.tokens = {key: torch.from_numpy(np.concatenate(arrays)) for key, arrays in pieces.items()}
-        self.lengths = torch.tensor(lengths, dtype=torch.int64, device="cpu")
-        self.starts = self.lengths.cumsum(0) - self.lengths
+        tokens: dict[str, bytearray] = defaultdict(bytearray)
+        lengths = defaultdict(list)
+        for row in self._rows():
+            for key, ids in row.items():
+                tokens[key] += np.asarray(ids, np.int32).tobytes()
+                lengths[key].append(len(ids))
+        answers = [Ragged({"labels": tokens.pop("labels")}, lengths["labels"])] if tokenize.is_encoder_decoder else []
+        self.parts = [Ragged(tokens, lengths["input_ids"]), *answers]
+        self.lengths = self.parts[0].lengths
 
-    def _tokens(self, texts: Sequence[Any], tokenize: Tokenize) -> list[Tokens]:
+    def _rows(self) -> Iterator[Tokens]:
+        texts: Any = self.raw.texts
         if self.is_packed:
-            return tokenize.packed(texts)
-        rows, n_cut = tokenize.texts(texts) if tokenize.task == "classify" else tokenize.answered(texts)
-        self.n_cut += n_cut
-        return rows
+            for start in range(0, len(texts), _PACKED_TOGETHER):
+                yield from self.tokenize.packed(texts[start : start + _PACKED_TOGETHER])
+            return
+        for part in in_batches(self.raw.texts, lambda text: len(joined(text))):
+            rows, are_cut = (self.tokenize.texts if self.tokenize.task == "classify" else self.tokenize.answered)(part)
+            self.n_cut += sum(are_cut)
+            yield from rows
 
     @property
     def item_names(self) -> list[str] | None:
-        return None if self.is_packed else [t if isinstance(t, str) else " / ".join(t) for t in self.raw.texts]
+        return None if self.is_packed else [joined(text, " / ") for text in self.raw.texts]
 
     def as_columns(self, indices: list[int]) -> dict[str, list[str]]:
         if self.is_packed:
@@ -71,14 +91,13 @@ class TokenizedTexts:
         return self.raw.as_columns(indices)
 
     def checkpoint_contents(self) -> dict[str, Any]:
-        return {"texts": self.tokens["input_ids"], **({} if self.labels is None else {"labels": self.labels})}
+        labels = self.parts[1].tokens["labels"] if self.tokenize.is_encoder_decoder else self.labels
+        return {"texts": self.parts[0].tokens["input_ids"], **({} if labels is None else {"labels": labels})}
 
     def __len__(self) -> int:
-        return len(self.starts)
+        return len(self.lengths)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        start = int(self.starts[index])
-        span = slice(start, start + int(self.lengths[index]))
-        item = {key: tokens[span].long() for key, tokens in self.tokens.items()}
+        item = {key: ids for part in self.parts for key, ids in part[index].items()}
         item["attention_mask"] = torch.ones_like(item["input_ids"])
         return item if self.labels is None else item | {"labels": self.labels[index]}

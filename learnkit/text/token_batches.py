@@ -12,17 +12,26 @@ from learnkit.data import Loader
 from learnkit.data.sources.indexed import Indexed
 from learnkit.data.sources.resident import Columns, Resident
 from learnkit.data.sources.workers import Workers
+from learnkit.text.texts import TokenizedTexts
 from learnkit.text.tokenize import Tokenize
 
 MOST_WIDTHS = 6  # With the short last batches of training and validation, a fit has 8 shapes.
+ANSWER_WIDTHS = 2  # An encoder-decoder has a shape for each width of its prompts and each of its answers.
 MULTIPLE = 4  # Short texts would be a quarter padding at multiples of 8.
 
 
-def choose_widths(lengths: Tensor) -> list[int]:
+def set_widths(tokenize: Tokenize, data: list[TokenizedTexts]) -> None:
+    lengths = [torch.cat([part.lengths for part in parts]) for parts in zip(*(d.parts for d in data), strict=True)]
+    if tokenize.is_encoder_decoder:
+        tokenize.answer_widths = choose_widths(lengths[1], ANSWER_WIDTHS)
+    tokenize.widths = choose_widths(lengths[0], MOST_WIDTHS // (len(tokenize.answer_widths) or 1))
+
+
+def choose_widths(lengths: Tensor, most: int) -> list[int]:
     """A few widths that pad texts of these lengths little. The last is that of the longest text."""
     rounded = np.minimum(-(-lengths.numpy() // MULTIPLE) * MULTIPLE, int(lengths.max()))
     widths, counts = np.unique(rounded, return_counts=True)
-    while len(widths) > MOST_WIDTHS:
+    while len(widths) > most:
         cheapest = np.argmin(np.diff(widths) * counts[:-1])  # Its texts move to the next width.
         counts[cheapest + 1] += counts[cheapest]
         widths, counts = np.delete(widths, cheapest), np.delete(counts, cheapest)
@@ -36,22 +45,23 @@ class TokenBatches(Resident):
     @property
     def columns(self) -> Columns:
         data = self.data
-        return data.starts, data.lengths, *data.tokens.values(), *([] if data.labels is None else [data.labels])
+        tokens = (column for part in data.parts for column in (part.starts, part.lengths, *part.tokens.values()))
+        return *tokens, *([] if data.labels is None else [data.labels])
 
     def gather(self, columns: Columns, rows: Tensor, host_rows: Tensor) -> dict[str, Any]:
-        data, tokenize = self.data, self.data.tokenize
-        starts, lengths, *tokens = columns
+        data, tokenize, remaining = self.data, self.data.tokenize, iter(columns)
         # The rows that a shuffle leaves over would have another width in each epoch.
         is_rest = self.shuffle and len(host_rows) < self.size
-        width = tokenize.width_for(int((data.lengths if is_rest else data.lengths[host_rows]).max()))
-        steps = torch.arange(width, device=rows.device)
-        is_padding = steps >= lengths.index_select(0, rows)[:, None]
-        places = (starts.index_select(0, rows)[:, None] + steps).masked_fill_(is_padding, 0)
-        batch = {
-            key: column.take(places).long().masked_fill_(is_padding, tokenize.fill_for(key))
-            for key, column in zip(data.tokens, tokens, strict=False)
-        }
-        batch["attention_mask"] = (~is_padding).long()
+        batch, masks = {}, []
+        for part in data.parts:
+            starts, lengths = next(remaining), next(remaining)
+            longest = int((part.lengths if is_rest else part.lengths[host_rows]).max())
+            steps = torch.arange(tokenize.width_for(longest, of_answers=part is not data.parts[0]), device=rows.device)
+            masks.append(is_padding := steps >= lengths.index_select(0, rows)[:, None])
+            places = (starts.index_select(0, rows)[:, None] + steps).masked_fill_(is_padding, 0)
+            for key in part.tokens:
+                batch[key] = next(remaining).take(places).long().masked_fill_(is_padding, tokenize.fill_for(key))
+        batch["attention_mask"] = (~masks[0]).long()
         if data.labels is not None:
             batch["labels"] = columns[-1].index_select(0, rows)
         return batch

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
@@ -20,11 +21,13 @@ from transformers import PreTrainedTokenizerFast
 
 from learnkit._utils.notices import say
 from learnkit.data.tables.table import as_table, read_table
+from learnkit.text.chat.conversation import Conversation
+from learnkit.text.chat.template import ChatTemplate, PlainTemplate, check_one_exchange
+from learnkit.text.chat.truncation import shortened
+from learnkit.text.encodings import Tokens, added_ends, encodings, truncated, whole_ids
+from learnkit.text.raw_text import Text, checked_row, checked_text, text_columns
 
-Text: TypeAlias = "str | tuple[str, str]"
-"""A text; a pair of texts to classify; or a prompt and its answer."""
 Task: TypeAlias = Literal["classify", "continue", "answer"]
-Tokens = dict[str, list[int]]
 
 IGNORED = -100
 _NARROWEST = 16  # A narrower batch is no quicker on a GPU.
@@ -33,83 +36,124 @@ _SPECIAL = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cl
 
 @dataclass(eq=False)
 class Tokenize:
-    """`columns` are those of the texts, for new items that come as a table."""
+    """`columns` are those of the texts, for new items that come as a table.
+
+    The tokenizer holds the chat template, the pad token and the side on which a text or a prompt is cut.
+    """
 
     tokenizer: Any
     seq_len: int
     task: Task
     columns: list[str]
     n_embeddings: int = sys.maxsize  # The model's. A pad token that was added later has none.
-    widths: Sequence[int] = ()  # What a GPU's batches are padded to.
+    decoder_start: int | None = None  # The first token of an encoder-decoder's answer.
+    after_prompt: str = "\n"  # Where there is no chat template.
+    widths: Sequence[int] = ()  # What a GPU's batches are padded to,
+    answer_widths: Sequence[int] = ()  # and an encoder-decoder's answers in them.
     _mentioned: bool = field(default=False, repr=False)
 
-    def __call__(self, item: Any) -> dict[str, Tensor]:
+    def __post_init__(self) -> None:
+        self._start, self._end = added_ends(self.tokenizer)
+        if self.is_encoder_decoder and self.task == "continue":
+            raise ValueError("An encoder-decoder model needs prompts and answers. Build the loaders with prompt_col=.")
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return self.decoder_start is not None
+
+    @property
+    def template(self) -> ChatTemplate:
+        if self.tokenizer.chat_template:
+            return ChatTemplate(self.tokenizer)
+        return PlainTemplate(self.tokenizer, self._start, self.after_prompt)
+
+    def is_templated(self, text: Text) -> bool:
+        return not self.is_encoder_decoder and (self.task == "answer" or isinstance(text, Conversation))
+
+    def __call__(self, item: Any, where: str = "The text") -> dict[str, Tensor]:
         """A language model gets the item as a prompt."""
         if hasattr(item, "keys"):
             (item,) = self.new_items(item if getattr(item, "ndim", 1) == 2 else pd.DataFrame([dict(item)]), False)
-        text = checked_text(item, "The text")
-        (tokens,), n_cut = self.texts([text]) if self.task == "classify" else self.prompts([text])
-        if n_cut and not self._mentioned:
+        text = checked_text(item, where)
+        (tokens,), (is_cut,) = self.texts([text]) if self.task == "classify" else self._prompt(text, where)
+        if is_cut and not self._mentioned:
             self._mentioned = True
             say(f"Texts are cut to {self.seq_len} tokens, and this one is longer.")
-        return {key: torch.tensor(ids) for key, ids in tokens.items()} | _mask(tokens)
+        inputs = {key: torch.tensor(ids, dtype=torch.int64, device="cpu") for key, ids in tokens.items()}
+        return inputs | {"attention_mask": torch.ones_like(inputs["input_ids"])}
 
-    def texts(self, texts: Sequence[Any]) -> tuple[list[Tokens], int]:
-        """Each text's or pair's tokens, and how many of them were cut to `seq_len`."""
-        if (n_parts := max(1, len(self.columns))) != (1 if isinstance(texts[0], str) else len(texts[0])):
+    def texts(self, texts: Sequence[Any]) -> tuple[list[Tokens], list[bool]]:
+        """An encoder's tokens for each text or pair, and whether it was cut to `seq_len`."""
+        n_parts = max(1, len(self.columns))
+        if not all(isinstance(text, tuple if n_parts > 1 else str) for text in texts):
             expected = "a pair of texts" if n_parts > 1 else "one text"
             raise ValueError(f"The model takes {expected} for each item. For many, use predict_df.")
-        sides = [list(texts)] if n_parts == 1 else list(map(list, zip(*texts, strict=True)))
-        batch = self.tokenizer(*sides, truncation=True, max_length=self.seq_len, return_attention_mask=False)
-        rows = [dict(zip(batch.keys(), row, strict=True)) for row in zip(*batch.values(), strict=True)]
-        return rows, sum(bool(encoding.overflowing) for encoding in batch.encodings)
+        start, end = ("".join(self.tokenizer.convert_ids_to_tokens(ids)) for ids in (self._start, self._end))
+        sides = [texts] if n_parts == 1 else zip(*texts, strict=True)
+        bare = [[text.removeprefix(start).removesuffix(end) for text in side] for side in sides]
+        return truncated(self.tokenizer, bare, self.seq_len)
 
-    def plain(self, texts: Sequence[str], special: bool = True) -> list[list[int]]:
-        ids: list[list[int]] = self.tokenizer(list(texts), add_special_tokens=special, verbose=False)["input_ids"]
-        return ids
+    def _prompt(self, text: Text, where: str) -> tuple[list[Tokens], list[bool]]:
+        if isinstance(text, tuple) or (isinstance(text, Conversation) and text.messages[-1]["role"] != "user"):
+            raise ValueError(f"{where} is no prompt. Pass one text, or messages of which the last is the user's.")
+        if self.is_encoder_decoder:
+            (tokens,), are_cut = self.texts(_prompt_and_answer(text))
+            return [{"input_ids": tokens["input_ids"], "decoder_input_ids": [self.decoder_start]}], are_cut
+        if self.is_templated(text):
+            return self._conversations([text], where, prompting=True)
+        ids, room = self._without_ends(next(whole_ids(self.tokenizer, [str(text)]))), self.seq_len - len(self._start)
+        kept = ids[-room:] if self.tokenizer.truncation_side == "left" else ids[:room]
+        if not len(kept) + len(self._start):
+            raise ValueError(f"{where} has no tokens to continue from.")
+        return [{"input_ids": [*self._start, *kept.tolist()]}], [len(ids) > room]
 
-    def prompts(self, prompts: Sequence[Any]) -> tuple[list[Tokens], int]:
-        """A long prompt loses its start, since the model continues from its end."""
-        rows = self.plain([self._prompt(prompt) for prompt in prompts], special=not self._chats)
-        return [{"input_ids": ids[-self.seq_len :]} for ids in rows], sum(len(ids) > self.seq_len for ids in rows)
+    def answered(self, texts: Sequence[Text]) -> tuple[list[Tokens], list[bool]]:
+        """Conversations, or prompts with their answers. Only the answers and their end tokens have labels."""
+        if not self.is_encoder_decoder:
+            return self._conversations(texts, None, prompting=False)
+        prompts, answers = zip(*map(_prompt_and_answer, texts), strict=True)
+        (inputs, are_cut), end = self.texts(prompts), "".join(self.tokenizer.convert_ids_to_tokens(self._end))
+        labels = self.tokenizer(text_target=[text.removesuffix(end) for text in answers], verbose=False)["input_ids"]
+        rows = [
+            {"input_ids": row["input_ids"], "labels": ids[: self.seq_len]}
+            for row, ids in zip(inputs, labels, strict=True)
+        ]
+        return rows, [is_cut or len(ids) > self.seq_len for is_cut, ids in zip(are_cut, labels, strict=True)]
 
-    def answered(self, pairs: Sequence[Any]) -> tuple[list[Tokens], int]:
-        """Prompts with their answers, and labels for the answers alone. Each keeps at least half of `seq_len`."""
-        prompts = self.plain([self._prompt(prompt) for prompt, _ in pairs], special=not self._chats)
-        answers = self.plain([self._answer(*pair) for pair in pairs], special=False)
-        rows, n_cut = [], 0
-        for prompt, answer in zip(prompts, answers, strict=True):
-            n_cut += len(prompt) + len(answer) > self.seq_len
-            kept = prompt[-max(self.seq_len - len(answer), self.seq_len // 2) :]
-            ids, labels = (start + answer[: self.seq_len - len(kept)] for start in (kept, [IGNORED] * len(kept)))
-            rows.append({"input_ids": ids, "labels": labels})
-        return rows, n_cut
+    def _conversations(
+        self, texts: Sequence[Text], where: str | None, prompting: bool
+    ) -> tuple[list[Tokens], list[bool]]:
+        template, rows, are_cut = self.template, [], []
+        chats = [template.as_conversation(text, where) for text in texts]
+        rendered = [template.text(chat, prompting) for chat in chats]
+        for chat, text, found in zip(chats, rendered, encodings(self.tokenizer, rendered), strict=True):
+            are_cut.append(len(template.start) + len(found) > self.seq_len)
+            if are_cut[-1]:
+                chat = shortened(chat, template, self.seq_len, prompting)
+                text = template.text(chat, prompting)
+                found = next(encodings(self.tokenizer, [text]))
+            row = {"input_ids": np.array([*template.start, *found.ids][: self.seq_len])}
+            if not prompting:
+                is_scored = np.pad(template.scored_tokens(chat, text, found.offsets), (len(template.start), 0))
+                row["labels"] = np.where(is_scored[: self.seq_len], row["input_ids"], IGNORED)
+            rows.append(row)
+        return rows, are_cut
 
-    def packed(self, texts: Sequence[str]) -> list[Tokens]:
+    def packed(self, texts: Sequence[str]) -> Iterator[Tokens]:
         """Blocks of `seq_len`. Each starts with the last token of the one before, so every token is scored once."""
-        end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
-        stream = [token for ids in self.plain(texts) for token in (ids if ids[-1:] == end else ids + end)]
-        blocks = (stream[start : start + self.seq_len] for start in range(0, len(stream) - 1, self.seq_len - 1))
-        return [{"input_ids": block, "labels": block} for block in blocks]
+        eos, pieces = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id], []
+        start = np.array(self._start, np.int32)
+        for ids in map(self._without_ends, whole_ids(self.tokenizer, texts)):
+            has_eos = (self._end or ids[-1:].tolist())[-1:] == eos
+            pieces += [start, ids, np.array(self._end if has_eos else self._end + eos, np.int32)]
+        stream = np.concatenate(pieces)
+        for first in range(0, len(stream) - 1, self.seq_len - 1):
+            yield dict.fromkeys(("input_ids", "labels"), stream[first : first + self.seq_len])
 
-    @property
-    def _chats(self) -> bool:
-        return self.task == "answer" and bool(self.tokenizer.chat_template)
-
-    def _prompt(self, prompt: str) -> str:
-        if not self._chats:
-            return f"{prompt}\n" if self.task == "answer" else prompt
-        turn = [{"role": "user", "content": prompt}]
-        return str(self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True))
-
-    def _answer(self, prompt: str, answer: str) -> str:
-        """With the token that ends it."""
-        if self._chats:
-            turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
-            whole, start = str(self.tokenizer.apply_chat_template(turns, tokenize=False)), self._prompt(prompt)
-            if whole.startswith(start):
-                return whole[len(start) :].rstrip("\n")
-        return f"{answer}{self.tokenizer.eos_token or ''}"
+    def _without_ends(self, ids: Any) -> Any:
+        """A text may already have the tokens that the tokenizer would add."""
+        ids = ids[len(self._start) :] if ids[: len(self._start)].tolist() == self._start else ids
+        return ids[: -len(self._end)] if self._end and ids[-len(self._end) :].tolist() == self._end else ids
 
     def collate(self, items: Sequence[Mapping[str, Any]], few_widths: bool = False) -> dict[str, Any]:
         longest = max(len(item["input_ids"]) for item in items)
@@ -121,13 +165,15 @@ class Tokenize:
                 batch[key] = default_collate(column)
             else:
                 fill = self.fill_for(key)
-                batch[key] = F.pad(pad_sequence(column, True, fill), (0, extra), value=fill)
+                more = 0 if key == "decoder_input_ids" else extra
+                batch[key] = F.pad(pad_sequence(column, True, fill), (0, more), value=fill)
         return batch
 
-    def width_for(self, length: int) -> int:
+    def width_for(self, length: int, of_answers: bool = False) -> int:
         """The narrowest of `widths` that holds this many tokens. Past those, a power of two or `seq_len`."""
         longer = min(max(2 ** (length - 1).bit_length(), _NARROWEST), self.seq_len)
-        return next((width for width in (*self.widths, longer) if width >= length), length)
+        widths = self.answer_widths if of_answers else self.widths
+        return next((width for width in (*widths, longer) if width >= length), length)
 
     def fill_for(self, key: str) -> int:
         return self.pad_id if key == "input_ids" else IGNORED if key == "labels" else 0
@@ -148,14 +194,14 @@ class Tokenize:
                 raise TypeError("With with_labels=True, pass (text, label) pairs, such as zip(df.text, df.label).")
             table = read_table(items, self.columns)
             rows = zip(*map(table.cells, self.columns), strict=True)
-            return [checked_text(row, table.place(i)) for i, row in enumerate(rows)]
+            return [checked_row(row, table.place(i), self.task != "classify") for i, row in enumerate(rows)]
         if with_labels or isinstance(items, str):
             return items
         return [self._as_item(checked_text(item, f"Item {i}")) for i, item in enumerate(items)]
 
     @staticmethod
     def _as_item(text: Text) -> Any:
-        return text if isinstance(text, str) else list(text)  # `test_dl` takes a tuple for an item with its label.
+        return list(text) if isinstance(text, tuple) else text  # `test_dl` takes a tuple for an item with its label.
 
     def decode(self, ids: Tensor) -> str:
         return str(self.tokenizer.decode(ids.tolist(), skip_special_tokens=True)).strip()
@@ -173,6 +219,9 @@ class Tokenize:
             "special": special,
             "chat_template": tokenizer.chat_template,
             "inputs": list(tokenizer.model_input_names),
+            "truncation_side": tokenizer.truncation_side,
+            "decoder_start": self.decoder_start,
+            "after_prompt": self.after_prompt,
         }
 
     @classmethod
@@ -186,27 +235,18 @@ class Tokenize:
         special = {name: data["special"].get(name) for name in _SPECIAL}
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=data["inputs"], **special)  # type: ignore[no-untyped-call]
         tokenizer.chat_template = data["chat_template"]
-        return cls(tokenizer, data["seq_len"], data["task"], list(data["columns"]))
+        # Version 2 stored none of these. It cut a prompt's start, and put the tokenizer's end token after a prompt.
+        tokenizer.truncation_side = data.get("truncation_side", "right" if data["task"] == "classify" else "left")
+        end = "".join(tokenizer.convert_ids_to_tokens(added_ends(tokenizer)[1]))
+        later = {"decoder_start": data.get("decoder_start"), "after_prompt": data.get("after_prompt", f"\n{end}")}
+        return cls(tokenizer, data["seq_len"], data["task"], list(data["columns"]), **later)
 
     def __repr__(self) -> str:
         return f"Tokenize({type(self.tokenizer).__name__}, seq_len={self.seq_len})"
 
 
-def _mask(tokens: Mapping[str, Any]) -> dict[str, Tensor]:
-    return {"attention_mask": torch.ones(len(tokens["input_ids"]), dtype=torch.int64, device="cpu")}
-
-
-def text_columns(texts: Sequence[Text], titles: Sequence[str]) -> dict[str, list[str]]:
-    rows = ([text] if isinstance(text, str) else text for text in texts)
-    return dict(zip(titles, map(list, zip(*rows, strict=True)), strict=False))
-
-
-def checked_text(item: Any, where: str) -> Any:
-    """One text as itself, and two as a tuple."""
-    parts = tuple(item) if isinstance(item, (tuple, list)) else (item,)
-    for part in parts:
-        if part is None or part != part or (isinstance(part, str) and not part.strip()):
-            raise ValueError(f"{where} is empty or has no text. Fill it in, or leave it out.")
-        if not isinstance(part, str):
-            raise TypeError(f"{where}: expected a text, but got {part!r:.60}.")
-    return parts[0] if len(parts) == 1 else parts
+def _prompt_and_answer(text: Text) -> Sequence[str]:
+    if not isinstance(text, Conversation):
+        return [text] if isinstance(text, str) else text
+    check_one_exchange(text, "an encoder-decoder model takes no more. Join the earlier turns into the prompt")
+    return [message["content"] for message in text.messages]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from typing import Any
 
@@ -31,4 +32,26 @@ def tokenize_for(dls: TextDataLoaders, source: Any, model: Any, tokenizer: Any) 
     if (dls.seq_len or 0) > limit:
         raise ValueError(f"seq_len={dls.seq_len} is past this model's limit of {limit} tokens.")
     seq_len = dls.seq_len or min(limit, BLOCK if dls.task == "continue" else LONGEST)
-    return Tokenize(tokenizer, seq_len, dls.task, list(dls.columns), n_rows)
+    is_lm = dls.task != "classify"
+    start = _decoder_start(model) if is_lm and model.config.is_encoder_decoder else None
+    tokenize = Tokenize(_own_copy(tokenizer), seq_len, dls.task, list(dls.columns), n_rows, start)
+    own = tokenize.tokenizer
+    if own.pad_token_id != tokenize.pad_id == own.eos_token_id:
+        own.pad_token = own.eos_token
+    if is_lm and not tokenize.is_encoder_decoder:  # It continues from the prompt's end.
+        own.truncation_side = "left"
+    own.init_kwargs["truncation_side"] = own.truncation_side  # `save_pretrained` writes only what is there.
+    return tokenize
+
+
+def _own_copy(tokenizer: Any) -> Any:
+    """With its own settings, and the same vocabulary."""
+    return copy.deepcopy(tokenizer, {id(tokenizer.backend_tokenizer): tokenizer.backend_tokenizer})
+
+
+def _decoder_start(model: Any) -> int:
+    config = model.generation_config
+    start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+    if not isinstance(start, int):
+        raise ValueError("Set the model's generation_config.decoder_start_token_id to the first token of an answer.")
+    return start
