@@ -298,7 +298,7 @@ def test_what_a_template_or_a_classifier_or_generate_cannot_take_is_named():
 def test_token_tags_are_refused_with_a_pointer():
     rows = {"tokens": [["my", "card"], ["a", "new", "loan"]], "tags": [[0, 1], [0, 0, 1]]}
     for build in (
-        lambda: TextDataLoaders.from_df(pd.DataFrame(rows)),
+        lambda: TextDataLoaders.from_df(pd.DataFrame(rows), text_col="tokens"),
         lambda: TextDataLoaders.from_df(datasets.Dataset.from_dict(rows), text_col="tokens", label_col="tags"),
         lambda: TextDataLoaders.from_lists(*rows.values()),
     ):

@@ -164,4 +164,4 @@ def _count_shared(text: str, marked: str) -> int:
     """The number of characters that both start with."""
     before = marked.partition(MARK)[0]
     is_usual = text.startswith(before) and not text.startswith(MARK, len(before))
-    return len(before if is_usual else os.path.commonprefix([text, marked]))
+    return len(before if is_usual else os.path.commonprefix([text, marked]))  # noqa: RUF071 (texts, not paths)
