@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import re
 import sys
 import textwrap
 from dataclasses import dataclass, field
@@ -40,12 +41,7 @@ class TextTable:
             )
 
     def _rows(self) -> list[list[str]]:
-        def printable(cell: str) -> str:  # A control character could move a terminal's cursor.
-            lines = ("".join(c if c.isprintable() else " " for c in line) for line in cell.expandtabs(4).splitlines())
-            text = "\n".join(line.rstrip() for line in lines if line.strip())
-            return text if len(text) <= MOST_CHARACTERS else f"{text[: MOST_CHARACTERS - 1]}…"
-
-        return [list(map(printable, row)) for row in (self.columns, *zip(*self.columns.values(), strict=True))]
+        return [list(map(_printable, row)) for row in (self.columns, *zip(*self.columns.values(), strict=True))]
 
     def _repr_html_(self) -> str:
         def row(cells: list[str], tag: str) -> str:
@@ -65,3 +61,10 @@ class TextTable:
         rows.insert(1, [["-" * width] for width in widths])
         lines = (line for row in rows for line in zip_longest(*row, fillvalue=""))
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _printable(cell: str) -> str:
+    """With its lines and indents, but no control character, which could move a terminal's cursor."""
+    lines = (re.sub(r"\s", " ", line.rstrip()) for line in cell.expandtabs(4).splitlines() if line.strip())
+    text = "\n".join("".join(filter(str.isprintable, line)) for line in lines)
+    return text if len(text) <= MOST_CHARACTERS else f"{text[: MOST_CHARACTERS - 1]}…"
