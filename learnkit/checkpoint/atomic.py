@@ -32,15 +32,14 @@ def atomic_write(path: str | os.PathLike[str], replaces: Callable[[Path], bool] 
     with _temporary_folder(path, target) as folder:
         temporary = folder / target.name
         yield temporary
-        _sync(temporary, os.O_RDWR)
+        sync_file(temporary)
         with suppress(OSError):
             shutil.copymode(target, temporary)
         kept = replaces is not None and target.exists() and target.stat().st_size and not replaces(target)
         if kept and not filecmp.cmp(target, temporary, shallow=False):
             say(f"Kept the earlier {path} as {_set_aside(target).name}.")
         os.replace(temporary, target)
-    with suppress(OSError):  # Windows and some network drives cannot sync a folder.
-        _sync(target.parent, os.O_RDONLY)
+    sync_folder(target.parent)
 
 
 def _set_aside(file: Path) -> Path:
@@ -97,6 +96,15 @@ def _temporary_folder(path: str | os.PathLike[str], target: Path) -> Iterator[Pa
         where = "" if prefix in named else f" ({named})"
         reason = f"Could not write {path}: {error.strerror}{where}. Any earlier file of that name is unchanged."
         raise OSError(error.errno, reason) from error
+
+
+def sync_file(file: Path) -> None:
+    _sync(file, os.O_RDWR)
+
+
+def sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # Windows and some network drives cannot sync a folder.
+        _sync(folder, os.O_RDONLY)
 
 
 def _sync(path: Path, mode: int) -> None:

@@ -38,6 +38,12 @@ def left_out(model: nn.Module, with_frozen: bool | None) -> Checksums:
     return {name: value for name, value in found.items() if with_frozen is False or published[name] == value}
 
 
+def edited(model: nn.Module) -> list[str]:
+    """The published weights that have other values now."""
+    published: Checksums = vars(model).get(_PUBLISHED, {})
+    return [name for name, value in _checksums(model, published).items() if published[name] != value]
+
+
 def check_same(model: nn.Module, saved: Mapping[str, Any]) -> None:
     own = _checksums(model, saved)
     if other := [name for name in saved if own.get(name) != saved[name]]:

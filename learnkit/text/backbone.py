@@ -16,6 +16,7 @@ from torch import nn
 from learnkit._utils.collectives import own_device
 from learnkit._utils.extras import require
 from learnkit.checkpoint.frozen import mark_as_published
+from learnkit.text.adapter_base import load_adapters, restore_base
 from learnkit.text.mean_pooled import MeanPooled
 from learnkit.text.saved_folder import base_of
 
@@ -51,7 +52,9 @@ def load(
     if not isinstance(source, (str, os.PathLike)):
         raise TypeError(f"Pass a model's name on the Hugging Face Hub, its folder, or the model; got {source!r:.60}.")
     if base := base_of(source):
-        source, lora = base, True
+        model, new = load(kind, base, True, load_in_4bit, dtype, device, **config)
+        restore_base(model, source)
+        return model, new
     auto = auto_class(kind, config.get("config") or transformers.AutoConfig.from_pretrained(source, **config))
     if load_in_4bit:
         if not lora:
@@ -105,7 +108,7 @@ def prepared(kind: str, source: Any, model: Any, lora: Any, checkpointing: bool,
         enable({"use_reentrant": False})
     is_published = model is not source
     if base_of(source):
-        model = peft.PeftModel.from_pretrained(model, source, is_trainable=True)
+        model = load_adapters(model, source)
     elif lora and not adapted(model):
         model = peft.get_peft_model(model, _lora_config(kind, model, lora, new_layers))
     if kind == "mean_pooled":

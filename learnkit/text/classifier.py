@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +14,7 @@ from learnkit.learner import take_options
 from learnkit.pretrained import Unfrozen, usual_metric
 from learnkit.text import backbone
 from learnkit.text.mean_pooled import MeanPooled
-from learnkit.text.saved_folder import CLASSES, embeds_by_mean, has_head_for
+from learnkit.text.saved_folder import embeds_by_mean, has_head_for
 from learnkit.text.text_learner import TextLearner, check_loaders
 from learnkit.text.text_loaders import TextDataLoaders
 from learnkit.text.tokenizer_choice import tokenize_for
@@ -40,11 +37,6 @@ class TextClassifierLearner(TextLearner):
             return super()._by_head(dl)
         order = torch.tensor([len(text) for text in texts], device="cpu").argsort(stable=True)
         return super()._by_head(dl.select(order))[order.argsort()]
-
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
-        path, names = super().save_pretrained(folder), json.dumps(self.model.config.id2label)  # type: ignore[union-attr]
-        self.world.once(f"classes {folder}", lambda: (path / CLASSES).write_text(names, "utf-8"))
-        return path
 
     def _unfrozen_defaults(self, head_is_solved: bool, base_lr: float | None) -> Unfrozen:
         # Embeddings that were trained for texts as a whole need little change.

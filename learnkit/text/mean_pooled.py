@@ -40,9 +40,9 @@ class MeanPooled(nn.Module):
         if file := file_in(source, "2_Dense/model.safetensors"):
             self.head.load_state_dict({name.removeprefix("linear."): t for name, t in load_file(file).items()})
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+    def save_pretrained(self, folder: str | os.PathLike[str], **options: Any) -> None:
         """In sentence-transformers' layout, since transformers' classifiers read only the first token."""
-        self.encoder.save_pretrained(folder)
+        self.encoder.save_pretrained(folder, **options)
         n_in, n_out = self.head.in_features, self.head.out_features
         pooling = {"word_embedding_dimension": n_in, "pooling_mode_mean_tokens": True}
         dense = {"in_features": n_in, "out_features": n_out, "activation_function": "torch.nn.modules.linear.Identity"}

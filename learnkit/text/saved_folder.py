@@ -11,6 +11,9 @@ from transformers.utils.hub import cached_file
 
 from learnkit.data.targets.kinds import brief
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+GENERATION_CONFIG, POOLING_CONFIG = "generation_config.json", "1_Pooling/config.json"
+BASE_SAMPLES = "base_samples.json"
 CLASSES = "classes.json"  # peft writes no configuration, which is where transformers has them.
 
 
@@ -28,12 +31,12 @@ def json_in(source: Any, name: str) -> Any:
 
 def base_of(source: Any) -> str | None:
     """The model that these adapters are for, if they are adapters."""
-    return json_in(source, "adapter_config.json").get("base_model_name_or_path")  # type: ignore[no-any-return]
+    return json_in(source, ADAPTER_CONFIG).get("base_model_name_or_path")  # type: ignore[no-any-return]
 
 
 def embeds_by_mean(source: Any) -> bool:
     """Whether this is a sentence-transformers model that says so."""
-    pooling = json_in(source, "1_Pooling/config.json")
+    pooling = json_in(source, POOLING_CONFIG)
     return bool(pooling.get("pooling_mode_mean_tokens") or pooling.get("pooling_mode") == "mean")
 
 

@@ -14,6 +14,7 @@ from learnkit.engine.dispatch import as_predicted
 from learnkit.engine.graphs.scope import FEWEST_BATCHES
 from learnkit.engine.loop import Loop
 from learnkit.pretrained import PretrainedLearner
+from learnkit.text import saving
 from learnkit.text.backbone import adapted
 from learnkit.text.text_loaders import TextDataLoaders, tokenized_loader
 from learnkit.text.texts import Texts
@@ -66,19 +67,21 @@ class TextLearner(PretrainedLearner):
             p.requires_grad_(p.requires_grad and name not in self._base)
         return self
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the exact weights, or the adapters, and the tokenizer to `path / folder`, for `from_pretrained`."""
-        path = self.path / folder
-        if path.is_file():
-            raise FileExistsError(f"{path} is a file. save_pretrained takes a folder.")
+    def save_pretrained(self, folder: str | os.PathLike[str], *, merge: bool = False) -> Path:
+        """Write the exact weights, or the adapters, and the tokenizer to `path / folder`, for `from_pretrained`.
+
+        They replace an earlier model there all at once. The folder's other files stay.
+
+        merge: write a plain fp32 model with the adapters added into its weights. The learner keeps its adapters.
+        """
+        path = (self.path / folder).expanduser()
 
         def write(loop: Loop) -> Path:
-            model: Any = loop.run.model
-
             def write_files() -> Path:
                 with as_predicted(loop.run):
-                    model.save_pretrained(path)
-                self.tokenizer.save_pretrained(path)
+                    saving.save_pretrained(
+                        path, loop.run.model, self.tokenizer, merge, self.tokenize.task == "classify"
+                    )
                 return path
 
             return loop.run.world.once(f"save_pretrained {folder}", write_files)
