@@ -19,6 +19,11 @@ def without_loss(pred: Any) -> Any:
     return pred.pred if isinstance(pred, WithLoss) else pred
 
 
+def is_hugging_face_style(pred: Any) -> bool:
+    """Those outputs hold caches and hidden states beside the scores."""
+    return isinstance(pred, Mapping) and dataclasses.is_dataclass(pred)
+
+
 def entries(output: Any) -> dict[Any, Any]:
     """A container's entries, by name or else by position. Anything else is its own only entry."""
     if isinstance(output, Mapping):

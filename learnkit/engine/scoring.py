@@ -4,6 +4,7 @@ from typing import Any
 
 from learnkit.data import Boxes, Heads, MultiCategory, Target
 from learnkit.data.targets.losses import ignored_by, loss_family
+from learnkit.engine.calls.model_loss import ModelLoss
 from learnkit.engine.events import Run
 from learnkit.metrics import Scorer
 from learnkit.metrics.heads import Head
@@ -11,7 +12,7 @@ from learnkit.metrics.heads import Head
 
 def scorer_for(metrics: Any, run: Run) -> Scorer:
     target = run.dls.target
-    scorer = Scorer(metrics, run.ignore_index, **_options(target, run.loss_func), heads=_heads(run))
+    scorer = Scorer(metrics, run.ignore_index, **_options(target, run.loss_func), **_tokens(run), heads=_heads(run))
     if isinstance(target, Boxes):
         scorer.take_boxes_as_corners()
     return scorer
@@ -24,6 +25,14 @@ def _options(target: Target | None, loss_func: Any) -> dict[str, Any]:
         "sigmoid": family == "sigmoid" if family in ("sigmoid", "probability") else None,
         "thresh": target.threshold if isinstance(target, MultiCategory) else None,
     }
+
+
+def _tokens(run: Run) -> dict[str, Any]:
+    """A language model's loaders declare whether their labels are still to be shifted. For others, its loss may."""
+    if (shifts := getattr(run.dls.preprocess, "shifts", None)) is not None:
+        return {"by_token": True, "shifts": shifts}
+    own = run.loss_func
+    return {"by_token": own.shifts, "shifts": own.shifts} if isinstance(own, ModelLoss) else {}
 
 
 def _heads(run: Run) -> list[Head]:

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learnkit._utils.outputs import head_index, without_loss
+from learnkit._utils.outputs import head_index, is_hugging_face_style, without_loss
 from learnkit._utils.shapes import differ_in_unit_axes
 from learnkit._utils.to_host import to_host
 from learnkit._utils.tree import map_tensors
 from learnkit.metrics.heads import Head, OnHead, PerHead
 from learnkit.metrics.kept_batches import Columns, KeptBatches, Score, as_columns, as_numbers
 from learnkit.metrics.tally import NO_BAD_LABEL, Metric, Tally, bad_label_message, main_output
+from learnkit.metrics.tokens import scored_tokens
 
 RESERVED = ("epoch", "train_loss", "valid_loss", "time")
 
@@ -30,6 +31,7 @@ class Scorer:
     `metrics` is a metric, a sequence of them or a dict from names to them. The other options are
     what is known of the data and the loss; they stand in for the options that a built-in class metric leaves unset.
     With several targets, `heads` has that for each, and a built-in metric scores those whose kind it suits.
+    With `by_token`, metrics get a row for each label that counts, and with `shifts` too, the logits from before it.
     """
 
     def __init__(
@@ -41,11 +43,14 @@ class Scorer:
         sigmoid: bool | None = None,
         thresh: float | None = None,
         heads: Sequence[Head] = (),
+        by_token: bool = False,
+        shifts: bool | None = None,
     ) -> None:
         named = _named([(name, _resolved(metric)) for name, metric in _listed(metrics)])
-        self.names = list(named)
+        self.names, self._by_token, self._shifts = list(named), by_token, bool(shifts)
         self._parts: list[_Tallied | _TorchMetric | KeptBatches | PerHead] = []
-        functions, known = {}, {"ignore_index": ignore_index, "axis": axis, "sigmoid": sigmoid, "thresh": thresh}
+        known = {"ignore_index": ignore_index, "axis": axis, "sigmoid": sigmoid, "thresh": thresh, "shifts": shifts}
+        functions = {}
         for name, metric in named.items():
             if isinstance(metric, OnHead) or (heads and isinstance(metric, Metric)):
                 self._parts.append(_per_head(name, metric, heads))
@@ -65,8 +70,17 @@ class Scorer:
     @torch.no_grad()
     def update(self, pred: Any, y: Any) -> None:
         """Count one batch."""
+        if not self._parts:
+            return
+        pred = without_loss(pred)
+        if isinstance(y, Tensor) and is_hugging_face_style(pred) and isinstance(pred.get("logits"), Tensor):
+            pred = pred["logits"]
+        if self._by_token and isinstance(y, Tensor) and main_output(pred).ndim == y.ndim + 1 == 3:
+            pred, y = scored_tokens(main_output(pred), y, self._shifts)
+            if not len(y):
+                return
         for part in self._parts:
-            part.update(without_loss(pred), y)
+            part.update(pred, y)
 
     @torch.no_grad()
     def result(self, gather: Callable[[Any], list[Any]] | None = None, vocab: Sequence[Any] = ()) -> dict[str, float]:

@@ -19,7 +19,7 @@ from learnkit._utils.torch_private import has_compiled_part, module_hooks
 from learnkit._utils.tree import tensors
 from learnkit.data import DataLoaders
 from learnkit.engine.calls.model_call import ModelCall
-from learnkit.engine.calls.model_loss import losses_in
+from learnkit.engine.calls.model_loss import ModelLoss, losses_in
 from learnkit.engine.events import Callback, Run
 from learnkit.precision.record import lock_of
 from learnkit.state import rng
@@ -56,7 +56,8 @@ class LossOnlyCall(ModelCall):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run.model, own_loss=True)
-        self.run, self.parts = run, _separable_parts(run.model, run.dls)
+        is_causal = isinstance(run.loss_func, ModelLoss) and run.loss_func.shifts
+        self.run, self.parts = run, _separable_parts(run.model, run.dls) if is_causal else None
         if self.parts is not None:
             self._outside_body = _outside(run.model, self.parts.body)
 

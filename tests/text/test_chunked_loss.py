@@ -154,14 +154,10 @@ def test_the_users_own_code_around_the_head_is_run():
 
 
 def test_whatever_may_read_the_logits_gets_them():
-    def from_logits(pred, y):
-        logits = getattr(pred, "logits", pred)
-        return F.cross_entropy(logits[:, :-1].flatten(0, 1), y[:, 1:].flatten())
-
     folder, seen = tiny.decoder(), set()
     loss = answering(folder).validate()["valid_loss"]
-    scores = answering(folder, metrics=[Perplexity(), from_logits]).validate()
-    assert [scores["from_logits"], math.log(scores["perplexity"])] == pytest.approx([loss, loss], rel=1e-5)
+    scores = answering(folder, metrics=[Perplexity(), F.cross_entropy]).validate()
+    assert [scores["cross_entropy"], math.log(scores["perplexity"])] == pytest.approx([loss, loss], rel=1e-5)
     learn = answering(folder).remove_cb(DropLogits)
     learn.fit(1, cbs=at(after_pred=lambda run: seen.add(run.pred.logits.shape[:2] == run.yb[0].shape)))
     assert seen == {True}

@@ -1,12 +1,12 @@
 """From a model's output to predictions: which parts of it count, and the activation of each."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from learnkit._utils.outputs import entries, head_outputs, without_loss
+from learnkit._utils.outputs import entries, head_outputs, is_hugging_face_style, without_loss
 from learnkit.data import Boxes, Category, Heads, HeadsLoss, Target
 from learnkit.engine.calls.loss_call import takes_scores
 from learnkit.engine.calls.model_loss import ModelLoss, losses_in
@@ -56,7 +56,7 @@ class Activation:
     def _scores_only(self, pred: Any) -> bool:
         """A model with no target that returns no loss is only being run, and all of its output is wanted."""
         if isinstance(self.loss_func, ModelLoss) and type(self.target) is Target:
-            return bool(losses_in(pred)) or _is_hugging_face_style(pred)
+            return bool(losses_in(pred)) or is_hugging_face_style(pred)
         return takes_scores(self.loss_func)
 
     def _scores(self, pred: Any) -> Tensor:
@@ -77,12 +77,7 @@ def _is_detections(pred: Any) -> bool:
 def _heads(pred: Any) -> list[Tensor]:
     """The scores, and any further outputs with a row for each item, unless their names say that they are no heads."""
     first, named = main_output(pred), entries(pred)
-    if pred is first or "logits" in named or _is_hugging_face_style(pred):
+    if pred is first or "logits" in named or is_hugging_face_style(pred):
         return [first]
     others = [t for key, t in named.items() if isinstance(t, Tensor) and not str(key).startswith(("aux", "loss"))]
     return [first, *(t for t in others if t is not first and t.is_floating_point() and t.shape[:1] == first.shape[:1])]
-
-
-def _is_hugging_face_style(pred: Any) -> bool:
-    """Those outputs hold caches and hidden states beside the scores."""
-    return isinstance(pred, Mapping) and is_dataclass(pred)

@@ -15,6 +15,7 @@ from learnkit.data.batches import count_items
 from learnkit.data.targets.losses import HeadsLoss, ignored_by, loss_family, option_of
 from learnkit.engine.calls.model_loss import ModelLoss, total_and_parts
 from learnkit.metrics import main_output
+from learnkit.metrics.tokens import scored_labels
 
 _RULE = "loss_func must return a tensor of one number, such as a mean, or a dict of those"
 
@@ -101,8 +102,7 @@ def counted_targets(loss_func: Any, xb: tuple[Any, ...], yb: tuple[Any, ...]) ->
     ignores = own or loss_family(loss_func) in ("softmax", "exp") or hasattr(loss_func, "ignore_index")
     if not (ignores and isinstance(y, Tensor)) or y.is_floating_point():
         return count_items(xb, yb) if yb else count_rows(xb)
-    if own and loss_func.shifts:
-        y = y[..., 1:]
+    y = scored_labels(y, own and loss_func.shifts)
     counted = y != ignored_by(loss_func)
     weight = option_of(loss_func, "weight")
     if isinstance(weight, Tensor):

@@ -82,7 +82,7 @@ class Objective:
         loss_func, ignored, given = self.loss_func, self.known_target.ignore_index, self.dls.target
         if isinstance(loss_func, nn.Module):
             loss_func.to(device)
-        if loss_func == own_loss and self._shifts_labels:
+        if loss_func is own_loss and self._shifts_labels:
             loss_func = ModelLoss(shifts=True)
         elif (
             isinstance(given, Heads) and isinstance(loss_func, HeadsLoss) and len(given.kinds) == len(loss_func.losses)
