@@ -36,7 +36,12 @@ SHOWN_TOKENS, MOST_SHOWN_TOKENS = 32, 128
 
 class LanguageModelLearner(TextLearner):
     def __init__(self, dls: DataLoaders, model: Any, loss_func: Any = None, **options: Any) -> None:
-        super().__init__(dls, model, loss_func or ModelLoss(shifts=not model.config.is_encoder_decoder), **options)
+        super().__init__(
+            dls,
+            model,
+            loss_func or ModelLoss(shifts=not getattr(dls.preprocess, "is_encoder_decoder", False)),
+            **options,
+        )
         self.add_cb(DropLogits())
         declare_special_tokens(model, self.tokenize)
 

@@ -57,7 +57,10 @@ class TokenBatches(Resident):
             starts, lengths = next(remaining), next(remaining)
             longest = int((part.lengths if is_rest else part.lengths[host_rows]).max())
             steps = torch.arange(tokenize.width_for(longest, of_answers=part is not data.parts[0]), device=rows.device)
-            masks.append(is_padding := steps >= lengths.index_select(0, rows)[:, None])
+            own_lengths = lengths.index_select(0, rows)[:, None]
+            if tokenize.pads_left:
+                steps = steps + (own_lengths - len(steps))
+            masks.append(is_padding := steps < 0 if tokenize.pads_left else steps >= own_lengths)
             places = (starts.index_select(0, rows)[:, None] + steps).masked_fill_(is_padding, 0)
             for key in part.tokens:
                 batch[key] = next(remaining).take(places).long().masked_fill_(is_padding, tokenize.fill_for(key))

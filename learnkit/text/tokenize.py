@@ -62,6 +62,16 @@ class Tokenize:
         return self.decoder_start is not None
 
     @property
+    def shifts(self) -> bool | None:
+        """Whether each position is scored against the next label, as a causal model's is. None for a classifier."""
+        return None if self.task == "classify" else not self.is_encoder_decoder
+
+    @property
+    def pads_left(self) -> bool:
+        """For a classifier that reads the last position."""
+        return self.task == "classify" and self.tokenizer.padding_side == "left"
+
+    @property
     def template(self) -> ChatTemplate:
         if self.tokenizer.chat_template:
             return ChatTemplate(self.tokenizer)
@@ -166,7 +176,8 @@ class Tokenize:
             else:
                 fill = self.fill_for(key)
                 more = 0 if key == "decoder_input_ids" else extra
-                batch[key] = F.pad(pad_sequence(column, True, fill), (0, more), value=fill)
+                padded = pad_sequence(column, True, fill, "left" if self.pads_left else "right")
+                batch[key] = F.pad(padded, (more, 0) if self.pads_left else (0, more), value=fill)
         return batch
 
     def width_for(self, length: int, of_answers: bool = False) -> int:
@@ -220,6 +231,7 @@ class Tokenize:
             "chat_template": tokenizer.chat_template,
             "inputs": list(tokenizer.model_input_names),
             "truncation_side": tokenizer.truncation_side,
+            "padding_side": tokenizer.padding_side,
             "decoder_start": self.decoder_start,
             "after_prompt": self.after_prompt,
         }
@@ -237,6 +249,7 @@ class Tokenize:
         tokenizer.chat_template = data["chat_template"]
         # Version 2 stored none of these. It cut a prompt's start, and put the tokenizer's end token after a prompt.
         tokenizer.truncation_side = data.get("truncation_side", "right" if data["task"] == "classify" else "left")
+        tokenizer.padding_side = data.get("padding_side", "right")
         end = "".join(tokenizer.convert_ids_to_tokens(added_ends(tokenizer)[1]))
         later = {"decoder_start": data.get("decoder_start"), "after_prompt": data.get("after_prompt", f"\n{end}")}
         return cls(tokenizer, data["seq_len"], data["task"], list(data["columns"]), **later)

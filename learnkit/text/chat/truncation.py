@@ -24,21 +24,24 @@ def shortened(chat: Conversation, template: ChatTemplate, seq_len: int, promptin
     starts = [i for i, message in enumerate(messages) if message["role"] == "user"]
     oldest = bisect_left(starts[:-1], True, key=lambda start: count(system + messages[start:]) <= seq_len)
     kept = system + messages[starts[oldest] :]
-    if (n_tokens := count(kept)) <= seq_len:
-        return Conversation(kept, chat.place)
-
     prompt, answer = (kept, []) if prompting else (kept[:-1], kept[-1:])
     offsets = [found.offsets for found in encodings(template.tokenizer, (message["content"] for message in prompt))]
-    n_prompt, lengths = n_tokens if prompting else count(prompt), list(map(len, offsets))
-    room = max(seq_len - (n_tokens - n_prompt), (seq_len + n_prompt - sum(lengths)) // 2)
-    most, cut, side = max(lengths), prompt, template.tokenizer.truncation_side
+
+    def cut_to(n_tokens: int) -> list[Message]:
+        side = template.tokenizer.truncation_side
+        return [_cut(message, spans, n_tokens, side) for message, spans in zip(prompt, offsets, strict=True)]
+
+    lengths = [min(len(spans), seq_len) for spans in offsets]
+    cut = cut_to(most := max(lengths))
+    n_prompt = count(cut)
+    n_answer, n_template = count(cut + answer) - n_prompt if answer else 0, n_prompt - sum(lengths)
+    room = max(seq_len - n_answer, (seq_len + n_template) // 2)
     while n_prompt > room:  # The longest contents lose tokens first.
         shorter = [length for length in lengths if length < most]
         most = max([most - math.ceil((n_prompt - room) / (len(lengths) - len(shorter))), *shorter])
         if most < 1:
             raise ValueError(f"{chat.place}: seq_len={seq_len} leaves no room beside the chat template. Raise it.")
-        cut = [_cut(message, spans, most, side) for message, spans in zip(prompt, offsets, strict=True)]
-        n_prompt = count(cut)
+        n_prompt = count(cut := cut_to(most))
     return Conversation(cut + answer, chat.place)
 
 
