@@ -11,10 +11,11 @@ from torch import nn
 
 from learnkit.export.applications import Application
 from learnkit.learner import Learner
-from learnkit.text.backbone import KIND, adapted, auto_class, usual_rate
+from learnkit.text.backbone import KIND, adapted, auto_class, unwrapped, usual_rate
 from learnkit.text.classifier import TextClassifierLearner, body_and_head
 from learnkit.text.language_model import LanguageModelLearner
 from learnkit.text.mean_pooled import MeanPooled
+from learnkit.text.merging import is_tied, untie
 from learnkit.text.tokenize import Tokenize
 
 _OF_LORA = (
@@ -33,6 +34,7 @@ def recipe_of(model: Any) -> dict[str, Any] | None:
     recipe = {"kind": kind, "config": _inert(json.loads(model.config.to_json_string(use_diff=False)))}
     if kind == "language_model":
         recipe["generation"] = _inert(model.generation_config.to_diff_dict())
+        recipe["untied"] = not is_tied(unwrapped(model))  # flan-t5's configuration says otherwise.
     if wrapped := adapted(model):
         if type(config := wrapped.active_peft_config) is not peft.LoraConfig:
             return None
@@ -53,6 +55,8 @@ def build_model(recipe: Mapping[str, Any]) -> nn.Module:
     model = auto.from_config(config, trust_remote_code=False, dtype=torch.float32)
     if "generation" in recipe:
         model.generation_config = transformers.GenerationConfig(**_inert(recipe["generation"]))  # type: ignore[no-untyped-call]
+    if recipe.get("untied"):
+        untie(model, [model.get_output_embeddings()])
     if "lora" in recipe:
         model = peft.get_peft_model(model, peft.LoraConfig(**{key: recipe["lora"][key] for key in _OF_LORA}))
     if recipe["kind"] == "mean_pooled":

@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -27,11 +28,13 @@ def merged(model: Any) -> Any:
     model = copy.deepcopy(model, exact)
     set_precision(model, "fp32")
     adapters = adapted(model.cpu())
-    was_tied = _is_tied(adapters.get_base_model())
-    _untie_adapted_weights(adapters)
+    was_tied = is_tied(adapters.get_base_model())
+    # An update to a tied head would otherwise reach the embeddings too.
+    untie(adapters, (layer.get_base_layer() for layer in adapter_layers(adapters)))
     plain = adapters.merge_and_unload(safe_merge=True)
-    if was_tied and not _is_tied(plain):
+    if was_tied and not is_tied(plain):
         plain.config.tie_word_embeddings = plain.config.get_text_config().tie_word_embeddings = False
+        untie(plain, plain.modules())  # With that setting, BART's encoder and decoder each load their own embeddings.
     if adapters is model:
         return plain
     model.encoder = plain
@@ -50,14 +53,15 @@ def _check_mergeable(model: nn.Module) -> None:
         )
 
 
-def _untie_adapted_weights(adapters: Any) -> None:
-    """An update to a tied head would otherwise reach the embeddings too."""
-    uses = Counter(p for _, p in adapters.named_parameters(remove_duplicate=False))
-    for layer in {layer.get_base_layer() for layer in adapter_layers(adapters)}:
-        if uses[weight := getattr(layer, "weight", None)] > 1:
-            layer.weight = nn.Parameter(weight.clone(), requires_grad=False)
-
-
-def _is_tied(model: Any) -> bool:
+def is_tied(model: Any) -> bool:
+    """Whether the head's weight is the embeddings'."""
     head = model.get_output_embeddings()
     return head is not None and head.weight is model.get_input_embeddings().weight
+
+
+def untie(model: nn.Module, layers: Iterable[Any]) -> None:
+    """Give each of these layers a weight of its own."""
+    uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
+    for layer in set(layers):
+        if uses[weight := getattr(layer, "weight", None)] > 1:
+            layer.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)

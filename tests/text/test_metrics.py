@@ -11,7 +11,7 @@ from learnkit import DataLoaders, Interpretation, Learner, accuracy
 from learnkit.callbacks import GradientAccumulation
 from learnkit.text import Perplexity, TextDataLoaders, language_model_learner, text_classifier_learner
 from tests.helpers import exact_state
-from tests.text import tiny
+from tests.text import test_encoder_decoder, tiny
 
 DF = tiny.questions(40)
 METRICS = {
@@ -48,6 +48,7 @@ def next_token_loss(pred, y):
 CAUSAL = {
     "plain": ({}, {}),
     "a router's loss": ({"family": "mixtral", "output_router_logits": True, "router_aux_loss_coef": 0.1}, {}),
+    "the user's loss": ({}, {"loss_func": next_token_loss}),
     "virtual tokens": ({}, {"lora": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)}),
 }
 
@@ -72,11 +73,10 @@ def test_a_plain_learner_shifts_as_its_model_does(device):
     assert_scores(learn, shifts=True)
 
 
-def t5():
-    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.0}
-    torch.manual_seed(0)
-    config = transformers.T5Config(vocab_size=len(tiny.WORDS), decoder_start_token_id=0, eos_token_id=3, **sizes)
-    return transformers.T5ForConditionalGeneration(config)
+def test_an_encoder_decoders_metrics_are_not_shifted():
+    learn = test_encoder_decoder.answering(test_encoder_decoder.saved(), metrics=METRICS)
+    learn.fit(1, 1e-2)
+    assert_scores(learn, shifts=False)
 
 
 def test_an_encoder_decoders_labels_all_count_and_are_not_shifted():
@@ -85,7 +85,8 @@ def test_an_encoder_decoders_labels_all_count_and_are_not_shifted():
     found = []
     for bs in (3, 12):
         batches = [{"input_ids": x, "labels": y} for x, y in zip(ids.split(bs), labels.split(bs), strict=True)]
-        learn = Learner(DataLoaders(batches, batches), t5(), metrics=Perplexity(), opt_func=torch.optim.SGD)
+        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(test_encoder_decoder.saved())
+        learn = Learner(DataLoaders(batches, batches), model, metrics=Perplexity(), opt_func=torch.optim.SGD)
         learn.fit(1, 0.1, cbs=GradientAccumulation(12))
         found.append(exact_state(learn))
         expected = expected_scores(learn.model, batches, shifts=False)["perplexity"]

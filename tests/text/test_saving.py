@@ -1,6 +1,7 @@
 """What `save_pretrained` writes, as plain transformers and peft read it."""
 
 import json
+import os
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,7 @@ from learnkit.callbacks import EMA
 from learnkit.precision import exact_weights
 from learnkit.text import TextDataLoaders, language_model_learner, text_classifier_learner
 from tests.helpers import assert_same_bits, exact_state, switch
-from tests.text import tiny
+from tests.text import test_encoder_decoder, tiny
 
 DF = tiny.questions(24)
 IDS = torch.tensor([[2, 6, 17, 8, 20, 3]])
@@ -39,7 +40,8 @@ def trained(learn):
 @torch.no_grad()
 def scores(model):
     ids = IDS.to(next(model.parameters()).device)
-    output = model.eval()(input_ids=ids, attention_mask=torch.ones_like(ids))
+    others = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    output = model.eval()(input_ids=ids, attention_mask=torch.ones_like(ids), **others)
     return getattr(output, "logits", output).cpu()
 
 
@@ -86,6 +88,24 @@ def test_merging_unties_embeddings_only_if_they_were_adapted(case):
     plain = AutoModelForCausalLM.from_pretrained(learn.save_pretrained("merged", merge=True))
     assert_same_scores(plain, exact_scores(learn))
     assert plain.config.tie_word_embeddings == (case == "neither")
+
+
+def with_own_head(model):
+    """As flan-t5 has, though its configuration ties it."""
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("family", "edit", "targets"),
+    [("bart", id, ["lm_head"]), ("bart", id, ["q_proj"]), ("t5", id, ["lm_head"]), ("t5", with_own_head, ["q"])],
+)
+def test_an_encoder_decoder_is_the_same_in_every_saved_form(family, edit, targets):
+    lora = peft.LoraConfig(task_type="SEQ_2_SEQ_LM", target_modules=targets)
+    learn = trained(language_model(test_encoder_decoder.saved(family, edit), lora=lora))
+    plain = transformers.AutoModelForSeq2SeqLM.from_pretrained(learn.save_pretrained("merged", merge=True))
+    for model in (plain, language_model(learn.save_pretrained("adapters")).model, load_learner(learn.export()).model):
+        assert_same_scores(model, scores(learn.model))
 
 
 def test_a_merged_classifier_has_its_head_its_classes_and_the_averaged_weights():
@@ -147,6 +167,7 @@ def test_changes_to_the_base_are_not_lost_silently():
 def by_transformers(folder):
     AutoModelForCausalLM.from_pretrained(tiny.decoder()).save_pretrained(folder, max_shard_size="20KB")
     tokenizer = tiny.tokenizer()
+    tokenizer.pad_token = "<unk>"
     tokenizer.chat_template = {"default": tiny.CHAT, "tools": tiny.CHAT}
     tokenizer.save_pretrained(folder)
     Path(folder, "special_tokens_map.json").write_text('{"pad_token": "<unk>"}')
@@ -215,6 +236,24 @@ def test_adapters_do_not_replace_their_base(merge):
     with pytest.raises(ValueError, match="holds the base model"):
         learn.save_pretrained("link", merge=merge)
     assert contents("decoder") == before
+
+
+def test_transformers_loads_the_old_model_or_the_new_one_after_a_kill(monkeypatch):
+    by_transformers("used")
+    learn, killed, replace = language_model(tiny.decoder("new", hidden_size=16)), [], os.replace
+
+    def copy_and_replace(*paths):
+        killed.append(shutil.copytree("used", f"killed{len(killed)}", symlinks=True))
+        replace(*paths)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", copy_and_replace)
+        learn.save_pretrained("used")
+    found = {
+        (AutoModelForCausalLM.from_pretrained(folder).lm_head.in_features, AutoTokenizer.from_pretrained(folder).pad_token)
+        for folder in killed
+    }
+    assert found == {(32, "<unk>"), (16, "<pad>")}
 
 
 @contextmanager
