@@ -250,7 +250,10 @@ def test_transformers_loads_the_old_model_or_the_new_one_after_a_kill(monkeypatc
         patch.setattr(os, "replace", copy_and_replace)
         learn.save_pretrained("used")
     found = {
-        (AutoModelForCausalLM.from_pretrained(folder).lm_head.in_features, AutoTokenizer.from_pretrained(folder).pad_token)
+        (
+            AutoModelForCausalLM.from_pretrained(folder).lm_head.in_features,
+            AutoTokenizer.from_pretrained(folder).pad_token,
+        )
         for folder in killed
     }
     assert found == {(32, "<unk>"), (16, "<pad>")}
