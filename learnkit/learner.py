@@ -566,8 +566,7 @@ class Learner:
             raise TypeError(f"tta is True, or options such as {{'n': 8}} or {{'flips': 'horizontal'}}; got {tta!r}.")
         dl = self.loader(items if items is None or isinstance(items, Loader) else self.dls.test_dl(items))
         probs = self.tta(dl, **(tta if isinstance(tta, Mapping) else {}))[0] if tta else self._by_head(dl)
-        held_out = self.dls.splits[1].numpy() if items is None and self.dls.splits else None
-        return predictions_frame(self.dls, dl, self.target, probs, items.index if hasattr(items, "iloc") else held_out)
+        return predictions_frame(self.dls, dl, self.target, probs)
 
     def _by_head(self, dl: Loader) -> Any:
         activation = self._objective.activation()

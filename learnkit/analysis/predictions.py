@@ -17,7 +17,7 @@ def check_tabular(target: Target) -> None:
         raise ValueError("Masks and pictures do not fit a table. Use predict(item, full_size=True) for each item.")
 
 
-def predictions_frame(dls: DataLoaders, dl: Loader, target: Target, probs: Any, index: Any) -> Any:
+def predictions_frame(dls: DataLoaders, dl: Loader, target: Target, probs: Any) -> Any:
     """`probs` are the activated predictions for `dl`, with a tuple of them for several heads."""
     try:
         import pandas as pd
@@ -31,7 +31,7 @@ def predictions_frame(dls: DataLoaders, dl: Loader, target: Target, probs: Any, 
             columns |= {f"prediction_{name}" if key == "prediction" else f"{name}_{key}": own[key] for key in own}
     else:
         columns = _columns(dls, dl, target, probs)
-    names = dl.item_names
+    names, index = dl.item_names, dl.index if dl.index is not None and len(dl.index) == dl.n_items else None
     return pd.DataFrame({**({} if names is None else {"item": list(names)}), **columns}, index=index)
 
 

@@ -48,15 +48,15 @@ def _numbers(array: Any, what: str, names: list[str] | None) -> Any:
     result = np.empty(array.shape)
     for place, value in np.ndenumerate(array):
         is_number = hasattr(value, "__float__") and not isinstance(value, (str, bytes)) and not np.ndim(value)
-        if array.dtype.kind in "mM" or not (is_number or _is_missing(value)):
+        if array.dtype.kind in "mM" or not (is_number or is_missing(value)):
             column = f"Column {_column(place[1], names)} of " if len(place) == 2 else ""
             shown = value.item() if isinstance(value, np.str_) else value
             raise TypeError(f"{column}{what} holds {shown!r}, which is not a number. Encode it as numbers, or drop it.")
-        result[place] = np.nan if _is_missing(value) else float(value)
+        result[place] = np.nan if is_missing(value) else float(value)
     return result
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     pandas_na = getattr(sys.modules.get("pandas"), "NA", None)
     return value is None or value is pandas_na or (isinstance(value, float) and value != value)
 
@@ -169,7 +169,7 @@ def _encode_names(labels: Any, vocab: list[Any] | None, target: Target | None) -
         raise ValueError(f"y holds text such as {labels.flat[0]!r}, which does not suit {type(target).__name__}.")
     labels = labels.reshape(len(labels)) if labels.size == len(labels) else labels
     for place, label in np.ndenumerate(labels):
-        if _is_missing(label):
+        if is_missing(label):
             raise ValueError(f"Row {place[0]} of y has no label. Fill it in or drop the row.")
     settings = vars(target) if target else {}
     kind = type(target) if target else Category

@@ -33,6 +33,9 @@ from learnkit.state.rng import CPU, repeatably
 class Loader:
     """Batches from a torch DataLoader or any other re-iterable; see also `from_dataset`."""
 
+    index: Any = None
+    """For `predict_df`: each item's label in its DataFrame, or else its position among the rows that were split."""
+
     def __init__(self, batches: Iterable[Any] | Source, *, labelled: bool | None = None) -> None:
         self.source = _as_source(batches)
         self.setting = Setting()

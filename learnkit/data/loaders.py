@@ -132,7 +132,8 @@ class DataLoaders:
             train, training=True, shuffle=shuffle, drop_last=drop_last, weights=weights, **common
         )
         dls = cls(train_dl, None if valid is None else Loader.from_dataset(valid, **common), **kwargs)
-        dls.splits = splits
+        if splits is not None:
+            dls.set_splits(splits)
         return dls
 
     @classmethod
@@ -149,12 +150,14 @@ class DataLoaders:
         target: Kinds | None = None,
         n_inp: int | None = None,
         valid: Any = None,
+        groups: Any = None,
         weights: Weights = None,
         **kwargs: Any,
     ) -> Self:
         """Loaders over tensors, arrays or DataFrames, split at random by `seed`, or by the mask or positions `valid`.
 
         `x` and `y` may each be a tuple of several, and `y` may be left out. `n_inp` moves the boundary between them.
+        `groups` has a value for each row, and rows with equal ones stay on one side of the split.
         `normalize=True` takes its statistics from the training rows. Other arguments go to `from_dsets`.
         """
         names, target = vocab_and_target(vocab, target)
@@ -166,7 +169,8 @@ class DataLoaders:
             check_finite(part, name, column_names(given[name]))
         first = next(iter(given))
         n, index = len(xs[first]), given[first].index if hasattr(given[first], "iloc") else None
-        splits = split_rows(n, valid_pct, seed) if valid is None else given_split(valid, n, index)
+        check_aligned(groups, index, "groups")
+        splits = split_rows(n, valid_pct, seed, groups) if valid is None else given_split(valid, n, index, groups)
         if weights is not None:
             check_aligned(weights, index, "weights")
             classes = as_classes(next(iter(labels.values()), None), next(iter(kinds_in(target)), None))
@@ -182,8 +186,15 @@ class DataLoaders:
         )
         if dls.train.source.collate is None:
             dls.train, dls.valid = dls.train.read_by(Resident), dls.valid and dls.valid.read_by(Resident)
-        dls.splits = splits
+        dls.set_splits(splits, index)
         return dls
+
+    def set_splits(self, splits: Splits, index: Any = None) -> None:
+        """Record which of the given rows each loader holds. `index` is that of their DataFrame."""
+        self.splits = splits
+        for dl, rows in zip((self._train, self._valid), splits, strict=True):
+            if dl is not None:
+                dl.index = rows.numpy() if index is None else index[rows.numpy()]
 
     @classmethod
     def for_inference(cls: type[Self], **kwargs: Any) -> Self:
@@ -356,11 +367,15 @@ class DataLoaders:
             return self.adopt(items).ordered()
         if hasattr(self.preprocess, "new_dataset"):
             data = self.preprocess.new_dataset(items, self.target if with_labels else None)
-            return self.adopt(Loader.from_dataset(data, bs or 1024, labelled=with_labels))
-        like, n_inputs = self._valid or self._train, self._count_inputs() if self._knows_inputs else None
-        target = self.target or (self._given_heads() if self.n_inp or with_labels else None)
-        setting = replace(self._setting, target=target)
-        return self.adopt(items_loader(items, with_labels, bs, like, setting, self.item_preprocess(), n_inputs))
+            loader = Loader.from_dataset(data, bs or 1024, labelled=with_labels)
+        else:
+            like, n_inputs = self._valid or self._train, self._count_inputs() if self._knows_inputs else None
+            target = self.target or (self._given_heads() if self.n_inp or with_labels else None)
+            setting = replace(self._setting, target=target)
+            loader = items_loader(items, with_labels, bs, like, setting, self.item_preprocess(), n_inputs)
+        first = items[0] if isinstance(items, tuple) and items else items
+        loader.index = first.index if hasattr(first, "iloc") and len(first) == loader.n_items else None
+        return self.adopt(loader)
 
     def _given_heads(self) -> Heads | None:
         """If there are several targets: their kinds, as far as those were given."""

@@ -1,54 +1,41 @@
 """What a table's columns hold, and their values as arrays."""
 
-from __future__ import annotations
-
 import re
-from dataclasses import replace
+import unicodedata
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
 
+from learnkit.data.splits import Array
 from learnkit.data.tables.label_columns import NUMERIC
-from learnkit.data.tables.table import SPREADSHEET_ERRORS, Table
+from learnkit.data.tables.table import Table, as_number
+from learnkit.data.targets.labels import SPREADSHEET_ERRORS
 
 Kind: TypeAlias = Literal["number", "date", "category"]
-Array: TypeAlias = "np.ndarray[Any, Any]"
 
-_BLANKS = frozenset(("", "na", "n/a", "nan", "null", "none", *(error.lower() for error in SPREADSHEET_ERRORS)))
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ].*)?")
-_OTHER_DATE = re.compile(
-    r"(\d{1,4}([./-])\d\d?\2\d{2,4}|\d\d?[ -][A-Za-z]{3,9},?[ -]\d{4}|[A-Za-z]{3,9} \d\d?, \d{4})( .*)?"
-)
+_BLANKS = frozenset(("", "NA", "N/A", "<NA>", "#NA", "NAN", "-NAN", "NULL", "NONE", *SPREADSHEET_ERRORS))
+_NAMED_MONTH = r"(?i:\d\d?[ -][a-z]{3,9},?[ -]\d{4}|\d\d?-[a-z]{3}-\d\d|[a-z]{3,9} \d\d?, \d{4})(?: .*)?"
+_DATE = re.compile(rf"\d{{4}}([./-])\d\d?\1\d\d?([T ].*)?|{_NAMED_MONTH}")
+_DAY_OR_MONTH_FIRST = re.compile(r"\d\d?([./-])\d\d?\1\d{2,4}( .*)?")
+_OFFSET = re.compile(r"(:\d\d(?:\.\d+)?) ?(?:Z|[+-]\d\d(?::?\d\d)?)$")
 _ID_HEADING = re.compile(r"|Unnamed: \d+|(?i:index|(.*[ _-])?id)|.*[a-z](Id|ID)")
-_DECIMAL_COMMA = re.compile(r"[-+]?(\d*,(\d{1,2}|\d{4,})|(0|\d{4,}),\d+|\d{1,3}(\.\d{3})+,\d+)([eE][-+]?\d+)?")
 _FEW_ROWS = 20  # In fewer, every value of a real category may be unique.
-
-
-def with_decimal_mark(table: Table) -> Table:
-    """A file's numbers have decimal commas if one of them can be read in no other way, as 1,5 can."""
-    if table.decimal or table.delimiter in (None, ","):
-        return table
-    cells = (cell for at in range(len(table.header)) for cell in table.cells(at))
-    return replace(table, decimal=",") if any(map(_DECIMAL_COMMA.fullmatch, cells)) else table
-
-
-def series(table: Table, at: int) -> Any:
-    values = pd.Series(table.cells(at), dtype=object) if table.frame is None else table.frame.iloc[:, int(at)]
-    return values.dt.to_timestamp() if isinstance(values.dtype, pd.PeriodDtype) else values
+_COMMONEST = 10_000  # These values of a column of text settle its kind.
+_WIDEST_STEP = 10  # Of a counter that is in the rows' order. A column that the table is sorted by has wider ones.
 
 
 def kind_of(table: Table, at: int) -> Kind:
     """By a column's dtype; and for text, by what most of its cells look like."""
-    values = series(table, at)
+    values = table.series(at)
     if values.dtype.kind in "iufm":
         return "number"
-    if values.dtype.kind == "M":
+    if values.dtype.kind == "M" or isinstance(values.dtype, pd.PeriodDtype):
         return "date"
     if values.dtype.kind == "b" or isinstance(values.dtype, pd.CategoricalDtype):
         return "category"
-    counts = values.dropna().astype(str).str.strip().value_counts()
-    counts = counts[[text.lower() not in _BLANKS for text in counts.index]]
+    counts = values.dropna().astype(str).str.strip().value_counts().head(_COMMONEST)
+    counts = counts[[text.upper() not in _BLANKS for text in counts.index]]
 
     def mostly(pattern: re.Pattern[str]) -> bool:
         """A few odd cells are then errors, not a reason to make thousands of categories."""
@@ -57,9 +44,9 @@ def kind_of(table: Table, at: int) -> Kind:
         few = len(fits) > 10 * n_odd or (len(fits) > 3 * n_odd and fits.sum() > 0.8 * counts.sum())
         return len(fits) > 0 and bool(few)
 
-    if mostly(_ISO_DATE):
+    if mostly(_DATE):
         return "date"
-    if mostly(_OTHER_DATE):
+    if mostly(_DAY_OR_MONTH_FIRST):
         raise ValueError(
             f"The column {table.header[at]!r} holds dates such as {counts.index[0]!r}, in which the day or the month "
             "may come first. Write them as 2024-01-31, or parse them with pd.to_datetime and use from_df. If they "
@@ -71,26 +58,30 @@ def kind_of(table: Table, at: int) -> Kind:
 
 def why_useless(table: Table, at: int, kind: Kind) -> str | None:
     """A model can only learn such a column by heart, or find the order of the rows in it."""
-    if kind == "date" or len(table) < _FEW_ROWS or (kind == "number" and not _ID_HEADING.fullmatch(table.header[at])):
+    if kind == "date" or len(table) < _FEW_ROWS:
         return None
-    values = series(table, at)
+    if kind == "number" and not _ID_HEADING.fullmatch(table.header[at]):
+        return "counts the rows" if _counts_rows(numbers(table, at)) else None
+    values = table.series(at)
     values = values[values.notna() & (values != "")] if kind == "category" else values
     if values.nunique() <= max((0.5 if kind == "category" else 0.95) * len(values), _FEW_ROWS - 1):
         return None
     return "free text" if kind == "category" and values.astype(str).str.count(" ").mean() > 1.5 else "unique ids"
 
 
+def _counts_rows(values: Array) -> bool:
+    """Whole numbers that come once each and follow one another, though rows may have been dropped or shuffled."""
+    steps, in_order = np.diff(np.sort(values)), abs(np.sign(np.diff(values)).sum()) == len(values) - 1
+    return bool((values % 1 == 0).all() and steps.all() and np.median(steps) <= (_WIDEST_STEP if in_order else 1))
+
+
 def numbers(table: Table, at: int) -> Array:
     """float64, with NaN where a value is missing."""
-    values, name = series(table, at), table.header[at]
+    values, name = table.series(at), table.header[at]
     if values.dtype.kind == "m":
-        values = values.dt.total_seconds()
-    if values.dtype.kind in "biuf":
-        found: Array = values.to_numpy(dtype=np.float64, na_value=np.nan)
-    else:
-        cells = [_blanked(cell) for cell in table.cells(at)]
-        advice = f"Empty the cell if the value is missing, or pass cat_names=[{name!r}] if they are categories."
-        found = np.array(replace(table, read=lambda _: cells).numbers(at, advice))
+        return np.array(values.dt.total_seconds().to_numpy(dtype=np.float64, na_value=np.nan))
+    advice = f"Empty the cell if the value is missing, or pass cat_names=[{name!r}] if they are categories."
+    found = table.numbers(at, advice, _BLANKS)
     if np.isinf(found).any():
         raise ValueError(
             f"{table.place(int(np.isinf(found).argmax()))} has an infinity in the column {name!r}. Replace it with a "
@@ -99,59 +90,79 @@ def numbers(table: Table, at: int) -> Array:
     return found
 
 
-def _blanked(cell: Any) -> Any:
-    word = str(cell).lower()
-    return "" if word in _BLANKS else np.inf if word.lstrip("+-") in ("inf", "infinity") else cell
-
-
-def moments(table: Table, at: int) -> Any:
-    """Text with offsets from UTC becomes UTC."""
-    values = series(table, at)
-    if values.dtype.kind == "M":
-        return values
-    texts = pd.Series([str(_blanked(cell)) for cell in table.cells(at)])
-    has_zones = bool(texts.str.contains(r":\d\d(?:\.\d+)?(?:Z|[+-]\d\d:?\d\d)$").any())
-    values = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=has_zones)
-    if (bad := (values.isna() & (texts != "")).to_numpy()).any():
-        i, name = int(bad.argmax()), table.header[at]
-        raise ValueError(f"{table.place(i)}: {texts[i]!r} in the column {name!r} is not a date such as 2024-01-31.")
-    return values
+def _datetimes(table: Table, at: int) -> Any:
+    """The column with one of pandas' own datetime dtypes, or None if it holds text or objects."""
+    values = table.series(at)
+    if isinstance(values.dtype, pd.PeriodDtype):
+        return values.dt.to_timestamp()
+    is_arrow = isinstance(values.dtype, pd.ArrowDtype)
+    return pd.to_datetime(values.astype(object) if is_arrow else values) if values.dtype.kind == "M" else None
 
 
 def zone_of(table: Table, at: int) -> str | None:
-    """By a name that an export can hold."""
-    zone = moments(table, at).dt.tz
+    """By a name that an export can hold. Text with offsets from UTC has that zone."""
+    if (values := _datetimes(table, at)) is None:
+        return "UTC" if any(map(_OFFSET.search, table.distinct(at)[1])) else None
+    zone = values.dt.tz
     return None if zone is None else getattr(zone, "key", None) or getattr(zone, "zone", None) or "UTC"
+
+
+def _local_times(values: Any, zone: str | None) -> Array:
+    values = values.dt.tz_convert(zone) if zone and values.dt.tz is not None else values
+    return np.array(values.dt.tz_localize(None), "datetime64[us]")
+
+
+def _parsed_times(table: Table, at: int, zone: str | None) -> Array:
+    places, given = table.distinct(at)
+    texts = pd.Series(list(given), dtype=object)
+    clocks = texts.str.replace(_OFFSET, r"\1", regex=True)
+    found = _local_times(pd.to_datetime(clocks, format="ISO8601", errors="coerce"), None)
+    if (named := clocks.str.fullmatch(_NAMED_MONTH)).any():
+        found[named] = _local_times(pd.to_datetime(clocks[named], format="mixed", errors="coerce"), None)
+    if zone and (aware := clocks != texts).any():
+        found[aware] = _local_times(pd.to_datetime(texts[aware], format="ISO8601", errors="coerce", utc=True), zone)
+    if (bad := (np.isnat(found) & ~texts.str.upper().isin(_BLANKS).to_numpy())[places]).any():
+        where, text = table.place(int(bad.argmax())), texts[places[bad.argmax()]]
+        raise ValueError(f"{where}: {text!r} in the column {table.header[at]!r} is not a date such as 2024-01-31.")
+    return found[places]
 
 
 def date_parts(table: Table, at: int, zone: str | None) -> dict[str, Array]:
     """The moment, and its place in the calendar, by the clock of `zone`. One with no zone is by that clock already."""
-    values = moments(table, at)
-    values = (values.dt.tz_convert(zone) if zone and values.dt.tz is not None else values).dt.tz_localize(None)
-    clock = values.dt
+    values = _datetimes(table, at)
+    times = _parsed_times(table, at, zone) if values is None else _local_times(values, zone)
+    clock = pd.DatetimeIndex(times)
     parts = {
-        "time": (values - pd.Timestamp(0)).dt.total_seconds(),
+        "time": (times - np.datetime64(0, "us")) / np.timedelta64(1, "s"),
         "day of the year": clock.day_of_year,
         "day of the month": clock.day,
         "weekday": clock.day_of_week,
         "hour": clock.hour + clock.minute / 60,
     }
-    return {name: part.to_numpy(dtype=np.float64, na_value=np.nan) for name, part in parts.items()}
+    return {name: np.asarray(part, np.float64) for name, part in parts.items()}
 
 
 def categories(table: Table, at: int) -> tuple[Array, list[str]]:
     """Each row's place in a list of keys. "03" and 3.0 have one key, as do True and 1, or "North" and "north "."""
-    try:
-        places, values = pd.factorize(series(table, at), use_na_sentinel=True)
-    except TypeError:
-        raise TypeError(f"The column {table.header[at]!r} holds lists or dicts. Give each value a column.") from None
-    return places % (len(values) + 1), [*map(_key, values), ""]
+    places, texts = table.distinct(at)
+    return places, [_key(unicodedata.normalize("NFC", text) if table.index is None else text) for text in texts]
 
 
-def _key(value: Any) -> str:
-    """The same whether a value comes from a file, a DataFrame or JSON."""
-    text = str(value).strip()
+def _key(text: str) -> str:
+    """Saved encodings and their checksums hold these keys, so any further folding belongs in `spelling`."""
     if whole := re.fullmatch(r"(-?)0*(\d+)(\.0*)?", text):
         return whole[1] + whole[2]
     text = "" if text in SPREADSHEET_ERRORS else text.casefold() if len(text) > 1 else text
     return {"true": "1", "false": "0"}.get(text, text)
+
+
+def spelling(key: str) -> str:
+    """The same for composed and decomposed accents, and for any kind of space."""
+    return re.sub(r"\s", " ", _key(unicodedata.normalize("NFC", key)))
+
+
+def nearest(key: str) -> str:
+    """For a key that training did not have. pandas makes "NA" a missing value, and 0.1 may have been a float32."""
+    if "." in key and (number := as_number(key)) and abs(number) < np.finfo(np.float32).max.item():
+        return str(np.float32(number))
+    return "" if key.upper() in _BLANKS else spelling(key)

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -20,11 +21,12 @@ from torch.utils.data import TensorDataset
 
 from learnkit._utils.notices import say
 from learnkit.data import Target
+from learnkit.data.splits import Array
 from learnkit.data.tables.label_columns import targets_in
 from learnkit.data.tables.table import Table, read_table
 from learnkit.state.checksum import crc32
 from learnkit.tabular import columns
-from learnkit.tabular.columns import Array, Kind
+from learnkit.tabular.columns import Kind
 
 MOST_KNOTS = 65
 BEYOND = 0.25  # How far past -1 and 1 a value outside the training range is followed.
@@ -49,7 +51,8 @@ def fitted(table: Table, kinds: Mapping[int, Kind], train: Array) -> list[Featur
         name = table.header[at]
         if kind == "category":
             places, keys = columns.categories(table, at)
-            features.append(Feature(name, kind, levels=sorted({keys[i] for i in np.unique(places[train])})))
+            levels = {columns.spelling(key): key for key in sorted(keys[i] for i in np.unique(places[train]))}
+            features.append(Feature(name, kind, levels=sorted(levels.values())))
             continue
         zone = columns.zone_of(table, at) if kind == "date" else None
         for i, (part, values) in enumerate(_parts(table, at, kind, zone).items()):
@@ -81,23 +84,20 @@ def _knots(ordered: Array) -> tuple[list[float], list[float]]:
 class Encoding:
     """The `preprocess` of tabular loaders. Columns are matched by name, and others are ignored."""
 
-    def __init__(self, features: Sequence[Feature], y_names: Sequence[str], decimal: str | None = None) -> None:
-        self.features, self.y_names, self.decimal = list(features), list(y_names), decimal
+    def __init__(self, features: Sequence[Feature], y_names: Sequence[str], reading: dict[str, Any]) -> None:
+        self.features, self.y_names, self.reading = list(features), list(y_names), reading
         self._mentioned: set[str] = set()
         self.columns = list(dict.fromkeys(feature.column for feature in features))
         self.of_numbers = [feature for feature in features if feature.knots is not None]
         self.of_codes = [feature for feature in features if feature.levels is not None]
+        self.n_codes = 1 + sum(len(feature.levels or ()) for feature in self.of_codes)
 
     @cached_property
     def _codes(self) -> list[dict[str, int]]:
         """All categories share one table of embeddings."""
-        sizes = np.cumsum([1, *(len(feature.levels or ()) for feature in self.of_codes)]).tolist()
-        starts = zip(self.of_codes, sizes, strict=False)
-        return [{key: start + i for i, key in enumerate(feature.levels or ())} for feature, start in starts]
-
-    @property
-    def n_codes(self) -> int:
-        return 1 + sum(map(len, self._codes))
+        codes = count(1)
+        exact = [{key: next(codes) for key in feature.levels or ()} for feature in self.of_codes]
+        return [{columns.nearest(key): code for key, code in known.items()} | known for known in exact]
 
     def encode(self, table: Table) -> tuple[Tensor, Tensor]:
         """The numbers and the codes. Each has a column of zeros if it would have none."""
@@ -107,19 +107,23 @@ class Encoding:
         for feature, values in self._values(table):
             if feature.knots is not None:
                 next(of_numbers)[:] = np.nan_to_num(np.interp(values, feature.knots, feature.ranks or ()))
-                values = ~np.isnan(values) * 1, ["", "present"]
+            places, keys = values if feature.knots is None else (~np.isnan(values) * 1, ["", "present"])
             if feature.levels is not None:
-                (places, keys), (column, known) = values, next(of_codes)
-                column[:] = np.array([known.get(key, 0) for key in keys])[places]
-                if feature.kind == "category" and 2 * np.count_nonzero(column) < len(column):
-                    self._mention_unknown(feature.column, keys[places[column.argmin()]])
+                column, known = next(of_codes)
+                column[:] = np.array([known.get(key) or known.get(columns.nearest(key), 0) for key in keys])[places]
+                # Where most values are new, they are often just spelt otherwise.
+                if 2 * np.count_nonzero(column) < len(column) and (key := keys[places[column.argmin()]]):
+                    self._mention(feature, f"Training had no {key!r:.40} in", "Such values count as unknown.")
+            # One row may well have a gap where training had some.
+            may_be_empty = feature.part not in ("", "time") or (len(table) == 1 and "" in (feature.levels or ()))
+            if not (may_be_empty or any(keys[place] for place in places)):
+                self._mention(feature, "There are no values in", "They count as missing.")
         return torch.from_numpy(numbers), torch.from_numpy(codes)
 
-    def _mention_unknown(self, column: str, key: str) -> None:
-        """Where most values are new, they are often just spelt otherwise."""
-        if key and column not in self._mentioned:
-            self._mentioned.add(column)
-            say(f"Training had no {key!r:.40} in the column {column!r}. Such values count as unknown.")
+    def _mention(self, feature: Feature, problem: str, result: str) -> None:
+        if feature.column not in self._mentioned:
+            self._mentioned.add(feature.column)
+            say(f"{problem} the column {feature.column!r}. {result}")
 
     def _values(self, table: Table) -> Iterator[tuple[Feature, Any]]:
         parts: dict[str, Array] = {}
@@ -135,7 +139,7 @@ class Encoding:
         if not hasattr(item, "keys") or (isinstance(item, pd.DataFrame) and len(item) != 1):
             raise TypeError("predict takes one row, as a dict or a Series. For a DataFrame, use predict_df.")
         frame = item if isinstance(item, pd.DataFrame) else pd.DataFrame([dict(item)])
-        return tuple(part[0] for part in self.encode(read_table(frame)))
+        return tuple(part[0] for part in self.encode(read_table(frame, like=self.reading)))
 
     def input_groups(self) -> dict[str, list[tuple[int, int]]]:
         """For each column, the places that hold it: which input, and where in that."""
@@ -146,16 +150,15 @@ class Encoding:
         return groups
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "kind": "table",
-            "features": list(map(asdict, self.features)),
-            "y_names": self.y_names,
-            "decimal": self.decimal,
-        }
+        features = list(map(asdict, self.features))
+        return {"kind": "table", "features": features, "y_names": self.y_names, "reading": self.reading}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Encoding:
-        return cls([Feature(**feature) for feature in data["features"]], data["y_names"], data["decimal"])
+        features, reading = [Feature(**feature) for feature in data["features"]], data.get("reading", {})
+        if mark := data.get("decimal"):  # All that 0.2.0 stored of how a file was read.
+            reading = {"delimiter": ";", "formats": {feature.column: {mark: mark} for feature in features}}
+        return cls(features, data["y_names"], reading)
 
     @cached_property
     def checksum(self) -> int:
@@ -166,9 +169,8 @@ class Encoding:
     def new_dataset(self, items: Any, target: Target | None) -> Rows:
         """For `test_dl`: a DataFrame, a CSV file or a list of rows. With a `target`, they have labels."""
         items = pd.DataFrame([dict(row) for row in items]) if isinstance(items, (list, tuple)) else items
-        table = read_table(items, self.columns)
-        table = replace(table, decimal=self.decimal) if table.delimiter not in (None, ",") else table
-        table = columns.with_decimal_mark(table)
+        as_text = [*(feature.column for feature in self.features if feature.kind != "number"), *self.y_names]
+        table = read_table(items, self.columns, as_text=as_text, like=self.reading)
         labels = [] if target is None else targets_in(table, self.y_names, target)[0]
         return Rows(table, self, np.arange(len(table)), *self.encode(table), *labels)
 
@@ -186,7 +188,7 @@ class Rows(TensorDataset):
     def as_columns(self, indices: Sequence[int]) -> dict[str, list[str]]:
         """The raw values."""
         table, rows = self.table, self.rows[list(indices)]
-        shown = {name: columns.series(table, table.position(name)).iloc[rows] for name in self.encoding.columns}
+        shown = {name: table.series(name).iloc[rows] for name in self.encoding.columns}
         return {name: [_as_text(value) for value in values] for name, values in shown.items()}
 
 

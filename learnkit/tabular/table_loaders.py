@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import pandas as pd
 from torch import Tensor
 
 from learnkit._utils.notices import say
-from learnkit.data import DataLoaders, Loader
+from learnkit.data import DataLoaders, Loader, Number
 from learnkit.data.sources.indexed import Indexed
 from learnkit.data.sources.resident import Resident
 from learnkit.data.sources.sampling import Weights, as_classes, training_weights
-from learnkit.data.splits import split_rows
+from learnkit.data.splits import find_copies, given_split, split_rows
 from learnkit.data.tables.label_columns import targets_in
 from learnkit.data.tables.table import LABEL_HEADINGS, Column, Table, listed, read_table
 from learnkit.data.targets.heads import Kinds, as_target, kinds_in
@@ -35,9 +36,10 @@ class TabularDataLoaders(DataLoaders):
     def from_df(
         cls, df: Any, y_names: Columns = None, *, decimal: str | None = None, **options: Any
     ) -> TabularDataLoaders:
-        """Every column but the targets `y_names` is an input, unless it holds free text or unique ids.
+        """Every column but the targets `y_names` is an input, unless it holds free text or ids, or counts the rows.
 
-        cat_names, cont_names: columns to take as categories or as numbers, whatever they hold.
+        cat_names, cont_names: columns to take as categories or as numbers, whatever they hold. With both, no others.
+        groups: a column, or a value for each row. Equal values stay on one side of the split, as duplicate rows do.
         ignore: columns to leave out.
         bs: by default from 16 to 256, so that an epoch has 32 steps or more.
         The others are `valid`, `valid_col`, `valid_pct`, `seed`, `weights`, `target` and `vocab`.
@@ -56,9 +58,12 @@ class TabularDataLoaders(DataLoaders):
         **options: Any,
     ) -> TabularDataLoaders:
         """As `from_df`."""
-        named = (column for key in ("cat_names", "cont_names", "valid_col") for column in listed(options.get(key)))
-        table = read_table(file, (*listed(y_names), *named), delimiter=delimiter, decimal=decimal, encoding=encoding)
-        return cls._from_table(columns.with_decimal_mark(table), y_names, **options)
+        as_text = listed(options.get("cat_names"))
+        named = [*listed(y_names), *as_text, *listed(options.get("cont_names")), options.get("valid_col")]
+        if options.get("vocab") is not None or not isinstance(options.get("target") or Number(), Number):
+            as_text += listed(y_names) or LABEL_HEADINGS
+        table = read_table(file, named, as_text=as_text, delimiter=delimiter, decimal=decimal, encoding=encoding)
+        return cls._from_table(table, y_names, **options)
 
     @classmethod
     def _from_table(
@@ -74,6 +79,7 @@ class TabularDataLoaders(DataLoaders):
         valid_col: Column | None = None,
         valid_pct: float = 0.2,
         seed: int | None = 0,
+        groups: Any = None,
         weights: Weights = None,
         target: Kinds | None = None,
         vocab: Sequence[Any] | None = None,
@@ -82,10 +88,14 @@ class TabularDataLoaders(DataLoaders):
         for name in unknown:
             raise TypeError(f"These loaders have no option {name}=. They need no procs, and valid= takes the split.")
         ys = [table.title(column) for column in listed(y_names) or [table.pick("y_names", LABEL_HEADINGS, ())]]
-        kinds = _input_kinds(table, [*ys, *listed(valid_col), *listed(ignore)], listed(cat_names), listed(cont_names))
         labels, found = targets_in(table, ys, as_target(target), vocab)
-        splits = table.split(valid, valid_col, weights) or split_rows(len(table), valid_pct, seed)
-        encoding = Encoding(fitted(table, kinds, splits[0].numpy()), ys, table.decimal)
+        kinds = _input_kinds(table, [*ys, *listed(valid_col), *listed(ignore)], cat_names, cont_names)
+        if splits := table.split(valid, valid_col, weights):
+            given_split(splits[1], len(table), groups=table.groups(groups))  # Refuses a group that is on both sides.
+        else:
+            copies = find_copies((table.distinct(at)[0] for at in kinds), labels) if valid_pct else None
+            splits = split_rows(len(table), valid_pct, seed, table.groups(groups), copies)
+        encoding = Encoding(fitted(table, kinds, splits[0].numpy()), ys, table.reading)
         drawn = training_weights(weights, splits[0], len(table), as_classes(labels[0], kinds_in(found)[0]))
         tensors, size = (*encoding.encode(table), *labels), bs or min(max(len(splits[0]) // 32, 16), 256)
 
@@ -96,19 +106,26 @@ class TabularDataLoaders(DataLoaders):
         held_out = loader(splits[1], bs or 1024) if len(splits[1]) else None
         train = loader(splits[0], size, training=True, weights=drawn)
         dls = cls(train, held_out, target=found, preprocess=encoding, n_inp=2)
-        dls.splits = splits
+        dls.set_splits(splits, table.index)
         return dls
 
 
-def _input_kinds(table: Table, others: list[Column], cats: list[Column], conts: list[Column]) -> dict[int, Kind]:
-    taken = set(map(table.position, others))
+def _input_kinds(table: Table, others: list[Column], cat_names: Columns, cont_names: Columns) -> dict[int, Kind]:
+    taken, cats, conts = set(map(table.position, others)), listed(cat_names), listed(cont_names)
     given: dict[int, Kind] = {table.position(column): "category" for column in cats}
     for at in map(table.position, conts):
-        given[at] = "date" if columns.series(table, at).dtype.kind == "M" else "number"
+        given[at] = (
+            "date"
+            if table.series(at).dtype.kind == "M" or isinstance(table.series(at).dtype, pd.PeriodDtype)
+            else "number"
+        )
     if len(given) < len(cats) + len(conts) or taken & given.keys():
         raise ValueError("A column is named twice among y_names, cat_names, cont_names, ignore and valid_col.")
     kinds, left_out = {}, []
     for at in (at for at in table.positions if at not in taken):
+        if at not in given and cat_names is not None and cont_names is not None:
+            left_out.append(repr(table.header[at]))
+            continue
         table.position(table.header[at])  # Refuses two columns of one name.
         kind = given.get(at) or columns.kind_of(table, at)
         if at not in given and (why := columns.why_useless(table, at, kind)):

@@ -8,7 +8,7 @@ from learnkit.text.chat.conversation import is_messages, read_messages
 
 TEXT_HEADINGS = ("text", "sentence", "review", "content", "body", "message", "answer", "completion", "response")
 MESSAGES_HEADINGS = ("messages", "conversation", "conversations")
-_PROMPTS = ("prompt", "question", "instruction")
+PROMPT_HEADINGS = ("prompt", "question", "instruction")
 
 
 def text_columns_in(
@@ -17,7 +17,7 @@ def text_columns_in(
     prompt_col: Column | None,
     messages_col: Column | None,
     label_cols: list[Column],
-    valid_col: Column | None,
+    split_cols: Sequence[Column | None],
     is_lm: bool,
 ) -> tuple[list[Column], bool]:
     """The columns, and whether they are for a language model. The two usual layouts of chat data need no option."""
@@ -33,13 +33,13 @@ def text_columns_in(
                 return [at], True
         if is_unlabelled and {"prompt", "completion"} <= headed.keys():
             return [headed["prompt"], headed["completion"]], True
-    others = (prompt_col, valid_col, *label_cols)
+    others = (prompt_col, *split_cols, *label_cols)
     columns = listed(prompt_col) + (listed(text_col) or [table.pick("text_col", TEXT_HEADINGS, others)])
     if len(columns) > (1 if is_lm and prompt_col is None else 2):
         raise ValueError("text_col is one column, or two for a classifier of pairs. Join the others to those.")
     if prompt_col is not None or (len(columns) == 1 and not label_cols and _holds_messages(table, columns[0])):
         return columns, True
-    prompts = [at for name, at in headed.items() if name in _PROMPTS and at != table.position(columns[0])]
+    prompts = [at for name, at in headed.items() if name in PROMPT_HEADINGS and at != table.position(columns[0])]
     if is_lm and prompts:
         say(
             f"Training on the column {table.title(columns[0])!r} alone. "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,14 @@ from learnkit._utils.notices import say
 from learnkit.data import Category, DataLoaders, Loader, Target
 from learnkit.data.sources.indexed import Indexed
 from learnkit.data.sources.sampling import Weights, as_classes, training_weights
-from learnkit.data.splits import Splits, count_valid, given_split, split_by_name
+from learnkit.data.splits import count_valid, given_split, split_by_name
 from learnkit.data.tables.label_columns import labels_in
-from learnkit.data.tables.table import LABEL_HEADINGS, Column, Table, as_table, listed, read_table
+from learnkit.data.tables.table import LABEL_HEADINGS, Column, Table, listed, read_table
 from learnkit.data.targets.labels import Place, check_spelling, encode_labels
 from learnkit.text.chat.conversation import Conversation
 from learnkit.text.json_rows import frame_from_json
 from learnkit.text.raw_text import checked_row, checked_text, joined
-from learnkit.text.table_columns import MESSAGES_HEADINGS, TEXT_HEADINGS, text_columns_in
+from learnkit.text.table_columns import MESSAGES_HEADINGS, PROMPT_HEADINGS, TEXT_HEADINGS, text_columns_in
 from learnkit.text.texts import Texts, TokenizedTexts
 from learnkit.text.token_batches import TokenBatches, set_widths
 from learnkit.text.tokenize import Task, Tokenize
@@ -38,17 +38,18 @@ class TextDataLoaders(DataLoaders):
     task: Task = "classify"
     columns: Sequence[str] = ("text",)
     seq_len: int | None = None
+    reading: Mapping[str, Any] = {}
 
     @classmethod
     def from_df(cls, df: Any, *, decimal: str | None = None, **options: Any) -> TextDataLoaders:
         """From a DataFrame or a `datasets.Dataset`. Columns are given by heading or by position.
 
         text_col: the texts, or two columns for pairs of them. With `prompt_col`, the answers.
-        label_col, label_delim, valid_col: as for any table.
+        label_col, label_delim, valid_col, groups: as for any table.
         messages_col: conversations, each a list of messages with a `role` and a `content`.
         is_lm: for a language model. `prompt_col` and `messages_col` imply it.
         """
-        return cls._from_table(read_table(as_table(df), decimal=decimal), **options)
+        return cls._from_table(read_table(df, decimal=decimal), **options)
 
     @classmethod
     def from_csv(
@@ -63,15 +64,22 @@ class TextDataLoaders(DataLoaders):
     ) -> TextDataLoaders:
         """As `from_df`, for the file `path`, or `path/csv_fname`."""
         keys = ("text_col", "prompt_col", "messages_col", "label_col", "valid_col")
-        named = (*(column for key in keys for column in listed(options.get(key))), *TEXT_HEADINGS, *MESSAGES_HEADINGS)
-        table = read_table(Path(path, csv_fname or ""), named, delimiter=delimiter, decimal=decimal, encoding=encoding)
+        named = [column for key in keys for column in listed(options.get(key))]
+        table = read_table(
+            Path(path, csv_fname or ""),
+            named,
+            headings=(*TEXT_HEADINGS, *MESSAGES_HEADINGS, *PROMPT_HEADINGS),
+            delimiter=delimiter,
+            decimal=decimal,
+            encoding=encoding,
+        )
         return cls._from_table(table, **options)
 
     @classmethod
     def from_json(cls, path: str | os.PathLike[str], *, encoding: str = "utf-8-sig", **options: Any) -> TextDataLoaders:
         """As `from_df`, for a JSON Lines file, or a JSON file with a list of rows."""
         frame = frame_from_json(_read(Path(path), encoding), Path(path))
-        return cls._from_table(replace(read_table(frame), source=str(path)), **options)
+        return cls._from_table(replace(read_table(frame), source=str(path), index=None), **options)
 
     @classmethod
     def _from_table(
@@ -85,20 +93,25 @@ class TextDataLoaders(DataLoaders):
         label_delim: str | None = None,
         valid_col: Column | None = None,
         valid: Any = None,
+        groups: Any = None,
         is_lm: bool = False,
         target: Target | None = None,
         **options: Any,
     ) -> TextDataLoaders:
-        columns, is_lm = text_columns_in(table, text_col, prompt_col, messages_col, listed(label_col), valid_col, is_lm)
-        rows, labels = zip(*map(table.cells, columns), strict=True), None
+        of_split = valid_col, groups if isinstance(groups, (int, str)) else None
+        columns, is_lm = text_columns_in(table, text_col, prompt_col, messages_col, listed(label_col), of_split, is_lm)
+        rows, labels = zip(*map(table.texts, columns), strict=True), None
         texts = [checked_row(row, table.place(i), is_lm) for i, row in enumerate(rows)]
         if messages_col is not None and isinstance(texts[0], str):
             raise ValueError(f"{table.place(0)} has the text {texts[0]!r:.60}, not a list of messages. Use text_col=.")
         if not is_lm:
-            of_labels = listed(label_col) or [table.pick("label_col", LABEL_HEADINGS, (*columns, valid_col))]
+            of_labels = listed(label_col) or [table.pick("label_col", LABEL_HEADINGS, (*columns, *of_split))]
             labels, target = labels_in(table, of_labels, label_delim, target, options.get("vocab") is not None)
         splits, titles = table.split(valid, valid_col, options.get("weights")), list(map(table.title, columns))
-        return cls._build(texts, labels, table.place, titles, valid=splits and splits[1], target=target, **options)
+        options |= {"valid": splits and splits[1], "groups": table.groups(groups), "target": target}
+        dls = cls._build(texts, labels, table.place, titles, table.index, **options)
+        dls.reading = table.reading
+        return dls
 
     @classmethod
     def from_folder(
@@ -141,7 +154,7 @@ class TextDataLoaders(DataLoaders):
 
         bs: 32 for a classifier, and 8 for a language model.
         seq_len: the most tokens in an item. By default the model's limit, up to 512; and 128 for packed blocks.
-        The others are `valid`, `valid_pct`, `seed`, `weights`, `vocab` and `target`.
+        The others are `valid`, `valid_pct`, `seed`, `groups`, `weights`, `vocab` and `target`.
         """
         return cls._build(list(texts), None if labels is None else list(labels), "Item {}".format, **options)
 
@@ -152,12 +165,14 @@ class TextDataLoaders(DataLoaders):
         labels: list[Any] | None,
         place: Place,
         titles: list[str] | None = None,
+        index: Any = None,
         *,
         bs: int | None = None,
         seq_len: int | None = None,
         valid: Any = None,
         valid_pct: float = 0.2,
         seed: int = 0,
+        groups: Any = None,
         weights: Weights = None,
         vocab: Sequence[Any] | None = None,
         target: Target | None = None,
@@ -177,16 +192,18 @@ class TextDataLoaders(DataLoaders):
                 "else check label_col=, or name the classes with vocab=."
             )
         task: Task = "classify" if y is not None else "continue" if isinstance(texts[0], str) else "answer"
+        # A table's cells that differ only in the spaces around them are duplicates.
+        names = [joined(text).strip() if titles else joined(text) for text in texts]
         titles = titles or (
             ["text"] if isinstance(texts[0], str) else ["prompt", "answer"] if y is None else ["text", "text_pair"]
         )
         if weights is not None and task == "continue":
             raise ValueError("Plain texts are packed into blocks, so they cannot have weights.")
         classes = y.tolist() if y is not None and type(target) is Category else None
-        names = list(map(joined, texts))
-        splits: Splits = (
-            split_by_name(names, valid_pct, seed, classes) if valid is None else given_split(valid, len(texts))
-        )
+        if valid is None:
+            splits = split_by_name(names, valid_pct, seed, classes, groups)
+        else:
+            splits = given_split(valid, len(texts), groups=groups)
         drawn = training_weights(weights, splits[0], len(texts), as_classes(y, target))
 
         def loader(rows: torch.Tensor, **options: Any) -> Loader:
@@ -195,7 +212,8 @@ class TextDataLoaders(DataLoaders):
 
         held_out = loader(splits[1]) if len(splits[1]) else None
         dls = cls(loader(splits[0], training=True, weights=drawn), held_out, target=target)
-        dls.splits, dls.task, dls.seq_len = splits, task, seq_len
+        dls.set_splits(splits, index)
+        dls.task, dls.seq_len = task, seq_len
         dls.columns = titles[:1] if y is None else titles
         return dls
 
@@ -205,7 +223,7 @@ class TextDataLoaders(DataLoaders):
         valid = self.valid and tokenized_loader(self.valid, tokenize)
         dls = type(self)(train, valid, target=self.target or Category(), preprocess=tokenize, device=self.device)
         dls.task, dls.columns, dls.seq_len = self.task, self.columns, tokenize.seq_len
-        dls.gpu_share = self.gpu_share
+        dls.gpu_share, dls.reading = self.gpu_share, self.reading
         dls.splits = None if self.task == "continue" else self.splits
         data = [dl.dataset for dl in (train, valid) if dl]
         set_widths(tokenize, data)
@@ -225,6 +243,7 @@ def tokenized_loader(dl: Loader, tokenize: Tokenize) -> Loader:
     loader = Loader.from_dataset(data, source.size, labelled=True, **options)  # type: ignore[arg-type]
     assert isinstance(loader.source, Indexed)
     loader.source = replace(loader.source, lengths=None if data.is_packed else data.lengths)
+    loader.index = None if data.is_packed else dl.index
     return loader.read_by(TokenBatches)
 
 

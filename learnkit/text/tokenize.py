@@ -50,6 +50,7 @@ class Tokenize:
     after_prompt: str = "\n"  # Where there is no chat template.
     widths: Sequence[int] = ()  # What a GPU's batches are padded to,
     answer_widths: Sequence[int] = ()  # and an encoder-decoder's answers in them.
+    reading: Mapping[str, Any] = field(default_factory=dict)  # How the training table was read.
     _mentioned: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -203,8 +204,8 @@ class Tokenize:
         if is_file or hasattr(items := as_table(items), "columns"):
             if with_labels:
                 raise TypeError("With with_labels=True, pass (text, label) pairs, such as zip(df.text, df.label).")
-            table = read_table(items, self.columns)
-            rows = zip(*map(table.cells, self.columns), strict=True)
+            table = read_table(items, self.columns, like=self.reading)
+            rows = zip(*map(table.texts, self.columns), strict=True)
             return [checked_row(row, table.place(i), self.task != "classify") for i, row in enumerate(rows)]
         if with_labels or isinstance(items, str):
             return items
@@ -234,6 +235,7 @@ class Tokenize:
             "padding_side": tokenizer.padding_side,
             "decoder_start": self.decoder_start,
             "after_prompt": self.after_prompt,
+            "reading": dict(self.reading),
         }
 
     @classmethod
@@ -252,7 +254,9 @@ class Tokenize:
         tokenizer.padding_side = data.get("padding_side", "right")
         end = "".join(tokenizer.convert_ids_to_tokens(added_ends(tokenizer)[1]))
         later = {"decoder_start": data.get("decoder_start"), "after_prompt": data.get("after_prompt", f"\n{end}")}
-        return cls(tokenizer, data["seq_len"], data["task"], list(data["columns"]), **later)
+        return cls(
+            tokenizer, data["seq_len"], data["task"], list(data["columns"]), reading=data.get("reading", {}), **later
+        )
 
     def __repr__(self) -> str:
         return f"Tokenize({type(self.tokenizer).__name__}, seq_len={self.seq_len})"

@@ -34,7 +34,7 @@ def tokenize_for(dls: TextDataLoaders, source: Any, model: Any, tokenizer: Any) 
     seq_len = dls.seq_len or min(limit, BLOCK if dls.task == "continue" else LONGEST)
     is_lm = dls.task != "classify"
     start = _decoder_start(model) if is_lm and model.config.is_encoder_decoder else None
-    tokenize = Tokenize(_own_copy(tokenizer), seq_len, dls.task, list(dls.columns), n_rows, start)
+    tokenize = Tokenize(_own_copy(tokenizer), seq_len, dls.task, list(dls.columns), n_rows, start, reading=dls.reading)
     own = tokenize.tokenizer
     if own.pad_token_id != tokenize.pad_id == own.eos_token_id:
         own.pad_token = own.eos_token

@@ -2,7 +2,7 @@
 
 from learnkit._utils.extras import require
 
-require("vision", "PIL", "tifffile", "timm", "torchvision")
+require("vision", "PIL", "pandas", "tifffile", "timm", "torchvision")
 
 from learnkit.vision import application as application
 from learnkit.vision.augmentation.transforms import aug_transforms

@@ -144,6 +144,12 @@ class BoxAnnotation(Annotation):
     def load(self, label: Any, size: Size, image: str) -> Any:
         boxes, names = as_boxes(label, self.target.format, image)
         _check_inside(boxes, size, image, f"They are taken as {self.target.format}; if not, pass Boxes(format=...).")
+        inside = _clipped(boxes, size)
+        if (outside := (inside[:, 2:] <= inside[:, :2]).any(1)).any():
+            raise ImageError(
+                f"{image} is {size[1]} wide and {size[0]} high, and the box {boxes[outside][0].tolist()} lies wholly "
+                "outside it. Move the box, or remove it."
+            )
         indices = class_indices([names], self.target.vocab or [], lambda _: image)[0]
         boxes = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=size)
         return {"boxes": boxes, "labels": torch.tensor(indices, dtype=torch.int64)}

@@ -57,3 +57,9 @@ def test_each_rows_prediction_is_what_predict_gives(target):
     learn = Learner(DataLoaders.from_arrays(X, y, target=target), nn.Linear(2, 3))
     expected = [learn.predict(row)[0] for _, row in X.iterrows()]
     assert learn.predict_df(X).prediction.tolist() == expected and len(set(map(str, expected))) > 1
+
+
+def test_the_validation_rows_keep_their_index():
+    learn = Learner(DataLoaders.from_arrays(X, X.a), nn.Linear(2, 1))
+    found = learn.predict_df().prediction
+    np.testing.assert_allclose(found, learn.predict_df(X).prediction[found.index], rtol=1e-5)

@@ -126,3 +126,19 @@ def test_a_file_that_says_nothing_of_pairs_goes_on_normalizing_the_first_image_o
     expected = old.model((item[0][None] - 0.5) / 0.1, item[1][None]).softmax(1)[0]
     for learn in (load_learner(exported, Twins()), learner().load(saved)):
         torch.testing.assert_close(learn.predict(item)[2], expected)
+
+
+def test_groups_are_held_out_whole_and_a_large_one_is_passed_over():
+    groups = np.array([0] * 12 + [1, 1, 2, 2, 3, 3, 4, 4])
+    for seed in range(5):
+        held_out = groups[DataLoaders.from_arrays(X, Y, groups=groups, seed=seed).splits[1]]
+        assert np.unique(held_out, return_counts=True)[1].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("groups", "message"),
+    [([1] * 20, "in one group"), ([1, 2], "each of the 20 rows"), ([*range(19), None], "no value at position 19")],
+)
+def test_groups_that_allow_no_split_are_refused(groups, message):
+    with pytest.raises(ValueError, match=message):
+        DataLoaders.from_arrays(X, Y, groups=groups)

@@ -190,9 +190,8 @@ def test_free_text_and_unique_ids_are_left_out_with_the_fix(capsys):
     assert_same_bits(tensors(TabularDataLoaders.from_df(df, "price")), tensors(TabularDataLoaders.from_df(DF, "price")))
     said = capsys.readouterr().out
     assert "'SaleId' (unique ids), 'ref' (unique ids), 'notes' (free text)" in said and "cat_names=" in said
-    assert {"ref", "SaleId"} < set(
-        TabularDataLoaders.from_df(df, "price", cat_names="ref", cont_names="SaleId").preprocess.columns
-    )
+    for option, name in (("cat_names", "ref"), ("cont_names", "SaleId")):
+        assert {name, "area"} < set(TabularDataLoaders.from_df(df, "price", **{option: name}).preprocess.columns)
 
 
 @pytest.mark.parametrize(
@@ -211,10 +210,10 @@ def test_a_bad_cell_is_named_with_the_fix(column, cell, message):
         TabularDataLoaders.from_df(DF.assign(**{column: values}), "price")
 
 
-def test_dates_that_could_be_read_two_ways_and_whole_amounts_are_refused():
+def test_dates_that_could_be_read_two_ways_and_a_few_whole_amounts_are_refused():
     with pytest.raises(ValueError, match="the day or the month"):
         TabularDataLoaders.from_df(DF.assign(sold=DF.sold.dt.strftime("%d/%m/%Y")), "price")
-    whole = DF.assign(price=DF.price.astype(int))
+    whole = DF.assign(price=DF.price.astype(int) // 20_000 * 20_000)
     with pytest.raises(ValueError, match=r"target=Number\(\)"):
         TabularDataLoaders.from_df(whole, "price")
     assert TabularDataLoaders.from_df(whole, "price", target=Number()).target == Number()

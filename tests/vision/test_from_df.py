@@ -105,7 +105,7 @@ def test_a_submission_has_each_file_with_its_prediction(df):
     again = load_learner(learn.export(), model()).predict_df(paths)
     assert again.item.equals(paths.map(str)) and again.red.tolist() == pytest.approx(frame.red[::-1].tolist(), abs=1e-2)
     held_out = learn.predict_df()
-    assert held_out.prediction.tolist() == df.label.iloc[held_out.index].tolist() == df.label[df.fold == 0].tolist()
+    assert held_out.prediction.tolist() == df.label[held_out.index].tolist() == df.label[df.fold == 0].tolist()
     with pytest.raises(TypeError, match="folder of the new images"):
         learn.predict_df(df)
 
@@ -160,3 +160,14 @@ def test_weights_in_another_order_are_refused_and_positions_that_may_be_labels_g
 def test_statistics_can_come_from_the_training_images(df):
     x = torch.cat([x for x, _ in loaders(df, normalize=True, augment=False).train])
     torch.testing.assert_close(torch.std_mean(x, (0, 2, 3)), (torch.ones(3), torch.zeros(3)), atol=1e-2, rtol=0)
+
+
+def test_groups_stay_on_one_side(df):
+    df = df.assign(scene=df.id.str[-1])
+    for dls in (
+        loaders(df[["id", "label", "scene"]].rename(columns={"label": "colour"}), groups="scene"),
+        loaders(df, groups=df.scene),
+        ImageDataLoaders.from_folder("photos", size=8, groups=lambda file: file.stem[-1]),
+    ):
+        train, valid = ({Path(name).stem[-1] for name in dl.item_names} for dl in (dls.train, dls.valid))
+        assert len(valid) == 2 and not train & valid

@@ -2,8 +2,9 @@ import unicodedata
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
-from learnkit.data import Category, Number
+from learnkit.data import Boxes, Category, Number
 from learnkit.vision import ImageDataLoaders
 
 CLEAN = "id,label\n001,NA\n002,café\n010,NA\n"
@@ -169,3 +170,26 @@ def test_a_spreadsheets_error_is_a_missing_label(read, options):
 def test_a_column_that_chooses_no_rows_or_holds_folds_is_refused(read, cells, message):
     with pytest.raises(ValueError, match=message):
         read("id,label,set\n001,a,{}\n002,b,{}\n010,b,{}\n".format(*cells), valid_col="set")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("Cat", "line 3 has the label 'Cat', and an earlier one 'cat'"), ("#N/A", "line 3 has no label")],
+)
+def test_tags_and_the_classes_of_boxes_are_checked_as_classes_are(read, name, message):
+    with pytest.raises(ValueError, match=message):
+        read(f"id,tags\n001,cat dog\n002,dog {name}\n", label_delim=" ")
+    with pytest.raises(ValueError, match=message):
+        read(f"id,a,b,c,d,kind\n001,0,0,3,3,cat\n002,0,0,3,3,{name}\n", label_col=range(1, 6), target=Boxes())
+
+
+def test_a_box_is_clipped_to_its_photo_or_named():
+    Image.new("RGB", (100, 100)).save("a.png")
+
+    def boxes(box):
+        dls = ImageDataLoaders.from_lists(".", ["a.png"], [([box], ["cat"])], target=Boxes(), size=100, valid_pct=0)
+        return dls.train.dataset[0][1]["boxes"].tolist()
+
+    assert boxes([90, 10, 110, 20]) == [[90, 10, 100, 20]]
+    with pytest.raises(Exception, match=r"a\.png is 100 wide.*\[101\.0, 10\.0, 110\.0, 20\.0\] lies wholly outside"):
+        boxes([101, 10, 110, 20])

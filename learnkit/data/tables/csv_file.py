@@ -1,103 +1,160 @@
-"""The rows of a CSV file as people save it: with any delimiter, empty rows, a title above the header, or no header."""
+"""A CSV file as a DataFrame. The first lines show the delimiter and the header, and pandas reads the rows."""
 
 import csv
-import io
 import re
-import unicodedata
+import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from itertools import islice, takewhile
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from itertools import islice, pairwise
+from typing import Any, NamedTuple, TextIO
 
-Line = tuple[int, list[str]]
-"""A line's number and its cells."""
+import pandas as pd
 
-_SAMPLE, _MOST_TITLE_LINES = 200, 20
+from learnkit._utils.notices import say
+from learnkit.data.targets.kinds import brief
 
+Row = list[str]
 
-class CsvFile(NamedTuple):
-    header: list[str]
-    lines: list[Line]
-    delimiter: str
+_SAMPLE, _MOST_TITLE_LINES, _MOST_WIDE_TITLES = 1000, 20, 3
+_PLAIN = re.compile(r"(-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?|NA)?")
 
 
-def read_csv(
-    path: Path, delimiter: str | None, encoding: str, headings: Collection[str], is_data: Callable[[str], bool]
-) -> CsvFile:
-    """`headings` may be in the header, in lower case. `is_data(cell)` is true of cells that cannot be."""
-    try:
-        text = unicodedata.normalize("NFC", path.read_text(encoding))
-    except FileNotFoundError:
-        raise FileNotFoundError(f"There is no file {path}.") from None
-    except UnicodeError as error:
+class Clues(NamedTuple):
+    """What tells a header from a title or a row. Headings are in lower case."""
+
+    named: Collection[str]  # By the user.
+    usual: Collection[str]
+    is_data: Callable[[str], bool]  # True of cells that cannot be headings.
+
+    def headings_in(self, row: Row) -> int:
+        return sum(cell.casefold() in self.named or cell.casefold() in self.usual for cell in row)
+
+
+def read_csv(file: TextIO, delimiters: str, clues: Clues, as_text: Collection[Any] | None) -> tuple[Any, str]:
+    """The rows, indexed by line number, and their delimiter. With `as_text`, other columns may be numbers."""
+    head = list(islice(file, _SAMPLE))
+    delimiter = max(delimiters, key=lambda mark: _score(list(_rows(head, mark).values()), mark, clues))
+    if not (sample := _rows(head, delimiter)):
+        raise ValueError(f"{file.name} is empty. It needs a header, and a row for each item.")
+    ends, rows = [0, *sample], list(sample.values())
+    start, has_header, is_certain = _table_start(rows, clues)
+    header: Sequence[Any] = rows[start][: _width(rows[start])] if has_header else range(max(map(_width, rows[start:])))
+    if not is_certain:
+        say(f"Reading {file.name} from line {ends[start + 1]}, with the headings {brief(list(header))}.")
+    first, skipped = head[ends[start + 1] - 1], ends[start + has_header]
+    # Spaces after a delimiter are part of a text, unless the first line has them too.
+    dialect = {"delimiter": delimiter, "skipinitialspace": first.count(f"{delimiter} ") == first.count(delimiter) > 0}
+    lines, quoting = _line_numbers(file, skipped, dialect)
+    numeric = [] if as_text is None else _plain_numbers(rows[start + has_header :], header, delimiter, as_text)
+    width = max(map(len, rows[start:])) + 1  # A spare column, since pandas does not always notice a cell too many.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # A word among numbers gets a better message later.
+        frame = pd.read_csv(
+            _after(file, skipped),
+            names=range(width),
+            index_col=False,
+            dtype={at: str for at in range(width) if at not in numeric},
+            dtype_backend="numpy_nullable",
+            na_values={at: ["", "NA"] if at in numeric else [""] for at in range(width)},
+            keep_default_na=False,
+            skip_blank_lines=False,
+            quoting=quoting,
+            **dialect,
+        )
+    frame.index = lines or range(skipped + 1, skipped + 1 + len(frame))
+    if len(long := frame.iloc[:, len(header) :].dropna(how="all")):
         raise ValueError(
-            f"{path} is not {encoding} text. Save it as 'CSV UTF-8', or pass its encoding, such as encoding='cp1252'."
-        ) from error
-
-    def score(mark: str) -> tuple[int, bool, int]:
-        """csv.Sniffer is misled by titles, by lists of labels and by decimal commas."""
-        rows = [cells for _, cells in islice(_parse(path, text, mark), _SAMPLE) if len(cells) > 1]
-        headed = any(cell.casefold() in headings for cells in rows[:_MOST_TITLE_LINES] for cell in cells)
-        return sum(any(map(is_data, cells)) for cells in rows), headed, _commonest_width(rows)[1]
-
-    delimiter = delimiter or max(",;\t|", key=score)
-    header, lines = _split_header(path, list(_parse(path, text, delimiter)), headings, is_data)
-    for number, cells in lines:
-        if len(cells) > len(header):
-            raise ValueError(
-                f"{path}, line {number} has {len(cells)} cells, but there are {len(header)} columns. "
-                "Put quotes around a cell that holds the delimiter, and give every column a name."
-            )
-        cells += [""] * (len(header) - len(cells))
-    return CsvFile(header, lines, delimiter)
+            f"{file.name}, line {long.index[0]} has {long.iloc[0].last_valid_index() + 1} cells, but there are "
+            f"{len(header)} columns. Put quotes around a cell that holds the delimiter, and give every column a name."
+        )
+    alone = frame[0][frame.iloc[:, 1:].isna().all(axis=1)]
+    empty = [line for line, cell in alone.items() if pd.isna(cell) or not str(cell).strip()]
+    return frame.iloc[:, : len(header)].set_axis(header, axis=1).drop(empty), delimiter
 
 
-def _parse(path: Path, text: str, delimiter: str) -> Iterator[Line]:
-    """The rows that hold anything, without spaces around cells or empty last cells."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+def _rows(lines: list[str], delimiter: str) -> dict[int, Row]:
+    """Those that hold anything, by the number of their last line."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
+    return {line: row for line, row in rows if any(row)}
+
+
+def _width(row: Row) -> int:
+    return max(at + 1 for at, cell in enumerate(row) if cell)
+
+
+def _score(rows: list[Row], delimiter: str, clues: Clues) -> tuple[float, ...]:
+    """csv.Sniffer is misled by titles, by lists of labels and by decimal commas."""
+    top, (width, n_rows) = rows[:_MOST_TITLE_LINES], Counter(map(len, rows or [[]])).most_common(1)[0]
+    data = sum(len(row) > 1 and any(map(clues.is_data, row)) for row in top)
+    headings = [clues.headings_in(row) for row, below in pairwise([*top, *top[-1:]]) if len(row) == len(below)]
+    return data, max(headings, default=0), width > 1, n_rows / max(len(rows), 1), (delimiter == ",") == (width == 1)
+
+
+def _table_start(rows: list[Row], clues: Clues) -> tuple[int, bool, bool]:
+    """The first row below any title; whether it is a header; and whether no row of data can have been passed over."""
+    widths = list(map(_width, rows))
+    least = min(2, max(widths))
+    usual = Counter(width for width in widths if width >= least).most_common(1)[0][0]
+    first = next(i for i, row in enumerate(rows) if widths[i] >= usual or any(map(clues.is_data, row)))
+    # A title can be as wide as the table, as "Birds, spring 2024" is. A known heading settles it.
+    known = {i: clues.headings_in(row) for i, row in enumerate(rows[: first + _MOST_WIDE_TITLES + 1])}
+    headers = [i for i in known if (known[i] or i == first) and widths[i] >= least and _is_header(rows[i:], clues)]
+    if not headers:
+        return first, False, first == 0
+    start = max(headers, key=lambda i: (known[i], i >= first))
+    return start, True, known[start] > 0 and start <= first
+
+
+def _is_header(rows: list[Row], clues: Clues) -> bool:
+    """Whether the first row is one. A heading does not come again in its column, as it is or with other digits."""
+    if any(map(clues.is_data, rows[0])):
+        return False
+    if any(cell.casefold() in clues.named for cell in rows[0]):
+        return True
+    n_alike = 0
+    for at, cell in enumerate(rows[0]):
+        form = re.compile(re.sub(r"\d+", r"\\d+", re.escape(cell)))
+        n_again = sum(bool(cell and form.fullmatch(row[at])) for row in rows[1:] if at < len(row))
+        n_alike += n_again > (cell.casefold() in clues.usual)  # One text may well be just "review".
+    return n_alike < max(1, clues.headings_in(rows[0]))
+
+
+def _line_numbers(file: TextIO, skipped: int, dialect: dict[str, Any]) -> tuple[list[int], Any]:
+    """Where each row starts, if cells may span lines; and the quoting. In pandas a stray quote would swallow rows."""
+    is_tsv = dialect["delimiter"] == "\t"
+    if not any(line.count('"') % 2 or (is_tsv and '"' in line) for line in _after(file, skipped)):
+        return [], csv.QUOTE_MINIMAL
+    reader, starts = csv.reader(_after(file, skipped), strict=True, **dialect), [skipped + 1]
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield reader.line_num, cells
+            start, end = starts[-1], skipped + reader.line_num
+            if is_tsv and 0 < (end - start) * (len(row) - 1) == sum(cell.count("\t") for cell in row):
+                raise ValueError(
+                    f"{file.name}, lines {start} to {end} may be rows with stray quotes, or one quoted cell. Read it "
+                    "with pd.read_csv(file, sep='\\t'), adding quoting=3 if they are rows, and pass the DataFrame."
+                )
+            starts.append(end + 1)
     except csv.Error as error:
-        raise ValueError(f"{path}, line {reader.line_num} is not CSV: {error}. Look for an unclosed quote.") from error
+        if is_tsv:  # Many programs write tabs between cells, and quote nothing.
+            return [], csv.QUOTE_NONE
+        raise ValueError(f"{file.name}, line {starts[-1]} is not CSV: {error}. Look for an unclosed quote.") from None
+    return starts[:-1], csv.QUOTE_MINIMAL
 
 
-def _commonest_width(rows: list[list[str]]) -> tuple[int, int]:
-    """That number of cells, and how many rows have it."""
-    return Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
+def _plain_numbers(rows: list[Row], header: Sequence[Any], delimiter: str, as_text: Collection[Any]) -> list[int]:
+    """The columns that pandas may parse, for speed: those with no leading zeros, and no doubt about their dots."""
+    found, sign = [], re.compile(r"\d" if delimiter == "," else r"\.(\d\d?$|\d{4})")
+    for at, title in enumerate(header):
+        cells = [row[at] for row in rows if at < len(row)]
+        is_text = any(name in as_text for name in (at, at - len(header), str(title).casefold()))
+        if not is_text and all(map(_PLAIN.fullmatch, cells)) and any(map(sign.search, cells)):
+            found.append(at)
+    return found
 
 
-def _split_header(
-    path: Path, lines: list[Line], headings: Collection[str], is_data: Callable[[str], bool]
-) -> tuple[list[str], list[Line]]:
-    if not lines:
-        raise ValueError(f"{path} is empty. It needs a header, and a row for each item.")
-    sample = [cells for _, cells in lines[:_SAMPLE]]
-    least = min(2, max(map(len, sample)))
-    above = list(takewhile(lambda cells: not any(map(is_data, cells)), sample[:_MOST_TITLE_LINES]))
-    # A title can look like a header or a row, as in "Birds, spring 2024". A known heading settles it.
-    known = [sum(cell.casefold() in headings for cell in cells) * (len(cells) >= least) for cells in above]
-    if any(known):
-        start = known.index(max(known))
-    else:
-        width = _commonest_width([cells for cells in sample if len(cells) >= least])[0]
-        start = next((i for i, cells in enumerate(above) if len(cells) >= width), len(above) % len(sample))
-        if start == len(above) or _is_like_the_rest(sample[start], sample[start + 1 :]):
-            return [str(position) for position in range(max(len(cells) for _, cells in lines))], lines[start:]
-    if start + 1 == len(lines):
-        raise ValueError(f"{path} has a header but no rows.")
-    return sample[start], lines[start + 1 :]
-
-
-def _is_like_the_rest(first: list[str], rest: list[list[str]]) -> bool:
-    """Whether one of its cells comes again in its column, as it is or with other digits. A heading does not."""
-
-    def form(cell: str) -> str:
-        return re.sub(r"\d+", "0", cell)
-
-    return any(cell and form(cell) == form(other) for cells in rest for cell, other in zip(first, cells, strict=False))
+def _after(file: TextIO, n_lines: int) -> TextIO:
+    file.seek(0)
+    for _ in range(n_lines):
+        file.readline()
+    return file

@@ -1,15 +1,16 @@
 """The labels in a table's columns, and the kind of target where the way they are written shows it."""
 
-import math
+import numbers
 import re
 from collections.abc import Sequence
-from numbers import Real
+from decimal import Decimal
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from learnkit.data.tables.table import SPREADSHEET_ERRORS, Column, Table, as_flag, as_number
+from learnkit.data.tables.table import Column, Table, as_flag
 from learnkit.data.targets.heads import Heads, kinds_in
 from learnkit.data.targets.kinds import Category, MultiCategory, Number, Target
 from learnkit.data.targets.labels import (
@@ -22,32 +23,45 @@ from learnkit.data.targets.labels import (
 
 NUMERIC = re.compile(r"[-+−]?[$€£]?\s?[\d.,'’\s]*\d([eE][-+]?\d+)?\s?[%$€£]?")
 _WHOLE, _SCIENTIFIC = re.compile(r"[-+]?\d+"), re.compile(r"[-+]?\d[.,]\d+[eE][-+]\d+")
+_TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt", re.IGNORECASE)
+_MOST_SCATTERED_CLASSES = 100  # In tabular data, more whole numbers with gaps between them are amounts.
 
 
 def labels_in(
-    table: Table, columns: Sequence[Column], label_delim: str | None, target: Target | None, has_vocab: bool
+    table: Table,
+    columns: Sequence[Column],
+    label_delim: str | None,
+    target: Target | None,
+    has_vocab: bool,
+    tabular: bool = False,
 ) -> tuple[list[Any], Target | None]:
     """Each row's label, for `encode_labels`. Several columns hold a 1 or a 0 for each class, or numbers."""
-    for column in columns:
-        _check_cells(table, column)
+    _check_for_totals(table)
     if len(columns) > 1:
         return _in_several(table, columns, target)
     cells = table.cells(columns[0])
     if label_delim is not None or isinstance(target, MultiCategory):
-        return [_tags(cell, label_delim) for cell in cells], target or MultiCategory()
-    if not all(isinstance(cell, (str, Real)) for cell in cells):  # Lists in a DataFrame.
+        cells, target = [_tags(cell, label_delim) for cell in cells], target or MultiCategory()
+    if not all(isinstance(cell, (str, numbers.Number)) for cell in cells):
+        check_spelling(cells, table.place)
         return cells, target
     if "" in cells:
         raise ValueError(
             f"{table.place(cells.index(''))} has no label in {table.title(columns[0])!r}. Add one, or drop the row."
         )
-    cells = cells if isinstance(target, Number) else _without_exponents(cells)
-    target = target or (Category() if has_vocab else _numeric_kind(cells, f"The labels in {table.source}"))
+    if not isinstance(target, Number):
+        cells = _without_exponents(list(map(str, cells)) if table.reading["delimiter"] else cells)
+        target = target or (Category() if has_vocab else _numeric_kind(table, list(map(str, cells)), tabular))
     if isinstance(target, Number):
         advice = "For classes pass target=Category(), or label_delim= if an item has several."
-        return table.numbers(columns[0], advice), target
+        return table.numbers(columns[0], advice, blanks=()).tolist(), target
     check_spelling(cells, table.place)
-    return [int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in cells], target
+    return [as_class(cell) for cell in cells], target
+
+
+def as_class(cell: Any) -> Any:
+    """One missing value makes floats of a DataFrame's class numbers."""
+    return int(cell) if isinstance(cell, (float, Decimal)) and float(cell).is_integer() else cell
 
 
 def targets_in(
@@ -56,7 +70,7 @@ def targets_in(
     """For tables, whose targets may be of several kinds: a tensor for each head, and their kinds."""
 
     def one(own: Sequence[str], kind: Target | None, vocab: Sequence[Any] | None = None) -> tuple[Tensor, Target]:
-        labels, kind = labels_in(table, own, None, kind, vocab is not None)
+        labels, kind = labels_in(table, own, None, kind, vocab is not None, tabular=True)
         return encode_labels(labels, table.place, kind, vocab)
 
     are_flags = len(columns) > 1 and all(
@@ -74,14 +88,16 @@ def targets_in(
     return list(ys), Heads(dict(zip(columns, kinds, strict=True)))
 
 
-def _check_cells(table: Table, column: Column) -> None:
-    for i, cell in enumerate(table.cells(column)):
-        if isinstance(cell, str) and cell in SPREADSHEET_ERRORS:
-            raise ValueError(
-                f"{table.place(i)} has no label, but a spreadsheet's {cell}. Fill it in, or remove the row."
-            )
-        if table.delimiter and "\n" in cell:  # It has swallowed the rows below it.
-            raise ValueError(f"{table.place(i)} ends a label that spans several lines. Look for an unclosed quote.")
+def _check_for_totals(table: Table) -> None:
+    words = [text for cell in table.frame.iloc[-1].dropna() if not NUMERIC.fullmatch(text := str(cell).strip())]
+    if (
+        len(words) == 1
+        and _TOTAL.fullmatch(words[0])
+        and sum(table.cells(at).count(words[0]) for at in table.positions) == 1
+    ):
+        raise ValueError(
+            f"{table.place(len(table) - 1)} says {words[0]!r}, so it is no item. Remove the row of totals."
+        )
 
 
 def _in_several(table: Table, columns: Sequence[Column], target: Target | None) -> tuple[list[Any], Target]:
@@ -90,8 +106,9 @@ def _in_several(table: Table, columns: Sequence[Column], target: Target | None) 
     bad = next(((i, row.index(None)) for i, row in enumerate(flags) if None in row), None)
     if not isinstance(target, (Category, MultiCategory)) and (target is not None or bad):
         target = target or Number()
-        numbers = [list(row) for row in zip(*map(table.numbers, columns), strict=True)]
-        return numbers, target.named(titles) if type(target) is Number else target
+        return np.stack(list(map(table.numbers, columns)), 1).tolist(), target.named(titles) if type(
+            target
+        ) is Number else target
     if bad:
         raise ValueError(f"{table.place(bad[0])}: {rows[bad[0]][bad[1]]!r} should be 1 or 0.")
     named = [[title for title, flag in zip(titles, row, strict=True) if flag] for row in flags]
@@ -99,31 +116,42 @@ def _in_several(table: Table, columns: Sequence[Column], target: Target | None) 
 
 
 def _tags(cell: Any, delimiter: str | None) -> Any:
-    if isinstance(cell, (str, Real)):
+    if isinstance(cell, (str, numbers.Number)):
         return [name.strip() for name in str(cell).split(delimiter) if name.strip()]
     return cell
 
 
 def _without_exponents(cells: list[Any]) -> list[Any]:
     """A spreadsheet may save some of the classes 0 and 1 as 0.00E+00."""
-    odd = {cell for cell in cells if not _WHOLE.fullmatch(str(cell))}
-    if not all(isinstance(cell, str) and _SCIENTIFIC.fullmatch(cell) for cell in odd) or odd == set(cells):
-        return cells
-    values = {cell: as_number(cell.replace(",", ".")) or 0.0 for cell in odd}
-    if not all(math.isfinite(value) and value.is_integer() for value in values.values()):
-        return cells
-    return [str(int(values[cell])) if cell in odd else cell for cell in cells]
+    names = set(cells)
+    odd = {
+        name: float(name.replace(",", ".")) for name in names if isinstance(name, str) and _SCIENTIFIC.fullmatch(name)
+    }
+    whole = (
+        odd and all(map(float.is_integer, odd.values())) and all(_WHOLE.fullmatch(str(n)) for n in names - odd.keys())
+    )
+    return (
+        [str(int(odd[cell])) if cell in odd else cell for cell in cells] if whole and len(odd) < len(names) else cells
+    )
 
 
-def _numeric_kind(cells: Sequence[Any], what: str) -> Target | None:
-    numeric = [text for cell in cells if NUMERIC.fullmatch(text := str(cell))]
+def _numeric_kind(table: Table, cells: list[str], tabular: bool) -> Target | None:
+    numeric, what = list(filter(NUMERIC.fullmatch, cells)), f"The labels in {table.source}"
     # Not all of them: a column of amounts with an "n/a" in it must not turn into classes.
     if len(numeric) <= len(cells) / 2:
         return None
-    if not all(map(_WHOLE.fullmatch, numeric)):
-        whole = all(re.fullmatch(r"\d+([.,]0+)?", cell) for cell in numeric) and len(set(numeric)) <= len(numeric) / 2
-        if whole and look_like_classes([int(re.split("[.,]", cell)[0]) for cell in numeric]):
-            raise ValueError(f"{what} are whole numbers written with a decimal point, such as {numeric[0]}. {ADVICE}")
-        return Number()
-    check_they_are_classes([int(cell) for cell in numeric], what)
-    return None
+    if all(map(_WHOLE.fullmatch, numeric)):
+        values = list(map(int, numeric))
+        if tabular and len(set(values)) > _MOST_SCATTERED_CLASSES and not look_like_classes(values):
+            return Number()
+        check_they_are_classes(values, what)
+        return None
+    whole = all(re.fullmatch(r"\d+([.,]0+)?", cell) for cell in numeric) and len(set(numeric)) <= len(numeric) / 2
+    if whole and look_like_classes([int(re.split("[.,]", cell)[0]) for cell in numeric]):
+        raise ValueError(f"{what} are whole numbers written with a decimal point, such as {numeric[0]}. {ADVICE}")
+    if not (tabular or table.decimal) and (cell := next((cell for cell in numeric if "," in cell), None)):
+        raise ValueError(
+            f"{table.place(cells.index(cell))}: {cell!r} may be a number or several labels. Pass its decimal mark, as "
+            "decimal=',' or decimal='.'; or label_delim=','."
+        )
+    return Number()

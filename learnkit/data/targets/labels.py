@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,8 @@ Place = Callable[[int], str]
 """Says where the label at a position came from, for a message."""
 
 ADVICE = "Pass target=Category() if they name classes, or target=Number() if they are amounts."
+SPREADSHEET_ERRORS = frozenset(("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"))
+MOST_FLAGS = 10**9  # Items times classes. Multi-label targets are dense float32, and are copied once.
 
 
 def encode_labels(
@@ -48,6 +51,12 @@ def encode_labels(
         if len(target.vocab) < 2:
             raise ValueError(f"A classifier needs two classes or more, but every item is {brief(target.vocab)}.")
         return torch.tensor([row[0] for row in indices]), target
+    if len(rows) * len(target.vocab) > MOST_FLAGS:
+        raise ValueError(
+            f"{len(rows):,} items with {len(target.vocab):,} different labels would take "
+            f"{4 * len(rows) * len(target.vocab) / 1e9:.0f} GB. Keep only the {MOST_FLAGS // len(rows):,} commonest "
+            "labels, or give DataLoaders.from_dsets a dataset that makes each item's row of zeros and ones."
+        )
     present = torch.zeros(len(rows), len(target.vocab))
     present[[i for i, row in enumerate(indices) for _ in row], [index for row in indices for index in row]] = 1
     return present, target
@@ -130,9 +139,18 @@ def sorted_names(names: set[Any]) -> list[Any]:
 
 
 def check_spelling(labels: Sequence[Any], place: Place) -> None:
-    """Spreadsheets capitalize as people type. Single letters are let through, since a and A may be two classes."""
+    """Each label is a name or a list of names.
+
+    Spreadsheets capitalize as people type. Single letters are let through, since a and A may be two classes.
+    """
     seen: dict[str, str] = {}
-    for i, label in enumerate(map(str, labels)):
-        first = seen.setdefault(" ".join(label.casefold().split()), label)
-        if first != label and len(label) > 1:
-            raise ValueError(f"{place(i)} has the label {label!r}, and an earlier one {first!r}. Spell them alike.")
+    for i, label in enumerate(labels):
+        for name in label if isinstance(label, list | tuple | set | np.ndarray) else [label]:
+            if not isinstance(name, str):
+                continue
+            if name in SPREADSHEET_ERRORS:
+                raise ValueError(f"{place(i)} has no label, but a spreadsheet's {name}. Fill it in, or remove the row.")
+            name = unicodedata.normalize("NFC", name)
+            first = seen.setdefault(" ".join(name.casefold().split()), name)
+            if first != name and len(name) > 1:
+                raise ValueError(f"{place(i)} has the label {name!r}, and an earlier one {first!r}. Spell them alike.")

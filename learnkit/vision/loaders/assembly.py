@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from learnkit.data import DataLoaders, Loader, Normalize, Target
 from learnkit.data.sources.sampling import Weights, as_classes, evenly_spaced, training_weights
 from learnkit.data.sources.workers import NumWorkers
-from learnkit.data.splits import Splits
+from learnkit.data.splits import Splits, given_split, split_by_name
 from learnkit.vision.annotations import annotation_for
 from learnkit.vision.augmentation.pipeline import Augment, PhotoAugment, augmenters, mirrors
 from learnkit.vision.loaders.cache import ItemCache
@@ -22,6 +23,22 @@ from learnkit.vision.reader import as_float
 
 Loaders = TypeVar("Loaders", bound=DataLoaders)
 _STATISTICS_FROM = 128  # Images.
+
+
+def split_images(
+    root: str | os.PathLike[str],
+    names: Sequence[str],
+    valid: Any,
+    valid_pct: float,
+    seed: int,
+    groups: Any,
+    classes: Sequence[int] | None = None,
+) -> Splits:
+    """`groups` is a value for each file, or a function from a file's path to its group."""
+    groups = [groups(Path(root, name)) for name in names] if callable(groups) else groups
+    if valid is None:
+        return split_by_name(names, valid_pct, seed, classes, groups)
+    return given_split(valid, len(names), groups=groups)
 
 
 def image_loaders(
@@ -77,7 +94,7 @@ def image_loaders(
         normalize = Normalize.from_data(as_float(stack_images(list(sample))).movedim(1, -1).flatten(0, -2))
         normalize.axis = -3
     dls = cls(training, held_out, normalize=normalize or None, target=target, preprocess=read)
-    dls.splits = splits
+    dls.set_splits(splits)
     return dls
 
 

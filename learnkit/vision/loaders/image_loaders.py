@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from learnkit.data import Boxes, Category, DataLoaders, Target
-from learnkit.data.splits import Splits, given_split, split_by_name
 from learnkit.data.tables.table import LABEL_HEADINGS, Column, Table, listed, read_table
 from learnkit.data.targets.labels import encode_labels
 from learnkit.vision.annotations import annotation_for, checked_annotations
 from learnkit.vision.files import FileIndex, Folder, has_image_suffix, label_each, label_files, named_files
 from learnkit.vision.loaders import image_table
-from learnkit.vision.loaders.assembly import image_loaders
+from learnkit.vision.loaders.assembly import image_loaders, split_images
 from learnkit.vision.loaders.class_folders import class_folders
 from learnkit.vision.preprocess import ReadImage, Resize
 
@@ -56,6 +55,7 @@ class ImageDataLoaders(DataLoaders):
         label_col: a class, several with `label_delim` between them, or a number. A list of columns holds a 1 or a 0
             for each class, several numbers, or coordinates.
         valid_col: a column that says which rows are for validation.
+        groups: a column, such as the patient's, whose equal values stay on one side of the split.
         """
         table = read_table(df, decimal=options.pop("decimal", None))
         return cls._from_table(table, FileIndex(Path(path, folder)), **options)
@@ -77,7 +77,8 @@ class ImageDataLoaders(DataLoaders):
         named = (column for key in ("fn_col", "label_col", "valid_col") for column in listed(options.get(key)))
         table = read_table(
             Path(path, csv_fname),
-            (*named, *image_table.NAME_HEADINGS),
+            named,
+            headings=image_table.NAME_HEADINGS,
             delimiter=delimiter,
             decimal=decimal,
             encoding=encoding,
@@ -97,23 +98,32 @@ class ImageDataLoaders(DataLoaders):
         valid_col: Column | None = None,
         suff: str = "",
         valid: Any = None,
+        groups: Any = None,
         target: Target | None = None,
         **options: Any,
     ) -> ImageDataLoaders:
         fn_col = image_table.names_column(table, images) if fn_col is None else fn_col
         files = image_table.files_in(table, fn_col, images, suff)
         splits = table.split(valid, valid_col, options.get("weights"))
-        columns = listed(label_col) or [table.pick("label_col", LABEL_HEADINGS, (fn_col, valid_col))]
+        group_col = groups if isinstance(groups, (int, str)) else None
+        columns = listed(label_col) or [table.pick("label_col", LABEL_HEADINGS, (fn_col, valid_col, group_col))]
+        index, groups = table.index, table.groups(groups)
         if isinstance(target, Boxes):
             if np.ndim(weights := options.get("weights")) == 1 and len(weights) == len(table):  # type: ignore[arg-type]
                 options["weights"] = image_table.largest_by_image(files, weights)
+            firsts = np.sort(np.unique(files, return_index=True)[1])  # An image goes by its first row.
+            index = None if index is None else index[firsts]
+            groups = np.asarray(groups, object)[firsts] if np.shape(groups) == (len(table),) else groups
             files, labels, splits = image_table.boxes_by_image(table, files, columns, target, splits)
         else:
             image_table.check_unique(table, files)
             has_vocab = options.get("vocab") is not None
             labels, target = image_table.image_labels(table, columns, label_delim, target, has_vocab)
         held_out = None if splits is None else splits[1]
-        return cls.from_lists(images.folder, files, labels, valid=held_out, target=target, **options)
+        dls = cls.from_lists(images.folder, files, labels, valid=held_out, groups=groups, target=target, **options)
+        assert dls.splits is not None
+        dls.set_splits(dls.splits, index)
+        return dls
 
     @classmethod
     def from_path_func(
@@ -139,6 +149,7 @@ class ImageDataLoaders(DataLoaders):
         valid: Any = None,
         valid_pct: float = 0.2,
         seed: int = 0,
+        groups: Any = None,
         resize: Resize | None = None,
         channels: int | None = None,
         vocab: Sequence[Any] | None = None,
@@ -149,6 +160,7 @@ class ImageDataLoaders(DataLoaders):
 
         size: a side, or (height, width).
         valid: a mask over the files, or the positions of those for validation. Without it `seed` picks `valid_pct`.
+        groups: a value for each file, or a function of its path. Equal ones stay on one side of the split.
         Further options are `augment`, `weights`, `normalize`, `num_workers` and `cache_mb`.
         """
         names, labels = named_files(path, fnames), list(labels)
@@ -163,11 +175,8 @@ class ImageDataLoaders(DataLoaders):
             resize = resize or "stretch"
         else:
             y, target = encode_labels(labels, places.__getitem__, target, vocab)
-        splits: Splits
-        if valid is None:
-            splits = split_by_name(names, valid_pct, seed, y.tolist() if type(target) is Category else None)
-        else:
-            splits = given_split(valid, len(names))
+        classes = y.tolist() if type(target) is Category else None
+        splits = split_images(path, names, valid, valid_pct, seed, groups, classes)
         read = ReadImage(size, resize or "crop", channels)
         return image_loaders(cls, path, names, y, target, splits, read, bs=bs, **options)
 

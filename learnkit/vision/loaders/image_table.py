@@ -12,8 +12,9 @@ import torch
 
 from learnkit.data import Boxes, Target
 from learnkit.data.splits import Splits, given_split
-from learnkit.data.tables.label_columns import labels_in
+from learnkit.data.tables.label_columns import as_class, labels_in
 from learnkit.data.tables.table import Column, Table
+from learnkit.data.targets.labels import check_spelling
 from learnkit.vision.files import FileIndex, first_few
 
 NAME_HEADINGS = ("name", "file", "filename", "fname", "image", "image_id", "id", "path")
@@ -85,6 +86,7 @@ def boxes_by_image(
     if target.format == "xyxy" and re.fullmatch(r"(.*_)?(h|height)", table.title(where[-1]).lower()):
         raise ValueError("The columns hold a width and a height. Pass target=Boxes(format='xywh'), or 'cxcywh'.")
     names = table.cells(columns[-1]) if len(columns) > len(where) else ["object"] * len(table)
+    check_spelling(names, table.place)
     rows, coordinates = defaultdict(list), _coordinates(table, where)
     for i, file in enumerate(files):
         rows[file].append(i)
@@ -93,7 +95,7 @@ def boxes_by_image(
         boxed = [i for i in own if not all(map(math.isnan, coordinates[i]))]
         if unnamed := [i for i in boxed if names[i] == ""]:
             raise ValueError(f"{table.place(unnamed[0])} has a box but no class.")
-        labels.append(([coordinates[i] for i in boxed], [_whole(names[i]) for i in boxed]))
+        labels.append(([coordinates[i] for i in boxed], [as_class(names[i]) for i in boxed]))
     return list(rows), labels, splits and _by_image(splits, rows, len(table))
 
 
@@ -103,11 +105,6 @@ def largest_by_image(files: list[str], weights: Any) -> list[float]:
     for file, weight in zip(files, weights, strict=True):
         largest[file] = max(weight, largest.get(file, weight))
     return list(largest.values())
-
-
-def _whole(name: Any) -> Any:
-    """One image with no box makes floats of a DataFrame's class numbers."""
-    return int(name) if isinstance(name, float) and name.is_integer() else name
 
 
 def _by_image(splits: Splits, rows: dict[str, list[int]], n: int) -> Splits:
@@ -121,7 +118,7 @@ def _by_image(splits: Splits, rows: dict[str, list[int]], n: int) -> Splits:
 def _coordinates(table: Table, columns: list[Column]) -> list[Any]:
     """From a column for each number, or from one column of lists, which a file holds as text."""
     if len(columns) > 1:
-        return [list(row) for row in zip(*map(table.numbers, columns), strict=True)]
+        return [list(row) for row in zip(*(table.numbers(column).tolist() for column in columns), strict=True)]
     found = []
     for i, cell in enumerate(table.cells(columns[0])):
         try:

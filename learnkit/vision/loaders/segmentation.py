@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from learnkit.data import DataLoaders, Mask
-from learnkit.data.splits import chooses_rows, given_split, split_by_name
+from learnkit.data.splits import chooses_rows
 from learnkit.data.targets.kinds import as_vocab, brief
 from learnkit.vision.annotations import Packed, checked_annotations
 from learnkit.vision.files import Folder, first_few, image_names, label_each, label_files, named_files, nfc
-from learnkit.vision.loaders.assembly import image_loaders
+from learnkit.vision.loaders.assembly import image_loaders, split_images
 from learnkit.vision.preprocess import ReadImage
 
 Pair = tuple[Folder, Any]
@@ -89,11 +89,12 @@ class SegmentationDataLoaders(DataLoaders):
         valid: Any = None,
         valid_pct: float = 0.2,
         seed: int = 0,
+        groups: Any = None,
         channels: int | None = None,
         **options: Any,
     ) -> SegmentationDataLoaders:
         masks, target = checked_annotations(label_files(".", masks, names), names, _target(codes, ignore))
-        splits = split_by_name(names, valid_pct, seed) if valid is None else given_split(valid, len(names))
+        splits = split_images(path, names, valid, valid_pct, seed, groups)
         read = ReadImage(size, "stretch", channels)
         return image_loaders(cls, path, names, masks, target, splits, read, bs=bs, **options)
 
