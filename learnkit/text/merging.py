@@ -63,5 +63,5 @@ def untie(model: nn.Module, layers: Iterable[Any]) -> None:
     """Give each of these layers a weight of its own."""
     uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
     for layer in set(layers):
-        if uses[weight := getattr(layer, "weight", None)] > 1:
+        if isinstance(weight := getattr(layer, "weight", None), nn.Parameter) and uses[weight] > 1:
             layer.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)

@@ -46,7 +46,7 @@ class Perplexity(Metric):
         if y.ndim > 1:
             pred, y = scored_tokens(pred, y, self.shifts is not False)
         labels, kept, bad = read_labels(y, pred.shape[-1], None)
-        parts = zip(pred.split(_TOKENS), labels.where(kept, PADDING).split(_TOKENS), strict=True)
+        parts = zip(torch.split(pred, _TOKENS), torch.split(labels.where(kept, PADDING), _TOKENS), strict=True)
         losses = [F.cross_entropy(scores.float(), targets, reduction="sum") for scores, targets in parts]
         return {"tokens": in_float64(torch.stack([torch.stack(losses).sum(), kept.sum()])), BAD_LABEL: bad}
 

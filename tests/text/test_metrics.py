@@ -67,7 +67,7 @@ def test_a_causal_models_metrics_are_of_the_shifted_logits_alone(case):
 def test_a_plain_learner_shifts_as_its_model_does(device):
     ids = torch.randint(4, 8, (12, 7))
     batches = [{"input_ids": x, "labels": x.where(x != 4, -100)} for x in ids.split(5)]
-    model = transformers.AutoModelForCausalLM.from_pretrained(tiny.decoder())
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny.decoder(), use_kernels=False)
     learn = Learner(DataLoaders(batches, batches), model, metrics=METRICS, device=device)
     learn.fit(1, 1e-2)
     assert_scores(learn, shifts=True)

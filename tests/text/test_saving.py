@@ -111,8 +111,10 @@ def test_an_encoder_decoder_is_the_same_in_every_saved_form(family, edit, target
 def test_a_merged_classifier_has_its_head_its_classes_and_the_averaged_weights():
     learn = trained(classifier(lora=4, cbs=EMA(0.5)).to_fp16())
     plain = AutoModelForSequenceClassification.from_pretrained(learn.save_pretrained("merged", merge=True))
+    again = classifier(learn.save_pretrained("adapters"))
     with learn.as_predicted():
         assert_same_scores(plain, exact_scores(learn))
+        assert_same_scores(again.model, exact_scores(learn))
     assert plain.config.id2label == dict(enumerate(tiny.TOPICS))
 
 
@@ -311,8 +313,10 @@ def test_added_tokens_come_back_with_the_adapters(merge, tied):
 
 
 def test_every_saved_form_keeps_the_tokens_that_end_and_pad_an_answer():
-    learn = language_model(lora=2)
-    learn.model.generation_config.update(eos_token_id=[3, 4], pad_token_id=1)
+    tokenizer = tiny.tokenizer()
+    tokenizer.pad_token = "<unk>"
+    learn = language_model(lora=2, tokenizer=tokenizer)
+    learn.model.generation_config.eos_token_id = [3, 4]
     folders = learn.save_pretrained("adapters"), learn.save_pretrained("merged", merge=True)
     found = [transformers.GenerationConfig.from_pretrained(folder) for folder in folders]
     found += [again.model.generation_config for again in (*map(language_model, folders), load_learner(learn.export()))]
