@@ -50,7 +50,8 @@ class TextLearner(PretrainedLearner):
         own = self.tokenize
         if (dls.task == "classify") != (own.task == "classify"):
             raise ValueError("A classifier needs texts with labels, and a language model texts with is_lm=True.")
-        return dls.tokenized(replace(own, seq_len=dls.seq_len or own.seq_len, task=dls.task, columns=list(dls.columns)))
+        seq_len, reading = dls.seq_len or own.seq_len, dls.reading or own.reading
+        return dls.tokenized(replace(own, seq_len=seq_len, task=dls.task, columns=list(dls.columns), reading=reading))
 
     def loader(self, dl: Iterable[Any] | None = None) -> Loader:
         if isinstance(dl, Loader) and isinstance(data := dl.dataset, Texts):
