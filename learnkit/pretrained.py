@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -135,17 +137,19 @@ class PretrainedLearner(ApplicationLearner):
         features, y = features.to(self.device), y.to(self.device)
         # The model may scale its outputs by the targets' `mean_and_std`.
         mean, std = (getattr(self.model, name, default) for name, default in (("y_mean", 0.0), ("y_std", 1.0)))
+        fit = partial(solve, features, head.out_features, has_bias=head.bias is not None)
         if isinstance(target, Number):
-            weight, bias = solve(features, head.out_features, amounts=(y.reshape(len(y), -1) - mean) / std)
+            weight, bias = fit(amounts=(y.reshape(len(y), -1) - mean) / std)
         else:
             usual = loss_func if loss_family(loss_func) in ("softmax", "sigmoid") else target.loss()
             per_output = head.out_features if isinstance(target, MultiCategory) else 1
-            weight, bias = solve(features, head.out_features, lambda pred: per_output * compute_loss(usual, pred, (y,)))
+            weight, bias = fit(lambda pred: per_output * compute_loss(usual, pred, (y,)))
         state = self.opt.state
         with torch.no_grad():
             for p, values in ((head.weight, weight), (head.bias, bias)):
-                masters.assign(p, shards.like(values, p))
-                state.pop(p, None)
+                if p is not None:
+                    masters.assign(p, shards.like(values, p))
+                    state.pop(p, None)
             # A loss of the user's may depend on the batch, as one with in-batch labels does.
             bs = len(y) if loss_family(loss_func) else self.dls.bs or len(y)
             batches = zip(torch.split((features @ weight.T + bias) * std + mean, bs), torch.split(y, bs), strict=True)
@@ -154,20 +158,27 @@ class PretrainedLearner(ApplicationLearner):
 
     def _features(self, head: nn.Linear) -> tuple[Tensor, Tensor]:
         """What the head gets for each training item, and their targets, on the CPU."""
-        train, seen = self.dls.train, list[Tensor]()
+        train = self.dls.train
 
         def of(dl: Loader) -> tuple[Tensor, Tensor]:
             loop = self.new_loop(loss=False)
             loop.compiled = None  # Compiled code would not call the hook.
-            return inference.get_preds(loop, dl, lambda _: seen.pop().float())
+            return inference.get_preds(loop, dl, features_of)
 
         rows, repeats = _training_rows(train)
-        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])), seeded(0):
+        with self._reading_features(head) as features_of, seeded(0):
             passes = [of(rows)]
             if len(passes[0][1]) <= FEW_ROWS and train.source.augments:
                 passes.append(of(rows.augmented()))
         features, y = (torch.cat([part[repeats] for part in parts]) for parts in zip(*passes, strict=True))
         return features, cast_floats(y, torch.float32)
+
+    @contextmanager
+    def _reading_features(self, head: nn.Linear) -> Iterator[Callable[[Any], Tensor]]:
+        """Yields a function from the model's result for a batch to what the head got."""
+        seen: list[Tensor] = []
+        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            yield lambda pred: seen.pop().float()
 
 
 def _training_rows(train: Loader) -> tuple[Loader, Tensor | slice]:

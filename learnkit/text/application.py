@@ -12,7 +12,8 @@ from torch import nn
 from learnkit.export.applications import Application
 from learnkit.learner import Learner
 from learnkit.text.backbone import KIND, adapted, auto_class, unwrapped, usual_rate
-from learnkit.text.classifier import TextClassifierLearner, body_and_head
+from learnkit.text.classifier import TextClassifierLearner
+from learnkit.text.head import body_and_head
 from learnkit.text.language_model import LanguageModelLearner
 from learnkit.text.mean_pooled import MeanPooled
 from learnkit.text.merging import is_tied, untie

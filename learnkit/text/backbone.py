@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import peft
 import torch
 import transformers
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+from peft.utils.constants import SEQ_CLS_HEAD_NAMES
 from torch import nn
 
 from learnkit._utils.collectives import own_device
@@ -80,6 +82,7 @@ def load(
 
 
 def _is_new_anyway(kind: str, model: Any, key: str) -> bool:
+    """A pooler, which many checkpoints lack, or what a classifier adds to its base."""
     return "pooler." in key or (kind == "text_classifier" and not key.startswith(f"{model.base_model_prefix}."))
 
 
@@ -95,8 +98,11 @@ def _no_load_report() -> Iterator[None]:
         logging.set_verbosity(level)
 
 
-def prepared(kind: str, source: Any, model: Any, lora: Any, checkpointing: bool, new_layers: list[str]) -> Any:
-    """`model` is what `load` made of `source`. Adapters that came with it continue to train."""
+def prepared(kind: str, source: Any, model: Any, lora: Any, checkpointing: bool, head: list[str]) -> Any:
+    """`model` is what `load` made of `source`. Adapters that came with it continue to train.
+
+    head: the names of the layers that are trained whole beside new adapters, and saved with them.
+    """
     for module in model.modules():
         if hasattr(module, "compute_type_is_set"):  # bitsandbytes' layers then compute in their input's dtype.
             module.compute_dtype, module.compute_type_is_set = None, True
@@ -110,28 +116,39 @@ def prepared(kind: str, source: Any, model: Any, lora: Any, checkpointing: bool,
     if base_of(source):
         model = load_adapters(model, source)
     elif lora and not adapted(model):
-        model = peft.get_peft_model(model, _lora_config(kind, model, lora, new_layers))
+        model = peft.get_peft_model(model, _adapter_config(kind, model, lora, head))
+    if adapted(model) and model.config.model_type == "reformer":
+        model.enable_input_require_grads()  # Its reversible layers have no backward pass otherwise.
     if kind == "mean_pooled":
         model = MeanPooled(model, model.config.num_labels)
     if adapted(model) and is_published:
-        mark_as_published(model, ["pooler.", *(f".{name}." for name in new_layers)])
+        mark_as_published(model, ["pooler.", *(f".{name}." for name in head)])
     setattr(model, KIND, kind)
     return model
 
 
-def _lora_config(kind: str, model: Any, lora: Any, new_layers: list[str]) -> Any:
-    if isinstance(lora, peft.PeftConfig):
-        return lora
-    if type(lora) is not int or lora < 1:
-        raise TypeError(f"lora is the adapters' rank, such as 8, or a peft.LoraConfig; got {lora!r}.")
-    is_known = model.config.model_type in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+def _adapter_config(kind: str, model: Any, lora: Any, head: list[str]) -> Any:
+    config: Any = copy.deepcopy(lora) if isinstance(lora, peft.PeftConfig) else _usual_lora(kind, model, lora)
+    if kind == "text_classifier":
+        config.task_type = _task(kind, model.config)
+        # peft adds its own names for heads, and fails on a layer that is inside another one to save.
+        saved = list(config.modules_to_save or ())
+        outer = [*saved, *SEQ_CLS_HEAD_NAMES]
+        config.modules_to_save = saved + [name for name in head if not any(f".{o}." in f".{name}." for o in outer)]
+    return config
+
+
+def _usual_lora(kind: str, model: Any, rank: Any) -> Any:
+    if type(rank) is not int or rank < 1:
+        raise TypeError(f"lora is the adapters' rank, such as 8, or a peft.LoraConfig; got {rank!r}.")
+    # Phi-MoE's router is an nn.Linear that returns a tuple.
+    routers = [name for name, m in model.named_modules() if isinstance(m, nn.Linear) and "Router" in type(m).__name__]
     return peft.LoraConfig(
         task_type=_task(kind, model.config),
-        r=lora,
-        lora_alpha=2 * lora,
-        target_modules=None if is_known else "all-linear",
-        exclude_modules=new_layers or None,
-        modules_to_save=new_layers or None,
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules=TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model.config.model_type, "all-linear"),
+        exclude_modules=routers or None,
         fan_in_fan_out=any(isinstance(module, transformers.pytorch_utils.Conv1D) for module in model.modules()),
     )
 

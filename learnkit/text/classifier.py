@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from learnkit._utils.origin import is_known
+from learnkit._utils.shards import whole
 from learnkit.data import Category, Loader, MultiCategory, Number
 from learnkit.engine.events import INFERENCE_EVENTS, hooks
 from learnkit.learner import take_options
+from learnkit.precision.masters import exact_values
 from learnkit.pretrained import Unfrozen, usual_metric
 from learnkit.text import backbone
+from learnkit.text.head import (
+    body_and_head,
+    head_layers,
+    hidden_layers,
+    layers_to_save,
+    make_identity,
+    output_layer,
+    reading_features,
+    start_from_the_mean,
+)
 from learnkit.text.mean_pooled import MeanPooled
-from learnkit.text.saved_folder import embeds_by_mean, has_head_for
+from learnkit.text.migrations import accept_unwrapped_layers, restore_unsaved_layers
+from learnkit.text.padding import padding_changes_scores, share_padding
+from learnkit.text.saved_folder import base_of, embeds_by_mean, has_head_for
 from learnkit.text.text_learner import TextLearner, check_loaders
 from learnkit.text.text_loaders import TextDataLoaders
 from learnkit.text.tokenizer_choice import tokenize_for
@@ -24,10 +40,21 @@ _PROBLEMS = {Category: "single_label_classification", MultiCategory: "multi_labe
 
 
 class TextClassifierLearner(TextLearner):
-    def _head(self) -> nn.Module | None:
-        """A decoder's head has no bias, and scores every token."""
-        last = _last_linear(self.model)
-        return last if last.bias is not None else None
+    _as_loaded: Mapping[str, Tensor] = {}
+    """The weights of the head's hidden layers before any training, if its output layer is new."""
+
+    def _solve_head(self) -> float:
+        """A hidden layer that is still another task's, as BERT's pooler is, would hide much of the features."""
+        for name, layer in hidden_layers(self.model).items():
+            if name in self._as_loaded and _values(layer).equal(self._as_loaded[name]):
+                make_identity(layer)
+        return super()._solve_head()
+
+    def _head(self) -> nn.Linear:
+        return output_layer(self.model)
+
+    def _reading_features(self, head: nn.Linear) -> Any:
+        return reading_features(self.model, head)
 
     def _by_head(self, dl: Loader) -> Any:
         """For `predict_df`, in order of length: most of a batch of texts in any other order is padding."""
@@ -55,7 +82,7 @@ def text_classifier_learner(
     dtype: torch.dtype | None = None,
     **options: Any,
 ) -> TextClassifierLearner:
-    """A Learner for a Hugging Face encoder under a new head.
+    """A Learner for a Hugging Face model under a new head.
 
         learn = text_classifier_learner(dls, "distilbert/distilbert-base-uncased").to_fp16()
         learn.fine_tune(1)
@@ -79,47 +106,52 @@ def text_classifier_learner(
     if net.config.num_labels != len(names):
         raise ValueError(f"The model has {net.config.num_labels} outputs, but the data needs {len(names)}.")
     tokenize = tokenize_for(dls, model, net, tokenizer)
-    # A decoder looks for the last token that is not padding.
-    if (pad_id := getattr(net.config, "pad_token_id", None)) is None or pad_id >= tokenize.n_embeddings:
-        net.config.pad_token_id = tokenize.pad_id
-    top = _top_layers(net) if kind == "text_classifier" else {}
-    has_new_head = not top or f"{list(top)[-1]}.weight" in new
-    for layer in list(top.values())[:-1] if has_new_head else ():
-        _pass_features_on(layer)
-    net = backbone.prepared(kind, model, net, lora, checkpointing, list(top))
-    if is_tuned and isinstance(net, MeanPooled):
-        net.load_head(model)
-    if has_new_head and not is_tuned and isinstance(target, Number):
-        _start_from_the_mean(_last_linear(net), y.reshape(len(y), -1))
+    share_padding(net, tokenize)
+    if kind == "mean_pooled":
+        net, has_new_head = backbone.prepared(kind, model, net, lora, checkpointing, []), not is_tuned
+        if is_tuned:
+            net.load_head(model)
+    else:
+        net, has_new_head = _with_own_head(model, net, new, lora, checkpointing)
+    if has_new_head and isinstance(target, Number):
+        start_from_the_mean(output_layer(net), y.reshape(len(y), -1))
     usual = {"loss_func": target.loss(), "lr": backbone.usual_rate(net), "splitter": body_and_head}
-    return TextClassifierLearner(dls.tokenized(tokenize), net, **{"metrics": usual_metric(target), **usual, **options})
+    learn = TextClassifierLearner(dls.tokenized(tokenize), net, **{"metrics": usual_metric(target), **usual, **options})
+    if has_new_head:
+        learn._as_loaded = {name: _values(layer) for name, layer in hidden_layers(net).items()}
+    if options.get("independent_rows", True):
+        _check_padding(learn, is_trained=is_tuned and not has_new_head)
+    return learn
 
 
-def _top_layers(model: Any) -> dict[str, nn.Linear]:
-    """Those from the encoder's output to the scores."""
-    linear = ((name, module) for name, module in model.named_modules() if type(module) is nn.Linear)
-    return {name: m for name, m in linear if ".pooler" in name or not name.startswith(f"{model.base_model_prefix}.")}
+def _with_own_head(source: Any, model: Any, new: set[str], lora: Any, checkpointing: bool) -> tuple[Any, bool]:
+    """The model as it is to be trained, and whether its output layer is new."""
+    output = output_layer(model)
+    is_new = any(f"{name}.weight" in new for name, layer in head_layers(model).items() if layer is output)
+    for name, layer in hidden_layers(model).items():
+        if f"{name}.weight" in new:
+            make_identity(layer)
+    model = backbone.prepared("text_classifier", source, model, lora, checkpointing, layers_to_save(model, new))
+    accept_unwrapped_layers(model)
+    if is_new and base_of(source):  # The adapters brought one.
+        restore_unsaved_layers(model, source)
+        return model, False
+    return model, is_new
 
 
-@torch.no_grad()
-def _pass_features_on(layer: nn.Linear) -> None:
-    if layer.in_features == layer.out_features:
-        nn.init.eye_(layer.weight)
-        if layer.bias is not None:
-            layer.bias.zero_()
+def _values(layer: nn.Linear) -> Tensor:
+    """The same in any precision, on any device, and on every rank."""
+    return whole(exact_values(layer.weight)).detach().to("cpu", torch.float32, copy=True)
 
 
-@torch.no_grad()
-def _start_from_the_mean(head: nn.Linear, amounts: torch.Tensor) -> None:
-    head.weight *= amounts.std(0, correction=0)[:, None].to(head.weight)
-    if head.bias is not None:
-        head.bias.copy_(amounts.mean(0))
-
-
-def _last_linear(model: nn.Module) -> nn.Linear:
-    return [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
-
-
-def body_and_head(model: nn.Module) -> list[list[nn.Parameter]]:
-    head = list(_last_linear(model).parameters())
-    return [[p for p in model.parameters() if not any(p is own for own in head)], head]
+def _check_padding(learn: TextClassifierLearner, is_trained: bool) -> None:
+    """A model that is already trained on these classes is still of use, so it gets only a warning."""
+    if not padding_changes_scores(learn.model, learn.dls.train.dataset):
+        return
+    message = (
+        f"Padding changes this {type(backbone.unwrapped(learn.model)).__name__}'s scores, so a text's prediction "
+        "depends on the other texts in its batch. Use another model, or pass independent_rows=False to accept that."
+    )
+    if not is_trained:
+        raise ValueError(message)
+    warnings.warn(message, stacklevel=3)

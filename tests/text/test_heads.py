@@ -1,0 +1,146 @@
+"""Which layers are a classifier's head, how they start, and how they are saved."""
+
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+
+from learnkit.text import TextDataLoaders, text_classifier_learner
+from tests.text import families, tiny
+
+DF = tiny.questions(48).assign(days=lambda df: 150.0 + 70 * (df.index % 3) + df.index / 48)
+AUTO = transformers.AutoModelForSequenceClassification
+
+
+def published(family, auto=transformers.AutoModel):
+    model = auto.from_config(families.config_of(family))
+    model.save_pretrained("base")
+    return model
+
+
+def learner(source="base", label="category", **options):
+    dls = TextDataLoaders.from_df(DF, label_col=label, bs=12)
+    return text_classifier_learner(dls, source, tokenizer=families.tokenizer(), **options)
+
+
+def trainable(learn):
+    return {name.rpartition(".")[0] for name, p in learn.model.named_parameters() if p.requires_grad}
+
+
+def logits(model):
+    return model.eval()(**families.tokenizer()(list(DF.text[:4]), padding=True, return_tensors="pt")).logits
+
+
+@pytest.mark.parametrize(
+    ("family", "head"),
+    [
+        ("xlm-roberta", {"classifier.dense", "classifier.out_proj"}),
+        ("bert", {"bert.pooler.dense", "classifier"}),
+        ("bart", {"classification_head.dense", "classification_head.out_proj"}),
+        ("llama", {"score"}),
+    ],
+)
+def test_freeze_leaves_the_head_to_train(family, head):
+    published(family)
+    assert trainable(learner(train_bn=False).freeze()) == head
+
+
+@pytest.mark.parametrize("lora", [None, 2])
+@pytest.mark.parametrize("family", ["roberta", "electra", "xlm-roberta"])
+def test_a_head_of_two_layers_is_solved_and_trained(family, lora):
+    published(family)
+    learn = learner(lora=lora)
+    learn.fine_tune(0)
+    solved = learn.recorder.history[0]["train_loss"]
+    assert learn.validate(learn.dls.train.ordered())["valid_loss"] == pytest.approx(solved, rel=1e-4)
+    learn.fine_tune(1)
+    assert learn.validate(learn.dls.train.ordered())["valid_loss"] != pytest.approx(solved, rel=1e-4)
+
+
+def test_numbers_start_from_their_mean_and_leave_the_encoder_alone():
+    base = published("xlm-roberta")
+    learn = learner(label="days")
+    own = learn.model.roberta.state_dict()
+    assert all(own[name].equal(t) for name, t in base.state_dict().items() if "pooler" not in name)
+    assert learn.model.classifier.out_proj.bias.item() == pytest.approx(DF.days.mean(), abs=10)
+
+
+def test_a_pretrained_pooler_stays_until_fit_head_and_a_trained_one_for_good():
+    pooler = published("bert").pooler.dense.weight
+    solved, trained = learner(), learner()
+    assert solved.model.bert.pooler.dense.weight.equal(pooler)
+    solved.to_fp16().fit_head()
+    assert solved.to_fp32().model.bert.pooler.dense.weight.equal(torch.eye(32))
+    trained.fit(1)
+    before = trained.model.bert.pooler.dense.weight.clone()
+    for learn in (learner(trained.save_pretrained("tuned")), learner().load(trained.save("tuned")), trained):
+        learn.fit_head()
+        assert learn.model.bert.pooler.dense.weight.equal(before)
+
+
+def test_other_peoples_adapters_keep_their_head():
+    published("bert")
+    theirs = peft.get_peft_model(AUTO.from_pretrained("base", num_labels=1), peft.LoraConfig(task_type="SEQ_CLS"))
+    theirs.save_pretrained("theirs")
+    assert logits(learner("theirs", "days").model).equal(logits(theirs))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("bert", {"task_type": "SEQ_CLS"}),
+        ("bert", {"target_modules": ["query", "dense"]}),
+        ("deberta-v2", {"target_modules": "all-linear", "modules_to_save": ["pooler"]}),
+    ],
+)
+def test_the_whole_head_is_saved_under_the_users_own_lora_config(family, settings):
+    published(family)
+    config = peft.LoraConfig(r=2, **settings)
+    learn = learner(lora=config)
+    learn.fine_tune(1)
+    again = peft.AutoPeftModelForSequenceClassification.from_pretrained(learn.save_pretrained("tuned"), num_labels=3)
+    assert logits(again).equal(logits(learn.model))
+    assert config == peft.LoraConfig(r=2, **settings)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "eurobert"])
+def test_a_head_that_scores_every_token_is_solved_on_what_the_model_pools(family):
+    published(family)
+    learn = learner(label="days")
+    learn.fit_head()
+    found = learn.validate(learn.dls.train.ordered())
+    assert found["valid_loss"] == pytest.approx(learn.recorder.history[0]["train_loss"], rel=1e-3)
+    assert found["rmse"] < learn.dls.train.dataset.labels.std(correction=0)  # That of their mean.
+
+
+def test_a_model_with_no_head_is_refused():
+    dls = TextDataLoaders.from_lists(["my card", "my loan"] * 4, ["cards", "loans"] * 4)
+    with pytest.raises(TypeError, match="BertModel has no linear head with 2 outputs"):
+        text_classifier_learner(dls, published("bert"), tokenizer=families.tokenizer())
+
+
+def as_in_0_2_0():
+    """Its pooler is the identity, and is not among the `modules_to_save`."""
+    published("bert")
+    model = AUTO.from_pretrained("base", num_labels=3)
+    torch.nn.init.eye_(model.bert.pooler.dense.weight)
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
+
+
+def test_a_folder_from_0_2_0_gets_back_the_pooler_that_it_left_out(tmp_path):
+    old = as_in_0_2_0()
+    old.save_pretrained("old")
+    (tmp_path / "old/classes.json").write_text(json.dumps(dict(enumerate(tiny.TOPICS))))
+    learn = learner("old")
+    assert logits(learn.model).equal(logits(old))
+    with pytest.raises(ValueError, match=r"pooler.*merge=True"):
+        learn.save_pretrained("new")
+    torch.testing.assert_close(logits(AUTO.from_pretrained(learn.save_pretrained("new", merge=True))), logits(old))
+
+
+def test_a_checkpoint_from_0_2_0_loads_into_the_wrapped_pooler():
+    old = as_in_0_2_0()
+    file = learner(old).save("old")
+    assert logits(learner(lora=peft.LoraConfig(task_type="SEQ_CLS")).load(file).model).equal(logits(old))
