@@ -2,7 +2,8 @@
 
     python examples/lora.py FILE [--prompt-col question --text-col answer] [--model NAME] [--out adapters]
 
-FILE is plain text, or a CSV file of prompts and answers. The same command resumes an interrupted run.
+FILE is plain text, or a CSV or JSON Lines file of conversations or of prompts and answers.
+The same command resumes an interrupted run.
 """
 
 import argparse
@@ -30,7 +31,10 @@ def main() -> None:
         dls = TextDataLoaders.from_folder(args.file, is_lm=True, bs=args.bs)
     else:
         columns = {"prompt_col": args.prompt_col, "text_col": args.text_col}
-        dls = TextDataLoaders.from_csv(args.file, is_lm=True, bs=args.bs, **columns)
+        is_json = args.file.suffix.lower() in (".json", ".jsonl")
+        dls = (TextDataLoaders.from_json if is_json else TextDataLoaders.from_csv)(
+            args.file, is_lm=True, bs=args.bs, **columns
+        )
     options = {"lora": args.rank, "checkpointing": args.checkpointing, "load_in_4bit": args.load_in_4bit}
     learn = language_model_learner(dls, args.model, **options).to_fp16()
     learn.fine_tune(args.epochs, cbs=[GradientAccumulation(16), Checkpoint(f"{args.out}.pth", every=50)])

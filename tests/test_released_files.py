@@ -120,6 +120,15 @@ def test_an_interrupted_run_loads_and_resumes_to_the_result_of_its_release(name)
     assert released_runs.train(scenario, scenario.build()) == 0
 
 
+def test_an_interrupted_run_under_a_chat_template_resumes_to_the_result_of_its_release():
+    shutil.unpack_archive(RUNS / "chat.zip")
+    learn, expected = released_runs.CHAT.build(), torch.load("expected.pt")
+    assert released_runs.train(released_runs.CHAT, learn) == expected["steps_left"]
+    found = released_runs.results(learn)
+    torch.testing.assert_close(found["losses"], expected["losses"], rtol=0, atol=1e-5)
+    torch.testing.assert_close(found["preds"][:, :-1], expected["preds"], rtol=0, atol=1e-5)
+
+
 def test_keep_skips_the_fits_whose_files_a_release_had_deleted():
     scenario, expected = unpacked("loop-of-fits")
     learn, counter = scenario.build(), released_runs.CountSteps()

@@ -41,6 +41,8 @@ def _to_version_3(state: State) -> None:
         for parts in (moment["parts"], *of_ranks):
             _rename_variables(parts, settings)
     for signature in state["fits"]:
+        if any(label.endswith(": texts") for label in signature["data"]):
+            signature["samples"] = {}  # Those rows lacked what a chat template writes after the last end token.
         _merge_digests(signature)
         # These two names were for transforms of resized batches, which cannot be compared with those of whole images.
         steps = signature["facts"]["the augmentation"] or ()

@@ -14,7 +14,7 @@ from torch import Tensor
 from learnkit.text.chat.conversation import Conversation
 from learnkit.text.encodings import Tokens, in_batches
 from learnkit.text.raw_text import Text, joined, text_columns
-from learnkit.text.tokenize import Tokenize
+from learnkit.text.tokenize import IGNORED, Tokenize
 
 _PACKED_TOGETHER = 10_000  # Texts. It bounds the stream that is held beside its blocks.
 
@@ -92,7 +92,9 @@ class TokenizedTexts:
 
     def checkpoint_contents(self) -> dict[str, Any]:
         labels = self.parts[1].tokens["labels"] if self.tokenize.is_encoder_decoder else self.labels
-        return {"texts": self.parts[0].tokens["input_ids"], **({} if labels is None else {"labels": labels})}
+        is_chat = self.tokenize.task == "answer" and not self.tokenize.is_encoder_decoder
+        ids = _through_last_label(self.parts[0]) if is_chat else self.parts[0].tokens["input_ids"]
+        return {"texts": ids, **({} if labels is None else {"labels": labels})}
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -101,3 +103,11 @@ class TokenizedTexts:
         item = {key: ids for part in self.parts for key, ids in part[index].items()}
         item["attention_mask"] = torch.ones_like(item["input_ids"])
         return item if self.labels is None else item | {"labels": self.labels[index]}
+
+
+def _through_last_label(rows: Ragged) -> Tensor:
+    """Each row's ids without those after its last answer, which change no result."""
+    ids, scored = rows.tokens["input_ids"].numpy(), (rows.tokens["labels"] != IGNORED).nonzero()[:, 0]
+    stops = scored[torch.searchsorted(scored, rows.starts + rows.lengths) - 1] + 1
+    spans = zip(rows.starts.tolist(), stops.tolist(), strict=True)
+    return torch.from_numpy(np.concatenate([ids[start:stop] for start, stop in spans]))

@@ -40,7 +40,6 @@ def tokenize_for(dls: TextDataLoaders, source: Any, model: Any, tokenizer: Any) 
         own.pad_token = own.eos_token
     if is_lm and not tokenize.is_encoder_decoder:  # It continues from the prompt's end.
         own.truncation_side = "left"
-    own.init_kwargs["truncation_side"] = own.truncation_side  # `save_pretrained` writes only what is there.
     return tokenize
 
 

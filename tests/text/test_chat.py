@@ -197,7 +197,7 @@ def test_a_base_model_learns_to_stop_at_the_end_of_its_turn_in_every_saved_form(
     tokenizer.save_pretrained("base")
     config = lora and peft.LoraConfig(task_type="CAUSAL_LM", r=lora, lora_alpha=32, target_modules="all-linear")
     learn = language_model_learner(TextDataLoaders.from_lists(CHATS, valid_pct=0), "base", lora=config, device=device)
-    learn.to_fp16().fine_tune(60, 2e-2)
+    learn.to_fp16().fine_tune(100, 1e-2)
     prompts, answers = [messages[:-1] for messages in CHATS], list(COLOURS.values())
     assert learn.generate(prompts) == answers == load_learner(learn.export()).generate(prompts)
     table = learn.show_results(3).columns

@@ -81,8 +81,8 @@ class ChatTemplate:
             written = both[len(before) :] if both.startswith(before) else written
         prompt, whole = self.render([_USER], prompting=True), self.render([_USER, _ANSWER])
         opening = whole[_count_shared(prompt, whole) : whole.rfind(MARK)]
-        for token in self.tokenizer.all_special_tokens:
-            opening = opening.replace(token, "")
+        for token in self.tokenizer.added_tokens_decoder.values() if opening else ():
+            opening = opening.replace(token.content, "") if token.special else opening
         return written.removeprefix(opening).removesuffix(self._before_end_token)
 
     def as_conversation(self, text: Any, place: str | None) -> Conversation:
