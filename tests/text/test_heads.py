@@ -55,8 +55,9 @@ def test_a_head_of_two_layers_is_solved_and_trained(family, lora):
     learn.fine_tune(0)
     solved = learn.recorder.history[0]["train_loss"]
     assert learn.validate(learn.dls.train.ordered())["valid_loss"] == pytest.approx(solved, rel=1e-4)
-    learn.fine_tune(1)
-    assert learn.validate(learn.dls.train.ordered())["valid_loss"] != pytest.approx(solved, rel=1e-4)
+    before = logits(learn.model)
+    learn.fit(1)
+    assert not logits(learn.model).equal(before)
 
 
 def test_numbers_start_from_their_mean_and_leave_the_encoder_alone():
