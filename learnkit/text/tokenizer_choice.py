@@ -28,6 +28,7 @@ def tokenize_for(dls: TextDataLoaders, source: Any, model: Any, tokenizer: Any) 
     if len(tokenizer) > (n_rows := count_embeddings(model) or len(tokenizer)) + 1:
         raise ValueError(f"The tokenizer has {len(tokenizer):,} tokens, but the model knows only {n_rows:,}. {RESIZE}")
     trained_on = getattr(model.config.get_text_config(), "max_position_embeddings", 2**24)
+    trained_on = trained_on if trained_on > 0 else 2**24  # XLNet says -1 for no limit.
     limit = min(tokenizer.model_max_length, count_positions(model) or trained_on)
     if (dls.seq_len or 0) > limit:
         raise ValueError(f"seq_len={dls.seq_len} is past this model's limit of {limit} tokens.")

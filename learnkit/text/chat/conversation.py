@@ -49,7 +49,7 @@ class Conversation:
 
 
 def is_scored(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight", 1) != 0
+    return message["role"] == "assistant" and bool(message.get("weight", 1))
 
 
 def is_messages(item: Any) -> bool:

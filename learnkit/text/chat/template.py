@@ -92,8 +92,8 @@ class ChatTemplate:
         prompt, *answers = [text] if isinstance(text, str) else text
         place = place or f"The prompt {prompt!r:.60}"
         messages = self._unwrapped(prompt.removeprefix(self.tokenizer.bos_token or ""), place)
-        answers = [{"role": "assistant", "content": self._own_ending.sub("", answer)} for answer in answers]
-        return Conversation(messages + answers, place)
+        messages += [{"role": "assistant", "content": self._own_ending.sub("", answer)} for answer in answers]
+        return Conversation(messages, place)
 
     def _unwrapped(self, prompt: str, place: str) -> list[Message]:
         header = self._before_answer.strip()
