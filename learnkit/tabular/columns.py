@@ -25,9 +25,9 @@ _COMMONEST = 10_000  # These values of a column of text settle its kind.
 _WIDEST_STEP = 10  # Of a counter that is in the rows' order. A column that the table is sorted by has wider ones.
 
 
-def kind_of(table: Table, at: int) -> Kind:
+def kind_of(table: Table, name: str) -> Kind:
     """By a column's dtype; and for text, by what most of its cells look like."""
-    values = table.series(at)
+    values = table.series(name)
     if values.dtype.kind in "iufm":
         return "number"
     if values.dtype.kind == "M" or isinstance(values.dtype, pd.PeriodDtype):
@@ -48,7 +48,7 @@ def kind_of(table: Table, at: int) -> Kind:
         return "date"
     if mostly(_DAY_OR_MONTH_FIRST):
         raise ValueError(
-            f"The column {table.header[at]!r} holds dates such as {counts.index[0]!r}, in which the day or the month "
+            f"The column {name!r} holds dates such as {counts.index[0]!r}, in which the day or the month "
             "may come first. Write them as 2024-01-31, or parse them with pd.to_datetime and use from_df. If they "
             "are no dates, name the column in cat_names=."
         )
@@ -56,13 +56,13 @@ def kind_of(table: Table, at: int) -> Kind:
     return "number" if mostly(NUMERIC) and not is_code else "category"
 
 
-def why_useless(table: Table, at: int, kind: Kind) -> str | None:
+def why_useless(table: Table, name: str, kind: Kind) -> str | None:
     """A model can only learn such a column by heart, or find the order of the rows in it."""
     if kind == "date" or len(table) < _FEW_ROWS:
         return None
-    if kind == "number" and not _ID_HEADING.fullmatch(table.header[at]):
-        return "counts the rows" if _counts_rows(numbers(table, at)) else None
-    values = table.series(at)
+    if kind == "number" and not _ID_HEADING.fullmatch(name):
+        return "counts the rows" if _counts_rows(numbers(table, name)) else None
+    values = table.series(name)
     values = values[values.notna() & (values != "")] if kind == "category" else values
     if values.nunique() <= max((0.5 if kind == "category" else 0.95) * len(values), _FEW_ROWS - 1):
         return None
@@ -75,13 +75,13 @@ def _counts_rows(values: Array) -> bool:
     return bool((values % 1 == 0).all() and steps.all() and np.median(steps) <= (_WIDEST_STEP if in_order else 1))
 
 
-def numbers(table: Table, at: int) -> Array:
+def numbers(table: Table, name: str) -> Array:
     """float64, with NaN where a value is missing."""
-    values, name = table.series(at), table.header[at]
+    values = table.series(name)
     if values.dtype.kind == "m":
         return np.array(values.dt.total_seconds().to_numpy(dtype=np.float64, na_value=np.nan))
     advice = f"Empty the cell if the value is missing, or pass cat_names=[{name!r}] if they are categories."
-    found = table.numbers(at, advice, _BLANKS)
+    found = table.numbers(name, advice, _BLANKS)
     if np.isinf(found).any():
         raise ValueError(
             f"{table.place(int(np.isinf(found).argmax()))} has an infinity in the column {name!r}. Replace it with a "
@@ -90,31 +90,32 @@ def numbers(table: Table, at: int) -> Array:
     return found
 
 
-def _datetimes(table: Table, at: int) -> Any:
+def _datetimes(table: Table, name: str) -> Any:
     """The column with one of pandas' own datetime dtypes, or None if it holds text or objects."""
-    values = table.series(at)
+    values = table.series(name)
     if isinstance(values.dtype, pd.PeriodDtype):
         return values.dt.to_timestamp()
     is_arrow = isinstance(values.dtype, pd.ArrowDtype)
     return pd.to_datetime(values.astype(object) if is_arrow else values) if values.dtype.kind == "M" else None
 
 
-def zone_of(table: Table, at: int) -> str | None:
+def zone_of(table: Table, name: str) -> str | None:
     """By a name that an export can hold. Text with offsets from UTC has that zone."""
-    if (values := _datetimes(table, at)) is None:
-        return "UTC" if any(map(_OFFSET.search, table.distinct(at)[1])) else None
+    if (values := _datetimes(table, name)) is None:
+        return "UTC" if any(_OFFSET.search(str(cell)) for cell in table.distinct(name)[1]) else None
     zone = values.dt.tz
     return None if zone is None else getattr(zone, "key", None) or getattr(zone, "zone", None) or "UTC"
 
 
 def _local_times(values: Any, zone: str | None) -> Array:
+    """A time with no zone is by that clock already."""
     values = values.dt.tz_convert(zone) if zone and values.dt.tz is not None else values
     return np.array(values.dt.tz_localize(None), "datetime64[us]")
 
 
-def _parsed_times(table: Table, at: int, zone: str | None) -> Array:
-    places, given = table.distinct(at)
-    texts = pd.Series(list(given), dtype=object)
+def _parsed_times(table: Table, name: str, zone: str | None) -> Array:
+    places, given = table.distinct(name)
+    texts = pd.Series(list(map(str, given)), dtype=object)
     clocks = texts.str.replace(_OFFSET, r"\1", regex=True)
     found = _local_times(pd.to_datetime(clocks, format="ISO8601", errors="coerce"), None)
     if (named := clocks.str.fullmatch(_NAMED_MONTH)).any():
@@ -123,28 +124,31 @@ def _parsed_times(table: Table, at: int, zone: str | None) -> Array:
         found[aware] = _local_times(pd.to_datetime(texts[aware], format="ISO8601", errors="coerce", utc=True), zone)
     if (bad := (np.isnat(found) & ~texts.str.upper().isin(_BLANKS).to_numpy())[places]).any():
         where, text = table.place(int(bad.argmax())), texts[places[bad.argmax()]]
-        raise ValueError(f"{where}: {text!r} in the column {table.header[at]!r} is not a date such as 2024-01-31.")
+        raise ValueError(f"{where}: {text!r} in the column {name!r} is not a date such as 2024-01-31.")
     return found[places]
 
 
-def date_parts(table: Table, at: int, zone: str | None) -> dict[str, Array]:
-    """The moment, and its place in the calendar, by the clock of `zone`. One with no zone is by that clock already."""
-    values = _datetimes(table, at)
-    times = _parsed_times(table, at, zone) if values is None else _local_times(values, zone)
+def parts(table: Table, name: str, kind: Kind, zone: str | None) -> dict[str, Array]:
+    """A number as itself. A date as the moment and its place in the calendar, by the clock of `zone`."""
+    if kind == "number":
+        return {"": numbers(table, name)}
+    values = _datetimes(table, name)
+    times = _parsed_times(table, name, zone) if values is None else _local_times(values, zone)
     clock = pd.DatetimeIndex(times)
-    parts = {
+    found = {
         "time": (times - np.datetime64(0, "us")) / np.timedelta64(1, "s"),
         "day of the year": clock.day_of_year,
         "day of the month": clock.day,
         "weekday": clock.day_of_week,
         "hour": clock.hour + clock.minute / 60,
     }
-    return {name: np.asarray(part, np.float64) for name, part in parts.items()}
+    return {part: np.asarray(values, np.float64) for part, values in found.items()}
 
 
-def categories(table: Table, at: int) -> tuple[Array, list[str]]:
+def categories(table: Table, name: str) -> tuple[Array, list[str]]:
     """Each row's place in a list of keys. "03" and 3.0 have one key, as do True and 1, or "North" and "north "."""
-    places, texts = table.distinct(at)
+    places, values = table.distinct(name)
+    texts = map(str, values)
     return places, [_key(unicodedata.normalize("NFC", text) if table.index is None else text) for text in texts]
 
 

@@ -7,9 +7,9 @@ A number becomes its rank among the training values, from -1 to 1, computed in f
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from itertools import count
 from typing import Any
 
@@ -45,27 +45,22 @@ class Feature:
     zone: str | None = None  # A date's time zone.
 
 
-def fitted(table: Table, kinds: Mapping[int, Kind], train: Array) -> list[Feature]:
+def fitted(table: Table, kinds: Mapping[str, Kind], train: Array) -> list[Feature]:
     features = []
-    for at, kind in kinds.items():
-        name = table.header[at]
+    for name, kind in kinds.items():
         if kind == "category":
-            places, keys = columns.categories(table, at)
+            places, keys = columns.categories(table, name)
             levels = {columns.spelling(key): key for key in sorted(keys[i] for i in np.unique(places[train]))}
             features.append(Feature(name, kind, levels=sorted(levels.values())))
             continue
-        zone = columns.zone_of(table, at) if kind == "date" else None
-        for i, (part, values) in enumerate(_parts(table, at, kind, zone).items()):
+        zone = columns.zone_of(table, name) if kind == "date" else None
+        for i, (part, values) in enumerate(columns.parts(table, name, kind, zone).items()):
             known = np.sort(values[train])
             known = known[~np.isnan(known)]
             has_gaps = i == 0 and len(known) < len(train)
             if i == 0 or (len(known) and known[0] < known[-1]):
                 features.append(Feature(name, kind, part, *_knots(known), ["", "present"] if has_gaps else None, zone))
     return features
-
-
-def _parts(table: Table, at: int, kind: Kind, zone: str | None) -> dict[str, Array]:
-    return columns.date_parts(table, at, zone) if kind == "date" else {"": columns.numbers(table, at)}
 
 
 def _knots(ordered: Array) -> tuple[list[float], list[float]]:
@@ -90,24 +85,24 @@ class Encoding:
         self.columns = list(dict.fromkeys(feature.column for feature in features))
         self.of_numbers = [feature for feature in features if feature.knots is not None]
         self.of_codes = [feature for feature in features if feature.levels is not None]
-        self.n_codes = 1 + sum(len(feature.levels or ()) for feature in self.of_codes)
-
-    @cached_property
-    def _codes(self) -> list[dict[str, int]]:
-        """All categories share one table of embeddings."""
-        codes = count(1)
+        codes = count(1)  # All categories share one table of embeddings.
         exact = [{key: next(codes) for key in feature.levels or ()} for feature in self.of_codes]
-        return [{columns.nearest(key): code for key, code in known.items()} | known for known in exact]
+        self._codes = [{columns.nearest(key): code for key, code in known.items()} | known for known in exact]
+        self.n_codes = next(codes)
 
     def encode(self, table: Table) -> tuple[Tensor, Tensor]:
         """The numbers and the codes. Each has a column of zeros if it would have none."""
         numbers = np.zeros((len(table), max(1, len(self.of_numbers))), np.float32)
         codes = np.zeros((len(table), max(1, len(self.of_codes))), np.int64)
         of_numbers, of_codes = iter(numbers.T), zip(codes.T, self._codes, strict=False)
-        for feature, values in self._values(table):
-            if feature.knots is not None:
+        parts = lru_cache(1)(partial(columns.parts, table))  # A date's features follow one another.
+        for feature in self.features:
+            if feature.knots is None:
+                places, keys = columns.categories(table, feature.column)
+            else:
+                values = parts(feature.column, feature.kind, feature.zone)[feature.part]
                 next(of_numbers)[:] = np.nan_to_num(np.interp(values, feature.knots, feature.ranks or ()))
-            places, keys = values if feature.knots is None else (~np.isnan(values) * 1, ["", "present"])
+                places, keys = ~np.isnan(values) * 1, ["", "present"]
             if feature.levels is not None:
                 column, known = next(of_codes)
                 column[:] = np.array([known.get(key) or known.get(columns.nearest(key), 0) for key in keys])[places]
@@ -124,16 +119,6 @@ class Encoding:
         if feature.column not in self._mentioned:
             self._mentioned.add(feature.column)
             say(f"{problem} the column {feature.column!r}. {result}")
-
-    def _values(self, table: Table) -> Iterator[tuple[Feature, Any]]:
-        parts: dict[str, Array] = {}
-        for feature in self.features:
-            at = table.position(feature.column)
-            if feature.kind == "category":
-                yield feature, columns.categories(table, at)
-            else:
-                parts = _parts(table, at, feature.kind, feature.zone) if feature.part in ("", "time") else parts
-                yield feature, parts[feature.part]
 
     def __call__(self, item: Any) -> tuple[Tensor, ...]:
         if not hasattr(item, "keys") or (isinstance(item, pd.DataFrame) and len(item) != 1):
@@ -169,8 +154,7 @@ class Encoding:
     def new_dataset(self, items: Any, target: Target | None) -> Rows:
         """For `test_dl`: a DataFrame, a CSV file or a list of rows. With a `target`, they have labels."""
         items = pd.DataFrame([dict(row) for row in items]) if isinstance(items, (list, tuple)) else items
-        as_text = [*(feature.column for feature in self.features if feature.kind != "number"), *self.y_names]
-        table = read_table(items, self.columns, as_text=as_text, like=self.reading)
+        table = read_table(items, self.columns, numbers=True, like=self.reading)
         labels = [] if target is None else targets_in(table, self.y_names, target)[0]
         return Rows(table, self, np.arange(len(table)), *self.encode(table), *labels)
 
@@ -187,9 +171,8 @@ class Rows(TensorDataset):
 
     def as_columns(self, indices: Sequence[int]) -> dict[str, list[str]]:
         """The raw values."""
-        table, rows = self.table, self.rows[list(indices)]
-        shown = {name: table.series(name).iloc[rows] for name in self.encoding.columns}
-        return {name: [_as_text(value) for value in values] for name, values in shown.items()}
+        rows = self.rows[list(indices)]
+        return {name: list(map(_as_text, self.table.series(name).iloc[rows])) for name in self.encoding.columns}
 
 
 def _as_text(value: Any) -> str:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
-import pandas as pd
 from torch import Tensor
 
 from learnkit._utils.notices import say
-from learnkit.data import DataLoaders, Loader, Number
+from learnkit.data import DataLoaders, Loader
 from learnkit.data.sources.indexed import Indexed
 from learnkit.data.sources.resident import Resident
 from learnkit.data.sources.sampling import Weights, as_classes, training_weights
@@ -33,43 +33,15 @@ class TabularDataLoaders(DataLoaders):
     """
 
     @classmethod
+    def from_csv(cls, file: str | os.PathLike[str], y_names: Columns = None, **options: Any) -> TabularDataLoaders:
+        """As `from_df`, with the options `delimiter` and `encoding` too."""
+        return cls.from_df(file, y_names, **options)
+
+    @classmethod
     def from_df(
-        cls, df: Any, y_names: Columns = None, *, decimal: str | None = None, **options: Any
-    ) -> TabularDataLoaders:
-        """Every column but the targets `y_names` is an input, unless it holds free text or ids, or counts the rows.
-
-        cat_names, cont_names: columns to take as categories or as numbers, whatever they hold. With both, no others.
-        groups: a column, or a value for each row. Equal values stay on one side of the split, as duplicate rows do.
-        ignore: columns to leave out.
-        bs: by default from 16 to 256, so that an epoch has 32 steps or more.
-        The others are `valid`, `valid_col`, `valid_pct`, `seed`, `weights`, `target` and `vocab`.
-        """
-        return cls._from_table(read_table(df, decimal=decimal), y_names, **options)
-
-    @classmethod
-    def from_csv(
         cls,
-        file: str | os.PathLike[str],
+        df: Any,
         y_names: Columns = None,
-        *,
-        delimiter: str | None = None,
-        decimal: str | None = None,
-        encoding: str = "utf-8-sig",
-        **options: Any,
-    ) -> TabularDataLoaders:
-        """As `from_df`."""
-        as_text = listed(options.get("cat_names"))
-        named = [*listed(y_names), *as_text, *listed(options.get("cont_names")), options.get("valid_col")]
-        if options.get("vocab") is not None or not isinstance(options.get("target") or Number(), Number):
-            as_text += listed(y_names) or LABEL_HEADINGS
-        table = read_table(file, named, as_text=as_text, delimiter=delimiter, decimal=decimal, encoding=encoding)
-        return cls._from_table(table, y_names, **options)
-
-    @classmethod
-    def _from_table(
-        cls,
-        table: Table,
-        y_names: Columns,
         *,
         cat_names: Columns = None,
         cont_names: Columns = None,
@@ -83,17 +55,28 @@ class TabularDataLoaders(DataLoaders):
         weights: Weights = None,
         target: Kinds | None = None,
         vocab: Sequence[Any] | None = None,
-        **unknown: Any,
+        **reading: Any,
     ) -> TabularDataLoaders:
-        for name in unknown:
+        """Every column but the targets `y_names` is an input, unless it holds free text or ids, or counts the rows.
+
+        cat_names, cont_names: columns to take as categories or as numbers, whatever they hold. With both, no others.
+        ignore: columns to leave out.
+        bs: by default from 16 to 256, so that an epoch has 32 steps or more.
+        groups: a column, or a value for each row. Equal values stay on one side of the split, as duplicate rows do.
+        reading: `decimal`, the mark in numbers that are text.
+        """
+        for name in reading.keys() - {"delimiter", "decimal", "encoding"}:
             raise TypeError(f"These loaders have no option {name}=. They need no procs, and valid= takes the split.")
+        named = [*listed(y_names), *listed(cat_names), *listed(cont_names), valid_col]
+        table = read_table(df, named, numbers=True, **reading)
         ys = [table.title(column) for column in listed(y_names) or [table.pick("y_names", LABEL_HEADINGS, ())]]
         labels, found = targets_in(table, ys, as_target(target), vocab)
-        kinds = _input_kinds(table, [*ys, *listed(valid_col), *listed(ignore)], cat_names, cont_names)
+        of_split = [column for column in (valid_col, groups) if isinstance(column, (Integral, str))]
+        kinds = _input_kinds(table, [*ys, *of_split, *listed(ignore)], cat_names, cont_names)
         if splits := table.split(valid, valid_col, weights):
             given_split(splits[1], len(table), groups=table.groups(groups))  # Refuses a group that is on both sides.
         else:
-            copies = find_copies((table.distinct(at)[0] for at in kinds), labels) if valid_pct else None
+            copies = find_copies((table.distinct(name)[0] for name in kinds), labels) if valid_pct else None
             splits = split_rows(len(table), valid_pct, seed, table.groups(groups), copies)
         encoding = Encoding(fitted(table, kinds, splits[0].numpy()), ys, table.reading)
         drawn = training_weights(weights, splits[0], len(table), as_classes(labels[0], kinds_in(found)[0]))
@@ -110,28 +93,23 @@ class TabularDataLoaders(DataLoaders):
         return dls
 
 
-def _input_kinds(table: Table, others: list[Column], cat_names: Columns, cont_names: Columns) -> dict[int, Kind]:
-    taken, cats, conts = set(map(table.position, others)), listed(cat_names), listed(cont_names)
-    given: dict[int, Kind] = {table.position(column): "category" for column in cats}
-    for at in map(table.position, conts):
-        given[at] = (
-            "date"
-            if table.series(at).dtype.kind == "M" or isinstance(table.series(at).dtype, pd.PeriodDtype)
-            else "number"
-        )
-    if len(given) < len(cats) + len(conts) or taken & given.keys():
-        raise ValueError("A column is named twice among y_names, cat_names, cont_names, ignore and valid_col.")
-    kinds, left_out = {}, []
-    for at in (at for at in table.positions if at not in taken):
-        if at not in given and cat_names is not None and cont_names is not None:
-            left_out.append(repr(table.header[at]))
-            continue
-        table.position(table.header[at])  # Refuses two columns of one name.
-        kind = given.get(at) or columns.kind_of(table, at)
-        if at not in given and (why := columns.why_useless(table, at, kind)):
-            left_out.append(f"{table.header[at]!r} ({why})")
+def _input_kinds(table: Table, others: list[Any], cat_names: Columns, cont_names: Columns) -> dict[str, Kind]:
+    taken, cats, conts = (list(map(table.title, listed(names))) for names in (others, cat_names, cont_names))
+    if len({*taken, *cats, *conts}) < len({*taken}) + len(cats) + len(conts):
+        raise ValueError("A column is named twice among y_names, cat_names, cont_names, ignore, valid_col and groups.")
+    kinds: dict[str, Kind] = {}
+    left_out = []
+    for name in (name for name in table.header if name not in taken):
+        if name in cats:
+            kinds[name] = "category"
+        elif name in conts:
+            kinds[name] = "date" if columns.kind_of(table, name) == "date" else "number"
+        elif cat_names is not None and cont_names is not None:
+            left_out.append(repr(name))
+        elif why := columns.why_useless(table, name, kind := columns.kind_of(table, name)):
+            left_out.append(f"{name!r} ({why})")
         else:
-            kinds[at] = kind
+            kinds[name] = kind
     if left_out:
         say(f"Left out {', '.join(left_out)}. To use such a column, name it in cat_names= or cont_names=.")
     if not kinds:

@@ -25,7 +25,7 @@ def text_columns_in(
         if text_col is not None or prompt_col is not None or label_cols:
             raise ValueError("messages_col= takes whole conversations, with no text_col, prompt_col or label_col.")
         return [messages_col], True
-    headed = {table.header[at].casefold(): at for at in table.positions}
+    headed = {title.casefold(): title for title in table.header}
     is_unlabelled = is_lm or not (label_cols or headed.keys() & {*LABEL_HEADINGS})
     if text_col is None and prompt_col is None:
         for at in (headed[name] for name in MESSAGES_HEADINGS if name in headed and not label_cols):
@@ -39,7 +39,7 @@ def text_columns_in(
         raise ValueError("text_col is one column, or two for a classifier of pairs. Join the others to those.")
     if prompt_col is not None or (len(columns) == 1 and not label_cols and _holds_messages(table, columns[0])):
         return columns, True
-    prompts = [at for name, at in headed.items() if name in PROMPT_HEADINGS and at != table.position(columns[0])]
+    prompts = [at for name, at in headed.items() if name in PROMPT_HEADINGS and at != table.title(columns[0])]
     if is_lm and prompts:
         say(
             f"Training on the column {table.title(columns[0])!r} alone. "

@@ -105,6 +105,12 @@ def test_training_with_decimal_commas_and_predicting_with_dots(decimal):
         encoded(dls, "x;town\n7.125;EU\n")
 
 
+def test_numbers_that_are_not_text_have_no_decimal_mark():
+    mixed = DF.x.astype(object).mask(DF.index == 0, str(DF.x[0]).replace(".", ","))
+    for x in (mixed, DF.x.map(Decimal)):
+        assert_same_bits(tensors(from_df(DF.assign(x=x), decimal=",")), tensors(from_df()))
+
+
 def test_one_row_of_a_test_file_is_read_as_the_training_file_was():
     dls = from_text(DF.to_csv(sep="\t", index=False))
     assert_same_bits(encoded(dls, "x\ttown\n7.125\tEU\n"), encoded(dls, [{"x": 7.125, "town": "EU"}]))
@@ -133,7 +139,7 @@ def test_a_line_that_is_passed_over_and_may_be_data_is_named(capsys):
 
 
 def test_cells_below_the_sampled_lines_are_checked_too():
-    text = pd.concat([DF] * 10).to_csv(index=False)
+    text = pd.concat([DF] * 10).assign(x=np.arange(10 * N) / 4).to_csv(index=False)
     with pytest.raises(ValueError, match="line 1202: 'tbc' is not a plain number"):
         from_text(text + "tbc,EU,1\n")
     with pytest.raises(ValueError, match="line 1202 has 4 cells"):
@@ -175,6 +181,7 @@ def test_dates_of_any_dtype_or_unambiguous_spelling(convert):
     assert_same_bits(tensors(from_df(DF.assign(day=convert(days)))), tensors(from_df(DF.assign(day=days))))
 
 
+@pytest.mark.skipif(pd.__version__ < "3", reason="Before 3.0, pandas parses no date after 2262.")
 def test_the_last_day_of_the_calendar():
     days = DAYS.astype("datetime64[s]").mask(DAYS.index % 9 == 0, np.datetime64("9999-12-31"))
     expected = tensors(from_df(DF.assign(day=days)))
@@ -258,6 +265,7 @@ def test_groups_stay_on_one_side_and_duplicates_join_them():
         for values in (df.patient, df.x.astype(str) + df.y.astype(str)):
             assert not set.intersection(*sides(dls, values))
         assert abs(dls.valid.n_items - 24) <= 4
+    assert from_df(df, groups="patient").preprocess.columns == ["x", "town"]
     with pytest.raises(ValueError, match="only part of the group 0"):
         from_df(df, groups="patient", valid=[0])
 

@@ -101,6 +101,8 @@ def test_a_column_can_choose_the_validation_rows(read):
         (CLEAN.replace("café", "a,b"), "line 3 has 3 cells"),
         (CLEAN.replace("café", '"café'), "unclosed quote"),
         (CLEAN.replace("café", "na"), "line 3 has the label 'na', and an earlier one 'NA'"),
+        (CLEAN.replace("café", "NA."), "line 3 has the label 'NA.', and an earlier one 'NA'"),
+        (CLEAN.replace("café", "\uff2e\uff21"), "line 3 has the label .*, and an earlier one 'NA'"),
         (CLEAN.encode("cp1252"), "encoding="),
         (CLEAN.encode("utf-16"), "encoding="),
         ("id;price\n001;1,5\n002;2,25\n", "line 2: '1,5'.*decimal=','"),

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -17,21 +18,42 @@ Row = list[str]
 
 _SAMPLE, _MOST_TITLE_LINES, _MOST_WIDE_TITLES = 1000, 20, 3
 _PLAIN = re.compile(r"(-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?|NA)?")
+_SURE_FRACTION = re.compile(r"\.\d\d?$|\.\d{4}|^-?0\.")
+_MOST_CLASSES = 100  # In the sample. Fewer different fractions may be names, as the versions 1.1 and 1.10 are.
 
 
 class Clues(NamedTuple):
-    """What tells a header from a title or a row. Headings are in lower case."""
+    """What tells a header from a title or a row. Headings are `folded`."""
 
     named: Collection[str]  # By the user.
     usual: Collection[str]
     is_data: Callable[[str], bool]  # True of cells that cannot be headings.
 
     def headings_in(self, row: Row) -> int:
-        return sum(cell.casefold() in self.named or cell.casefold() in self.usual for cell in row)
+        return sum(name in self.named or name in self.usual for name in map(folded, row))
 
 
-def read_csv(file: TextIO, delimiters: str, clues: Clues, as_text: Collection[Any] | None) -> tuple[Any, str]:
-    """The rows, indexed by line number, and their delimiter. With `as_text`, other columns may be numbers."""
+def folded(heading: str) -> str:
+    return unicodedata.normalize("NFC", heading).casefold()
+
+
+def read_csv(path: Any, encoding: str, delimiters: str, clues: Clues, numbers: bool) -> tuple[Any, str]:
+    """The rows, indexed by line number, and which of the `delimiters` they have."""
+    limit = csv.field_size_limit(2**31 - 1)
+    try:
+        with open(path, encoding=encoding, newline="") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # A word among numbers gets its own message later.
+            return _read(file, delimiters, clues, numbers)
+    except UnicodeError as error:
+        advice = "Save it as 'CSV UTF-8', or pass encoding= to from_csv. It then holds for test files too."
+        raise ValueError(f"{path} is not {encoding} text. {advice}") from error
+    except (csv.Error, pd.errors.ParserError) as error:
+        raise ValueError(f"{path} is not CSV. Below its header: {error}") from error
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _read(file: TextIO, delimiters: str, clues: Clues, numbers: bool) -> tuple[Any, str]:
     head = list(islice(file, _SAMPLE))
     delimiter = max(delimiters, key=lambda mark: _score(list(_rows(head, mark).values()), mark, clues))
     if not (sample := _rows(head, delimiter)):
@@ -45,22 +67,21 @@ def read_csv(file: TextIO, delimiters: str, clues: Clues, as_text: Collection[An
     # Spaces after a delimiter are part of a text, unless the first line has them too.
     dialect = {"delimiter": delimiter, "skipinitialspace": first.count(f"{delimiter} ") == first.count(delimiter) > 0}
     lines, quoting = _line_numbers(file, skipped, dialect)
-    numeric = [] if as_text is None else _plain_numbers(rows[start + has_header :], header, delimiter, as_text)
-    width = max(map(len, rows[start:])) + 1  # A spare column, since pandas does not always notice a cell too many.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # A word among numbers gets a better message later.
-        frame = pd.read_csv(
-            _after(file, skipped),
-            names=range(width),
-            index_col=False,
-            dtype={at: str for at in range(width) if at not in numeric},
-            dtype_backend="numpy_nullable",
-            na_values={at: ["", "NA"] if at in numeric else [""] for at in range(width)},
-            keep_default_na=False,
-            skip_blank_lines=False,
-            quoting=quoting,
-            **dialect,
-        )
+    # There is a spare column, since pandas does not always notice a cell too many.
+    body, columns = rows[start + has_header :], range(max(map(len, rows[start:])) + 1)
+    plain = [at for at in columns if numbers and _are_plain([row[at] for row in body if at < len(row)], delimiter)]
+    frame = pd.read_csv(
+        _after(file, skipped),
+        names=columns,
+        index_col=False,
+        dtype={at: str for at in columns if at not in plain},
+        dtype_backend="numpy_nullable",
+        na_values={at: ["", "NA"] if at in plain else [""] for at in columns},
+        keep_default_na=False,
+        skip_blank_lines=False,
+        quoting=quoting,
+        **dialect,
+    )
     frame.index = lines or range(skipped + 1, skipped + 1 + len(frame))
     if len(long := frame.iloc[:, len(header) :].dropna(how="all")):
         raise ValueError(
@@ -110,7 +131,7 @@ def _is_header(rows: list[Row], clues: Clues) -> bool:
     """Whether the first row is one. A heading does not come again in its column, as it is or with other digits."""
     if any(map(clues.is_data, rows[0])):
         return False
-    if any(cell.casefold() in clues.named for cell in rows[0]):
+    if any(folded(cell) in clues.named for cell in rows[0]):
         return True
     n_alike = 0
     for at, cell in enumerate(rows[0]):
@@ -142,15 +163,13 @@ def _line_numbers(file: TextIO, skipped: int, dialect: dict[str, Any]) -> tuple[
     return starts[:-1], csv.QUOTE_MINIMAL
 
 
-def _plain_numbers(rows: list[Row], header: Sequence[Any], delimiter: str, as_text: Collection[Any]) -> list[int]:
-    """The columns that pandas may parse, for speed: those with no leading zeros, and no doubt about their dots."""
-    found, sign = [], re.compile(r"\d" if delimiter == "," else r"\.(\d\d?$|\d{4})")
-    for at, title in enumerate(header):
-        cells = [row[at] for row in rows if at < len(row)]
-        is_text = any(name in as_text for name in (at, at - len(header), str(title).casefold()))
-        if not is_text and all(map(_PLAIN.fullmatch, cells)) and any(map(sign.search, cells)):
-            found.append(at)
-    return found
+def _are_plain(cells: Row, delimiter: str) -> bool:
+    """Whether these are numbers that pandas can parse with no doubt about their dots, and no loss of zeros."""
+    if not any("." in cell for cell in cells):
+        is_sure = delimiter == "," and any(map(str.isdecimal, cells))
+    else:
+        is_sure = len(set(cells)) > _MOST_CLASSES and any(map(_SURE_FRACTION.search, cells))
+    return is_sure and all(map(_PLAIN.fullmatch, cells))
 
 
 def _after(file: TextIO, n_lines: int) -> TextIO:

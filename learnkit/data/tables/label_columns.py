@@ -1,9 +1,9 @@
 """The labels in a table's columns, and the kind of target where the way they are written shows it."""
 
-import numbers
 import re
 from collections.abc import Sequence
 from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,8 @@ from learnkit.data.targets.labels import (
 
 NUMERIC = re.compile(r"[-+−]?[$€£]?\s?[\d.,'’\s]*\d([eE][-+]?\d+)?\s?[%$€£]?")
 _WHOLE, _SCIENTIFIC = re.compile(r"[-+]?\d+"), re.compile(r"[-+]?\d[.,]\d+[eE][-+]\d+")
-_TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt", re.IGNORECASE)
+_TOTAL = re.compile(r"\s*(grand )?totals?:?\s*", re.IGNORECASE)
+_SCALARS = (str, Real, Decimal)
 _MOST_SCATTERED_CLASSES = 100  # In tabular data, more whole numbers with gaps between them are amounts.
 
 
@@ -36,27 +37,28 @@ def labels_in(
     tabular: bool = False,
 ) -> tuple[list[Any], Target | None]:
     """Each row's label, for `encode_labels`. Several columns hold a 1 or a 0 for each class, or numbers."""
-    _check_for_totals(table)
+    for _, values in table.frame.items():
+        if _TOTAL.fullmatch(last := str(values.iloc[-1])) and (values == last).sum() == 1:
+            raise ValueError(
+                f"{table.place(len(table) - 1)} says {last!r}. Remove it if it holds totals, or move it up."
+            )
     if len(columns) > 1:
         return _in_several(table, columns, target)
     cells = table.cells(columns[0])
+    if table.reading["delimiter"] and table.series(columns[0]).dtype.kind != "f":  # A file's classes are text.
+        cells = [_without_exponent(str(cell)) for cell in cells]
     if label_delim is not None or isinstance(target, MultiCategory):
         cells, target = [_tags(cell, label_delim) for cell in cells], target or MultiCategory()
-    if not all(isinstance(cell, (str, numbers.Number)) for cell in cells):
-        check_spelling(cells, table.place)
-        return cells, target
-    if "" in cells:
-        raise ValueError(
-            f"{table.place(cells.index(''))} has no label in {table.title(columns[0])!r}. Add one, or drop the row."
-        )
-    if not isinstance(target, Number):
-        cells = _without_exponents(list(map(str, cells)) if table.reading["delimiter"] else cells)
+    if all(isinstance(cell, _SCALARS) for cell in cells):
+        if "" in cells:
+            where, title = table.place(cells.index("")), table.title(columns[0])
+            raise ValueError(f"{where} has no label in {title!r}. Add one, or drop the row.")
         target = target or (Category() if has_vocab else _numeric_kind(table, list(map(str, cells)), tabular))
-    if isinstance(target, Number):
-        advice = "For classes pass target=Category(), or label_delim= if an item has several."
-        return table.numbers(columns[0], advice, blanks=()).tolist(), target
+        if isinstance(target, Number):
+            advice = "For classes pass target=Category(), or label_delim= if an item has several."
+            return table.numbers(columns[0], advice, blanks=()).tolist(), target
     check_spelling(cells, table.place)
-    return [as_class(cell) for cell in cells], target
+    return list(map(as_class, cells)), target
 
 
 def as_class(cell: Any) -> Any:
@@ -88,27 +90,13 @@ def targets_in(
     return list(ys), Heads(dict(zip(columns, kinds, strict=True)))
 
 
-def _check_for_totals(table: Table) -> None:
-    words = [text for cell in table.frame.iloc[-1].dropna() if not NUMERIC.fullmatch(text := str(cell).strip())]
-    if (
-        len(words) == 1
-        and _TOTAL.fullmatch(words[0])
-        and sum(table.cells(at).count(words[0]) for at in table.positions) == 1
-    ):
-        raise ValueError(
-            f"{table.place(len(table) - 1)} says {words[0]!r}, so it is no item. Remove the row of totals."
-        )
-
-
 def _in_several(table: Table, columns: Sequence[Column], target: Target | None) -> tuple[list[Any], Target]:
     titles, rows = [table.title(column) for column in columns], list(zip(*map(table.cells, columns), strict=True))
     flags = [list(map(as_flag, row)) for row in rows]
     bad = next(((i, row.index(None)) for i, row in enumerate(flags) if None in row), None)
     if not isinstance(target, (Category, MultiCategory)) and (target is not None or bad):
-        target = target or Number()
-        return np.stack(list(map(table.numbers, columns)), 1).tolist(), target.named(titles) if type(
-            target
-        ) is Number else target
+        target, numbers = target or Number(), np.stack(list(map(table.numbers, columns)), 1).tolist()
+        return numbers, target.named(titles) if type(target) is Number else target
     if bad:
         raise ValueError(f"{table.place(bad[0])}: {rows[bad[0]][bad[1]]!r} should be 1 or 0.")
     named = [[title for title, flag in zip(titles, row, strict=True) if flag] for row in flags]
@@ -116,23 +104,13 @@ def _in_several(table: Table, columns: Sequence[Column], target: Target | None) 
 
 
 def _tags(cell: Any, delimiter: str | None) -> Any:
-    if isinstance(cell, (str, numbers.Number)):
-        return [name.strip() for name in str(cell).split(delimiter) if name.strip()]
-    return cell
+    return [tag.strip() for tag in str(cell).split(delimiter) if tag.strip()] if isinstance(cell, _SCALARS) else cell
 
 
-def _without_exponents(cells: list[Any]) -> list[Any]:
+def _without_exponent(cell: str) -> str:
     """A spreadsheet may save some of the classes 0 and 1 as 0.00E+00."""
-    names = set(cells)
-    odd = {
-        name: float(name.replace(",", ".")) for name in names if isinstance(name, str) and _SCIENTIFIC.fullmatch(name)
-    }
-    whole = (
-        odd and all(map(float.is_integer, odd.values())) and all(_WHOLE.fullmatch(str(n)) for n in names - odd.keys())
-    )
-    return (
-        [str(int(odd[cell])) if cell in odd else cell for cell in cells] if whole and len(odd) < len(names) else cells
-    )
+    is_whole = _SCIENTIFIC.fullmatch(cell) and (value := float(cell.replace(",", "."))).is_integer()
+    return str(int(value)) if is_whole else cell
 
 
 def _numeric_kind(table: Table, cells: list[str], tabular: bool) -> Target | None:
@@ -142,10 +120,9 @@ def _numeric_kind(table: Table, cells: list[str], tabular: bool) -> Target | Non
         return None
     if all(map(_WHOLE.fullmatch, numeric)):
         values = list(map(int, numeric))
-        if tabular and len(set(values)) > _MOST_SCATTERED_CLASSES and not look_like_classes(values):
-            return Number()
-        check_they_are_classes(values, what)
-        return None
+        if not (tabular and len(set(values)) > _MOST_SCATTERED_CLASSES):
+            check_they_are_classes(values, what)
+        return None if look_like_classes(values) else Number()
     whole = all(re.fullmatch(r"\d+([.,]0+)?", cell) for cell in numeric) and len(set(numeric)) <= len(numeric) / 2
     if whole and look_like_classes([int(re.split("[.,]", cell)[0]) for cell in numeric]):
         raise ValueError(f"{what} are whole numbers written with a decimal point, such as {numeric[0]}. {ADVICE}")

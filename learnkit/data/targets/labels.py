@@ -141,7 +141,7 @@ def sorted_names(names: set[Any]) -> list[Any]:
 def check_spelling(labels: Sequence[Any], place: Place) -> None:
     """Each label is a name or a list of names.
 
-    Spreadsheets capitalize as people type. Single letters are let through, since a and A may be two classes.
+    People add capitals and full stops. Single letters are let through, since a and A may be two classes.
     """
     seen: dict[str, str] = {}
     for i, label in enumerate(labels):
@@ -151,6 +151,7 @@ def check_spelling(labels: Sequence[Any], place: Place) -> None:
             if name in SPREADSHEET_ERRORS:
                 raise ValueError(f"{place(i)} has no label, but a spreadsheet's {name}. Fill it in, or remove the row.")
             name = unicodedata.normalize("NFC", name)
-            first = seen.setdefault(" ".join(name.casefold().split()), name)
+            plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+            first = seen.setdefault(plain.removesuffix(".") if plain[-2:-1].isalpha() else plain, name)
             if first != name and len(name) > 1:
                 raise ValueError(f"{place(i)} has the label {name!r}, and an earlier one {first!r}. Spell them alike.")

@@ -21,14 +21,14 @@ NAME_HEADINGS = ("name", "file", "filename", "fname", "image", "image_id", "id",
 _SAMPLE = 200
 
 
-def names_column(table: Table, images: FileIndex) -> int:
+def names_column(table: Table, images: FileIndex) -> str:
     """The column that names the most files. In a tie, one with a heading beats the row numbers that pandas writes."""
 
-    def score(at: int) -> tuple[int, bool, bool]:
-        found = sum(bool(images.matches(name)) for name in set(map(str, table.cells(at)[:_SAMPLE])))
-        return found, table.header[at].casefold() in NAME_HEADINGS, bool(table.header[at])
+    def score(title: str) -> tuple[int, bool, bool]:
+        found = sum(bool(images.matches(name)) for name in set(map(str, table.cells(title)[:_SAMPLE])))
+        return found, title.casefold() in NAME_HEADINGS, bool(title)
 
-    return max(table.positions, key=score)
+    return max([title for title in table.header if table.header.count(title) == 1] or table.header, key=score)
 
 
 def files_in(table: Table, column: Column, images: FileIndex, suffix: str) -> list[str]:
