@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 from torch import Tensor
@@ -71,7 +70,7 @@ class TabularDataLoaders(DataLoaders):
         table = read_table(df, named, numbers=True, **reading)
         ys = [table.title(column) for column in listed(y_names) or [table.pick("y_names", LABEL_HEADINGS, ())]]
         labels, found = targets_in(table, ys, as_target(target), vocab)
-        of_split = [column for column in (valid_col, groups) if isinstance(column, (Integral, str))]
+        of_split = [column for column in (valid_col, groups) if isinstance(column, Column)]
         kinds = _input_kinds(table, [*ys, *of_split, *listed(ignore)], cat_names, cont_names)
         if splits := table.split(valid, valid_col, weights):
             given_split(splits[1], len(table), groups=table.groups(groups))  # Refuses a group that is on both sides.

@@ -132,7 +132,7 @@ class Table:
     def groups(self, groups: Any) -> Any:
         """The option `groups=`, which is a column or a value for each row, as the latter."""
         check_aligned(groups, self.index, "groups")
-        return self.cells(groups) if isinstance(groups, (Integral, str)) else groups
+        return self.cells(groups) if isinstance(groups, Column) else groups
 
     def split(self, valid: Any, valid_col: Column | None, weights: Any = None) -> Splits | None:
         """The split that `valid` or `valid_col` asks for, if any. Refuses `weights` whose rows are in another order."""
@@ -189,7 +189,8 @@ def read_table(
     """
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal is '.' or ','; got {decimal!r}.")
-    then = {"delimiter": None, "encoding": encoding, "header": True, "formats": {}} | copy.deepcopy(dict(like or {}))
+    then: dict[str, Any] = {"delimiter": None, "encoding": encoding, "header": True, "formats": {}}
+    then |= copy.deepcopy(like or {})
     if isinstance(source, (str, os.PathLike)):
         named = {folded(name) for name in columns if isinstance(name, str) and then["header"]}
         clues, marks = Clues(named, {*headings, *LABEL_HEADINGS}, is_data), f"{then['delimiter'] or ''},;\t|"
