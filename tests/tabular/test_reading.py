@@ -150,6 +150,7 @@ def test_cells_below_the_sampled_lines_are_checked_too():
 
 def test_classes_in_a_file_keep_their_names():
     assert from_text("x,y\n1,0\n\n2,1\n3,1\n").vocab == ["0", "1"]
+    assert from_text("x,y\n1,0\n2,NA\n3,NA\n").vocab == ["0", "NA"]
     assert from_text("x,y\n1,1.1\n2,1.10\n3,1.1\n", target=Category()).vocab == ["1.1", "1.10"]
 
 

@@ -69,14 +69,14 @@ def _read(file: TextIO, delimiters: str, clues: Clues, numbers: bool) -> tuple[A
     lines, quoting = _line_numbers(file, skipped, dialect)
     # There is a spare column, since pandas does not always notice a cell too many.
     body, columns = rows[start + has_header :], range(max(map(len, rows[start:])) + 1)
-    plain = [at for at in columns if numbers and _are_plain([row[at] for row in body if at < len(row)], delimiter)]
+    plain = {at: numbers and _plain_kind([row[at] for row in body if at < len(row)], delimiter) for at in columns}
     frame = pd.read_csv(
         _after(file, skipped),
         names=columns,
         index_col=False,
-        dtype={at: str for at in columns if at not in plain},
+        dtype={at: str for at in columns if not plain[at]},
         dtype_backend="numpy_nullable",
-        na_values={at: ["", "NA"] if at in plain else [""] for at in columns},
+        na_values={at: ["", "NA"] if plain[at] is float else [""] for at in columns},
         keep_default_na=False,
         skip_blank_lines=False,
         quoting=quoting,
@@ -163,13 +163,13 @@ def _line_numbers(file: TextIO, skipped: int, dialect: dict[str, Any]) -> tuple[
     return starts[:-1], csv.QUOTE_MINIMAL
 
 
-def _are_plain(cells: Row, delimiter: str) -> bool:
-    """Whether these are numbers that pandas can parse with no doubt about their dots, and no loss of zeros."""
-    if not any("." in cell for cell in cells):
-        is_sure = delimiter == "," and any(map(str.isdecimal, cells))
-    else:
-        is_sure = len(set(cells)) > _MOST_CLASSES and any(map(_SURE_FRACTION.search, cells))
-    return is_sure and all(map(_PLAIN.fullmatch, cells))
+def _plain_kind(cells: Row, delimiter: str) -> type | None:
+    """int or float, for numbers that pandas can parse with no doubt about their dots and no loss of zeros."""
+    if not all(map(_PLAIN.fullmatch, cells)):
+        return None
+    if any("." in cell for cell in cells):
+        return float if len(set(cells)) > _MOST_CLASSES and any(map(_SURE_FRACTION.search, cells)) else None
+    return int if delimiter == "," and any(cells) else None
 
 
 def _after(file: TextIO, n_lines: int) -> TextIO:

@@ -5,9 +5,9 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import chain
+from itertools import chain, repeat, takewhile
 from numbers import Integral, Real
 from typing import Any
 
@@ -40,6 +40,7 @@ class Table:
     index: Any  # That of the user's DataFrame, or None for a file.
     reading: dict[str, Any]  # As JSON, for `read_table(like=)`. `numbers` adds the format of each column that it reads.
     decimal: str | None
+    _parsed: dict[str, Array] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -81,7 +82,9 @@ class Table:
             places, values = pd.factorize(self.series(column))
         except (TypeError, NotImplementedError):
             raise TypeError(f"The column {column!r} holds lists or dicts. Give each value a column.") from None
-        return places % (len(values) + 1), map(_stripped, chain(values, [""]))
+        return places % (len(values) + 1), map(
+            _stripped, chain(values.to_numpy(object) if values.dtype.kind == "O" else values, [""])
+        )
 
     def pick(self, option: str, headings: Collection[str], taken: Iterable[Column | None]) -> str:
         """The column with one of these headings, or else the only one that is not `taken`."""
@@ -106,17 +109,22 @@ class Table:
         if values.dtype.kind in "biuf":
             marks["."] = "."
             return np.array(values.to_numpy(dtype=np.float64, na_value=np.nan))
+        if title in self._parsed:
+            return self._parsed[title]
         places, given = self.distinct(column)
         cells = ["" if str(cell).upper() in blanks else cell for cell in given]
-        by_mark = {mark: [as_number(cell, mark) for cell in cells] for mark in self.decimal or ".,"}
-        fitting = [mark for mark in by_mark if None not in by_mark[mark]]
+        by_mark = {
+            mark: list(takewhile(lambda number: number is not None, map(as_number, cells, repeat(mark))))
+            for mark in self.decimal or ".,"
+        }
+        fitting = [mark for mark in by_mark if len(by_mark[mark]) == len(cells)]
         if not fitting:
-            i = min(by_mark.values(), key=lambda found: found.count(None)).index(None)
+            i = max(map(len, by_mark.values()))
             raise ValueError(
                 f"{self.place(places.tolist().index(i))}: {cells[i]!r} is not a plain number. Write those in the "
                 f"column {title!r} with no unit, and all with the same decimal mark. {advice}".strip()
             )
-        used = {mark for cell in cells if isinstance(cell, str) for mark in ".," if mark in cell}
+        used = {*".,"}.intersection("".join(cell for cell in cells if isinstance(cell, str)))
         known = marks if self.reading["delimiter"] in (";", "\t") else {".": ".", **marks}
         if len(fitting) > 1 and (mark := min(used - known.keys(), default=None)):
             i = next(i for i, cell in enumerate(cells) if mark in str(cell))
@@ -127,7 +135,7 @@ class Table:
             )
         decimal = known[min(used)] if len(fitting) > 1 and used else fitting[0]
         marks |= dict.fromkeys(used, decimal)
-        return np.array(by_mark[decimal])[places]
+        return self._parsed.setdefault(title, np.array(by_mark[decimal])[places])
 
     def groups(self, groups: Any) -> Any:
         """The option `groups=`, which is a column or a value for each row, as the latter."""
@@ -157,7 +165,7 @@ def _stripped(cell: Any) -> Any:
 
 def as_number(cell: Any, decimal: str = ".") -> float | None:
     """NaN for an empty cell, and None for one that is not a number. The other mark may part thousands."""
-    if isinstance(cell, (Real, Decimal)):
+    if not isinstance(cell, str) and isinstance(cell, (Real, Decimal)):  # The first check is much the quicker.
         return float(cell)
     text = str(cell).translate(_TO_DOTS[decimal])
     return float(text.replace(",", "")) if _NUMBER.fullmatch(text) else None if text else math.nan
