@@ -57,13 +57,15 @@ def load(
         model, new = load(kind, base, True, load_in_4bit, dtype, device, **config)
         restore_base(model, source)
         return model, new
-    auto = auto_class(kind, config.get("config") or transformers.AutoConfig.from_pretrained(source, **config))
+    model_config = config.get("config") or transformers.AutoConfig.from_pretrained(source, **config)
+    auto = auto_class(kind, model_config)
     if load_in_4bit:
         if not lora:
             raise ValueError("4-bit weights cannot be trained. Pass lora=8 too.")
         require("text", "bitsandbytes")
+        head = _beside_base(auto, model_config, config.get("trust_remote_code")) if kind == "text_classifier" else None
         config["quantization_config"] = transformers.BitsAndBytesConfig(  # type: ignore[no-untyped-call]
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, llm_int8_skip_modules=head
         )
         # These weights are quantized where they are loaded, and transformers would choose GPU 0 on every rank.
         is_any_gpu = device is None or torch.device(device) == torch.device("cuda")
@@ -79,6 +81,13 @@ def load(
     if lost := sorted(key for key in new if not _is_new_anyway(kind, model, key)):
         raise ValueError(f"{source} lacks weights that a {type(model).__name__} needs, such as {lost[0]}.")
     return model, new
+
+
+def _beside_base(auto: Any, config: Any, trust_remote_code: bool | None) -> list[str]:
+    """The modules that a class adds to its base model, found before any weight is loaded."""
+    with torch.device("meta"):
+        model = auto.from_config(config, trust_remote_code=trust_remote_code)
+    return [name for name, child in model.named_children() if child is not model.base_model]
 
 
 def _is_new_anyway(kind: str, model: Any, key: str) -> bool:

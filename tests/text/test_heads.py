@@ -14,8 +14,8 @@ DF = tiny.questions(48).assign(days=lambda df: 150.0 + 70 * (df.index % 3) + df.
 AUTO = transformers.AutoModelForSequenceClassification
 
 
-def published(family, auto=transformers.AutoModel):
-    model = auto.from_config(families.config_of(family))
+def published(family, **changes):
+    model = transformers.AutoModel.from_config(families.config_of(family, **changes))
     model.save_pretrained("base")
     return model
 
@@ -114,6 +114,16 @@ def test_a_head_that_scores_every_token_is_solved_on_what_the_model_pools(family
     found = learn.validate(learn.dls.train.ordered())
     assert found["valid_loss"] == pytest.approx(learn.recorder.history[0]["train_loss"], rel=1e-3)
     assert found["rmse"] < learn.dls.train.dataset.labels.std(correction=0)  # That of their mean.
+
+
+@pytest.mark.parametrize("family", ["xlm-roberta", "distilbert"])
+def test_the_head_of_a_4_bit_model_is_not_quantized(family):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    published(family, hidden_size=64)
+    learn = learner(lora=2, load_in_4bit=True)
+    assert any(isinstance(module, bitsandbytes.nn.Linear4bit) for module in learn.model.modules())
+    learn.fine_tune(1)
+    assert logits(learner(learn.save_pretrained("tuned"), load_in_4bit=True).model).equal(logits(learn.model))
 
 
 def test_a_model_with_no_head_is_refused():
