@@ -17,7 +17,7 @@ from tests.text import families, tiny
 DF = tiny.questions(15).assign(stars=lambda df: 200.0 + 70 * (df.index % 3) + df.index / 7)
 TEXTS = ["my card", "please help with my lost hotel visa today", "a new loan"]
 
-ENCODERS = ["xlm-roberta", "electra", "deberta-v2", "modernbert", "eurobert"]
+ENCODERS = ["xlm-roberta", "electra", "deberta-v2", "modernbert", "eurobert", "xlnet"]
 DOZEN = [*ENCODERS, "gpt2", "mixtral", "gemma3", "bart", "t5", "fnet"]
 if os.environ.get("LEARNKIT_ALL_FAMILIES"):
     CASES = list(product(MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES, [None, 2], ["category", "stars"]))
@@ -94,7 +94,7 @@ def test_a_family_trains_and_scores_the_same_in_any_batch_and_from_its_folder(fa
         assert_close(scores(load_learner(learn.export()), TEXTS), together)
 
 
-@pytest.mark.parametrize(("family", "lora"), [("roberta", 2), ("qwen3", 2), ("bart", None)])
+@pytest.mark.parametrize(("family", "lora"), [("xlnet", None), ("roberta", 2), ("qwen3", 2), ("bart", None)])
 def test_a_family_trains_in_fp16(family, lora, device):
     published(family)
     dls = TextDataLoaders.from_df(tiny.questions(60), bs=6)
