@@ -31,8 +31,8 @@ def head_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 def output_layer(model: nn.Module) -> nn.Linear:
     """The layer of the head that gives the scores."""
-    n_out = unwrapped(model).config.num_labels
-    fitting = [m for m in head_layers(model).values() if isinstance(m, nn.Linear) and m.out_features == n_out]
+    n_out = getattr(getattr(model, "config", None), "num_labels", None)  # A user's wrapper may have no config.
+    fitting = [m for m in head_layers(model).values() if isinstance(m, nn.Linear) and n_out in (None, m.out_features)]
     if not fitting:
         raise TypeError(
             f"This {type(unwrapped(model)).__name__} has no linear head with {n_out} outputs. Pass the model's name "

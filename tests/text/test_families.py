@@ -24,7 +24,7 @@ if os.environ.get("LEARNKIT_ALL_FAMILIES"):
 else:
     CASES = [(family, *other) for family in DOZEN for other in ((None, "stars"), (2, "category"))]
 
-SEE_PADDING = ["canine", "convbert", "fnet", "mobilebert", "nystromformer", "t5gemma", "t5gemma2", "yoso"]
+SEE_PADDING = ["canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer", "t5gemma", "t5gemma2", "yoso"]
 REFUSED = dict.fromkeys(SEE_PADDING, "Padding changes") | {"perceiver": "lacks weights"}
 NO_LINEAR_LAYERS = dict.fromkeys(["ibert", "squeezebert"], "No modules were targeted")
 
