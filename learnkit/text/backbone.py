@@ -150,13 +150,14 @@ def _adapter_config(kind: str, model: Any, lora: Any, head: list[str]) -> Any:
 def _usual_lora(kind: str, model: Any, rank: Any) -> Any:
     if type(rank) is not int or rank < 1:
         raise TypeError(f"lora is the adapters' rank, such as 8, or a peft.LoraConfig; got {rank!r}.")
+    targets: Any = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model.config.model_type, "all-linear")
     # Phi-MoE's router is an nn.Linear that returns a tuple.
     routers = [name for name, m in model.named_modules() if isinstance(m, nn.Linear) and "Router" in type(m).__name__]
     return peft.LoraConfig(
         task_type=_task(kind, model.config),
         r=rank,
         lora_alpha=2 * rank,
-        target_modules=TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model.config.model_type, "all-linear"),
+        target_modules=targets,
         exclude_modules=routers or None,
         fan_in_fan_out=any(isinstance(module, transformers.pytorch_utils.Conv1D) for module in model.modules()),
     )

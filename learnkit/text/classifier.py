@@ -141,7 +141,8 @@ def _with_own_head(source: Any, model: Any, new: set[str], lora: Any, checkpoint
 
 def _values(layer: nn.Linear) -> Tensor:
     """The same in any precision, on any device, and on every rank."""
-    return whole(exact_values(layer.weight)).detach().to("cpu", torch.float32, copy=True)
+    weight: Tensor = whole(exact_values(layer.weight))
+    return weight.detach().to("cpu", torch.float32, copy=True)
 
 
 def _check_padding(learn: TextClassifierLearner, is_trained: bool) -> None:

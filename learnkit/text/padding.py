@@ -27,7 +27,7 @@ def share_padding(model: Any, tokenize: Tokenize) -> None:
     """
     tokenizer, text_config = tokenize.tokenizer, model.config.get_text_config()
     special = {i: str(token) for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-    own = getattr(text_config, "pad_token_id", None)
+    own: Any = getattr(text_config, "pad_token_id", None)
     pad_id = own if own in special and own < tokenize.n_embeddings else tokenize.pad_id
     if pad_id in special:  # An ordinary token would become a special one, and split words.
         tokenizer.pad_token = special[pad_id]
