@@ -80,9 +80,10 @@ def load_state(
         if opt is not None and saved is not None and saved.get("kind") != kind_of(opt):
             notes.append(f"its optimizer is {saved.get('kind')}, so this {type(opt).__name__} starts afresh")
             state["optimizer"] = None
-        notes += apply_state(state, model, opt, strict=strict)
-        load_callback_states(state.get("callbacks", {}), cbs)
         faults = [] if dls is None else conflicts(schema, data_schema(dls))
+        # A table's other columns also change the model's shapes, and are the cause to name.
+        notes += apply_state(state, model, opt, strict=strict and not (faults and "encoding" in schema))
+        load_callback_states(state.get("callbacks", {}), cbs)
         take_normalization = None
         if dls is not None and schema.keys() & {"normalize", "rounded_statistics"}:
             try:

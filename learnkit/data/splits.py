@@ -103,7 +103,7 @@ def _group_values(groups: Any, n: int) -> list[Any]:
 
 def _leaders(n: int, groups: Any, copies: Array | None) -> Array:
     """For each row, the first of those that must stay with it. A duplicate that is in two groups joins them."""
-    links = [] if copies is None else [copies]
+    links = [] if copies is None or not copies.any() else [copies]  # Rows that are all alike are split one by one.
     if groups is not None:
         links.append(_numbered(_group_values(groups, n)))
     leaders, before = np.arange(n), None
@@ -122,7 +122,7 @@ def _first_groups(order: Array, count: int, leaders: Array) -> Splits:
     if len(candidates) == n or not count:
         return _holding_out(order[:count], n)
     if len(candidates) == 1:
-        raise ValueError("All rows are duplicates or in one group, so none can be held out. Pass valid_pct=0.")
+        raise ValueError("All rows are in one group, so none can be held out. Duplicates join their groups.")
     chosen, taken = [], 0
     for leader, size in zip(candidates.tolist(), sizes[candidates].tolist(), strict=True):
         if taken + size / 2 <= count and taken + size < n:

@@ -59,6 +59,10 @@ def test_duplicates_and_groups_stay_on_one_side():
         assert not train & valid and dls.valid.n_items == 40
 
 
+def test_texts_that_are_all_the_same_are_still_split():
+    assert TextDataLoaders.from_lists(["a b"] * 5).valid.n_items == 1
+
+
 def test_predictions_keep_the_index_and_a_test_file_is_read_as_the_training_file_was():
     df = tiny.questions().sample(frac=0.5, random_state=0)
     df["text"] += " café"

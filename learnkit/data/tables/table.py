@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import chain, repeat, takewhile
+from itertools import repeat, takewhile
 from numbers import Integral, Real
 from typing import Any
 
@@ -82,9 +82,7 @@ class Table:
             places, values = pd.factorize(self.series(column))
         except (TypeError, NotImplementedError):
             raise TypeError(f"The column {column!r} holds lists or dicts. Give each value a column.") from None
-        return places % (len(values) + 1), map(
-            _stripped, chain(values.to_numpy(object) if values.dtype.kind == "O" else values, [""])
-        )
+        return places % (len(values) + 1), map(_stripped, [*values.tolist(), ""])
 
     def pick(self, option: str, headings: Collection[str], taken: Iterable[Column | None]) -> str:
         """The column with one of these headings, or else the only one that is not `taken`."""

@@ -144,10 +144,12 @@ def check_spelling(labels: Sequence[Any], place: Place) -> None:
     People add capitals and full stops. Single letters are let through, since a and A may be two classes.
     """
     seen: dict[str, str] = {}
+    passed: set[str] = set()
     for i, label in enumerate(labels):
         for name in label if isinstance(label, list | tuple | set | np.ndarray) else [label]:
-            if not isinstance(name, str):
+            if not isinstance(name, str) or name in passed:
                 continue
+            passed.add(name)
             if name in SPREADSHEET_ERRORS:
                 raise ValueError(f"{place(i)} has no label, but a spreadsheet's {name}. Fill it in, or remove the row.")
             name = unicodedata.normalize("NFC", name)
