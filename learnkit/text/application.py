@@ -22,6 +22,7 @@ from learnkit.text.tokenize import Tokenize
 _OF_LORA = (
     *("task_type", "r", "lora_alpha", "lora_dropout", "target_modules", "exclude_modules", "modules_to_save"),
     *("fan_in_fan_out", "bias", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"),
+    *("trainable_token_indices", "ensure_weight_tying", "layers_to_transform", "layers_pattern"),
 )
 # With these, a configuration could name code or weights to fetch.
 _LEFT_OUT = ("auto_map", "custom_pipelines", "quantization_config", "transformers_weights", "use_kernels", "backbone")
@@ -59,7 +60,8 @@ def build_model(recipe: Mapping[str, Any]) -> nn.Module:
     if recipe.get("untied"):
         untie(model, [model.get_output_embeddings()])
     if "lora" in recipe:
-        model = peft.get_peft_model(model, peft.LoraConfig(**{key: recipe["lora"][key] for key in _OF_LORA}))
+        options = {key: value for key, value in recipe["lora"].items() if key in _OF_LORA}
+        model = peft.get_peft_model(model, peft.LoraConfig(**options))
     if recipe["kind"] == "mean_pooled":
         model = MeanPooled(model, model.config.num_labels)
     setattr(model, KIND, recipe["kind"])

@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from learnkit._utils.attention_backends import without_cudnn_attention
 from learnkit._utils.errors import NonFiniteError
 from learnkit._utils.memory import giving_way
+from learnkit._utils.notices import say
 from learnkit._utils.shards import refuse_if_sharded
 from learnkit._utils.storable import is_storable
 from learnkit._utils.torch_private import all_modules
@@ -27,7 +28,8 @@ from learnkit.precision.autocast import half_forward, half_scope
 from learnkit.precision.bypass import Bypass
 from learnkit.precision.record import lock_of
 from learnkit.state.modules import in_mode
-from learnkit.text.backbone import unwrapped
+from learnkit.text.backbone import adapted, unwrapped
+from learnkit.text.merging import is_tied
 from learnkit.text.text_learner import TextLearner
 from learnkit.text.tokenize import Tokenize
 
@@ -44,9 +46,22 @@ def declare_special_tokens(model: Any, tokenize: Tokenize) -> None:
     with suppress(TemplateError):  # Plain texts need no template that works.
         ends += [] if tokenize.is_encoder_decoder else [tokenize.template.end_token]
     ids = [*_listed(config.eos_token_id), *tokenize.tokenizer.convert_tokens_to_ids(list(filter(None, ends)))]
+    if tokenize.task == "answer" and len(ends) > 1 and ids and ids[-1] not in _listed(config.eos_token_id):
+        _check_can_learn_to_write(model, ends[-1], ids[-1])
     if (ids := list(dict.fromkeys(ids))) != _listed(config.eos_token_id):
         config.eos_token_id = ids
     config.pad_token_id = tokenize.pad_id
+
+
+def _check_can_learn_to_write(model: Any, token: str, index: int) -> None:
+    head = unwrapped(model).get_output_embeddings()
+    if adapted(model) and head is not None and not any(p.requires_grad for p in head.parameters()):
+        layers = (unwrapped(model).get_input_embeddings(), head)[: 1 if is_tied(unwrapped(model)) else 2]
+        rows = {name: [index] for name, layer in unwrapped(model).named_modules() if layer in layers}
+        say(
+            f"This model was not trained to end its turn with {token}, and its adapters cannot change that token's "
+            f"embedding. If its answers do not end, pass lora=peft.LoraConfig(trainable_token_indices={rows})."
+        )
 
 
 def _listed(ids: Any) -> list[int]:
@@ -73,7 +88,7 @@ def generated_ids(learn: TextLearner, prompts: list[Tensor], **options: Any) -> 
     n_given = count_given(tokenize, prompts)
     with lock_of(model).writing(), in_mode(model, training=False), without_cudnn_attention(learn.device):
         written = giving_way(_generate, learn, write, prompts, has_users_code)[:, n_given:]
-    if limit and n_given + written.shape[1] > limit and written.shape[1] != options["max_new_tokens"]:
+    if limit and n_given + written.shape[1] > limit and written.shape[1] != options.get("max_new_tokens"):
         raise ValueError(
             f"The model has only {limit} positions, and had not finished after a prompt of {ids.shape[1]} tokens. "
             f"Shorten the prompt, or pass max_new_tokens={written.shape[1]} or less."

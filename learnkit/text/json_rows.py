@@ -30,7 +30,7 @@ def frame_from_json(text: str, path: Path) -> Any:
     for number, row in zip(lines, rows, strict=True):
         if not isinstance(row, dict):
             raise ValueError(f'{path}, row {number} should be like {{"text": "..."}}; got {row!r:.60}.')
-    return pd.DataFrame(rows, index=lines)
+    return pd.DataFrame(rows, index=lines, dtype=object)
 
 
 def _is_conversation(row: Any) -> bool:

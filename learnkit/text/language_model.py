@@ -28,10 +28,10 @@ from learnkit.text.raw_text import Text, checked_text
 from learnkit.text.text_learner import TextLearner, check_loaders
 from learnkit.text.text_loaders import TextDataLoaders
 from learnkit.text.texts import TokenizedTexts
-from learnkit.text.tokenize import IGNORED
-from learnkit.text.tokenizer_choice import tokenize_for
+from learnkit.text.tokenize import IGNORED, Tokenize
+from learnkit.text.tokenizer_choice import most_positions, tokenize_for
 
-SHOWN_TOKENS, MOST_SHOWN_TOKENS = 32, 128
+NEW_TOKENS, SHOWN_TOKENS, MOST_SHOWN_TOKENS = 40, 32, 128
 
 
 class LanguageModelLearner(TextLearner):
@@ -66,26 +66,36 @@ class LanguageModelLearner(TextLearner):
     def predict_df(self, items: Any = None, tta: Any = False) -> Any:
         raise ValueError("A language model has no table of predictions. Use generate, which takes a list of prompts.")
 
-    def generate(self, prompt: Any, max_new_tokens: int = 40, **options: Any) -> Any:
+    def generate(self, prompt: Any, max_new_tokens: int | None = None, **options: Any) -> Any:
         """What the model writes after a text or a list of messages; or a list, for a list of those.
 
-        The options are those of transformers.
+        The options are those of transformers. Unless they set a length, it writes up to 40 tokens.
         """
         if hasattr(prompt, "keys") and getattr(prompt, "ndim", 2) != 1:
             raise TypeError("generate takes a text, a list of messages, or a list of texts or of such lists.")
         is_one = isinstance(prompt, str) or is_messages(prompt)
         prompts = [checked_text(item, f"Prompt {i}") for i, item in enumerate([prompt] if is_one else prompt)]
-        rows = [self.tokenize(text, f"Prompt {i}")["input_ids"] for i, text in enumerate(prompts)]
-        texts = self._written(prompts, rows, max_new_tokens=max_new_tokens, **options) if rows else []
+        if max_new_tokens is not None or not options.keys() & {"max_length", "generation_config"}:
+            options["max_new_tokens"] = NEW_TOKENS if max_new_tokens is None else max_new_tokens
+        tokenize = self._for_prompts(options.get("max_new_tokens", NEW_TOKENS))
+        rows = [tokenize(text, f"Prompt {i}")["input_ids"] for i, text in enumerate(prompts)]
+        texts = self._written(prompts, rows, **options) if rows else []
         return texts[0] if is_one and len(texts) == 1 else texts
 
-    def _written(self, prompts: list[Text], rows: list[Tensor], **options: Any) -> list[str]:
+    def _for_prompts(self, n_new: int) -> Tokenize:
+        """A causal model's prompt may be longer than training's rows, as far as the model has room."""
+        own, positions = self.tokenize, most_positions(self.model)
+        return own if own.is_encoder_decoder else replace(own, seq_len=max(own.seq_len, positions - n_new))
+
+    def _written(
+        self, prompts: list[Text], rows: list[Tensor], skip_special_tokens: bool = True, **options: Any
+    ) -> list[str]:
         written, template, texts = generated_ids(self, rows, **options), self.tokenize.template, []
         for i, ids in enumerate(written):
-            at, text = i * len(rows) // len(written), self.tokenizer.decode(ids, skip_special_tokens=True)
-            texts.append(
-                template.answer_in(text, rows[at].tolist(), ids) if self.tokenize.is_templated(prompts[at]) else text
-            )
+            at = i * len(rows) // len(written)
+            text = self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+            is_answer = skip_special_tokens and self.tokenize.is_templated(prompts[at])
+            texts.append(template.answer_in(text, rows[at].tolist(), ids) if is_answer else text)
         return texts
 
     def show_results(self, max_n: int = 4, dl: Iterable[Any] | None = None) -> TextTable:

@@ -9,6 +9,7 @@ import numpy as np
 
 from learnkit.text.chat.conversation import (
     Conversation,
+    check_characters,
     checked_messages,
     from_prompt_and_answer,
     is_messages,
@@ -30,24 +31,29 @@ def checked_text(item: Any, where: str) -> Any:
         return Conversation(checked_messages(parts[0], where), where)
     if len(parts) == 2 and any(map(is_messages, parts)):
         return from_prompt_and_answer(parts[0], parts[1], where)
-    if len(parts) > 2 or any(isinstance(part, _LISTS) and len(part) for part in parts):
+    if len(parts) > 2 or any(isinstance(part, _LISTS) and len(part) for part in parts[:1]):
         raise TypeError(
             f"{where} is a list of tokens, not a text. To classify it whole, join them with spaces. For a tag on each "
             "token, give transformers' AutoModelForTokenClassification and your own batches to the plain Learner."
         )
     for part in parts or (None,):
-        is_blank = not part or part.isspace() if isinstance(part, str) else isinstance(part, _LISTS)
-        if is_blank or part is None or part != part:
+        is_blank = not part or part.isspace() if isinstance(part, str) else isinstance(part, _LISTS) and not len(part)
+        if is_blank or part is None or (isinstance(part, float) and part != part):
             raise ValueError(f"{where} is empty or has no text. Fill it in, or leave it out.")
         if not isinstance(part, str):
             raise TypeError(f"{where}: expected a text, but got {part!r:.60}.")
+        check_characters(part, where)
     return parts[0] if len(parts) == 1 else parts
 
 
 def checked_row(cells: Sequence[Any], where: str, is_lm: bool) -> Any:
     """A table's cells as one item. A number there is a text too."""
     texts = [str(cell) if not isinstance(cell, (*_LISTS, Mapping)) else cell for cell in cells]
-    return checked_text([read_messages(text, where) for text in texts] if is_lm else texts, where)
+    if is_lm:
+        texts[0] = read_messages(texts[0], where if len(texts) == 1 else None)
+    if is_lm and isinstance(cells[0], str) and is_messages(texts[0]):  # Otherwise an answer in JSON is a text.
+        texts[1:] = [read_messages(text, None) for text in texts[1:]]
+    return checked_text(texts, where)
 
 
 def joined(text: Text, separator: str = "\n") -> str:

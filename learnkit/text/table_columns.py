@@ -3,12 +3,21 @@
 from collections.abc import Sequence
 
 from learnkit._utils.notices import say
-from learnkit.data.tables.table import LABEL_HEADINGS, Column, Table, listed
+from learnkit.data.tables.table import Column, Table, listed
+from learnkit.data.targets.kinds import brief
 from learnkit.text.chat.conversation import is_messages, read_messages
 
 TEXT_HEADINGS = ("text", "sentence", "review", "content", "body", "message", "answer", "completion", "response")
 MESSAGES_HEADINGS = ("messages", "conversation", "conversations")
 PROMPT_HEADINGS = ("prompt", "question", "instruction")
+_ALSO_OF_PROMPTS = ("system", "system_prompt", "input", "context", "tools")
+
+
+def mention_unused(table: Table, columns: list[Column]) -> None:
+    """For conversations and prompts: other columns that the model was probably meant to see."""
+    used = list(map(table.title, columns))
+    if unused := [title for title in table.header if title.casefold() in _ALSO_OF_PROMPTS and title not in used]:
+        say(f"The model will not see {brief(unused)}. If it should, put that into the prompt or the messages.")
 
 
 def text_columns_in(
@@ -26,13 +35,15 @@ def text_columns_in(
             raise ValueError("messages_col= takes whole conversations, with no text_col, prompt_col or label_col.")
         return [messages_col], True
     headed = {title.casefold(): title for title in table.header}
-    is_unlabelled = is_lm or not (label_cols or headed.keys() & {*LABEL_HEADINGS})
+    is_unlabelled = is_lm or not (label_cols or headed.keys() & {"label", "labels"})
     if text_col is None and prompt_col is None:
         for at in (headed[name] for name in MESSAGES_HEADINGS if name in headed and not label_cols):
             if _holds_messages(table, at):
                 return [at], True
         if is_unlabelled and {"prompt", "completion"} <= headed.keys():
             return [headed["prompt"], headed["completion"]], True
+    if len(listed(prompt_col)) > 1:
+        raise ValueError("prompt_col is one column. Join the others to it, as in df.instruction + '\\n' + df.input.")
     others = (prompt_col, *split_cols, *label_cols)
     columns = listed(prompt_col) + (listed(text_col) or [table.pick("text_col", TEXT_HEADINGS, others)])
     if len(columns) > (1 if is_lm and prompt_col is None else 2):
@@ -49,7 +60,6 @@ def text_columns_in(
 
 
 def _holds_messages(table: Table, column: Column) -> bool:
-    i, cell = next(
-        ((i, cell) for i, cell in enumerate(table.cells(column)) if not isinstance(cell, str) or cell), (0, "")
-    )
+    filled = ((i, cell) for i, cell in enumerate(table.texts(column)) if not isinstance(cell, str) or cell)
+    i, cell = next(filled, (0, ""))
     return is_messages(read_messages(cell, table.place(i)))

@@ -21,7 +21,13 @@ from learnkit.data.targets.labels import Place, check_spelling, encode_labels
 from learnkit.text.chat.conversation import Conversation
 from learnkit.text.json_rows import frame_from_json
 from learnkit.text.raw_text import checked_row, checked_text, joined
-from learnkit.text.table_columns import MESSAGES_HEADINGS, PROMPT_HEADINGS, TEXT_HEADINGS, text_columns_in
+from learnkit.text.table_columns import (
+    MESSAGES_HEADINGS,
+    PROMPT_HEADINGS,
+    TEXT_HEADINGS,
+    mention_unused,
+    text_columns_in,
+)
 from learnkit.text.texts import Texts, TokenizedTexts
 from learnkit.text.token_batches import TokenBatches, set_widths
 from learnkit.text.tokenize import Task, Tokenize
@@ -104,6 +110,8 @@ class TextDataLoaders(DataLoaders):
         texts = [checked_row(row, table.place(i), is_lm) for i, row in enumerate(rows)]
         if messages_col is not None and isinstance(texts[0], str):
             raise ValueError(f"{table.place(0)} has the text {texts[0]!r:.60}, not a list of messages. Use text_col=.")
+        if is_lm and not isinstance(texts[0], str):
+            mention_unused(table, columns)
         if not is_lm:
             of_labels = listed(label_col) or [table.pick("label_col", LABEL_HEADINGS, (*columns, *of_split))]
             labels, target = labels_in(table, of_labels, label_delim, target, options.get("vocab") is not None)
@@ -227,9 +235,13 @@ class TextDataLoaders(DataLoaders):
         dls.splits = None if self.task == "continue" else self.splits
         data = [dl.dataset for dl in (train, valid) if dl]
         set_widths(tokenize, data)
+        total = sum(map(len, data))
         if n_cut := sum(part.n_cut for part in data):
-            total = sum(map(len, data))
             say(f"{n_cut:,} of {total:,} texts were cut to {tokenize.seq_len} tokens. To keep more, raise seq_len.")
+        if n_unknown := sum(part.count_unknown_answers() for part in data):
+            say(
+                f"{n_unknown:,} of {total:,} answers have characters that this model has no token for, so cannot write."
+            )
         return dls
 
 

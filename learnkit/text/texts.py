@@ -81,6 +81,14 @@ class TokenizedTexts:
             self.n_cut += sum(are_cut)
             yield from rows
 
+    def count_unknown_answers(self) -> int:
+        """Those that hold the unknown token, which T5 has for braces, for one."""
+        tokenizer, rows = self.tokenize.tokenizer, self.parts[-1]
+        if self.tokenize.task != "answer" or tokenizer.unk_token in (None, tokenizer.eos_token):
+            return 0
+        places = (rows.tokens["labels"] == tokenizer.unk_token_id).nonzero()[:, 0]
+        return len(torch.searchsorted(rows.starts, places, right=True).unique())
+
     @property
     def item_names(self) -> list[str] | None:
         return None if self.is_packed else [joined(text, " / ") for text in self.raw.texts]

@@ -51,7 +51,7 @@ class Tokenize:
     widths: Sequence[int] = ()  # What a GPU's batches are padded to,
     answer_widths: Sequence[int] = ()  # and an encoder-decoder's answers in them.
     reading: Mapping[str, Any] = field(default_factory=dict)  # How the training table was read.
-    _mentioned: bool = field(default=False, repr=False)
+    _mentioned: set[str] = field(default_factory=set, repr=False)
 
     def __post_init__(self) -> None:
         self._start, self._end = added_ends(self.tokenizer)
@@ -87,11 +87,15 @@ class Tokenize:
             (item,) = self.new_items(item if getattr(item, "ndim", 1) == 2 else pd.DataFrame([dict(item)]), False)
         text = checked_text(item, where)
         (tokens,), (is_cut,) = self.texts([text]) if self.task == "classify" else self._prompt(text, where)
-        if is_cut and not self._mentioned:
-            self._mentioned = True
-            say(f"Texts are cut to {self.seq_len} tokens, and this one is longer.")
+        if is_cut:
+            self._mention(f"Texts are cut to {self.seq_len} tokens, and this one is longer.")
         inputs = {key: torch.tensor(ids, dtype=torch.int64, device="cpu") for key, ids in tokens.items()}
         return inputs | {"attention_mask": torch.ones_like(inputs["input_ids"])}
+
+    def _mention(self, line: str) -> None:
+        if line not in self._mentioned:
+            self._mentioned.add(line)
+            say(line)
 
     def texts(self, texts: Sequence[Any]) -> tuple[list[Tokens], list[bool]]:
         """An encoder's tokens for each text or pair, and whether it was cut to `seq_len`."""
@@ -138,6 +142,8 @@ class Tokenize:
         chats = [template.as_conversation(text, where) for text in texts]
         rendered = [template.text(chat, prompting) for chat in chats]
         for chat, text, found in zip(chats, rendered, encodings(self.tokenizer, rendered), strict=True):
+            for role in {m["role"] for m in chat.messages if m["content"].strip() not in text} - {"assistant"}:
+                self._mention(f"The model's chat template leaves out the {role}'s turn. Put its words into another.")
             are_cut.append(len(template.start) + len(found) > self.seq_len)
             if are_cut[-1]:
                 chat = shortened(chat, template, self.seq_len, prompting)

@@ -13,7 +13,7 @@ from learnkit.text.saved_folder import file_in
 from learnkit.text.text_loaders import TextDataLoaders
 from learnkit.text.tokenize import Tokenize
 
-LONGEST, BLOCK = 512, 128
+LONGEST, BLOCK, NO_LIMIT = 512, 128, 2**24
 
 
 def tokenize_for(dls: TextDataLoaders, source: Any, model: Any, tokenizer: Any) -> Tokenize:
@@ -27,9 +27,7 @@ def tokenize_for(dls: TextDataLoaders, source: Any, model: Any, tokenizer: Any) 
     # One more is let through, since it is usually a pad token or an image's placeholder, which needs no embedding.
     if len(tokenizer) > (n_rows := count_embeddings(model) or len(tokenizer)) + 1:
         raise ValueError(f"The tokenizer has {len(tokenizer):,} tokens, but the model knows only {n_rows:,}. {RESIZE}")
-    trained_on = getattr(model.config.get_text_config(), "max_position_embeddings", 2**24)
-    trained_on = trained_on if trained_on > 0 else 2**24  # XLNet says -1 for no limit.
-    limit = min(tokenizer.model_max_length, count_positions(model) or trained_on)
+    limit = min(tokenizer.model_max_length, most_positions(model))
     if (dls.seq_len or 0) > limit:
         raise ValueError(f"seq_len={dls.seq_len} is past this model's limit of {limit} tokens.")
     seq_len = dls.seq_len or min(limit, BLOCK if dls.task == "continue" else LONGEST)
@@ -42,6 +40,12 @@ def tokenize_for(dls: TextDataLoaders, source: Any, model: Any, tokenizer: Any) 
     if is_lm and not tokenize.is_encoder_decoder:  # It continues from the prompt's end.
         own.truncation_side = "left"
     return tokenize
+
+
+def most_positions(model: Any) -> int:
+    """Those in its table, or else as many as it was trained on."""
+    trained_on: int = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    return count_positions(model) or (trained_on if trained_on > 0 else NO_LIMIT)  # XLNet says -1.
 
 
 def _own_copy(tokenizer: Any) -> Any:

@@ -1,6 +1,8 @@
 """Conversations: the tokens are the template's, only the assistant's count, and answers end where training's did."""
 
+import ast
 import json
+import re
 from itertools import groupby
 from pathlib import Path
 
@@ -229,6 +231,7 @@ def test_every_source_gives_the_same_conversations():
     Path("b.json").write_text(json.dumps(rows, indent=2))
     Path("c.jsonl").write_text("\n".join(json.dumps([m | {"role": m["role"].title()} for m in c]) for c in CHATS))
     df.to_csv("python.csv")
+    datasets.Dataset.from_list(rows).to_csv("numpy.csv")
     df.assign(messages=df.messages.map(json.dumps)).to_csv("json.csv", sep=";")
     made = [
         TextDataLoaders.from_df(df, valid_pct=0),
@@ -237,7 +240,7 @@ def test_every_source_gives_the_same_conversations():
         TextDataLoaders.from_df(datasets.Dataset.from_list(rows), valid_pct=0),
         TextDataLoaders.from_lists(CHATS, valid_pct=0),
         *(TextDataLoaders.from_json(file, valid_pct=0) for file in ("a.jsonl", "b.json", "c.jsonl")),
-        *(TextDataLoaders.from_csv(file, valid_pct=0) for file in ("python.csv", "json.csv")),
+        *(TextDataLoaders.from_csv(file, valid_pct=0) for file in ("python.csv", "numpy.csv", "json.csv")),
     ]
     assert [contents(dls) for dls in made] == [CHATS] * len(made)
 
@@ -267,6 +270,7 @@ def test_a_prompt_and_its_completion_score_only_the_completion(as_dataset):
         (chat("a", [{"type": "text", "text": "b"}]), ", turn 2: its content should be a text"),
         ([*chat("a"), {"role": "assistant", "tool_calls": [{}]}], ", turn 2 calls a tool"),
         (chat("a"), " has no assistant's answer"),
+        (chat("a", "cut \ud83d"), ", turn 2 has half of a character"),
         ([], " is empty"),
         (None, " is empty"),
         ("Hello", " is one text"),
@@ -313,3 +317,54 @@ def test_a_table_shows_a_line_for_each_turn_and_the_last_of_many():
     lines = table.columns["messages"][0].splitlines()
     assert lines[:2] == ["system: Be kind.", "…"] and lines[-1].startswith("assistant: <b>39") and len(lines) == 7
     assert "\nassistant: &lt;b&gt;39" in table._repr_html_() and "\nassistant: <b>39" in repr(table)
+
+
+def test_json_keeps_its_numbers_and_an_answer_in_json_stays_text(capsys):
+    answers = [2, 0.5, 10**20, '[{"from": "Paris", "value": 3}]', json.dumps(chat("a", "b"))]
+    rows = [{"prompt": f"q{i}", "completion": a, "category": "x", "system": "Be kind."} for i, a in enumerate(answers)]
+    Path("pairs.json").write_text(json.dumps(rows))
+    dls = TextDataLoaders.from_json("pairs.json", valid_pct=0)
+    assert [answer for _, answer in dls.train.dataset] == list(map(str, answers))
+    assert "The model will not see ['system']" in capsys.readouterr().out
+
+
+def test_a_prompt_comes_once_though_the_answer_repeats_it_or_it_has_the_template_without_a_header():
+    tokenizer, messages = templates.tokenizer(KINDS[0], STYLES["chatml"]), chat("The sky?", "blue")
+    for pair in (("The sky?", messages), (tokenizer.apply_chat_template(messages[:1], tokenize=False), "blue")):
+        assert ids_of(learner([pair], tokenizer)) == template_ids(tokenizer, messages)
+
+
+def test_a_document_before_the_question_is_cut_rather_than_dropped_and_generate_keeps_it():
+    tokenizer = templates.tokenizer(KINDS[0], STYLES["chatml"])
+    messages = [*chat("a", "b"), *chat(" sky" * 99, system="Be kind."), *chat("The grass?", "green")]
+    learn, seen = learner([messages], tokenizer, seq_len=64), []
+    text = tokenizer.decode(ids_of(learn))
+    assert (
+        text.startswith("<|im_start|>system\nBe kind.")
+        and text.count("sky") > 9
+        and scored(learn) == ["green<|im_end|>"]
+    )
+    watch = [lambda ids, scores: seen.append(ids[0].tolist()) or scores]
+    learn.generate(
+        messages[:-1], generation_config=transformers.GenerationConfig(max_new_tokens=2), logits_processor=watch
+    )
+    assert seen[0] == template_ids(tokenizer, messages[:-1], add_generation_prompt=True) and len(seen) == 2
+
+
+def test_what_the_template_or_the_tokenizer_loses_is_mentioned(capsys):
+    forgetful = STYLES["mistral"]._replace(
+        template=STYLES["mistral"].template.replace("loop.revindex <= 2", "loop.last")
+    )
+    learner([chat("a", "{😀}", system="Be kind."), CHATS[0]], templates.tokenizer("sentencepiece", forgetful))
+    said = capsys.readouterr().out
+    assert said.count("leaves out the system's turn") == 1 and "1 of 2 answers have characters" in said
+
+
+def test_adapters_that_cannot_learn_the_end_token_give_a_config_that_can_and_exports(capsys):
+    tokenizer = templates.tokenizer(KINDS[0], STYLES["chatml"])
+    learner([("The sky?", "blue")], tokenizer, lora=4)
+    rows = ast.literal_eval(re.search(r"trainable_token_indices=(.*)\)", capsys.readouterr().out)[1])
+    learn = learner([("The sky?", "blue")], tokenizer, lora=peft.LoraConfig(trainable_token_indices=rows)).to_fp16()
+    learn.fine_tune(40, 5e-2)
+    assert "end its turn" not in capsys.readouterr().out
+    assert load_learner(learn.export()).generate("The sky?") == learn.generate("The sky?") == "blue"

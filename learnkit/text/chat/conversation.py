@@ -20,7 +20,7 @@ Message = dict[str, Any]
 
 ROLES = ("system", "user", "assistant")
 SHOWN_TURNS = 7
-_WRITTEN_OUT = re.compile(r"""\s*\[\s*\{.*["'](role|from)["']\s*:""", re.DOTALL)
+_WRITTEN_OUT = re.compile(r"""(?s)\s*\[\s*\{(?=.*["'](role|from)["']\s*:)(?=.*["'](content|value)["']\s*:)""")
 
 
 @dataclass
@@ -53,17 +53,27 @@ def is_scored(message: Message) -> bool:
 
 
 def is_messages(item: Any) -> bool:
-    return isinstance(item, (list, tuple, np.ndarray)) and any(isinstance(part, Mapping) for part in item)
+    return isinstance(item, (list, tuple, np.ndarray)) and len(item) > 0 and isinstance(item[0], Mapping)
 
 
-def read_messages(cell: Any, place: str) -> Any:
-    """The list that a CSV file's cell spells out, in JSON or as Python prints it. Any other cell stays as it is."""
+def read_messages(cell: Any, place: str | None) -> Any:
+    """The list that a CSV file's cell spells out, in JSON or as Python prints it. Any other cell stays as it is.
+
+    With a `place`, a cell that only starts like such a list is an error.
+    """
     if not (isinstance(cell, str) and _WRITTEN_OUT.match(cell)):
         return cell
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError):
-            return parse(cell.strip())
+            return parse(cell.strip().replace("}\n {", "}, {"))  # NumPy prints no commas.
+    if place is None:
+        return cell
     raise ValueError(f"{place} looks like a list of messages, but is not valid JSON. Save them as JSON Lines.")
+
+
+def check_characters(text: str, place: str) -> None:
+    if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
+        raise ValueError(f"{place} has half of a character, {half[0]!a}, as when an emoji was cut. Remove it.")
 
 
 def checked_messages(messages: Any, place: str) -> list[Message]:
@@ -84,6 +94,7 @@ def _checked(message: Any, place: str) -> Message:
         raise ValueError(f"{place} is empty. Fill it in, or leave it out.")
     if not isinstance(content, str):
         raise TypeError(f"{place}: its content should be a text, but is {content!r:.60}.")
+    check_characters(content, place)
     if given.get("weight", 1) not in (0, 1):
         raise ValueError(f"{place} has the weight {given['weight']!r}. A turn counts with 1, and does not with 0.")
     return given | {"role": role}
@@ -92,5 +103,9 @@ def _checked(message: Any, place: str) -> Message:
 def from_prompt_and_answer(prompt: Any, answer: Any, place: str) -> Conversation:
     """Each is a text or a list of messages. The assistant's turns inside the prompt do not count."""
     before = checked_messages([{"role": "user", "content": prompt}] if not is_messages(prompt) else prompt, place)
-    after = answer if is_messages(answer) else [{"role": "assistant", "content": answer}]
-    return Conversation(checked_messages([*(message | {"weight": 0} for message in before), *after], place), place)
+    after = checked_messages(
+        answer if is_messages(answer) else [{"role": "assistant", "content": answer}], f"{place}, answer"
+    )
+    if after[: len(before)] == before:  # As in preference data, whose answers are whole conversations.
+        after = after[len(before) :]
+    return Conversation([*(message | {"weight": 0} for message in before), *after], place)

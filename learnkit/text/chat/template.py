@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -83,7 +84,9 @@ class ChatTemplate:
         opening = whole[_count_shared(prompt, whole) : whole.rfind(MARK)]
         for token in self.tokenizer.added_tokens_decoder.values() if opening else ():
             opening = opening.replace(token.content, "") if token.special else opening
-        return written.removeprefix(opening).removesuffix(self._before_end_token)
+        written, closing = written.removeprefix(opening), self._before_end_token
+        # With no end token, only the last answer was followed by one, so the model may go on after the closing words.
+        return written.partition(closing)[0] if self._missing_end and closing.strip() else written.removesuffix(closing)
 
     def as_conversation(self, text: Any, place: str | None) -> Conversation:
         """For a prompt, or a prompt and its answer. What either already has of the template is not added again."""
@@ -97,13 +100,16 @@ class ChatTemplate:
 
     def _unwrapped(self, prompt: str, place: str) -> list[Message]:
         header = self._before_answer.strip()
-        if not (header and prompt.rstrip().endswith(header)):
-            return [{"role": "user", "content": prompt}]
-        for marks in ([_USER], [_SYSTEM, _USER]):
-            text = self.text(Conversation(marks, place), prompting=True).removeprefix(self.tokenizer.bos_token or "")
-            if found := re.fullmatch(re.escape(text.strip()).replace(MARK, "(.*?)"), prompt.strip(), re.DOTALL):
-                return [mark | {"content": content} for mark, content in zip(marks, found.groups(), strict=True)]
-        raise ValueError(f"{place} already has part of the chat template. Pass the plain prompt, or its messages.")
+        has_header = bool(header) and prompt.rstrip().endswith(header)
+        is_marked_up = has_header or (header and self._control_token.search(prompt))
+        for marks in ([_USER], [_SYSTEM, _USER]) if is_marked_up else ():
+            with suppress(TemplateError):
+                text = self.render(marks, prompting=has_header).removeprefix(self.tokenizer.bos_token or "")
+                if found := re.fullmatch(re.escape(text.strip()).replace(MARK, "(.*?)"), prompt.strip(), re.DOTALL):
+                    return [mark | {"content": content} for mark, content in zip(marks, found.groups(), strict=True)]
+        if has_header:
+            raise ValueError(f"{place} already has part of the chat template. Pass the plain prompt, or its messages.")
+        return [{"role": "user", "content": prompt}]
 
     @cached_property
     def _before_answer(self) -> str:

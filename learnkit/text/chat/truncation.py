@@ -2,7 +2,6 @@
 
 import math
 from bisect import bisect_left
-from itertools import takewhile
 from typing import Any
 
 from learnkit.text.chat.conversation import Conversation, Message
@@ -11,19 +10,24 @@ from learnkit.text.encodings import encodings
 
 
 def shortened(chat: Conversation, template: ChatTemplate, seq_len: int, prompting: bool) -> Conversation:
-    """First the oldest turns go, but not the system prompt. Then the prompt's contents are cut.
+    """First the oldest exchanges go, but no system message. Then the prompt's contents are cut.
 
     The last answer stays whole, so it may end past `seq_len`. It is left at least half of the room, if it needs that.
     """
     messages = chat.messages if prompting else chat.messages[: chat.last_answer() + 1]
-    system = list(takewhile(lambda message: message["role"] == "system", messages))
 
     def count(kept: list[Message]) -> int:
         return template.count_tokens(Conversation(kept, chat.place))
 
-    starts = [i for i, message in enumerate(messages) if message["role"] == "user"]
-    oldest = bisect_left(starts[:-1], True, key=lambda start: count(system + messages[start:]) <= seq_len)
-    kept = system + messages[starts[oldest] :]
+    def since(start: int) -> list[Message]:
+        return [message for i, message in enumerate(messages) if i >= start or message["role"] == "system"]
+
+    starts, last_role = [], None
+    for i, message in enumerate(messages):
+        if message["role"] == "user" != last_role:
+            starts.append(i)
+        last_role = last_role if message["role"] == "system" else message["role"]
+    kept = since(starts[bisect_left(starts[:-1], True, key=lambda start: count(since(start)) <= seq_len)])
     prompt, answer = (kept, []) if prompting else (kept[:-1], kept[-1:])
     offsets = [found.offsets for found in encodings(template.tokenizer, (message["content"] for message in prompt))]
 
