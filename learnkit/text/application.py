@@ -22,7 +22,7 @@ from learnkit.text.tokenize import Tokenize
 _OF_LORA = (
     *("task_type", "r", "lora_alpha", "lora_dropout", "target_modules", "exclude_modules", "modules_to_save"),
     *("fan_in_fan_out", "bias", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"),
-    *("trainable_token_indices", "ensure_weight_tying", "layers_to_transform", "layers_pattern"),
+    *("trainable_token_indices", "ensure_weight_tying", "layers_to_transform", "layers_pattern", "target_parameters"),
 )
 # With these, a configuration could name code or weights to fetch.
 _LEFT_OUT = ("auto_map", "custom_pipelines", "quantization_config", "transformers_weights", "use_kernels", "backbone")
