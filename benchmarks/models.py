@@ -99,7 +99,7 @@ def tabular(size):
     """As `tabular_learner` builds it for California housing."""
     from learnkit.tabular.table_model import TabularModel
 
-    return TabularModel(8, 1, CLASSES, [CLASSES], bins=48, layers=(256, 256), dropout=0.1)
+    return TabularModel(8, 1, CLASSES, [CLASSES], bins=32, members=8)
 
 
 def transformers_config(name, size, **settings):

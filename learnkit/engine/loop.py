@@ -48,6 +48,7 @@ from learnkit.engine.graphs.scope import FEWEST_BATCHES, CudaGraphs, Graphs
 from learnkit.engine.optim.groups import align_state
 from learnkit.engine.optim.optimizers import in_train_mode, parts_of
 from learnkit.engine.step.custom_step import CustomStep
+from learnkit.engine.step.ensemble_step import EnsembleStep
 from learnkit.engine.step.guard import StepGuard
 from learnkit.engine.step.hints import release_caches_after
 from learnkit.engine.step.step import Step
@@ -165,7 +166,8 @@ class Loop:
             )
             if guard.asserts is not None:
                 self._start_on_gpu(stack, guard.asserts, n_batches)
-            policy, make_step = self._policy(guard), Step if run.custom_step is None else CustomStep
+            usual = EnsembleStep if run.fitting and getattr(run.model, "takes_per_member", False) else Step
+            policy, make_step = self._policy(guard), usual if run.custom_step is None else CustomStep
             self._step = run.stepper = make_step(run, call, net, guard, policy, strategy, self.graphs or nullcontext())
             stack.callback(delattr, run, "stepper")  # It refers to the run, and the cycle would keep the model alive.
             stack.enter_context(policy.running(parts_of(run.opt) if run.fitting else []))

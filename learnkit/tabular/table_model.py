@@ -1,8 +1,5 @@
-"""The default model for tables: an MLP over piecewise-linear embeddings of the numbers."""
+"""The default model for tables: an ensemble of MLPs that share their weights, over embeddings of the columns."""
 
-from __future__ import annotations
-
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,16 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from learnkit.data.targets.losses import NumberLoss
+from learnkit.tabular.embeddings import NumberEmbedding, PiecewiseLinear
 
 
 class TabularModel(nn.Module):
     """Takes the numbers and the codes of an `Encoding`. `outputs` has the width of each head.
 
-    The embeddings are those of Gorishniy and others, "On Embeddings for Numerical Features in Tabular Deep Learning".
+    The ensemble follows TabM-mini, of Gorishniy, Kotelnikov and Babenko. With no `members`, it is 0.2.0's single MLP.
     """
 
     y_mean: Tensor
     y_std: Tensor
+    takes_per_member = False
 
     def __init__(
         self,
@@ -28,50 +27,63 @@ class TabularModel(nn.Module):
         n_codes: int,
         outputs: Sequence[int],
         bins: int,
-        layers: Sequence[int],
-        dropout: float,
+        layers: Sequence[int] = (128, 128),
+        dropout: float = 0.0,
         width: int = 8,
+        members: int = 0,
     ) -> None:
         super().__init__()
         self.recipe = {"kind": "tabular", "n_numbers": n_numbers, "n_categories": n_categories, "n_codes": n_codes}
-        self.recipe |= {
-            "outputs": list(outputs),
-            "bins": bins,
-            "layers": list(layers),
-            "dropout": dropout,
-            "width": width,
-        }
-        self.outputs = list(outputs)
-        self.numbers = PiecewiseLinear(n_numbers, bins, width)
+        self.recipe |= {"outputs": list(outputs), "bins": bins, "layers": list(layers), "dropout": dropout}
+        self.recipe |= {"width": width, "members": members}
+        self.outputs, self.takes_per_member = list(outputs), members > 0
+        self.numbers = (NumberEmbedding if members else PiecewiseLinear)(n_numbers, bins, width)
         self.categories = nn.Embedding(n_codes, width, padding_idx=0)
         with torch.no_grad():
             self.categories.weight *= 0.1  # So that a rare category, which hardly trains, is much like an unknown one.
         sizes = [(n_numbers + n_categories) * width, *layers]
-        blocks = ((nn.Linear(a, b), nn.ReLU(), nn.Dropout(dropout)) for a, b in zip(sizes, layers, strict=False))
-        self.body = nn.Sequential(*(layer for block in blocks for layer in block))
-        self.head = nn.Linear(sizes[-1], sum(outputs))
+        self.body = nn.Sequential()
+        if members:
+            self.body.append(MemberScales(members, n_numbers + n_categories, width))
+        for a, b in zip(sizes, layers, strict=False):
+            norm = [nn.LayerNorm(b, elementwise_affine=False)] if members else []
+            self.body.extend([nn.Linear(a, b), *norm, nn.ReLU(), nn.Dropout(dropout)])
+        self.head = MemberHeads(members, sizes[-1], sum(outputs)) if members else nn.Linear(sizes[-1], sum(outputs))
         # The head learns values near 1, whether the targets are shares or prices.
         self.register_buffer("y_mean", torch.zeros(sum(outputs)))
         self.register_buffer("y_std", torch.ones(sum(outputs)))
 
-    def forward(self, numbers: Tensor, codes: Tensor) -> Any:
+    def forward(self, numbers: Tensor, codes: Tensor, *, per_member: bool = False) -> Any:
         features = torch.cat([self.numbers(numbers), self.categories(codes)], 1).flatten(1)
         out = self.head(self.body(features)) * self.y_std + self.y_mean
-        return out if len(self.outputs) == 1 else torch.split(out, self.outputs, 1)
+        out = out.mean(0) if self.takes_per_member and not per_member else out
+        return out if len(self.outputs) == 1 else torch.split(out, self.outputs, -1)
 
 
-class PiecewiseLinear(nn.Module):
-    """For each number from -1 to 1, a vector that changes along a line, and that learns a bend at each bin's edge."""
+class MemberScales(nn.Module):
+    """From `(rows, features)` to `(members, rows, features)`: each member scales each column by a weight of its own."""
 
-    def __init__(self, n_numbers: int, bins: int, width: int) -> None:
+    GAIN = 3  # The weights learn this many times faster than others, so that a useless column fades early.
+
+    def __init__(self, members: int, n_columns: int, width: int) -> None:
         super().__init__()
-        self.slope = nn.Parameter(torch.randn(n_numbers, width) * 0.5)
-        self.bends = nn.Parameter(torch.zeros(n_numbers, bins, width))
+        self.scales = nn.Parameter(torch.randn(members * n_columns) / self.GAIN)  # Flat, so it has no weight decay.
+        self.members, self.width = members, width
 
     def forward(self, x: Tensor) -> Tensor:
-        bins, x = self.bends.shape[1], x.T[..., None]
-        ramps = ((x.float() + 1) * (bins / 2) - torch.arange(bins, device=x.device)).clamp_(0, 1).sub_(0.5)
-        return (torch.bmm(ramps, self.bends) * (2 / math.sqrt(bins)) + x * self.slope[:, None]).transpose(0, 1)
+        return x * (self.GAIN * self.scales[:, None].expand(-1, self.width)).reshape(self.members, 1, -1)
+
+
+class MemberHeads(nn.Module):
+    """A linear layer for each member."""
+
+    def __init__(self, members: int, n_in: int, n_out: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(members, n_in, n_out).uniform_(-1, 1) / n_in**0.5)
+        self.bias = nn.Parameter(torch.zeros(n_out))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.weight + self.bias
 
 
 class StandardizedLoss(NumberLoss):

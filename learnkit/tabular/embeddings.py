@@ -1,0 +1,58 @@
+"""Embeddings of numbers. Each takes their ranks, `(rows, numbers)`, and gives `(rows, numbers, width)`."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from learnkit.tabular.encoding import BEYOND, Feature
+
+REACH, CELLS = 1 + BEYOND, 640  # A table of scaled values covers the ranks up to REACH, in this many equal cells.
+LARGEST = 30  # In standard deviations. A wilder value counts as this, which half precision can hold.
+
+
+class NumberEmbedding(nn.Module):
+    """A learnt function of each number: a line in its scaled value, and a line and a cosine series in its rank."""
+
+    scaled_values: Tensor
+
+    def __init__(self, n_numbers: int, n_waves: int, width: int) -> None:
+        super().__init__()
+        self.value_slope = nn.Parameter(torch.randn(n_numbers, 1, width) * 0.25)
+        self.rank_slope = nn.Parameter(torch.randn(n_numbers, 1, width) * 0.5)
+        self.waves = nn.Parameter(torch.zeros(n_numbers, n_waves, width))
+        self.register_buffer("scaled_values", torch.zeros(n_numbers, CELLS + 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        ranks, n_waves = x.T.float(), self.waves.shape[1]
+        place = (ranks + REACH) * (CELLS / 2 / REACH)
+        cell = place.long().clamp(0, CELLS - 1)
+        values = self.scaled_values.gather(1, cell).lerp(self.scaled_values.gather(1, cell + 1), place - cell)
+        order, ranks = torch.arange(1, n_waves + 1, device=x.device), ranks[..., None]
+        # Short waves learn more slowly, so that smooth functions are found first.
+        waves = torch.cos((ranks.clamp(-1, 1) + 1) * (order * math.pi / 2)) * (12 / math.sqrt(n_waves) / order)
+        return (waves @ self.waves + ranks * self.rank_slope + values[..., None] * self.value_slope).transpose(0, 1)
+
+
+def scaled_values(feature: Feature, ranks: Tensor) -> Tensor:
+    """The value at each cell's edge, standardized by the training rows that have these ranks, outliers winsorized."""
+    edges = np.linspace(-REACH, REACH, CELLS + 1)
+    table, values = (np.interp(at, feature.ranks or (), feature.knots or ()) for at in (edges, ranks.numpy()))
+    usual = values.clip(*np.quantile(values, (0.005, 0.995)))
+    spread = usual.std() if np.ptp(usual) else np.ptp(table) or 1.0
+    return torch.from_numpy(((table - usual.mean()) / spread).clip(-LARGEST, LARGEST))
+
+
+class PiecewiseLinear(nn.Module):
+    """That of learnkit 0.2.0: a line in the rank, which learns a bend at each bin's edge."""
+
+    def __init__(self, n_numbers: int, bins: int, width: int) -> None:
+        super().__init__()
+        self.slope = nn.Parameter(torch.randn(n_numbers, width) * 0.5)
+        self.bends = nn.Parameter(torch.zeros(n_numbers, bins, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        bins, x = self.bends.shape[1], x.T[..., None]
+        ramps = ((x.float() + 1) * (bins / 2) - torch.arange(bins, device=x.device)).clamp_(0, 1).sub_(0.5)
+        return (torch.bmm(ramps, self.bends) * (2 / math.sqrt(bins)) + x * self.slope[:, None]).transpose(0, 1)
