@@ -6,8 +6,8 @@ require("text", "pandas", "peft", "tokenizers", "transformers")
 
 from learnkit.text import application as application
 from learnkit.text.classifier import text_classifier_learner
+from learnkit.text.data.text_loaders import TextDataLoaders
 from learnkit.text.language_model import language_model_learner
 from learnkit.text.metrics import Perplexity
-from learnkit.text.text_loaders import TextDataLoaders
 
 __all__ = ["Perplexity", "TextDataLoaders", "language_model_learner", "text_classifier_learner"]

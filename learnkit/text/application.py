@@ -17,7 +17,7 @@ from learnkit.text.head import body_and_head
 from learnkit.text.language_model import LanguageModelLearner
 from learnkit.text.mean_pooled import MeanPooled
 from learnkit.text.merging import is_tied, untie
-from learnkit.text.tokenize import Tokenize
+from learnkit.text.tokens.tokenize import Tokenize
 
 _OF_LORA = (
     *("task_type", "r", "lora_alpha", "lora_dropout", "target_modules", "exclude_modules", "modules_to_save"),

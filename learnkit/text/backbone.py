@@ -17,10 +17,11 @@ from torch import nn
 
 from learnkit._utils.collectives import own_device
 from learnkit._utils.extras import require
+from learnkit._utils.notices import add_context
 from learnkit.checkpoint.frozen import mark_as_published
-from learnkit.text.adapter_base import load_adapters, restore_base
+from learnkit.text.folders.adapter_base import load_adapters, restore_base
+from learnkit.text.folders.saved_folder import base_of
 from learnkit.text.mean_pooled import MeanPooled
-from learnkit.text.saved_folder import base_of
 
 KIND = "learnkit_kind"
 """The attribute that marks a model as one of these, which an export can rebuild."""
@@ -54,7 +55,11 @@ def load(
     if not isinstance(source, (str, os.PathLike)):
         raise TypeError(f"Pass a model's name on the Hugging Face Hub, its folder, or the model; got {source!r:.60}.")
     if base := base_of(source):
-        model, new = load(kind, base, True, load_in_4bit, dtype, device, **config)
+        try:
+            model, new = load(kind, base, True, load_in_4bit, dtype, device, **config)
+        except OSError as error:
+            add_context(error, f"{source} holds adapters for the base model {base!r}, as its adapter_config.json says.")
+            raise
         restore_base(model, source)
         return model, new
     model_config = config.get("config") or transformers.AutoConfig.from_pretrained(source, **config)

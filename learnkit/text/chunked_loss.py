@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from learnkit._utils.host_copies import host_copy
-from learnkit.text.tokenize import IGNORED
+from learnkit.text.tokens.tokenize import IGNORED
 
 BLOCK = 2**27  # Logits that the head makes at a time. Smaller blocks would have most batches run the head twice.
 CHUNK = 2**24  # Of those, how many are widened at a time. At 128,000 tokens that is a row for each of an H100's SMs.

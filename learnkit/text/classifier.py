@@ -17,6 +17,8 @@ from learnkit.learner import take_options
 from learnkit.precision.masters import exact_values
 from learnkit.pretrained import Unfrozen, usual_metric
 from learnkit.text import backbone
+from learnkit.text.data.text_loaders import TextDataLoaders
+from learnkit.text.folders.saved_folder import base_of, embeds_by_mean, has_head_for
 from learnkit.text.head import (
     body_and_head,
     head_layers,
@@ -30,9 +32,7 @@ from learnkit.text.head import (
 from learnkit.text.mean_pooled import MeanPooled
 from learnkit.text.migrations import accept_unwrapped_layers, restore_unsaved_layers
 from learnkit.text.padding import padding_changes_scores, share_padding
-from learnkit.text.saved_folder import base_of, embeds_by_mean, has_head_for
 from learnkit.text.text_learner import TextLearner, check_loaders
-from learnkit.text.text_loaders import TextDataLoaders
 from learnkit.text.tokenizer_choice import tokenize_for
 from learnkit.text.validation import may_reorder
 

@@ -31,7 +31,7 @@ from learnkit.state.modules import in_mode
 from learnkit.text.backbone import adapted, unwrapped
 from learnkit.text.merging import is_tied
 from learnkit.text.text_learner import TextLearner
-from learnkit.text.tokenize import Tokenize
+from learnkit.text.tokens.tokenize import Tokenize
 
 
 class _NotFinite(Exception):

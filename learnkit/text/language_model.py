@@ -19,17 +19,17 @@ from learnkit.engine.events import Callbacks
 from learnkit.engine.loop import Loop
 from learnkit.learner import take_options
 from learnkit.text import backbone
-from learnkit.text.chat.conversation import Conversation, is_messages
+from learnkit.text.data.text_loaders import TextDataLoaders
+from learnkit.text.data.texts import TokenizedTexts
 from learnkit.text.generation import count_given, declare_special_tokens, generated_ids
 from learnkit.text.loss_only import DropLogits as DropLogits
 from learnkit.text.loss_only import LossOnlyCall
 from learnkit.text.metrics import Perplexity
-from learnkit.text.raw_text import Text, checked_text
 from learnkit.text.text_learner import TextLearner, check_loaders
-from learnkit.text.text_loaders import TextDataLoaders
-from learnkit.text.texts import TokenizedTexts
-from learnkit.text.tokenize import IGNORED, Tokenize
 from learnkit.text.tokenizer_choice import most_positions, tokenize_for
+from learnkit.text.tokens.conversation import Conversation, is_messages
+from learnkit.text.tokens.raw_text import Text, checked_text
+from learnkit.text.tokens.tokenize import IGNORED, Tokenize
 
 NEW_TOKENS, SHOWN_TOKENS, MOST_SHOWN_TOKENS = 40, 32, 128
 

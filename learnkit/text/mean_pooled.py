@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from learnkit.engine.calls.model_call import without_cache
-from learnkit.text.saved_folder import file_in
+from learnkit.text.folders.saved_folder import file_in
 
 
 class MeanPooled(nn.Module):

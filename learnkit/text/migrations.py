@@ -9,8 +9,8 @@ from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
 from learnkit.checkpoint.frozen import mark_as_published
+from learnkit.text.folders.saved_folder import BASE_SAMPLES, CLASSES, file_in
 from learnkit.text.head import hidden_layers, make_identity
-from learnkit.text.saved_folder import BASE_SAMPLES, CLASSES, file_in
 
 
 def restore_unsaved_layers(model: nn.Module, source: Any) -> None:

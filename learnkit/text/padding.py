@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from learnkit.engine.calls.model_call import ModelCall
 from learnkit.state.modules import device_of, in_mode
 from learnkit.state.rng import seeded
+from learnkit.text.data.texts import TokenizedTexts
 from learnkit.text.head import output_layer, reading_features
-from learnkit.text.texts import TokenizedTexts
-from learnkit.text.tokenize import Tokenize
+from learnkit.text.tokens.tokenize import Tokenize
 
 TRIAL_PADDING = 7
 # The relative change in a text's features that rounding may explain. A GPU may use TF32, which rounds as fp16 does.

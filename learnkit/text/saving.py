@@ -7,11 +7,11 @@ from typing import Any
 from learnkit.checkpoint.atomic_folder import atomic_files
 from learnkit.checkpoint.frozen import edited
 from learnkit.checkpoint.state_dicts import some
-from learnkit.text.adapter_base import is_resized, saved_shapes, write_base
 from learnkit.text.backbone import adapted
+from learnkit.text.folders.adapter_base import is_resized, saved_shapes, write_base
+from learnkit.text.folders.replaced_files import replaced_files
+from learnkit.text.folders.saved_folder import CLASSES
 from learnkit.text.merging import adapter_layers, merged
-from learnkit.text.replaced_files import replaced_files
-from learnkit.text.saved_folder import CLASSES
 
 
 def save_pretrained(path: Path, model: Any, tokenizer: Any, merge: bool, with_classes: bool) -> None:

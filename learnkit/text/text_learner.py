@@ -16,10 +16,10 @@ from learnkit.engine.loop import Loop
 from learnkit.pretrained import PretrainedLearner
 from learnkit.text import saving
 from learnkit.text.backbone import adapted
-from learnkit.text.text_loaders import TextDataLoaders, tokenized_loader
-from learnkit.text.texts import Texts
-from learnkit.text.token_batches import with_few_widths
-from learnkit.text.tokenize import Tokenize
+from learnkit.text.data.text_loaders import TextDataLoaders, tokenized_loader
+from learnkit.text.data.texts import Texts
+from learnkit.text.data.token_batches import with_few_widths
+from learnkit.text.tokens.tokenize import Tokenize
 from learnkit.text.validation import SortValidation
 
 Self = TypeVar("Self", bound="TextLearner")

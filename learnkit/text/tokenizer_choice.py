@@ -9,9 +9,9 @@ from typing import Any
 import transformers
 
 from learnkit.data.model_limits import RESIZE, count_embeddings, count_positions
-from learnkit.text.saved_folder import file_in
-from learnkit.text.text_loaders import TextDataLoaders
-from learnkit.text.tokenize import Tokenize
+from learnkit.text.data.text_loaders import TextDataLoaders
+from learnkit.text.folders.saved_folder import file_in
+from learnkit.text.tokens.tokenize import Tokenize
 
 LONGEST, BLOCK, NO_LIMIT = 512, 128, 2**24
 

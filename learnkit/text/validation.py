@@ -14,7 +14,7 @@ from learnkit.data import Loader
 from learnkit.data.sources.indexed import Indexed
 from learnkit.engine.events import IN_A_BATCH, INFERENCE_EVENTS, Callback, Run, hook_table
 from learnkit.metrics.tally import Metric
-from learnkit.text.texts import TokenizedTexts
+from learnkit.text.data.texts import TokenizedTexts
 
 
 class SortValidation(Callback):

@@ -5,7 +5,8 @@ import random
 import pytest
 import transformers
 
-from learnkit.text import TextDataLoaders, encodings, language_model_learner, text_classifier_learner
+from learnkit.text import TextDataLoaders, language_model_learner, text_classifier_learner
+from learnkit.text.tokens import encodings
 from tests.text import templates, tiny
 from tests.text.test_chat import small_model
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,25 +12,23 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from tokenizers import Tokenizer
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
-from transformers import PreTrainedTokenizerFast
 
 from learnkit._utils.notices import say
 from learnkit.data.tables.table import as_table, read_table
-from learnkit.text.chat.conversation import Conversation
-from learnkit.text.chat.template import ChatTemplate, PlainTemplate, check_one_exchange
-from learnkit.text.chat.truncation import shortened
-from learnkit.text.encodings import Tokens, added_ends, encodings, truncated, whole_ids
-from learnkit.text.raw_text import Text, checked_row, checked_text, text_columns
+from learnkit.text.tokens.chat_template import ChatTemplate, PlainTemplate, check_one_exchange
+from learnkit.text.tokens.conversation import Conversation
+from learnkit.text.tokens.encodings import Tokens, added_ends, encodings, truncated, whole_ids
+from learnkit.text.tokens.raw_text import Text, checked_row, checked_text, text_columns
+from learnkit.text.tokens.stored_tokenizer import tokenizer_from_json, tokenizer_to_json
+from learnkit.text.tokens.truncation import shortened
 
 Task: TypeAlias = Literal["classify", "continue", "answer"]
 
 IGNORED = -100
 _NARROWEST = 16  # A narrower batch is no quicker on a GPU.
-_SPECIAL = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
 @dataclass(eq=False)
@@ -228,41 +225,20 @@ class Tokenize:
         return text_columns([checked_text(item, "The text") for item in items], self.columns)
 
     def to_json(self) -> dict[str, Any]:
-        tokenizer = self.tokenizer
-        backend = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-        special = {name: str(token) for name in _SPECIAL if (token := getattr(tokenizer, name)) is not None}
-        return {
-            **{"kind": "text", "seq_len": self.seq_len, "task": self.task, "columns": self.columns},
-            "tokenizer": json.dumps(backend),
-            "special": special,
-            "chat_template": tokenizer.chat_template,
-            "inputs": list(tokenizer.model_input_names),
-            "truncation_side": tokenizer.truncation_side,
-            "padding_side": tokenizer.padding_side,
-            "decoder_start": self.decoder_start,
-            "after_prompt": self.after_prompt,
-            "reading": dict(self.reading),
-        }
+        stored = {name: getattr(self, name) for name in ("seq_len", "task", "columns", "decoder_start", "after_prompt")}
+        return {"kind": "text", **stored, "reading": dict(self.reading), **tokenizer_to_json(self.tokenizer)}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Tokenize:
         if data["task"] not in ("classify", "continue", "answer") or not 1 < data["seq_len"] < 2**24:
             raise ValueError("Its task or its seq_len is of an unknown kind.")
-        try:
-            backend = Tokenizer.from_str(data["tokenizer"])
-        except Exception as error:  # tokenizers raises no narrower one.
-            raise ValueError(f"Its tokenizer cannot be read: {error}") from error
-        special = {name: data["special"].get(name) for name in _SPECIAL}
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=data["inputs"], **special)  # type: ignore[no-untyped-call]
-        tokenizer.chat_template = data["chat_template"]
-        # Version 2 stored none of these. It cut a prompt's start, and put the tokenizer's end token after a prompt.
-        tokenizer.truncation_side = data.get("truncation_side", "right" if data["task"] == "classify" else "left")
-        tokenizer.padding_side = data.get("padding_side", "right")
+        # 0.2.0 stored no sides. It cut a prompt's start, and put the tokenizer's end token after a prompt.
+        sides = {"truncation_side": "right" if data["task"] == "classify" else "left", "padding_side": "right"}
+        tokenizer = tokenizer_from_json({**sides, **data})
         end = "".join(tokenizer.convert_ids_to_tokens(added_ends(tokenizer)[1]))
-        later = {"decoder_start": data.get("decoder_start"), "after_prompt": data.get("after_prompt", f"\n{end}")}
-        return cls(
-            tokenizer, data["seq_len"], data["task"], list(data["columns"]), reading=data.get("reading", {}), **later
-        )
+        defaults = {"decoder_start": None, "after_prompt": f"\n{end}", "reading": {}}
+        options: dict[str, Any] = {name: data.get(name, default) for name, default in defaults.items()}
+        return cls(tokenizer, data["seq_len"], data["task"], list(data["columns"]), **options)
 
     def __repr__(self) -> str:
         return f"Tokenize({type(self.tokenizer).__name__}, seq_len={self.seq_len})"

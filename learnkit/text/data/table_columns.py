@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from learnkit._utils.notices import say
 from learnkit.data.tables.table import Column, Table, listed
 from learnkit.data.targets.kinds import brief
-from learnkit.text.chat.conversation import is_messages, read_messages
+from learnkit.text.tokens.conversation import is_messages, read_messages
 
 TEXT_HEADINGS = ("text", "sentence", "review", "content", "body", "message", "answer", "completion", "response")
 MESSAGES_HEADINGS = ("messages", "conversation", "conversations")

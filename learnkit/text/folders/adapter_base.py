@@ -13,7 +13,14 @@ from torch import Tensor
 from learnkit.checkpoint.state_dicts import some
 from learnkit.data.model_limits import count_embeddings
 from learnkit.precision.masters import can_be_half, exact_values
-from learnkit.text.saved_folder import ADAPTER_WEIGHTS, BASE_SAMPLES, GENERATION_CONFIG, base_of, file_in, json_in
+from learnkit.text.folders.saved_folder import (
+    ADAPTER_WEIGHTS,
+    BASE_SAMPLES,
+    GENERATION_CONFIG,
+    base_of,
+    file_in,
+    json_in,
+)
 
 _N_SAMPLES = 16
 _ROUNDING = torch.finfo(torch.bfloat16).eps  # A checksum would refuse the same base in another dtype.

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from learnkit.text.chat.conversation import (
+from learnkit.text.tokens.conversation import (
     Conversation,
     check_characters,
     checked_messages,

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learnkit.text.chat.conversation import Conversation
-from learnkit.text.encodings import Tokens, in_batches
-from learnkit.text.raw_text import Text, joined, text_columns
-from learnkit.text.tokenize import IGNORED, Tokenize
+from learnkit.text.tokens.conversation import Conversation
+from learnkit.text.tokens.encodings import Tokens, in_batches
+from learnkit.text.tokens.raw_text import Text, joined, text_columns
+from learnkit.text.tokens.tokenize import IGNORED, Tokenize
 
 _PACKED_TOGETHER = 10_000  # Texts. It bounds the stream that is held beside its blocks.
 

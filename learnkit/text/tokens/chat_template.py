@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 
-from learnkit.text.chat.conversation import Conversation, Message, is_scored
-from learnkit.text.encodings import encodings
+from learnkit.text.tokens.conversation import Conversation, Message, is_scored
+from learnkit.text.tokens.encodings import encodings
 
 MARK = "\ue000"  # A private-use character.
 _SYSTEM, _USER, _ANSWER = ({"role": role, "content": MARK} for role in ("system", "user", "assistant"))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from learnkit.checkpoint.atomic_folder import files_in
-from learnkit.text.saved_folder import ADAPTER_CONFIG, BASE_SAMPLES, CLASSES, GENERATION_CONFIG, POOLING_CONFIG
+from learnkit.text.folders.saved_folder import ADAPTER_CONFIG, BASE_SAMPLES, CLASSES, GENERATION_CONFIG, POOLING_CONFIG
 
 _SHARD = "-" + "[0-9]" * 5 + "-of-" + "[0-9]" * 5
 _WEIGHTS = (

@@ -4,9 +4,9 @@ import math
 from bisect import bisect_left
 from typing import Any
 
-from learnkit.text.chat.conversation import Conversation, Message
-from learnkit.text.chat.template import ChatTemplate
-from learnkit.text.encodings import encodings
+from learnkit.text.tokens.chat_template import ChatTemplate
+from learnkit.text.tokens.conversation import Conversation, Message
+from learnkit.text.tokens.encodings import encodings
 
 
 def shortened(chat: Conversation, template: ChatTemplate, seq_len: int, prompting: bool) -> Conversation:

@@ -18,19 +18,19 @@ from learnkit.data.splits import count_valid, given_split, split_by_name
 from learnkit.data.tables.label_columns import labels_in
 from learnkit.data.tables.table import LABEL_HEADINGS, Column, Table, listed, read_table
 from learnkit.data.targets.labels import Place, check_spelling, encode_labels
-from learnkit.text.chat.conversation import Conversation
-from learnkit.text.json_rows import frame_from_json
-from learnkit.text.raw_text import checked_row, checked_text, joined
-from learnkit.text.table_columns import (
+from learnkit.text.data.json_rows import frame_from_json
+from learnkit.text.data.table_columns import (
     MESSAGES_HEADINGS,
     PROMPT_HEADINGS,
     TEXT_HEADINGS,
     mention_unused,
     text_columns_in,
 )
-from learnkit.text.texts import Texts, TokenizedTexts
-from learnkit.text.token_batches import TokenBatches, set_widths
-from learnkit.text.tokenize import Task, Tokenize
+from learnkit.text.data.texts import Texts, TokenizedTexts
+from learnkit.text.data.token_batches import TokenBatches, set_widths
+from learnkit.text.tokens.conversation import Conversation
+from learnkit.text.tokens.raw_text import checked_row, checked_text, joined
+from learnkit.text.tokens.tokenize import Task, Tokenize
 
 _VALID_FOLDERS = ("valid", "val", "validation")
 

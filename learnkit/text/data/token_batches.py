@@ -12,8 +12,8 @@ from learnkit.data import Loader
 from learnkit.data.sources.indexed import Indexed
 from learnkit.data.sources.resident import Columns, Resident
 from learnkit.data.sources.workers import Workers
-from learnkit.text.texts import TokenizedTexts
-from learnkit.text.tokenize import Tokenize
+from learnkit.text.data.texts import TokenizedTexts
+from learnkit.text.tokens.tokenize import Tokenize
 
 MOST_WIDTHS = 6  # With the short last batches of training and validation, a fit has 8 shapes.
 ANSWER_WIDTHS = 2  # An encoder-decoder has a shape for each width of its prompts and each of its answers.

@@ -1,1 +1,0 @@
-"""Conversations: their checks, their tokens under a chat template, and how a long one is shortened."""

@@ -1,0 +1,1 @@
+"""Loaders and datasets of texts, from tables, files and lists."""

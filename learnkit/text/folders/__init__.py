@@ -1,0 +1,1 @@
+"""What the folders of `save_pretrained` hold: adapters, their base, and the files of an earlier model."""

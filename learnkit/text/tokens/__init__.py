@@ -1,0 +1,1 @@
+"""From texts and conversations to tokens, in the same way for training and for prediction."""
