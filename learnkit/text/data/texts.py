@@ -87,7 +87,7 @@ class TokenizedTexts:
         if self.tokenize.task != "answer" or tokenizer.unk_token in (None, tokenizer.eos_token):
             return 0
         places = (rows.tokens["labels"] == tokenizer.unk_token_id).nonzero()[:, 0]
-        return len(torch.searchsorted(rows.starts, places, right=True).unique())
+        return len(set(torch.searchsorted(rows.starts, places, right=True).tolist()))
 
     @property
     def item_names(self) -> list[str] | None:

@@ -236,8 +236,8 @@ class Tokenize:
         sides = {"truncation_side": "right" if data["task"] == "classify" else "left", "padding_side": "right"}
         tokenizer = tokenizer_from_json({**sides, **data})
         end = "".join(tokenizer.convert_ids_to_tokens(added_ends(tokenizer)[1]))
-        defaults = {"decoder_start": None, "after_prompt": f"\n{end}", "reading": {}}
-        options: dict[str, Any] = {name: data.get(name, default) for name, default in defaults.items()}
+        defaults: dict[str, Any] = {"decoder_start": None, "after_prompt": f"\n{end}", "reading": {}}
+        options = {name: data.get(name, default) for name, default in defaults.items()}
         return cls(tokenizer, data["seq_len"], data["task"], list(data["columns"]), **options)
 
     def __repr__(self) -> str:
