@@ -50,9 +50,7 @@ def conflicts(then: Mapping[str, Any], now: Mapping[str, Any], renaming: bool = 
     if None not in (encodings := {then.get("encoding"), now.get("encoding")}) and len(encodings) > 1:
         found.append(
             "its table was encoded from other training rows or columns. Build the loaders from the same ones, or use "
-            "learn.export and load_learner, whose file holds the encoding. If learnkit 0.2.0 saved it, pass "
-            "valid=learnkit.data.split_rows(len(df), valid_pct, seed)[1] (by default 0.2 and 0) for the split of "
-            "then, and add any column that was an input and is now left out to cont_names= or cat_names="
+            "learn.export and load_learner, whose file holds the encoding"
         )
     old, new = ([head["name"] for head in schema.get("heads") or ()] for schema in (then, now))
     if (i := _first_moved(old, new)) is not None:

@@ -20,6 +20,7 @@ _DATE = re.compile(rf"\d{{4}}([./-])\d\d?\1\d\d?([T ].*)?|{_NAMED_MONTH}")
 _DAY_OR_MONTH_FIRST = re.compile(r"\d\d?([./-])\d\d?\1\d{2,4}( .*)?")
 _OFFSET = re.compile(r"(:\d\d(?:\.\d+)?) ?(?:Z|[+-]\d\d(?::?\d\d)?)$")
 _ID_HEADING = re.compile(r"|Unnamed: \d+|(?i:index|(.*[ _-])?id)|.*[a-z](Id|ID)")
+COUNTER = "counts the rows"
 _FEW_ROWS = 20  # In fewer, every value of a real category may be unique.
 _COMMONEST = 10_000  # These values of a column of text settle its kind.
 _WIDEST_STEP = 10  # Of a counter that is in the rows' order. A column that the table is sorted by has wider ones.
@@ -61,7 +62,7 @@ def why_useless(table: Table, name: str, kind: Kind) -> str | None:
     if kind == "date" or len(table) < _FEW_ROWS:
         return None
     if kind == "number" and not _ID_HEADING.fullmatch(name):
-        return "counts the rows" if _counts_rows(numbers(table, name)) else None
+        return COUNTER if _counts_rows(numbers(table, name)) else None
     values = table.series(name)
     values = values[values.notna() & (values != "")] if kind == "category" else values
     if values.nunique() <= max((0.5 if kind == "category" else 0.95) * len(values), _FEW_ROWS - 1):

@@ -1,4 +1,4 @@
-"""Embeddings of numbers. Each takes their ranks, `(rows, numbers)`, and gives `(rows, numbers, width)`."""
+"""The embedding of numbers: from their ranks, `(rows, numbers)`, to `(rows, numbers, width)`."""
 
 import math
 
@@ -22,7 +22,8 @@ class NumberEmbedding(nn.Module):
         self.value_slope = nn.Parameter(torch.randn(n_numbers, 1, width) * 0.25)
         self.rank_slope = nn.Parameter(torch.randn(n_numbers, 1, width) * 0.5)
         self.waves = nn.Parameter(torch.zeros(n_numbers, n_waves, width))
-        self.register_buffer("scaled_values", torch.zeros(n_numbers, CELLS + 1))
+        # It follows from the encoding, and like that it is stored only in exports.
+        self.register_buffer("scaled_values", torch.zeros(n_numbers, CELLS + 1), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         ranks, n_waves = x.T.float(), self.waves.shape[1]
@@ -42,17 +43,3 @@ def scaled_values(feature: Feature, ranks: Tensor) -> Tensor:
     usual = values.clip(*np.quantile(values, (0.005, 0.995)))
     spread = usual.std() if np.ptp(usual) else np.ptp(table) or 1.0
     return torch.from_numpy(((table - usual.mean()) / spread).clip(-LARGEST, LARGEST))
-
-
-class PiecewiseLinear(nn.Module):
-    """That of learnkit 0.2.0: a line in the rank, which learns a bend at each bin's edge."""
-
-    def __init__(self, n_numbers: int, bins: int, width: int) -> None:
-        super().__init__()
-        self.slope = nn.Parameter(torch.randn(n_numbers, width) * 0.5)
-        self.bends = nn.Parameter(torch.zeros(n_numbers, bins, width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        bins, x = self.bends.shape[1], x.T[..., None]
-        ramps = ((x.float() + 1) * (bins / 2) - torch.arange(bins, device=x.device)).clamp_(0, 1).sub_(0.5)
-        return (torch.bmm(ramps, self.bends) * (2 / math.sqrt(bins)) + x * self.slope[:, None]).transpose(0, 1)

@@ -5,22 +5,24 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from learnkit._utils.notices import say
-from learnkit.data import DataLoaders, Loader
+from learnkit.data import DataLoaders, Loader, Target
 from learnkit.data.sources.indexed import Indexed
 from learnkit.data.sources.resident import Resident
 from learnkit.data.sources.sampling import Weights, as_classes, training_weights
-from learnkit.data.splits import find_copies, given_split, split_rows
+from learnkit.data.splits import Splits, find_copies, given_split, split_rows
 from learnkit.data.tables.label_columns import targets_in
 from learnkit.data.tables.table import LABEL_HEADINGS, Column, Table, listed, read_table
 from learnkit.data.targets.heads import Kinds, as_target, kinds_in
 from learnkit.tabular import columns
 from learnkit.tabular.columns import Kind
 from learnkit.tabular.encoding import Encoding, Rows, fitted
+from learnkit.tabular.migrations import OldLoaders
 
 Columns = Column | Sequence[Column] | None
 
@@ -30,6 +32,8 @@ class TabularDataLoaders(DataLoaders):
 
     dls = TabularDataLoaders.from_df(df, y_names="price")
     """
+
+    as_in_0_2: OldLoaders | None = None
 
     @classmethod
     def from_csv(cls, file: str | os.PathLike[str], y_names: Columns = None, **options: Any) -> TabularDataLoaders:
@@ -70,15 +74,32 @@ class TabularDataLoaders(DataLoaders):
         table = read_table(df, named, numbers=True, **reading)
         ys = [table.title(column) for column in listed(y_names) or [table.pick("y_names", LABEL_HEADINGS, ())]]
         labels, found = targets_in(table, ys, as_target(target), vocab)
-        of_split = [column for column in (valid_col, groups) if isinstance(column, Column)]
-        kinds = _input_kinds(table, [*ys, *of_split, *listed(ignore)], cat_names, cont_names)
-        if splits := table.split(valid, valid_col, weights):
-            given_split(splits[1], len(table), groups=table.groups(groups))  # Refuses a group that is on both sides.
+        others = [*ys, *(column for column in (valid_col, groups) if isinstance(column, Column)), *listed(ignore)]
+        kinds = _input_kinds(table, others, cat_names, cont_names)
+        if given := table.split(valid, valid_col, weights):
+            splits = given_split(given[1], len(table), groups=table.groups(groups))  # Refuses a group on both sides.
         else:
             copies = find_copies((table.distinct(name)[0] for name in kinds), labels) if valid_pct else None
             splits = split_rows(len(table), valid_pct, seed, table.groups(groups), copies)
+        build = partial(cls._encoded, table, ys, found, labels, weights, bs)
+        dls = build(kinds, splits)
+        dls.as_in_0_2 = OldLoaders(build, table, others, kinds, splits, None if given else (valid_pct, seed))
+        return dls
+
+    @classmethod
+    def _encoded(
+        cls,
+        table: Table,
+        ys: list[str],
+        target: Target,
+        labels: Sequence[Tensor],
+        weights: Weights,
+        bs: int | None,
+        kinds: dict[str, Kind],
+        splits: Splits,
+    ) -> TabularDataLoaders:
         encoding = Encoding(fitted(table, kinds, splits[0].numpy()), ys, table.reading)
-        drawn = training_weights(weights, splits[0], len(table), as_classes(labels[0], kinds_in(found)[0]))
+        drawn = training_weights(weights, splits[0], len(table), as_classes(labels[0], kinds_in(target)[0]))
         tensors, size = (*encoding.encode(table), *labels), bs or min(max(len(splits[0]) // 32, 16), 256)
 
         def loader(rows: Tensor, size: int, **options: Any) -> Loader:
@@ -87,7 +108,7 @@ class TabularDataLoaders(DataLoaders):
 
         held_out = loader(splits[1], bs or 1024) if len(splits[1]) else None
         train = loader(splits[0], size, training=True, weights=drawn)
-        dls = cls(train, held_out, target=found, preprocess=encoding, n_inp=2)
+        dls = cls(train, held_out, target=target, preprocess=encoding, n_inp=2)
         dls.set_splits(splits, table.index)
         return dls
 

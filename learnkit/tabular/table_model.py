@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from learnkit.data.targets.losses import NumberLoss
-from learnkit.tabular.embeddings import NumberEmbedding, PiecewiseLinear
+from learnkit.tabular.embeddings import NumberEmbedding
+from learnkit.tabular.migrations import PiecewiseLinear  # Pickles of 0.2.0 look for it here.
 
 
 class TabularModel(nn.Module):
@@ -18,7 +19,7 @@ class TabularModel(nn.Module):
 
     y_mean: Tensor
     y_std: Tensor
-    takes_per_member = False
+    takes_per_member = False  # Also for a pickle of 0.2.0, which lacks the attribute.
 
     def __init__(
         self,

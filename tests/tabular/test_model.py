@@ -144,16 +144,26 @@ def test_a_new_learner_loads_an_export_of_0_2_and_trains_on():
     assert learn.validate()["rmse"] < before
 
 
+def parts_of(learn):
+    return learn.model, learn.dls, learn.loss_func, learn.opt, learn.wd, learn.independent_rows
+
+
 def test_a_refused_file_of_0_2_leaves_the_learner_as_it_was():
-    shutil.unpack_archive(FIXTURES / "runs-0.2.0/tabular.zip", ".")
-    (learn := released_runs.tabular()).fit(1)
+    shutil.unpack_archive(FIXTURES / "runs-0.2.0/repeated-rows.zip", ".")
+    (learn := released_runs.repeated_rows()).fit(1)
     (other := learner()).fit(1)
     for refused, use in (
         (learn, lambda: learn.fit(3, cbs=Checkpoint("run.pth"))),
         (other, lambda: other.load("saved.pth")),
     ):
-        parts, state = (refused.model, refused.opt, refused.wd, refused.independent_rows), exact_state(refused)
+        parts, state = parts_of(refused), exact_state(refused)
         with pytest.raises(CheckpointError):
             use()
-        assert (refused.model, refused.opt, refused.wd, refused.independent_rows) == parts
+        assert parts_of(refused) == parts
         assert_same_bits(exact_state(refused), state)
+
+
+def test_a_pickled_model_of_0_2_predicts_the_same():
+    saved = torch.load(FIXTURES / "runs-0.2.0/tabular-model.pt", weights_only=False)
+    with torch.no_grad():
+        torch.testing.assert_close(saved["model"].eval()(*saved["batch"]), saved["output"], atol=5e-3, rtol=0)

@@ -11,7 +11,6 @@ import pyarrow as pa
 import pytest
 
 from learnkit import Category, CheckpointError, Number, load_learner
-from learnkit.data import split_rows
 from learnkit.tabular import TabularDataLoaders, tabular_learner
 from tests.helpers import assert_same_bits
 
@@ -254,14 +253,6 @@ def test_duplicate_rows_stay_on_one_side(times, capsys):
     assert f"{N * (times - 1):,} of {N * times:,} rows repeat another" in capsys.readouterr().out
 
 
-def test_weights_from_a_split_that_parted_duplicates_load_by_the_errors_advice():
-    df = pd.concat([DF, DF[:30]])
-    file = tabular_learner(from_df(df, valid=np.random.RandomState(0).permutation(150)[:30])).save("then")
-    with pytest.raises(CheckpointError, match=r"valid=learnkit\.data\.split_rows\(len\(df\), valid_pct, seed\)\[1\]"):
-        tabular_learner(from_df(df)).load(file)
-    tabular_learner(from_df(df, valid=split_rows(len(df), 0.2, 0)[1])).load(file)
-
-
 def test_rows_that_only_share_a_few_categories_are_not_duplicates():
     train, valid = sides(from_df(DF[["town"]].assign(y=DF.x > 50)), DF.town)
     assert train == valid == {"EU", "US", "Asia"}
@@ -288,7 +279,7 @@ def test_a_column_that_counts_the_rows_is_left_out(counter, capsys):
         assert "Left out 'customer_no' (counts the rows)" in capsys.readouterr().out
     with_it = from_df(df, cont_names="customer_no")
     assert "customer_no" in with_it.preprocess.columns
-    with pytest.raises(CheckpointError, match="now left out to cont_names="):
+    with pytest.raises(CheckpointError, match="encoded from other training rows or columns"):
         tabular_learner(from_df(df), layers=[8]).load(tabular_learner(with_it, layers=[8]).save("then"))
 
 
