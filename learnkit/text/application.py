@@ -11,7 +11,7 @@ from torch import nn
 
 from learnkit.export.applications import Application
 from learnkit.learner import Learner
-from learnkit.text.backbone import KIND, adapted, auto_class, unwrapped, usual_rate
+from learnkit.text.backbone import KIND, OWN_BASE, adapted, auto_class, unwrapped, usual_rate
 from learnkit.text.classifier import TextClassifierLearner
 from learnkit.text.head import body_and_head
 from learnkit.text.language_model import LanguageModelLearner
@@ -21,7 +21,7 @@ from learnkit.text.tokens.tokenize import Tokenize
 
 _OF_LORA = (
     *("task_type", "r", "lora_alpha", "lora_dropout", "target_modules", "exclude_modules", "modules_to_save"),
-    *("fan_in_fan_out", "bias", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"),
+    *("fan_in_fan_out", "bias", "lora_bias", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"),
     *("trainable_token_indices", "ensure_weight_tying", "layers_to_transform", "layers_pattern", "target_parameters"),
 )
 # With these, a configuration could name code or weights to fetch.
@@ -62,6 +62,7 @@ def build_model(recipe: Mapping[str, Any]) -> nn.Module:
     if "lora" in recipe:
         options = {key: value for key, value in recipe["lora"].items() if key in _OF_LORA}
         model = peft.get_peft_model(model, peft.LoraConfig(**options))
+        setattr(model, OWN_BASE, True)
     if recipe["kind"] == "mean_pooled":
         model = MeanPooled(model, model.config.num_labels)
     setattr(model, KIND, recipe["kind"])

@@ -25,6 +25,8 @@ from learnkit.text.mean_pooled import MeanPooled
 
 KIND = "learnkit_kind"
 """The attribute that marks a model as one of these, which an export can rebuild."""
+OWN_BASE = "learnkit_own_base"
+"""The attribute that marks adapters whose base is in no folder: it came from an export, or from another learner."""
 _AUTO_CLASSES = {
     "SEQ_CLS": "AutoModelForSequenceClassification",
     "CAUSAL_LM": "AutoModelForCausalLM",
@@ -130,7 +132,9 @@ def prepared(kind: str, source: Any, model: Any, lora: Any, checkpointing: bool,
     if base_of(source):
         model = load_adapters(model, source)
     elif lora and not adapted(model):
+        was_trained = KIND in vars(model)
         model = peft.get_peft_model(model, _adapter_config(kind, model, lora, head))
+        setattr(model, OWN_BASE, was_trained)
     if adapted(model) and model.config.model_type == "reformer":
         model.enable_input_require_grads()  # Its reversible layers have no backward pass otherwise.
     if kind == "mean_pooled":

@@ -18,7 +18,7 @@ from learnkit.precision.masters import exact_values
 from learnkit.pretrained import Unfrozen, usual_metric
 from learnkit.text import backbone
 from learnkit.text.data.text_loaders import TextDataLoaders
-from learnkit.text.folders.saved_folder import base_of, embeds_by_mean, has_head_for
+from learnkit.text.folders.saved_folder import CLASSES, base_of, embeds_by_mean, has_head_for, json_in
 from learnkit.text.head import (
     body_and_head,
     head_layers,
@@ -98,13 +98,13 @@ def text_classifier_learner(
     target, y = dls.target, dls.train.dataset.labels
     assert target is not None
     names = [str(name) for name in target.vocab or range(y[0].numel())]
-    config = {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
-    config |= {"problem_type": _PROBLEMS[type(target)], **take_options(options)}
-    kind = "mean_pooled" if (embeds_by_mean(model) if mean_pooled is None else mean_pooled) else "text_classifier"
-    is_tuned = has_head_for(model, names)
+    labels = {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
+    config = {**labels, "problem_type": _PROBLEMS[type(target)], **take_options(options)}
+    kind, is_tuned = _kind_of(model, mean_pooled, len(names)), has_head_for(model, names)
     net, new = backbone.load(kind, model, lora, load_in_4bit, dtype, options.get("device"), **config)
     if net.config.num_labels != len(names):
         raise ValueError(f"The model has {net.config.num_labels} outputs, but the data needs {len(names)}.")
+    net.config.update(labels)  # Those of a model that was passed as an object.
     tokenize = tokenize_for(dls, model, net, tokenizer)
     share_padding(net, tokenize)
     if kind == "mean_pooled":
@@ -124,10 +124,30 @@ def text_classifier_learner(
     return learn
 
 
+def _kind_of(source: Any, mean_pooled: bool | None, n_out: int) -> str:
+    """Raises where the source's adapters, which come with their head, cannot serve as that kind."""
+    by_mean = embeds_by_mean(source)
+    if mean_pooled and hasattr(source, "classifier"):
+        raise TypeError("With mean_pooled=True, pass the model's name or its folder, not a classifier.")
+    if (
+        base_of(source)
+        and (classes := json_in(source, CLASSES))
+        and (len(classes) != n_out or mean_pooled == (not by_mean))
+    ):
+        raise ValueError(
+            f"The adapters in {source} have a head for {len(classes)} outputs with mean_pooled={by_mean}. For another "
+            "head, load them as they were trained, save them with merge=True, and start from that folder."
+        )
+    return "mean_pooled" if (by_mean if mean_pooled is None else mean_pooled) else "text_classifier"
+
+
 def _with_own_head(source: Any, model: Any, new: set[str], lora: Any, checkpointing: bool) -> tuple[Any, bool]:
     """The model as it is to be trained, and whether its output layer is new."""
     output = output_layer(model)
     is_new = any(f"{name}.weight" in new for name, layer in head_layers(model).items() if layer is output)
+    for layer in head_layers(model).values() if lora or base_of(source) else ():
+        if type(layer) is nn.Linear:  # A half base's head would round what it is filled with: 2004 becomes 2008.
+            layer.float()
     for name, layer in hidden_layers(model).items():
         if f"{name}.weight" in new:
             make_identity(layer)

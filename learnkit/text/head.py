@@ -14,6 +14,8 @@ from learnkit._utils.outputs import head_outputs
 from learnkit.precision import masters
 from learnkit.text.backbone import unwrapped
 
+FARTHEST_MEAN = 20  # In standard deviations. With no bias, the error was some 4% of the mean.
+
 
 def head_layers(model: nn.Module) -> dict[str, nn.Module]:
     """Those that hold weights. A model that names no base, or adds nothing to it, has its last linear layer."""
@@ -69,9 +71,15 @@ def make_identity(layer: nn.Linear) -> None:
 
 @torch.no_grad()
 def start_from_the_mean(output: nn.Linear, amounts: Tensor) -> None:
-    output.weight *= amounts.std(0, correction=0)[:, None].to(output.weight)
+    mean, std = amounts.mean(0), amounts.std(0, correction=0)
+    if output.bias is None and (mean.abs() > FARTHEST_MEAN * std)[std > 0].any():
+        raise ValueError(
+            "This model's head has no bias, so it cannot fit numbers that lie this far from zero for their spread. "
+            "Subtract their mean, or pass mean_pooled=True."
+        )
+    output.weight *= std[:, None].to(output.weight)
     if output.bias is not None:
-        output.bias.copy_(amounts.mean(0))
+        output.bias.copy_(mean)
 
 
 @contextmanager

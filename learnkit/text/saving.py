@@ -7,7 +7,7 @@ from typing import Any
 from learnkit.checkpoint.atomic_folder import atomic_files
 from learnkit.checkpoint.frozen import edited
 from learnkit.checkpoint.state_dicts import some
-from learnkit.text.backbone import adapted
+from learnkit.text.backbone import OWN_BASE, adapted
 from learnkit.text.folders.adapter_base import is_resized, saved_shapes, write_base
 from learnkit.text.folders.replaced_files import replaced_files
 from learnkit.text.folders.saved_folder import CLASSES
@@ -21,6 +21,8 @@ def save_pretrained(path: Path, model: Any, tokenizer: Any, merge: bool, with_cl
     has_adapters = bool(adapter_layers(model) or (wrapper and wrapper.active_peft_config.is_prompt_learning))
     if has_adapters:
         _check_is_not_base(path, model.config.name_or_path)
+    if has_adapters and not merge and getattr(wrapper, OWN_BASE, False):
+        raise ValueError("The base under these adapters came from an export or another learner. Pass merge=True.")
     # `merge_and_unload()` leaves peft's wrapper around a model with no adapters, of which it would save nothing.
     if merge if has_adapters else wrapper:
         model = merged(model)

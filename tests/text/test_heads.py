@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from learnkit import load_learner
 from learnkit.text import TextDataLoaders, text_classifier_learner
 from tests.text import families, tiny
 
@@ -155,3 +156,40 @@ def test_a_checkpoint_from_0_2_0_loads_into_the_wrapped_pooler():
     old = as_in_0_2_0()
     file = learner(old).save("old")
     assert logits(learner(lora=peft.LoraConfig(task_type="SEQ_CLS")).load(file).model).equal(logits(old))
+
+
+def test_a_head_on_a_bf16_base_starts_and_reloads_unrounded():
+    published("bert")
+    dls = TextDataLoaders.from_df(DF.assign(year=2003.1 + DF.index % 3), label_col="year", bs=12)
+    learn = text_classifier_learner(dls, "base", tokenizer=families.tokenizer(), lora=2, dtype=torch.bfloat16)
+    assert learn.get_preds()[0].mean().item() == pytest.approx(2004, abs=0.5)
+    learn.fine_tune(1)
+    again = text_classifier_learner(dls, learn.save_pretrained("tuned"), dtype=torch.bfloat16)
+    torch.testing.assert_close(again.get_preds()[0], learn.get_preds()[0], rtol=0, atol=0.01)
+    published("llama")
+    with pytest.raises(ValueError, match=r"no bias.*Subtract their mean"):
+        text_classifier_learner(dls, "base", tokenizer=families.tokenizer())
+
+
+def test_an_object_is_saved_with_the_datas_classes_and_never_as_adapters_that_lack_their_base():
+    published("bert")
+    first = learner(AUTO.from_pretrained("base", num_labels=3))
+    assert list(AUTO.from_pretrained(first.save_pretrained("first")).config.id2label.values()) == list(first.dls.vocab)
+    for learn in (learner(first.model, lora=2), load_learner(learner(lora=2).export())):
+        with pytest.raises(ValueError, match="Pass merge=True"):
+            learn.save_pretrained("adapters")
+        torch.testing.assert_close(
+            logits(AUTO.from_pretrained(learn.save_pretrained("m", merge=True))), logits(learn.model)
+        )
+
+
+def test_adapters_refuse_another_head_and_name_a_base_that_is_gone():
+    published("bert")
+    folder = learner(lora=2).save_pretrained("adapters")
+    for options in ({"mean_pooled": True}, {"label": "days"}):
+        with pytest.raises(ValueError, match="a head for 3 outputs with mean_pooled=False"):
+            learner(folder, **options)
+    config = json.loads((folder / "adapter_config.json").read_text()) | {"base_model_name_or_path": "../no/base"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(OSError, match=r"adapters for the base model .*no/base"):
+        learner(folder)
