@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
+from learnkit._utils.notices import say
 from learnkit.data.arrays import (
     as_targets,
     as_tensor,
@@ -192,6 +193,8 @@ class DataLoaders:
     def set_splits(self, splits: Splits, index: Any = None) -> None:
         """Record which of the given rows each loader holds. `index` is that of their DataFrame."""
         self.splits = splits
+        if index is not None and not index.is_unique:
+            say("The index repeats labels, so predict_df() will not line up with it. Use df.reset_index(drop=True).")
         for dl, rows in zip((self._train, self._valid), splits, strict=True):
             if dl is not None:
                 dl.index = rows.numpy() if index is None else index[rows.numpy()]

@@ -34,7 +34,7 @@ def count_valid(n: int, valid_pct: float) -> int:
 def split_rows(n: int, valid_pct: float, seed: int | None, groups: Any = None, copies: Array | None = None) -> Splits:
     """A random split. A seed gives the same one on every machine.
 
-    groups: a value for each row. Rows with equal values stay on one side, as do those of `find_copies`.
+    groups: a value for each row. Rows with equal values stay on one side. Without it, those of `find_copies` do.
     """
     n_valid = count_valid(n, valid_pct)
     if n_valid >= n:
@@ -48,7 +48,7 @@ def split_rows(n: int, valid_pct: float, seed: int | None, groups: Any = None, c
 def split_by_name(
     names: Sequence[str], valid_pct: float, seed: int, classes: Sequence[Hashable] | None = None, groups: Any = None
 ) -> Splits:
-    """A split that is stratified by `classes`. Items of one name, or of one of the `groups`, stay on one side.
+    """A split that is stratified by `classes`. Items of one of the `groups`, or else of one name, stay on one side.
 
     Items are ranked by a hash of their name, so the split depends on no random generator or library version, and
     adding items moves few of the old ones.
@@ -92,28 +92,23 @@ def _numbered(values: Iterable[Hashable]) -> Array:
     return np.array([seen.setdefault(value, len(seen)) for value in values], np.int64)
 
 
-def _group_values(groups: Any, n: int) -> list[Any]:
+def _group_values(groups: Any, n: int) -> list[str]:
     if isinstance(groups, str) or np.ndim(groups) != 1 or len(groups) != n:
         raise ValueError(f"groups is a value for each of the {n} rows, or a table's column; got {groups!r:.60}.")
     values = groups.tolist() if hasattr(groups, "tolist") else list(groups)
     if missing := [i for i, value in enumerate(values) if is_missing(value) or value == ""]:
         raise ValueError(f"groups has no value at position {missing[0]}. Give a row that is in no group its own value.")
-    return values
+    return [str(value).removesuffix(".0") for value in values]  # pd.read_csv may give 7, 7.0 and "7" in one column.
 
 
 def _leaders(n: int, groups: Any, copies: Array | None) -> Array:
-    """For each row, the first of those that must stay with it. A duplicate that is in two groups joins them."""
-    links = [] if copies is None or not copies.any() else [copies]  # Rows that are all alike are split one by one.
+    """For each row, the first of those that must stay with it. Chance duplicates would chain `groups` into one."""
     if groups is not None:
-        links.append(_numbered(_group_values(groups, n)))
-    leaders, before = np.arange(n), None
-    while before is None or not np.array_equal(leaders, before):
-        before = leaders
-        for link in links:
-            lowest = np.full(2 * n, n)
-            np.minimum.at(lowest, link, leaders)
-            leaders = leaders[lowest[link]]
-    return leaders
+        copies = _numbered(_group_values(groups, n))
+    elif copies is None or not copies.any():  # Rows that are all alike are split one by one.
+        return np.arange(n)
+    _, firsts, places = np.unique(copies, return_index=True, return_inverse=True)
+    return firsts[places]
 
 
 def _first_groups(order: Array, count: int, leaders: Array) -> Splits:
@@ -122,13 +117,16 @@ def _first_groups(order: Array, count: int, leaders: Array) -> Splits:
     if len(candidates) == n or not count:
         return _holding_out(order[:count], n)
     if len(candidates) == 1:
-        raise ValueError("All rows are in one group, so none can be held out. Duplicates join their groups.")
+        raise ValueError("All rows are in one group, so none can be held out.")
     chosen, taken = [], 0
     for leader, size in zip(candidates.tolist(), sizes[candidates].tolist(), strict=True):
         if taken + size / 2 <= count and taken + size < n:
             chosen.append(leader)
             taken += size
-    return _holding_out(np.isin(leaders, chosen or candidates[sizes[candidates].argmin()]), n)
+    held_out = np.isin(leaders, chosen or candidates[sizes[candidates].argmin()])
+    if abs(held_out.sum() - count) > count / 3:
+        say(f"Holding out {held_out.sum():,} of {n:,} rows, not {count:,}, to keep groups or duplicates together.")
+    return _holding_out(held_out, n)
 
 
 def chooses_rows(valid: Any) -> bool:
@@ -170,7 +168,7 @@ def given_split(valid: Any, n: int, index: Any = None, groups: Any = None) -> Sp
         names = _group_values(groups, n)
         held_out = {names[i] for i in splits[1].tolist()}
         if both := [names[i] for i in splits[0].tolist() if names[i] in held_out]:
-            raise ValueError(f"The validation rows hold only part of the group {both[0]!r}. Choose whole groups.")
+            raise ValueError(f"The validation rows hold only part of the group {both[0]}. Choose whole groups.")
     return splits
 
 

@@ -14,11 +14,11 @@ from learnkit.data.targets.labels import SPREADSHEET_ERRORS
 
 Kind: TypeAlias = Literal["number", "date", "category"]
 
-_BLANKS = frozenset(("", "NA", "N/A", "<NA>", "#NA", "NAN", "-NAN", "NULL", "NONE", *SPREADSHEET_ERRORS))
+_BLANKS = frozenset(("", "NA", "N/A", "<NA>", "#NA", "NAN", "-NAN", "NULL", "NONE", "\\N", *SPREADSHEET_ERRORS))
 _NAMED_MONTH = r"(?i:\d\d?[ -][a-z]{3,9},?[ -]\d{4}|\d\d?-[a-z]{3}-\d\d|[a-z]{3,9} \d\d?, \d{4})(?: .*)?"
 _DATE = re.compile(rf"\d{{4}}([./-])\d\d?\1\d\d?([T ].*)?|{_NAMED_MONTH}")
 _DAY_OR_MONTH_FIRST = re.compile(r"\d\d?([./-])\d\d?\1\d{2,4}( .*)?")
-_OFFSET = re.compile(r"(:\d\d(?:\.\d+)?) ?(?:Z|[+-]\d\d(?::?\d\d)?)$")
+_OFFSET = re.compile(r"(:\d\d(?:\.\d+)?) ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?)$")
 _ID_HEADING = re.compile(r"|Unnamed: \d+|(?i:index|(.*[ _-])?id)|.*[a-z](Id|ID)")
 COUNTER = "counts the rows"
 _FEW_ROWS = 20  # In fewer, every value of a real category may be unique.
@@ -57,12 +57,12 @@ def kind_of(table: Table, name: str) -> Kind:
     return "number" if mostly(NUMERIC) and not is_code else "category"
 
 
-def why_useless(table: Table, name: str, kind: Kind) -> str | None:
+def why_useless(table: Table, name: str, kind: Kind, is_only_input: bool = False) -> str | None:
     """A model can only learn such a column by heart, or find the order of the rows in it."""
     if kind == "date" or len(table) < _FEW_ROWS:
         return None
     if kind == "number" and not _ID_HEADING.fullmatch(name):
-        return COUNTER if _counts_rows(numbers(table, name)) else None
+        return COUNTER if not is_only_input and _counts_rows(numbers(table, name)) else None
     values = table.series(name)
     values = values[values.notna() & (values != "")] if kind == "category" else values
     if values.nunique() <= max((0.5 if kind == "category" else 0.95) * len(values), _FEW_ROWS - 1):
@@ -73,7 +73,9 @@ def why_useless(table: Table, name: str, kind: Kind) -> str | None:
 def _counts_rows(values: Array) -> bool:
     """Whole numbers that come once each and follow one another, though rows may have been dropped or shuffled."""
     steps, in_order = np.diff(np.sort(values)), abs(np.sign(np.diff(values)).sum()) == len(values) - 1
-    return bool((values % 1 == 0).all() and steps.all() and np.median(steps) <= (_WIDEST_STEP if in_order else 1))
+    # In a short table, measurements that lie close together may well all differ.
+    widest = min(_WIDEST_STEP, len(values) // _FEW_ROWS) if in_order else 1
+    return bool((values % 1 == 0).all() and steps.all() and np.median(steps) <= widest)
 
 
 def numbers(table: Table, name: str) -> Array:
@@ -122,7 +124,8 @@ def _parsed_times(table: Table, name: str, zone: str | None) -> Array:
     if (named := clocks.str.fullmatch(_NAMED_MONTH)).any():
         found[named] = _local_times(pd.to_datetime(clocks[named], format="mixed", errors="coerce"), None)
     if zone and (aware := clocks != texts).any():
-        found[aware] = _local_times(pd.to_datetime(texts[aware], format="ISO8601", errors="coerce", utc=True), zone)
+        moments = texts[aware].str.replace("UTC", "Z")
+        found[aware] = _local_times(pd.to_datetime(moments, format="ISO8601", errors="coerce", utc=True), zone)
     if (bad := (np.isnat(found) & ~texts.str.upper().isin(_BLANKS).to_numpy())[places]).any():
         where, text = table.place(int(bad.argmax())), texts[places[bad.argmax()]]
         raise ValueError(f"{where}: {text!r} in the column {name!r} is not a date such as 2024-01-31.")

@@ -65,7 +65,7 @@ class TabularDataLoaders(DataLoaders):
         cat_names, cont_names: columns to take as categories or as numbers, whatever they hold. With both, no others.
         ignore: columns to leave out.
         bs: by default from 16 to 256, so that an epoch has 32 steps or more.
-        groups: a column, or a value for each row. Equal values stay on one side of the split, as duplicate rows do.
+        groups: a column, or a value for each row. Equal values stay on one side of the split; by default, duplicates.
         reading: `decimal`, the mark in numbers that are text.
         """
         for name in reading.keys() - {"delimiter", "decimal", "encoding"}:
@@ -79,7 +79,8 @@ class TabularDataLoaders(DataLoaders):
         if given := table.split(valid, valid_col, weights):
             splits = given_split(given[1], len(table), groups=table.groups(groups))  # Refuses a group on both sides.
         else:
-            copies = find_copies((table.distinct(name)[0] for name in kinds), labels) if valid_pct else None
+            inputs = (table.distinct(name)[0] for name in kinds)
+            copies = find_copies(inputs, labels) if valid_pct and groups is None else None
             splits = split_rows(len(table), valid_pct, seed, table.groups(groups), copies)
         build = partial(cls._encoded, table, ys, found, labels, weights, bs)
         dls = build(kinds, splits)
@@ -119,14 +120,15 @@ def _input_kinds(table: Table, others: list[Any], cat_names: Columns, cont_names
         raise ValueError("A column is named twice among y_names, cat_names, cont_names, ignore, valid_col and groups.")
     kinds: dict[str, Kind] = {}
     left_out = []
-    for name in (name for name in table.header if name not in taken):
+    inputs = [name for name in table.header if name not in taken]
+    for name in inputs:
         if name in cats:
             kinds[name] = "category"
         elif name in conts:
             kinds[name] = "date" if columns.kind_of(table, name) == "date" else "number"
         elif cat_names is not None and cont_names is not None:
             left_out.append(repr(name))
-        elif why := columns.why_useless(table, name, kind := columns.kind_of(table, name)):
+        elif why := columns.why_useless(table, name, kind := columns.kind_of(table, name), len(inputs) == 1):
             left_out.append(f"{name!r} ({why})")
         else:
             kinds[name] = kind

@@ -99,10 +99,32 @@ def test_thousands_are_read_where_a_cell_or_the_option_shows_them():
 def test_training_with_decimal_commas_and_predicting_with_dots(decimal):
     dls = from_text(DF.to_csv(sep=";", decimal=",", index=False), decimal=decimal)
     expected = encoded(dls, [{"x": 7.125, "town": "EU"}])
-    for items in ("x,town\n7.125,EU\n", "x;town\n7,125;EU\n", [{"x": "7.125", "town": "EU"}]):
+    for items in ("x,town\n7.125,EU\n", "x;town\n7,125;EU\n", [{"x": "7,125", "town": "EU"}]):
         assert_same_bits(encoded(dls, items), expected)
-    with pytest.raises(ValueError, match=r"test\.csv, line 2: the dot in '7\.125'"):
-        encoded(dls, "x;town\n7.125;EU\n")
+    if decimal is None:
+        assert_same_bits(encoded(dls, [{"x": "7.125", "town": "EU"}]), expected)
+        with pytest.raises(ValueError, match=r"test\.csv, line 2: the dot in '7\.125'"):
+            encoded(dls, "x;town\n7.125;EU\n")
+
+
+def test_a_declared_decimal_comma_holds_for_prediction():
+    df = DF.assign(x=DF.x * 15)
+    learn = tabular_learner(from_text(df.to_csv(sep=";", decimal=",", index=False), decimal=","), layers=[8])
+    for one in (learn, load_learner(learn.export())):
+        Path("test.csv").write_text("x;town\n1.200;EU\n")
+        np.testing.assert_array_equal(one.predict_df("test.csv"), one.predict_df([{"x": 1200, "town": "EU"}]))
+        with pytest.raises(ValueError, match=r"the dot in '1\.200'"):
+            one.predict({"x": "1.200", "town": "EU"})
+    dls = from_df(df.assign(x=df.x.astype(str).str.replace(".", ",")), decimal=",")
+    assert_same_bits(*(encoded(dls, [{"x": x, "town": "EU"}]) for x in ("1.200", 1200)))
+
+
+@pytest.mark.parametrize("text", ["x,town\n1,Köln\n", "\ufeffx,town\n1,EU\n"])
+def test_a_utf8_test_file_is_not_read_in_the_training_files_other_encoding(text):
+    dls = from_text(DF.replace("US", "Köln").to_csv(index=False), encoding="cp1252")
+    with pytest.raises(ValueError, match="looks like UTF-8, but the training file was read as cp1252"):
+        encoded(dls, text)
+    assert encoded(dls, "x,town\n1,EU\n")[1].all()
 
 
 def test_numbers_that_are_not_text_have_no_decimal_mark():
@@ -258,14 +280,15 @@ def test_rows_that_only_share_a_few_categories_are_not_duplicates():
     assert train == valid == {"EU", "US", "Asia"}
 
 
-def test_groups_stay_on_one_side_and_duplicates_join_them():
+def test_groups_stay_on_one_side_and_duplicates_do_not_join_them(capsys):
     df = DF.assign(x=np.arange(N) / 8, patient=np.arange(N) // 4)
-    df.iloc[4:60:4, :3] = df.iloc[60:116:4, :3].to_numpy()
+    df.iloc[::4, :3] = df.iloc[[0] * (N // 4), :3].to_numpy()
     for seed, groups in enumerate(["patient", df.patient, df.patient.tolist()]):
         dls = from_df(df, groups=groups, ignore="patient", seed=seed)
-        for values in (df.patient, df.x.astype(str) + df.y.astype(str)):
-            assert not set.intersection(*sides(dls, values))
-        assert abs(dls.valid.n_items - 24) <= 4
+        assert not set.intersection(*sides(dls, df.patient)) and dls.valid.n_items == 24
+    assert not capsys.readouterr().out
+    from_df(groups=np.arange(N) // 60)
+    assert "Holding out 60 of 120 rows, not 24" in capsys.readouterr().out
     assert from_df(df, groups="patient").preprocess.columns == ["x", "town"]
     with pytest.raises(ValueError, match="only part of the group 0"):
         from_df(df, groups="patient", valid=[0])
@@ -287,8 +310,72 @@ def test_a_column_that_the_table_is_sorted_by_is_no_counter():
     assert "people" in from_df(DF.assign(people=np.sort(RNG.choice(10**6, N, replace=False)))).preprocess.columns
 
 
+def test_measurements_in_a_short_table_and_an_only_input_are_no_counters():
+    areas = np.sort(np.random.default_rng(0).choice(800, 80, replace=False))
+    assert "area" in from_df(DF[:80].assign(area=areas)).preprocess.columns
+    assert "census" in from_df(DF[:22].assign(census=range(1790, 2010, 10))).preprocess.columns
+    assert from_df(DF[["y"]].assign(year=range(1900, 1900 + N))).preprocess.columns == ["year"]
+
+
 def test_a_row_of_totals_is_named():
     with pytest.raises(ValueError, match="line 122 says 'Total'"):
         from_text(DF.to_csv(index=False) + f"{DF.x.sum()},Total,{DF.y.sum()}\n")
     brand = from_df(DF.assign(town=["Shell", "Total"] * (N // 2)))
     assert brand.train.n_items + brand.valid.n_items == N
+    assert_same_bits(tensors(from_df(DF.assign(note=[""] * (N - 1) + ["total"]), ignore="note")), tensors(from_df()))
+    with pytest.raises(ValueError, match="says 'Total'"):
+        from_df(DF.assign(name=[""] * (N - 1) + ["Total"])[["name", *DF]], ignore="name")
+
+
+def test_a_word_far_down_a_column_of_numbers_parts_no_group():
+    n = 20_000  # With this many columns, pandas parses them in several chunks.
+    df = pd.DataFrame(np.ones((n, 40), int)).add_prefix("v").assign(y=np.arange(n) % 2, shop=np.arange(n) % 50)
+    dls = from_text(df.to_csv(index=False) + "1," * 41 + "A7\n", groups="shop", cat_names=[], cont_names="v0")
+    assert not set.intersection(*sides(dls, [*df.shop, -1]))
+    assert not set.intersection(*sides(from_df(groups=[*range(60), *map(str, range(60))]), np.arange(N) % 60))
+
+
+def test_leading_zeros_below_the_sampled_lines_are_kept():
+    dls = from_text("postcode,y\n" + "35004,11\n35005,12\n" * 600 + "06001,01\n" * 9)
+    assert dls.vocab == ["01", "11", "12"]
+    assert [feature.kind for feature in dls.preprocess.features] == ["category"]
+
+
+def test_a_space_before_a_quoted_cell():
+    assert from_text('x,y\n1, "a, b"\n2, "c"\n3, "c"\n').vocab == ["a, b", "c"]
+
+
+def test_empty_cells_after_the_last_column():
+    df = pd.concat([DF] * 10, ignore_index=True)
+    for text in (df.to_csv(index=False, lineterminator=", \n"), df.to_csv(index=False).rstrip() + ",,,\n,,\n"):
+        assert_same_bits(tensors(from_text(text)), tensors(from_df(df)))
+    with pytest.raises(ValueError, match="line 1202 has 6 cells"):
+        from_text(df.to_csv(index=False) + "1,EU,1,,,more\n")
+
+
+def test_first_rows_that_end_in_an_empty_cell_are_no_title():
+    df = DF[["y", "town"]].assign(x=DF.x.mask(DF.index < 2))
+    assert_same_bits(tensors(from_text(df.to_csv(index=False, header=False), 0)), tensors(from_df(df)))
+
+
+def test_a_test_files_empty_rows_are_named(capsys):
+    assert len(encoded(from_df(), "x,town\n1,EU\n,\n2,US\n")[0]) == 2
+    assert len(encoded(from_df(DF[["x", "y"]]), 'x\n1\n""\n2\n')[0]) == 2
+    assert capsys.readouterr().out.count("The empty lines [3] of test.csv get no prediction") == 2
+
+
+def test_an_index_that_repeats_gets_a_line(capsys):
+    from_df(DF.set_axis(np.arange(N) % 60))
+    assert "df.reset_index(drop=True)" in capsys.readouterr().out
+
+
+def test_a_databases_dates_and_missing_values():
+    df = DF.assign(x=DF.x.mask(DF.x > 90), at=DAYS.dt.tz_localize("UTC"))
+    text = df.to_csv(index=False, na_rep="\\N", date_format="%Y-%m-%d %H:%M:%S UTC")
+    assert_same_bits(tensors(from_text(text)), tensors(from_df(df)))
+
+
+def test_a_compressed_file_is_refused_with_advice():
+    DF.to_csv("train.csv.gz")
+    with pytest.raises(ValueError, match="Read a compressed file"):
+        TabularDataLoaders.from_csv("train.csv.gz", "y")

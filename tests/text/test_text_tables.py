@@ -59,6 +59,12 @@ def test_duplicates_and_groups_stay_on_one_side():
         assert not train & valid and dls.valid.n_items == 40
 
 
+def test_a_text_that_every_author_wrote_does_not_join_them():
+    texts = [f"message {i}" if i % 10 else "Thanks!" for i in range(100)]
+    df = pd.DataFrame({"text": [*texts[:-1], "total"], "label": ["a", "b"] * 50, "author": np.arange(100) // 10})
+    assert TextDataLoaders.from_df(df, groups="author").valid.n_items == 20
+
+
 def test_texts_that_are_all_the_same_are_still_split():
     assert TextDataLoaders.from_lists(["a b"] * 5).valid.n_items == 1
 

@@ -1,5 +1,6 @@
 """A CSV file as a DataFrame. The first lines show the delimiter and the header, and pandas reads the rows."""
 
+import codecs
 import csv
 import re
 import unicodedata
@@ -7,6 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from itertools import islice, pairwise
+from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 import pandas as pd
@@ -19,6 +21,7 @@ Row = list[str]
 _SAMPLE, _MOST_TITLE_LINES, _MOST_WIDE_TITLES = 1000, 20, 3
 _PLAIN = re.compile(r"(-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?|NA)?")
 _SURE_FRACTION = re.compile(r"\.\d\d?$|\.\d{4}|^-?0\.")
+_LEADING_ZERO = r"0(?<![\w.:/+-]0)\d+(?![\w:/-])"  # A literal comes first, which makes the search quick.
 _MOST_CLASSES = 100  # In the sample. Fewer different fractions may be names, as the versions 1.1 and 1.10 are.
 
 
@@ -42,15 +45,34 @@ def read_csv(path: Any, encoding: str, delimiters: str, clues: Clues, numbers: b
     limit = csv.field_size_limit(2**31 - 1)
     try:
         with open(path, encoding=encoding, newline="") as file, warnings.catch_warnings():
-            warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # A word among numbers gets its own message later.
+            warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # Such a column is read again, as text.
             return _read(file, delimiters, clues, numbers)
     except UnicodeError as error:
-        advice = "Save it as 'CSV UTF-8', or pass encoding= to from_csv. It then holds for test files too."
-        raise ValueError(f"{path} is not {encoding} text. {advice}") from error
+        raise ValueError(
+            f"{path} is not {encoding} text. Save it as 'CSV UTF-8', or pass encoding= to from_csv. It then holds for "
+            "test files too. Read a compressed file or a workbook with pandas, and pass the DataFrame."
+        ) from error
     except (csv.Error, pd.errors.ParserError) as error:
         raise ValueError(f"{path} is not CSV. Below its header: {error}") from error
     finally:
         csv.field_size_limit(limit)
+
+
+def check_not_utf8(path: Any, encoding: str) -> None:
+    """An encoding such as cp1252 reads any bytes, and would turn a UTF-8 test file's accents into other letters."""
+    if codecs.lookup(encoding).name.startswith("utf-8") or (data := Path(path).read_bytes()).isascii():
+        return
+    if data.decode(errors="ignore").encode() == data:
+        raise ValueError(
+            f"{path} looks like UTF-8, but the training file was read as {encoding}. Read it with "
+            "pd.read_csv(file, encoding=), and pass the DataFrame."
+        )
+
+
+def empty_lines(frame: Any) -> list[int]:
+    """Those of the rows that hold nothing."""
+    alone = frame.iloc[:, 0][frame.iloc[:, 1:].isna().all(axis=1)]
+    return [line for line, cell in alone.items() if pd.isna(cell) or not str(cell).strip()]
 
 
 def _read(file: TextIO, delimiters: str, clues: Clues, numbers: bool) -> tuple[Any, str]:
@@ -64,33 +86,46 @@ def _read(file: TextIO, delimiters: str, clues: Clues, numbers: bool) -> tuple[A
     if not is_certain:
         say(f"Reading {file.name} from line {ends[start + 1]}, with the headings {brief(list(header))}.")
     first, skipped = head[ends[start + 1] - 1], ends[start + has_header]
-    # Spaces after a delimiter are part of a text, unless the first line has them too.
-    dialect = {"delimiter": delimiter, "skipinitialspace": first.count(f"{delimiter} ") == first.count(delimiter) > 0}
+    # Spaces after a delimiter are part of a text, unless the first line has them too, or a quoted cell follows one.
+    spaced, mark = first.count(f"{delimiter} ") == first.count(delimiter) > 0, re.escape(delimiter)
+    dialect = {"delimiter": delimiter, "skipinitialspace": spaced or _holds(file, rf'{mark} +"[^"{mark}\r\n]')}
     lines, quoting = _line_numbers(file, skipped, dialect)
+    body, columns = rows[start + has_header :], range(len(header) if numbers else 0)
+    plain = {at: kind for at in columns if (kind := _plain_kind([row[at] for row in body if row[at:]], delimiter))}
+    if int in plain.values() and _holds(file, _LEADING_ZERO):
+        plain = {at: kind for at, kind in plain.items() if kind is float}
     # There is a spare column, since pandas does not always notice a cell too many.
-    body, columns = rows[start + has_header :], range(max(map(len, rows[start:])) + 1)
-    plain = {at: numbers and _plain_kind([row[at] for row in body if at < len(row)], delimiter) for at in columns}
-    frame = pd.read_csv(
-        _after(file, skipped),
-        names=columns,
-        index_col=False,
-        dtype={at: str for at in columns if not plain[at]},
-        dtype_backend="numpy_nullable",
-        na_values={at: ["", "NA"] if plain[at] is float else [""] for at in columns},
-        keep_default_na=False,
-        skip_blank_lines=False,
-        quoting=quoting,
-        **dialect,
-    )
+    frame = _parse(file, skipped, max(map(len, rows[start:])) + 1, plain, {**dialect, "quoting": quoting})
     frame.index = lines or range(skipped + 1, skipped + 1 + len(frame))
-    if len(long := frame.iloc[:, len(header) :].dropna(how="all")):
+    beyond = frame.iloc[:, len(header) :].dropna(how="all").replace(r"^\s+$", None, regex=True)
+    if len(long := beyond.dropna(how="all")):
         raise ValueError(
             f"{file.name}, line {long.index[0]} has {long.iloc[0].last_valid_index() + 1} cells, but there are "
             f"{len(header)} columns. Put quotes around a cell that holds the delimiter, and give every column a name."
         )
-    alone = frame[0][frame.iloc[:, 1:].isna().all(axis=1)]
-    empty = [line for line, cell in alone.items() if pd.isna(cell) or not str(cell).strip()]
-    return frame.iloc[:, : len(header)].set_axis(header, axis=1).drop(empty), delimiter
+    return frame.iloc[:, : len(header)].set_axis(header, axis=1), delimiter
+
+
+def _parse(file: TextIO, skipped: int, width: int, plain: dict[int, type], dialect: dict[str, Any]) -> Any:
+    """Every column is text, but for the `plain` ones that hold only numbers to the end of the file."""
+    try:
+        frame = pd.read_csv(
+            _after(file, skipped),
+            names=range(width),
+            index_col=False,
+            dtype={at: str for at in range(width) if at not in plain},
+            dtype_backend="numpy_nullable",
+            na_values={at: ["", "NA"] if plain.get(at) is float else [""] for at in range(width)},
+            keep_default_na=False,
+            skip_blank_lines=False,
+            **dialect,
+        )
+    except pd.errors.ParserError:
+        if (widest := max(map(len, csv.reader(_after(file, skipped), **dialect)))) <= width:
+            raise
+        return _parse(file, skipped, widest, plain, dialect)
+    numeric = {at: kind for at, kind in plain.items() if frame[at].dtype.kind in "iuf"}
+    return frame if numeric == plain else _parse(file, skipped, width, numeric, dialect)
 
 
 def _rows(lines: list[str], delimiter: str) -> dict[int, Row]:
@@ -122,6 +157,8 @@ def _table_start(rows: list[Row], clues: Clues) -> tuple[int, bool, bool]:
     known = {i: clues.headings_in(row) for i, row in enumerate(rows[: first + _MOST_WIDE_TITLES + 1])}
     headers = [i for i in known if (known[i] or i == first) and widths[i] >= least and _is_header(rows[i:], clues)]
     if not headers:
+        # Rows of data may end in empty cells.
+        first = next((i for i in range(first) if widths[i] >= least and len(rows[i]) >= usual), first)
         return first, False, first == 0
     start = max(headers, key=lambda i: (known[i], i >= first))
     return start, True, known[start] > 0 and start <= first
@@ -164,12 +201,17 @@ def _line_numbers(file: TextIO, skipped: int, dialect: dict[str, Any]) -> tuple[
 
 
 def _plain_kind(cells: Row, delimiter: str) -> type | None:
-    """int or float, for numbers that pandas can parse with no doubt about their dots and no loss of zeros."""
+    """int or float, for numbers that pandas can parse with no doubt about their dots."""
     if not all(map(_PLAIN.fullmatch, cells)):
         return None
     if any("." in cell for cell in cells):
         return float if len(set(cells)) > _MOST_CLASSES and any(map(_SURE_FRACTION.search, cells)) else None
-    return int if delimiter == "," and any(cells) else None
+    return int if delimiter == "," and any(cells) and "NA" not in cells else None
+
+
+def _holds(file: TextIO, pattern: str) -> bool:
+    file.seek(0)
+    return any(re.search(pattern, text) for text in iter(lambda: file.read(2**20) + file.readline(), ""))
 
 
 def _after(file: TextIO, n_lines: int) -> TextIO:

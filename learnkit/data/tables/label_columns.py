@@ -37,11 +37,7 @@ def labels_in(
     tabular: bool = False,
 ) -> tuple[list[Any], Target | None]:
     """Each row's label, for `encode_labels`. Several columns hold a 1 or a 0 for each class, or numbers."""
-    for _, values in table.frame.items():
-        if _TOTAL.fullmatch(last := str(values.iloc[-1])) and (values == last).sum() == 1:
-            raise ValueError(
-                f"{table.place(len(table) - 1)} says {last!r}. Remove it if it holds totals, or move it up."
-            )
+    _check_no_totals(table, tabular)
     if len(columns) > 1:
         return _in_several(table, columns, target)
     cells = table.cells(columns[0])
@@ -59,6 +55,16 @@ def labels_in(
             return table.numbers(columns[0], advice, blanks=()).tolist(), target
     check_spelling(cells, table.place)
     return list(map(as_class, cells)), target
+
+
+def _check_no_totals(table: Table, tabular: bool) -> None:
+    """The word leads such a row, or stands alone among its numbers. Otherwise it is an ordinary value."""
+    n_words = sum(bool(re.match(r"\s*[^\W\d]", cell)) for cell in table.frame.iloc[-1] if isinstance(cell, str))
+    for at, (_, values) in enumerate(table.frame.items()):
+        last = str(values.iloc[-1])
+        if _TOTAL.fullmatch(last) and (n_words == 1 or (tabular and at == 0)) and (values == last).sum() == 1:
+            where = table.place(len(table) - 1)
+            raise ValueError(f"{where} says {last!r}. Remove it if it holds totals, or move it up.")
 
 
 def as_class(cell: Any) -> Any:

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from learnkit._utils.notices import say
 from learnkit.data.splits import Array, Splits, check_aligned, given_split
-from learnkit.data.tables.csv_file import Clues, folded, read_csv
+from learnkit.data.tables.csv_file import Clues, check_not_utf8, empty_lines, folded, read_csv
 from learnkit.data.targets.kinds import brief
 from learnkit.data.targets.labels import SPREADSHEET_ERRORS
 
@@ -100,7 +101,7 @@ class Table:
         """float64, with NaN where a cell is empty or, in capitals, among `blanks`.
 
         The decimal mark is the one under which all cells are numbers. If both fit, as in 1.200, it is what that mark
-        meant in this column of the training data; or else a dot, unless the delimiter suggests decimal commas.
+        meant in this column of the training data; or else a dot, unless decimal commas are likely.
         """
         title, values = self.title(column), self.series(column)
         marks = self.reading["formats"].setdefault(title, {})
@@ -123,13 +124,14 @@ class Table:
                 f"column {title!r} with no unit, and all with the same decimal mark. {advice}".strip()
             )
         used = {*".,"}.intersection("".join(cell for cell in cells if isinstance(cell, str)))
-        known = marks if self.reading["delimiter"] in (";", "\t") else {".": ".", **marks}
+        commas_likely = self.reading["delimiter"] in (";", "\t") or self.reading["decimal"] == ","
+        known = marks if commas_likely else {".": ".", **marks}
         if len(fitting) > 1 and (mark := min(used - known.keys(), default=None)):
             i = next(i for i, cell in enumerate(cells) if mark in str(cell))
             raise ValueError(
                 f"{self.place(places.tolist().index(i))}: the {'dot' if mark == '.' else 'comma'} in {cells[i]!r} "
-                "could mark thousands or a fraction. Pass the decimal mark: decimal=',' or decimal='.'. Read a test "
-                "file with pd.read_csv(decimal=, thousands=), and pass the DataFrame."
+                "could mark thousands or a fraction. Pass the decimal mark: decimal=',' or decimal='.'. For "
+                "prediction, pass numbers rather than text, as pd.read_csv(decimal=, thousands=) gives."
             )
         decimal = known[min(used)] if len(fitting) > 1 and used else fitting[0]
         marks |= dict.fromkeys(used, decimal)
@@ -195,15 +197,21 @@ def read_table(
     """
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal is '.' or ','; got {decimal!r}.")
-    then: dict[str, Any] = {"delimiter": None, "encoding": encoding, "header": True, "formats": {}}
+    then: dict[str, Any] = {"delimiter": None, "decimal": decimal, "encoding": encoding, "header": True, "formats": {}}
     then |= copy.deepcopy(like or {})
     if isinstance(source, (str, os.PathLike)):
+        if like:
+            check_not_utf8(source, then["encoding"])
         named = {folded(name) for name in columns if isinstance(name, str) and then["header"]}
-        clues, marks = Clues(named, {*headings, *LABEL_HEADINGS}, is_data), f"{then['delimiter'] or ''},;\t|"
-        frame, delimiter = read_csv(source, then["encoding"], delimiter or marks, clues, numbers and decimal != ",")
-        formats = then["formats"] if delimiter == then["delimiter"] else {}  # Another program wrote this file.
-        now = {"delimiter": delimiter, "header": isinstance(frame.columns[0], str), "formats": formats}
-        name, index = str(source), None
+        clues = Clues(named, {*headings, *LABEL_HEADINGS}, is_data)
+        marks, numbers = delimiter or f"{then['delimiter'] or ''},;\t|", numbers and then["decimal"] != ","
+        frame, delimiter = read_csv(source, then["encoding"], marks, clues, numbers)
+        if (empty := empty_lines(frame)) and like is not None:
+            say(f"The empty lines {brief(empty)} of {source} get no prediction. To keep them, pass a DataFrame.")
+        if like and delimiter != then["delimiter"]:  # Another program wrote this file.
+            then |= {"decimal": None, "formats": {}}
+        now: dict[str, Any] = {"delimiter": delimiter, "header": isinstance(frame.columns[0], str)}
+        frame, name, index = frame.drop(empty), str(source), None
     elif isinstance(frame := as_table(source), pd.DataFrame):
         frame = frame.copy(deep=False)  # Columns that are added or dropped later do not reach it.
         name, index, now = "the DataFrame", frame.index, {"delimiter": None}
@@ -211,6 +219,8 @@ def read_table(
         raise TypeError(f"Expected a pandas DataFrame, but got a {type(source).__name__}.")
     if not len(frame):
         raise ValueError(f"There are no rows in {name}.")
+    # Text in a DataFrame need not be written as the training file was.
+    decimal = decimal or (then["decimal"] if now["delimiter"] == then["delimiter"] else None)
     return Table(name, frame, list(map(str, frame.columns)), index, then | now, decimal)
 
 
