@@ -36,10 +36,10 @@ class PiecewiseLinear(nn.Module):
         self.slope = nn.Parameter(torch.randn(n_numbers, width) * 0.5)
         self.bends = nn.Parameter(torch.zeros(n_numbers, bins, width))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:
         bins, x = self.bends.shape[1], x.T[..., None]
         ramps = ((x.float() + 1) * (bins / 2) - torch.arange(bins, device=x.device)).clamp_(0, 1).sub_(0.5)
-        return (torch.bmm(ramps, self.bends) * (2 / math.sqrt(bins)) + x * self.slope[:, None]).transpose(0, 1)
+        return (torch.bmm(ramps, self.bends) * (2 / math.sqrt(bins)) + x * self.slope[:, None]).transpose(0, 1), None
 
 
 @dataclass
@@ -86,8 +86,13 @@ class MigratingLearner(ApplicationLearner):
     @contextmanager
     def _migrated_for(self, files: Iterable[Path]) -> Iterator[None]:
         states = ((export_as_state if is_export(file) else read)(file) for file in files if file.is_file())
-        is_new = self.build_model and getattr(self.model, "takes_per_member", False)
-        if not (is_new and any("numbers.bends" in state["model"] for state in states)):
+        are_old = ["numbers.bends" in state["model"] for state in states] if self.build_model else []
+        is_new = getattr(self.model, "takes_per_member", False)
+        if not (is_new or all(are_old)) and isinstance(getattr(self.model, "numbers", None), PiecewiseLinear):
+            raise CheckpointError(
+                "This learner has taken the model of a file from 0.2.0. Make a new one for this file."
+            )
+        if not (is_new and any(are_old)):
             yield
             return
         model, loss_func, before = self.model, self.loss_func, dict(vars(self))

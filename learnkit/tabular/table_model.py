@@ -50,14 +50,18 @@ class TabularModel(nn.Module):
             norm = [nn.LayerNorm(b, elementwise_affine=False)] if members else []
             self.body.extend([nn.Linear(a, b), *norm, nn.ReLU(), nn.Dropout(dropout)])
         self.head = MemberHeads(members, sizes[-1], sum(outputs)) if members else nn.Linear(sizes[-1], sum(outputs))
+        if members:  # LayerNorm bounds what the body can give, so a long tail needs a way around it.
+            self.skip = nn.Parameter(torch.zeros(n_numbers * sum(outputs)))  # Flat, so it has no weight decay.
         # The head learns values near 1, whether the targets are shares or prices.
         self.register_buffer("y_mean", torch.zeros(sum(outputs)))
         self.register_buffer("y_std", torch.ones(sum(outputs)))
 
     def forward(self, numbers: Tensor, codes: Tensor, *, per_member: bool = False) -> Any:
-        features = torch.cat([self.numbers(numbers), self.categories(codes)], 1).flatten(1)
-        out = self.head(self.body(features)) * self.y_std + self.y_mean
-        out = out.mean(0) if self.takes_per_member and not per_member else out
+        embedded, values = self.numbers(numbers)
+        out = self.head(self.body(torch.cat([embedded, self.categories(codes)], 1).flatten(1)))
+        if self.takes_per_member:
+            out = (out if per_member else out.mean(0)) + values @ self.skip.view(values.shape[1], -1)
+        out = out * self.y_std + self.y_mean
         return out if len(self.outputs) == 1 else torch.split(out, self.outputs, -1)
 
 

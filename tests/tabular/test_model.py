@@ -53,6 +53,21 @@ def test_one_wild_training_value_does_not_hide_the_others():
     assert learn.validate()["rmse"] < 0.5 * DF.price.std()
 
 
+def test_a_column_that_is_mostly_zeros_is_followed_to_its_top():
+    rng, _ = np.random.default_rng(0), torch.manual_seed(0)
+    df = pd.DataFrame({"base": rng.normal(size=3000), "claim": rng.uniform(1, 9, 3000) * (rng.random(3000) < 0.008)})
+    (learn := tabular_learner(TabularDataLoaders.from_df(df.assign(y=10 * df.claim + df.base), "y"))).fit_one_cycle(20)
+    found = learn.predict_df(pd.DataFrame({"base": 0.0, "claim": [3.0, 5.0, 7.0]})).prediction
+    np.testing.assert_allclose(found, [30, 50, 70], rtol=0.15)
+
+
+def test_a_target_with_a_large_offset_loses_no_more_than_fp32_must():
+    x = np.random.default_rng(0).normal(size=1000)
+    (learn := learner(df := pd.DataFrame({"x": x, "price": 1.7e9 + 100 * x}))).fit_one_cycle(5)
+    errors = learn.predict_df(df).prediction.astype(float) - df.price
+    assert errors.std() < 1.5 * (df.price.astype("float32").astype(float) - df.price).std()
+
+
 def ranking(pred, y):
     """It compares the rows of a batch, so it must get one member at a time."""
     return F.kl_div((pred[:, 0] / 1e7).log_softmax(0), (y.flatten() / 1e7).softmax(0), reduction="sum")
@@ -115,7 +130,8 @@ def test_layers_and_dropout_reach_the_model_and_its_export(layers):
 def test_onnx_gives_the_members_mean():
     onnxruntime = pytest.importorskip("onnxruntime")
     (learn := learner(y="shop").to_fp16()).fit(1)
-    session = onnxruntime.InferenceSession(learn.export_onnx())
+    with pytest.warns(UserWarning, match="lacks the table's encoding"):
+        session = onnxruntime.InferenceSession(learn.export_onnx())
     inputs = {
         given.name: t.numpy() for given, t in zip(session.get_inputs(), learn.dls.valid.dataset.tensors, strict=False)
     }
@@ -142,6 +158,13 @@ def test_a_new_learner_loads_an_export_of_0_2_and_trains_on():
     before = learn.validate()["rmse"]
     learn.fit_one_cycle(5)
     assert learn.validate()["rmse"] < before
+
+
+def test_a_learner_that_took_the_model_of_0_2_says_why_it_refuses_a_newer_file():
+    learn = tabular_learner(TabularDataLoaders.from_df(released_exports.houses(), "price", bs=32), layers=[16])
+    learn.save("new")
+    with pytest.raises(CheckpointError, match="Make a new one"):
+        learn.load(FIXTURES / "exports-0.2.0/tabular.safetensors").load("new")
 
 
 def parts_of(learn):

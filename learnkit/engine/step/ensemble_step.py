@@ -28,7 +28,7 @@ class EnsembleStep(Step):
 
     def _call_model(self) -> Any:
         self.members = super()._call_model()
-        self.mean = map_tensors(lambda t: t.mean(0), self.members)
+        self.mean = map_tensors(_mean_of_members, self.members)
         return self.mean
 
     def compute_loss(self, pred: Any) -> Tensor:
@@ -51,3 +51,9 @@ class EnsembleStep(Step):
         losses = getattr(run.loss_func, "losses", [run.loss_func])
         is_plain = run.independent_rows and run.whole_batch is None
         return is_plain and all(loss_family(loss) and option_of(loss, "reduction") != "sum" for loss in losses)
+
+
+def _mean_of_members(outputs: Tensor) -> Tensor:
+    """A plain sum would lose digits of a target with a large offset, such as a timestamp."""
+    first = outputs[0].detach()
+    return first + (outputs - first).mean(0)

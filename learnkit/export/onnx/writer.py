@@ -65,6 +65,7 @@ def export_onnx(
 
     run.world.once(f"export {file}", write)
     lost = [f"the {PARTS[key]} {name}" for key, name in about["not_stored"].items() if key in _BEFORE_THE_GRAPH]
+    lost += ["the table's encoding"] if (about["preprocess"] or {}).get("kind") == "table" else []
     if lost := lost + [f"the callback {name}" for name in predicting_callbacks(run)]:
         warnings.warn(f"{path.name} lacks {' and '.join(lost)}. The program that runs it must do that.", stacklevel=3)
     if not trials[0].repeats:

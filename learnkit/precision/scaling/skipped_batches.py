@@ -15,8 +15,9 @@ CAUSES = {
     "gradient": "the gradients are not finite in fp32 either, though the loss is. Look for a square root, a norm or a "
     "power of zero in the model or the loss function",
     "scale": "the gradients overflow at the fixed loss scale. Lower loss_scale, or leave it dynamic",
-    "unknown": "the loss or its gradient is not finite. The cause may be the data, divergence, a callback that changes "
-    "the loss, or a layer that needs fp32: pass keep_fp32= for any that a callback uses, or if the audit is off",
+    "unknown": "the loss or its gradient is not finite. The cause may be the data, divergence, the loss function, a "
+    "callback that changes it, or a layer that needs fp32: pass keep_fp32= for any that a callback uses, or if the "
+    "audit is off",
 }
 
 
