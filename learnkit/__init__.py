@@ -57,6 +57,7 @@ from learnkit.metrics import (
     top_k_accuracy,
 )
 from learnkit.serving import load_learner
+from learnkit.state.seed import set_seed
 
 __version__ = "0.3.0.dev0"
 
@@ -108,6 +109,7 @@ __all__ = [
     "notebook_launcher",
     "on_head",
     "rmse",
+    "set_seed",
     "to_half",
     "top_k_accuracy",
 ]

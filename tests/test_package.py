@@ -1,12 +1,14 @@
 """learnkit as it is installed, away from the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,6 +30,12 @@ try:
     import learnkit.vision
 except ImportError as error:
     print(error)
+"""
+
+LIGHT_IMPORT = """
+import sys, learnkit, learnkit.callbacks
+assert learnkit.__file__.startswith(sys.argv[1])
+assert not {"wandb", "mlflow", "tensorboard", "datasets", "transformers", "sklearn"} & sys.modules.keys()
 """
 
 
@@ -73,6 +81,21 @@ def test_an_installed_copy_is_complete_and_trains_in_fp16(source, tmp_path):
     (tmp_path / "callbacks.py").write_text("OWNER = 'the user'")
     (tmp_path / "train.py").write_text(USER_SCRIPT)
     assert '".[vision]"' in run(sys.executable, "train.py", site, env={**os.environ, "PYTHONPATH": str(site)})
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("requirement", [from_git, from_wheel])
+def test_the_readmes_snippets_run_on_an_installed_copy(requirement, source, tmp_path):
+    site = tmp_path / "site"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement(source))
+    for colour in ("red", "blue"):
+        (tmp_path / "photos" / colour).mkdir(parents=True)
+        for i in range(5):
+            Image.new("RGB", (64 + i, 48), colour).save(tmp_path / "photos" / colour / f"{i}.png")
+    photos, arrays = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    checks = "assert learn.precision == 'fp16' and learn.validate()['accuracy'] > 0.9\n"
+    (tmp_path / "readme.py").write_text(LIGHT_IMPORT + photos + checks + arrays + checks)
+    run(sys.executable, "readme.py", site, env={**os.environ, "PYTHONPATH": str(site)})
 
 
 def test_a_clone_in_which_the_link_is_a_text_file_imports(source):
