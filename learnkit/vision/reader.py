@@ -54,7 +54,7 @@ def read_pixels(image: ImageLike, shrink_to: int | None = None, channels: int | 
     """
     size, takes_all = None, channels not in (None, 1, 3)
     with _errors_naming(image):
-        bands = tiff.read_bands(image, 4 * MAX_PIXELS, always=takes_all) if tiff.is_tiff(image) else None
+        bands = tiff.read_bands(image, 4 * MAX_PIXELS, channels) if tiff.is_tiff(image) else None
     if takes_all or bands is not None:
         with _errors_naming(image):
             pixels = _bands(_stored_pixels(image) if bands is None else bands, channels)
@@ -104,6 +104,9 @@ def _stored_values(mask: Any) -> Any:
     with _opened(mask) as opened:
         if opened.format in ("JPEG", "MPO"):
             raise ValueError("JPEG compression changes a mask's values along every edge. Export the masks as PNG")
+        has_pages = opened.format == "TIFF" and getattr(opened, "n_frames", 1) > 1
+        if has_pages and (bands := tiff.read_bands(mask, 4 * MAX_PIXELS, None)) is not None:
+            return bands
         return np.array(_upright(opened))
 
 

@@ -9,7 +9,7 @@ import tifffile
 import torch
 from PIL import Image
 
-from learnkit.vision import ImageDataLoaders, ImageError, load_image, preprocess_from_json
+from learnkit.vision import ImageDataLoaders, ImageError, SegmentationDataLoaders, load_image, preprocess_from_json
 
 RED = torch.tensor([1.0, 0, 0])[:, None, None]
 
@@ -146,6 +146,59 @@ def test_a_fourth_band_needs_the_channels_option(options):
 def test_colour_of_16_bits_keeps_its_depth():
     tifffile.imwrite("scene.tif", np.full((4, 5, 3), (200, 900, 4000), np.uint16), photometric="rgb")
     assert (load_image("scene.tif")[:, 0, 0] * 65535).round().tolist() == [200, 900, 4000]
+
+
+def test_colour_of_16_bits_under_lzw_is_exact_or_asks_for_the_decoder():
+    values = np.random.default_rng(0).integers(65536, size=(4, 5, 3), dtype=np.uint16)
+    # LZW at its plainest: a clear code, each byte as its own 9-bit code, and an end code.
+    bits = "".join(f"{code:09b}" for code in (256, *values.tobytes(), 257))
+    strip = np.packbits(list(map(int, bits))).tobytes()
+    options = {"shape": values.shape, "dtype": values.dtype, "photometric": "rgb", "compression": "zlib"}
+    tifffile.imwrite("scene.tif", iter([strip]), **options)
+    with tifffile.TiffFile("scene.tif", mode="r+") as file:
+        file.pages.first.tags["Compression"].overwrite(tifffile.COMPRESSION.LZW)
+    with Image.open("scene.tif") as opened:
+        assert np.array_equal(opened, values >> 8)
+    if tifffile.COMPRESSION.LZW in tifffile.TIFF.DECOMPRESSORS:
+        assert torch.equal(load_image("scene.tif"), torch.from_numpy(values).permute(2, 0, 1).float() / 65535)
+    else:
+        with pytest.raises(ImageError, match=r"scene\.tif.*pip install imagecodecs"):
+            load_image("scene.tif")
+
+
+@pytest.mark.parametrize("options", [{"photometric": "minisblack"}, {"imagej": True}])
+def test_an_array_that_was_saved_as_three_pages_is_read_whole(options):
+    bands = np.random.default_rng(0).integers(256, size=(3, 6, 7), dtype=np.uint8)
+    tifffile.imwrite("scene.tif", bands, **options)
+    assert torch.equal(load_image("scene.tif"), torch.from_numpy(bands) / 255)
+
+
+@pytest.mark.parametrize("n", [2, 3, 5])
+def test_other_pages_are_bands_only_if_the_channels_option_says_so(save, n):
+    bands = np.random.default_rng(0).integers(256, size=(n, 6, 7), dtype=np.uint8)
+    file = save("scan.tif", bands[0], save_all=True, append_images=list(map(Image.fromarray, bands[1:])))
+    for channels in (None, 1, 4):
+        with pytest.raises(ImageError, match=rf"scan\.tif: it has {n} pages.*channels={n}"):
+            load_image(file, channels)
+    assert torch.equal(load_image(file, n), torch.from_numpy(bands) / 255)
+    dls = SegmentationDataLoaders.from_pairs([(save("a.png", bands[0]), file)], [], codes=["a", "b"], size=8)
+    with pytest.raises(ImageError, match=f"it has {n} pages"):
+        dls.one_batch()
+
+
+@pytest.mark.parametrize("second", [Image.new("RGB", (16, 16)), Image.new("L", (20, 11))])
+def test_pages_in_colour_or_of_several_sizes_are_refused(save, second):
+    with pytest.raises(ImageError, match=r"it has 2 pages\. Save each as a file of its own\.$"):
+        load_image(save("scan.tif", save_all=True, append_images=[second]), 3)
+
+
+@pytest.mark.parametrize("metadata", [None, {}])
+def test_overviews_and_thumbnails_are_no_pages(metadata):
+    pixels = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
+    with tifffile.TiffWriter("map.tif") as file:
+        for level in (pixels, pixels[::2, ::2], pixels[:5, :9]):
+            file.write(level, photometric="rgb", subfiletype=int(level is not pixels), metadata=metadata)
+    assert torch.equal(load_image("map.tif"), torch.from_numpy(pixels).permute(2, 0, 1) / 255)
 
 
 @pytest.mark.parametrize("planar", ["contig", "separate"])
