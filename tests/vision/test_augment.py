@@ -60,9 +60,48 @@ def test_a_point_stays_on_what_it_marks(spot, augment, resize):
         [brightness.sum(1) @ (torch.arange(64) + 0.5), brightness.sum(2) @ (torch.arange(48) + 0.5)], 1
     )
     whole = (y[:, 0].abs() < 0.6).all(1)
-    atol = 1.5 if augment is MOVES[3] else 0.8  # torchvision flips a point about the last pixel's index, not its edge.
     assert y.shape == (30, 1, 2) and whole.sum() > 15
-    torch.testing.assert_close(((y[:, 0] + 1) * torch.tensor([32, 24]))[whole], centres[whole], atol=atol, rtol=0)
+    torch.testing.assert_close(((y[:, 0] + 1) * torch.tensor([32, 24]))[whole], centres[whole], atol=0.8, rtol=0)
+
+
+FLIPS = [v2.RandomHorizontalFlip(), v2.RandomVerticalFlip()]
+EXPAND = v2.RandomRotation(180, v2.InterpolationMode.BILINEAR, expand=True)
+
+
+@pytest.mark.parametrize(
+    "augment",
+    [
+        [*FLIPS, v2.Identity()],
+        v2.Compose([v2.RandomApply(torch.nn.ModuleList(FLIPS)), v2.RandomChoice(FLIPS), v2.RandomOrder(FLIPS)]),
+        EXPAND,
+    ],
+)
+def test_a_point_is_exact_under_torchvisions_flips_and_expanding_rotation(spot, augment):
+    before = repr(augment)
+    x, y = copies(spot, 30, (80, 37), target=Points(), augment=augment, size=(90, 160)).one_batch()
+    brightness = x[:, 0] / x[:, 0].sum((1, 2), keepdim=True)
+    across, down = brightness.sum(1) @ (torch.arange(160) + 0.5), brightness.sum(2) @ (torch.arange(90) + 0.5)
+    torch.testing.assert_close((y[:, 0] + 1) * torch.tensor([80, 45]), torch.stack([across, down], 1), atol=0.1, rtol=0)
+    assert len(down.unique()) > 1 and repr(augment) == before
+
+
+@pytest.mark.parametrize("augment", [EXPAND, v2.Compose([EXPAND, *FLIPS]), v2.RandomRotation((90, 90), expand=True)])
+def test_boxes_follow_a_rotation_that_expands_the_image(spot, augment):
+    labels = [([[70, 30, 90, 44]], ["spot"])] * 60 + [([], [])] * 4
+    options = {"target": Boxes(), "augment": augment, "size": (90, 160), "valid_pct": 0}
+    found = 0
+    for image, y in zip(*ImageDataLoaders.from_lists(".", [spot] * 64, labels, **options).one_batch(), strict=True):
+        weights = image[0] / image[0].sum()
+        centre = [weights.sum(0) @ (torch.arange(160) + 0.5), weights.sum(1) @ (torch.arange(90) + 0.5)]
+        for box in y["boxes"]:
+            torch.testing.assert_close((box[:2] + box[2:]) / 2, torch.stack(centre), atol=0.1, rtol=0)
+            found += 1
+    assert found == 60
+
+
+def test_an_expanding_rotation_about_another_centre_is_refused_at_once(spot):
+    with pytest.raises(ValueError, match="without center="):
+        copies(spot, 2, (80, 37), target=Points(), augment=v2.RandomRotation(30, expand=True, center=(0, 0)))
 
 
 @pytest.mark.parametrize("resize", ["crop", "stretch", "pad"])

@@ -19,6 +19,7 @@ from learnkit._utils.tree import tensors
 from learnkit.data import Target
 from learnkit.data.batches import to_device
 from learnkit.vision.annotations import Annotation
+from learnkit.vision.augmentation.alignment import aligned, expands_coordinates
 from learnkit.vision.augmentation.photos import Photos, flip_rows, to_dtype
 from learnkit.vision.augmentation.transforms import RandomLighting, RandomView, aug_transforms
 from learnkit.vision.geometry import Window, reframe, size_of
@@ -53,6 +54,8 @@ def augmenters(
             raise TypeError(f"augment takes True, False or transforms such as aug_transforms(); got {step!r}.")
         if annotation is not None and type(step) in _V1_TRANSFORMS:
             raise TypeError(f"{type(step).__name__} cannot move a label with its image. Use torchvision.transforms.v2.")
+        if expands_coordinates(step, target.kind) and step.center is not None:
+            raise ValueError(f"With expand=True, RandomRotation moves {target.kind} rightly only without center=.")
     steps = [replace(step, read=read) if isinstance(step, RandomView) else step for step in steps]
     return None, PhotoAugment(steps, read, annotation)
 
@@ -155,7 +158,7 @@ class PhotoAugment:
         label = reframe(label, self.read.window(photo) if self._is_fitted else Window(0, 0, *photo), size)
         image, label = tv_tensors.Image(pixels), self.annotation.before_transforms(label)
         for step in self.steps:
-            image, label = step(image, label)
+            image, label = aligned(step, self.annotation.target.kind)(image, label)
         pixels = self._checked(image)
         if any(v2.functional.get_size(part) != list(size_of(pixels)) for part in tensors(label)[:1]):
             raise ValueError("The transforms in augment= gave an image and a label of different sizes.")
