@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import nn
 
+from learnkit._utils.hugging_face import config_from_json, config_to_json, inert
 from learnkit.export.applications import Application
 from learnkit.learner import Learner
 from learnkit.text.backbone import KIND, OWN_BASE, adapted, auto_class, unwrapped, usual_rate
@@ -24,8 +25,6 @@ _OF_LORA = (
     *("fan_in_fan_out", "bias", "lora_bias", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"),
     *("trainable_token_indices", "ensure_weight_tying", "layers_to_transform", "layers_pattern", "target_parameters"),
 )
-# With these, a configuration could name code or weights to fetch.
-_LEFT_OUT = ("auto_map", "custom_pipelines", "quantization_config", "transformers_weights", "use_kernels", "backbone")
 
 
 def recipe_of(model: Any) -> dict[str, Any] | None:
@@ -33,9 +32,9 @@ def recipe_of(model: Any) -> dict[str, Any] | None:
         return None
     if any(getattr(part, "is_quantized", False) for part in (model, *model.children())):
         raise TypeError("An export cannot hold 4-bit weights. Write the adapters with learn.save_pretrained(folder).")
-    recipe = {"kind": kind, "config": _inert(json.loads(model.config.to_json_string(use_diff=False)))}
+    recipe = {"kind": kind, "config": config_to_json(model.config)}
     if kind == "language_model":
-        recipe["generation"] = _inert(model.generation_config.to_diff_dict())
+        recipe["generation"] = inert(model.generation_config.to_diff_dict())
         recipe["untied"] = not is_tied(unwrapped(model))  # flan-t5's configuration says otherwise.
     if wrapped := adapted(model):
         if type(config := wrapped.active_peft_config) is not peft.LoraConfig:
@@ -44,19 +43,12 @@ def recipe_of(model: Any) -> dict[str, Any] | None:
     return recipe
 
 
-def _inert(config: Mapping[str, Any]) -> dict[str, Any]:
-    if str(config.get("model_type")).startswith("timm"):
-        raise ValueError("A model with a timm backbone cannot be rebuilt without a network.")
-    kept = (key for key in config if not (key.startswith("_") or key.endswith("_implementation") or key in _LEFT_OUT))
-    return {key: _inert(config[key]) if isinstance(config[key], Mapping) else config[key] for key in kept}
-
-
 def build_model(recipe: Mapping[str, Any]) -> nn.Module:
-    config = transformers.AutoConfig.for_model(**_inert(recipe["config"]))
+    config = config_from_json(recipe["config"])
     auto = auto_class(recipe["kind"], config)
     model = auto.from_config(config, trust_remote_code=False, dtype=torch.float32)
     if "generation" in recipe:
-        model.generation_config = transformers.GenerationConfig(**_inert(recipe["generation"]))  # type: ignore[no-untyped-call]
+        model.generation_config = transformers.GenerationConfig(**inert(recipe["generation"]))  # type: ignore[no-untyped-call]
     if recipe.get("untied"):
         untie(model, [model.get_output_embeddings()])
     if "lora" in recipe:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import peft
@@ -17,6 +15,7 @@ from torch import nn
 
 from learnkit._utils.collectives import own_device
 from learnkit._utils.extras import require
+from learnkit._utils.hugging_face import from_pretrained
 from learnkit._utils.notices import add_context
 from learnkit.checkpoint.frozen import mark_as_published
 from learnkit.text.folders.adapter_base import load_adapters, restore_base
@@ -79,15 +78,8 @@ def load(
         config.setdefault("device_map", {"": own_device() if is_any_gpu else torch.device(device)})
     # A frozen base stays as it was published. Weights that are to be trained need fp32 masters anyway.
     config["dtype"] = dtype or ("auto" if lora else torch.float32)
-    config.setdefault("use_kernels", False)  # On a GPU, transformers would download code that ignores autocast.
-    with _no_load_report():
-        model, report = auto.from_pretrained(
-            source, output_loading_info=True, ignore_mismatched_sizes=kind == "text_classifier", **config
-        )
-    new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    if lost := sorted(key for key in new if not _is_new_anyway(kind, model, key)):
-        raise ValueError(f"{source} lacks weights that a {type(model).__name__} needs, such as {lost[0]}.")
-    return model, new
+    is_classifier = kind == "text_classifier"
+    return from_pretrained(auto, source, is_classifier, ignore_mismatched_sizes=is_classifier, **config)
 
 
 def _beside_base(auto: Any, config: Any, trust_remote_code: bool | None) -> list[str]:
@@ -95,23 +87,6 @@ def _beside_base(auto: Any, config: Any, trust_remote_code: bool | None) -> list
     with torch.device("meta"):
         model = auto.from_config(config, trust_remote_code=trust_remote_code)
     return [name for name, child in model.named_children() if child is not model.base_model]
-
-
-def _is_new_anyway(kind: str, model: Any, key: str) -> bool:
-    """A pooler, which many checkpoints lack, or what a classifier adds to its base."""
-    return "pooler." in key or (kind == "text_classifier" and not key.startswith(f"{model.base_model_prefix}."))
-
-
-@contextmanager
-def _no_load_report() -> Iterator[None]:
-    """transformers would warn of the new head, which is expected. Other missing weights are refused."""
-    logging: Any = transformers.logging
-    level = logging.get_verbosity()
-    try:
-        logging.set_verbosity_error()
-        yield
-    finally:
-        logging.set_verbosity(level)
 
 
 def prepared(kind: str, source: Any, model: Any, lora: Any, checkpointing: bool, head: list[str]) -> Any:
