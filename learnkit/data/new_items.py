@@ -163,10 +163,10 @@ class _Items:
 
     @cached_property
     def item_names(self) -> list[str] | None:
-        """The items themselves, if they are paths or texts."""
+        """The items themselves, if they are paths or texts; or the `item_name` that each has."""
         if self.names is not None or not isinstance(self.items, list):
             return self.names
-        items = [self.raw_item(i) for i in range(len(self))]
+        items = [getattr(item, "item_name", item) for item in map(self.raw_item, range(len(self)))]
         return list(map(os.fspath, items)) if all(isinstance(item, (str, os.PathLike)) for item in items) else None
 
     def as_columns(self, indices: list[int]) -> dict[str, list[str]] | None:

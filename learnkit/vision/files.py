@@ -10,7 +10,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from learnkit.vision.embedded import Embedded
+
 Folder: TypeAlias = "str | os.PathLike[str]"
+Stored: TypeAlias = "str | Embedded"
+"""An image's file, or the image itself."""
 
 _FORMATS = "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png ppm tga tif tiff webp"
 SUFFIXES = frozenset(f".{name}" for name in _FORMATS.split())
@@ -110,6 +118,17 @@ def named_files(path: Folder, files: Sequence[Folder]) -> list[str]:
     if not names:
         raise ValueError(f"The list of files under {path} is empty.")
     return [name.replace(os.sep, "/") for name in names]
+
+
+def named_images(path: Folder, images: Sequence[Any]) -> Sequence[Stored]:
+    """As `named_files`, for a list that may also hold images themselves."""
+    found: dict[int, Embedded] = {}
+    for i, image in enumerate(images):
+        if isinstance(image, Embedded | Image.Image | bytes | np.ndarray | Tensor):
+            found[i] = image if isinstance(image, Embedded) else Embedded(f"item {i}", image)
+    files = [image for i, image in enumerate(images) if i not in found]
+    names = iter(named_files(path, files) if files or not found else ())
+    return [found.get(i) or next(names) for i in range(len(images))]
 
 
 def label_each(

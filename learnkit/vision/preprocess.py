@@ -14,10 +14,12 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from learnkit.data import Target
+from learnkit.vision import hf_datasets
 from learnkit.vision.annotations import Annotation, annotation_for
+from learnkit.vision.embedded import Embedded, image_in_row
 from learnkit.vision.files import image_names
 from learnkit.vision.geometry import Array, Window, reframe, size_of, stretch
-from learnkit.vision.reader import ImageLike, Size, as_float, name_of, read_pixels, read_size
+from learnkit.vision.reader import ImageError, ImageLike, Size, as_float, name_of, read_pixels
 
 Resize = Literal["crop", "stretch", "pad"]
 MAX_SIDE, MOST_BANDS = 8192, 512
@@ -33,6 +35,8 @@ class ReadImage:
     pixels = True
     mirrored = False
     """Training had left-right flips, so `tta` may use them where the augmentation itself is gone, as in an export."""
+    columns: Sequence[str] = ()
+    """If training was on a `datasets.Dataset`: the column of its images, and then those of its labels."""
 
     def __init__(self, size: int | Sequence[int], resize: Resize = "crop", channels: int | None = None) -> None:
         if resize not in ("crop", "stretch", "pad"):
@@ -44,25 +48,35 @@ class ReadImage:
     def __call__(self, image: ImageLike) -> Tensor:
         return self.fitted(image)[0]
 
-    def fitted(self, image: ImageLike) -> tuple[Tensor, Size]:
+    def _read(self, image: ImageLike | Embedded | Mapping[str, Any], shrink_to: int) -> tuple[Tensor, Size]:
+        if isinstance(image, Mapping):
+            return self._read(image_in_row(image, next(iter(self.columns), None)), shrink_to)
+        if not isinstance(image, Embedded):
+            return read_pixels(image, shrink_to, self.channels)
+        try:
+            return read_pixels(image.load(), shrink_to, self.channels)
+        except ImageError as error:
+            raise ImageError(f"{image}: {error}") from error
+
+    def fitted(self, image: ImageLike | Embedded) -> tuple[Tensor, Size]:
         """The pixels at `size`, and the photo's own size."""
-        pixels, size = read_pixels(image, 2 * max(self.size), self.channels)
+        pixels, size = self._read(image, 2 * max(self.size))
         return self.fit(pixels), size
 
-    def whole(self, image: ImageLike, zoom: float | None) -> tuple[Tensor, Size]:
+    def whole(self, image: ImageLike | Embedded, zoom: float | None) -> tuple[Tensor, Size]:
         """All of the photo, in its own proportions, and its own size.
 
         It keeps the detail for a crop that is enlarged `zoom` times. With no `zoom` it just covers `size`.
         """
-        pixels, size = read_pixels(image, math.ceil(max(2, zoom or 1) * max(self.size)), self.channels)
+        pixels, size = self._read(image, math.ceil(max(2, zoom or 1) * max(self.size)))
         height, width = size_of(pixels)
         scale = max(self.size[0] / height, self.size[1] / width)
         scale = scale if zoom is None else min(1, scale * zoom)
         return stretch(pixels, (max(1, round(height * scale)), max(1, round(width * scale)))), size
 
-    def for_views(self, image: ImageLike, zoom: float) -> tuple[Tensor, Size]:
+    def for_views(self, image: ImageLike | Embedded, zoom: float) -> tuple[Tensor, Size]:
         """All of the photo at `size_for_views`, and its own size."""
-        pixels, size = read_pixels(image, math.ceil(max(2, zoom) * max(self.size)), self.channels)
+        pixels, size = self._read(image, math.ceil(max(2, zoom) * max(self.size)))
         return stretch(pixels, self.size_for_views(size, zoom)), size
 
     def size_for_views(self, photo: Size, zoom: float) -> Size:
@@ -125,13 +139,18 @@ class ReadImage:
         """For `predict`: a decoded prediction in the photo's own pixels."""
         if (annotation := annotation_for(target)) is None:
             return decoded
-        photo = read_size(image, self.channels)
+        photo = self._read(image, 1)[1]
         return annotation.on_photo(decoded, probs, self.window(photo), self.size, photo)
 
     @staticmethod
     def items_in(folder: str | os.PathLike[str]) -> dict[str, str]:
         """For `test_dl`: the images in a folder, by their names within it."""
         return {name: os.path.abspath(os.path.join(folder, name)) for name in image_names(folder)}
+
+    def new_items(self, items: Any, with_labels: bool) -> Any:
+        """For `test_dl`: the images in a `datasets.Dataset`. Anything else stays as it is."""
+        is_one = hf_datasets.is_dataset(items) and not isinstance(items, Mapping)
+        return hf_datasets.new_items(items, with_labels, self.columns) if is_one else items
 
     @staticmethod
     def collate(items: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
@@ -142,7 +161,8 @@ class ReadImage:
 
     def to_json(self) -> dict[str, Any]:
         sizing = {"kind": "image", "size": list(self.size), "resize": self.resize}
-        return {**sizing, "channels": self.channels, "mirrored": self.mirrored}
+        columns = {"columns": list(self.columns)} if self.columns else {}
+        return {**sizing, "channels": self.channels, "mirrored": self.mirrored, **columns}
 
     def __repr__(self) -> str:
         channels = f", channels={self.channels}" if self.channels else ""
@@ -151,10 +171,10 @@ class ReadImage:
 
 def preprocess_from_json(data: Mapping[str, Any]) -> ReadImage:
     """Undo `dls.preprocess.to_json()`."""
-    if data.get("kind") != "image" or set(data) - {"channels", "mirrored"} != {"kind", "size", "resize"}:
+    if data.get("kind") != "image" or set(data) - {"channels", "mirrored", "columns"} != {"kind", "size", "resize"}:
         raise ValueError(f"This version of learnkit does not know the image preprocessing {dict(data)}.")
     read = ReadImage(data["size"], data["resize"], data.get("channels", 3))
-    read.mirrored = bool(data.get("mirrored"))
+    read.mirrored, read.columns = bool(data.get("mirrored")), data.get("columns", ())
     return read
 
 

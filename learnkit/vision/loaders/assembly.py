@@ -14,6 +14,7 @@ from learnkit.data.sources.workers import NumWorkers
 from learnkit.data.splits import Splits, given_split, split_by_name
 from learnkit.vision.annotations import annotation_for
 from learnkit.vision.augmentation.pipeline import Augment, PhotoAugment, augmenters, mirrors
+from learnkit.vision.files import Stored
 from learnkit.vision.loaders.cache import ItemCache
 from learnkit.vision.loaders.images import EachTransformed, Images
 from learnkit.vision.loaders.shared_cache import SharedCache
@@ -27,7 +28,7 @@ _STATISTICS_FROM = 128  # Images.
 
 def split_images(
     root: str | os.PathLike[str],
-    names: Sequence[str],
+    names: Sequence[Stored],
     valid: Any,
     valid_pct: float,
     seed: int,
@@ -35,16 +36,17 @@ def split_images(
     classes: Sequence[int] | None = None,
 ) -> Splits:
     """`groups` is a value for each file, or a function from a file's path to its group."""
-    groups = [groups(Path(root, name)) for name in names] if callable(groups) else groups
+    groups = [groups(Path(root, str(name))) for name in names] if callable(groups) else groups
     if valid is None:
-        return split_by_name(names, valid_pct, seed, classes, groups)
+        keys = [name if isinstance(name, str) else name.key() for name in names]
+        return split_by_name(keys, valid_pct, seed, classes, groups)
     return given_split(valid, len(names), groups=groups)
 
 
 def image_loaders(
     cls: type[Loaders],
     root: str | os.PathLike[str],
-    names: Sequence[str],
+    names: Sequence[Stored],
     labels: Any,
     target: Target,
     splits: Splits,
@@ -67,12 +69,13 @@ def image_loaders(
     read.mirrored = mirrors(of_batches, of_photos)
     classes = as_classes(labels, target) if annotation is None else None
     drawn = training_weights(weights, splits[0], len(names), classes)
+    # Absolute, since a notebook may change its working folder later.
+    stored = [os.path.abspath(os.path.join(root, name)) if isinstance(name, str) else name for name in names]
 
     def loader(rows: list[int], training: bool) -> Loader:
-        # Absolute, since a notebook may change its working folder later.
-        files, share = [os.path.abspath(os.path.join(root, names[i])) for i in rows], cache_mb * len(rows) / len(names)
+        files, share = [stored[i] for i in rows], cache_mb * len(rows) / len(names)
         own = labels[rows] if annotation is None else [labels[i] for i in rows]
-        plain = Images(files, [names[i] for i in rows], own, read, annotation, ItemCache(share))
+        plain = Images(files, [str(names[i]) for i in rows], own, read, annotation, ItemCache(share))
         plain, augmented = _both_forms(plain, of_photos, training) if of_photos else (plain, None)
         return Loader.from_dataset(
             plain,

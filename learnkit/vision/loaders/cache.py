@@ -19,6 +19,7 @@ from torch.utils.data import get_worker_info
 from learnkit.data.batches import to_device
 from learnkit.data.gpu_cache import GpuCache
 from learnkit.vision.augmentation.photos import places_by_shape, unstacked
+from learnkit.vision.files import Stored
 from learnkit.vision.reader import Size
 
 
@@ -123,8 +124,10 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
-def file_version(file: str) -> int:
+def file_version(file: Stored) -> int:
     """A number that changes with the file; 0 if there is none, for which the reader has the better message."""
+    if not isinstance(file, str):
+        return file.version()
     try:
         status = os.stat(file)
     except OSError:

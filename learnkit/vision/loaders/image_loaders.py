@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from learnkit.data import Boxes, Category, DataLoaders, Target
+from learnkit.data import Boxes, Category, DataLoaders, MultiCategory, Target
 from learnkit.data.tables.table import LABEL_HEADINGS, Column, Table, listed, read_table
 from learnkit.data.targets.labels import encode_labels
+from learnkit.vision import hf_datasets
 from learnkit.vision.annotations import annotation_for, checked_annotations
-from learnkit.vision.files import FileIndex, Folder, has_image_suffix, label_each, label_files, named_files
+from learnkit.vision.files import FileIndex, Folder, has_image_suffix, label_each, label_files, named_images
 from learnkit.vision.loaders import image_table
 from learnkit.vision.loaders.assembly import image_loaders, split_images
 from learnkit.vision.loaders.class_folders import class_folders
@@ -21,7 +22,7 @@ from learnkit.vision.preprocess import ReadImage, Resize
 
 
 class ImageDataLoaders(DataLoaders):
-    """Images from files, with their labels. Every constructor also takes the options of `from_lists`.
+    """Images with their labels. Every constructor also takes the options of `from_lists`.
 
     dls = ImageDataLoaders.from_folder("photos", size=224, bs=32)
     """
@@ -56,7 +57,12 @@ class ImageDataLoaders(DataLoaders):
             for each class, several numbers, or coordinates.
         valid_col: a column that says which rows are for validation.
         groups: a column, such as the patient's, whose equal values stay on one side of the split.
+
+        `df` may be a `datasets.Dataset` with an Image column, and `valid` another; or a DatasetDict, and `valid` the
+        name of a split.
         """
+        if hf_datasets.has_images(df):
+            return cls._from_dataset(df, **options)
         table = read_table(df, decimal=options.pop("decimal", None))
         return cls._from_table(table, FileIndex(Path(path, folder)), **options)
 
@@ -126,6 +132,44 @@ class ImageDataLoaders(DataLoaders):
         return dls
 
     @classmethod
+    def _from_dataset(
+        cls,
+        data: Any,
+        *,
+        fn_col: Column | None = None,
+        label_col: Column | Sequence[Column] | None = None,
+        label_delim: str | None = None,
+        valid_col: Column | None = None,
+        valid: Any = None,
+        groups: Any = None,
+        target: Target | None = None,
+        vocab: Sequence[Any] | None = None,
+        **options: Any,
+    ) -> ImageDataLoaders:
+        train, *held_out = hf_datasets.train_and_valid(data, valid, valid_col is not None or "valid_pct" in options)
+        fn_col = hf_datasets.image_column(train, fn_col)
+        images = hf_datasets.images_in(train, fn_col)
+        for part in held_out:
+            images += hf_datasets.images_in(part, hf_datasets.image_column(part, fn_col), "validation ")
+            valid = range(len(train), len(images))
+        taken = fn_col, valid_col, groups if isinstance(groups, (int, str)) else None
+        table = hf_datasets.label_table([train, *held_out], [*listed(label_col), *taken])
+        columns = hf_datasets.label_columns(train, table, label_col, taken)
+        if len(columns) == 1 and (names := hf_datasets.class_names(train, columns[0])):
+            labels = hf_datasets.named_classes(table, columns[0])
+            target = (target or (Category() if isinstance(labels[0], str) else MultiCategory())).named(names)
+        else:
+            labels, target = image_table.image_labels(table, columns, label_delim, target, vocab is not None)
+        splits, files = table.split(valid, valid_col), [image for image in images if isinstance(image, str)]
+        root = os.path.commonpath(set(map(os.path.dirname, files))) if files else "."  # The split goes by names in it.
+        options |= {"valid": splits and splits[1], "groups": table.groups(groups), "target": target, "vocab": vocab}
+        dls = cls.from_lists(root, images, labels, **options)
+        dls.preprocess.columns = [fn_col, *columns]
+        if held_out and dls.valid:
+            dls.valid.index -= len(train)
+        return dls
+
+    @classmethod
     def from_path_func(
         cls,
         path: Folder,
@@ -140,9 +184,9 @@ class ImageDataLoaders(DataLoaders):
     @classmethod
     def from_lists(
         cls,
-        path: Folder,
-        fnames: Sequence[Folder],
-        labels: Sequence[Any],
+        path: Folder | Sequence[Any],
+        fnames: Sequence[Any] | None = None,
+        labels: Sequence[Any] | None = None,
         *,
         size: int | tuple[int, int] = 224,
         bs: int = 64,
@@ -158,15 +202,21 @@ class ImageDataLoaders(DataLoaders):
     ) -> ImageDataLoaders:
         """Files under `path` and their labels: names, lists of names, floats, or what `target` says.
 
+        PIL images, arrays or bytes may take the files' place, and need no path: `from_lists(images, labels)`.
+
         size: a side, or (height, width).
         valid: a mask over the files, or the positions of those for validation. Without it `seed` picks `valid_pct`.
         groups: a value for each file, or a function of its path. Equal ones stay on one side of the split.
         Further options are `augment`, `weights`, `normalize`, `num_workers` and `cache_mb`.
         """
-        names, labels = named_files(path, fnames), list(labels)
+        if not isinstance(path, str | os.PathLike):
+            path, fnames, labels = ".", path, fnames if labels is None else labels
+        if fnames is None or labels is None:
+            raise TypeError("Pass the images and their labels: from_lists(path, fnames, labels).")
+        names, labels = named_images(path, list(fnames)), list(labels)
         if len(labels) != len(names):
             raise ValueError(f"There are {len(names)} files, but {len(labels)} labels.")
-        places = [os.path.join(path, name) for name in names]
+        places = [os.path.join(path, name) if isinstance(name, str) else str(name) for name in names]
         y: Any
         if isinstance(target, Target) and annotation_for(target) is not None:
             if target.kind in ("mask", "picture"):

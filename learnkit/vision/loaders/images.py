@@ -19,6 +19,8 @@ from learnkit.state.checksum import crc32
 from learnkit.vision.annotations import Annotation, Packed
 from learnkit.vision.augmentation.photos import Photos, stacked
 from learnkit.vision.augmentation.pipeline import PhotoAugment
+from learnkit.vision.embedded import Embedded
+from learnkit.vision.files import Stored
 from learnkit.vision.geometry import Window, corners_of, from_corners, reframe, size_of
 from learnkit.vision.loaders.cache import Item, ItemCache, Parcel, file_version
 from learnkit.vision.loaders.shared_cache import SharedCache
@@ -32,7 +34,7 @@ class Images:
     transform: one that works on whole batches.
     """
 
-    files: list[str]
+    files: list[Stored]
     item_names: list[str]
     labels: Any
     read: ReadImage
@@ -41,7 +43,7 @@ class Images:
     transform: PhotoAugment | None = None
     independent_items = True
 
-    def raw_item(self, index: int) -> str:
+    def raw_item(self, index: int) -> Stored:
         return self.files[index]
 
     @property
@@ -54,15 +56,18 @@ class Images:
         return self.annotation.target.kind if self.annotation else None
 
     def checkpoint_contents(self) -> dict[str, Any]:
-        files = {"image files": names_and_sizes(self.files)}
+        paths = [file for file in self.files if isinstance(file, str)]
+        on_disk = iter(names_and_sizes(paths) if paths else ())
+        files = {"image files": [next(on_disk) if isinstance(file, str) else file.key() for file in self.files]}
         if self._kind not in ("mask", "picture"):
             return {"labels": self.labels, **files}
         return {f"{self._kind}s": list(map(_contents, self.labels)), **files}
 
     def of_files(self, files: Sequence[Any]) -> Images:
         """Other files, with no labels."""
-        paths = list(map(os.fspath, files))
-        return replace(self, files=paths, item_names=paths, labels=None, annotation=None, cache=ItemCache(0))
+        stored = [file if isinstance(file, Embedded) else os.fspath(file) for file in files]
+        names = list(map(str, stored))
+        return replace(self, files=stored, item_names=names, labels=None, annotation=None, cache=ItemCache(0))
 
     def __len__(self) -> int:
         return len(self.files)
@@ -103,7 +108,7 @@ class Images:
         item = Item((pixels.contiguous(),), version, photo)
         if self.annotation is None:
             return item
-        label = self.annotation.load(self.labels[row], photo, file)
+        label = self.annotation.load(self.labels[row], photo, str(file))
         window, size = Window(0, 0, *photo) if zoom else read.window(photo), read.size
         if self._kind in ("points", "boxes"):
             coordinates, *classes = tensors(reframe(label, window, size))
@@ -159,7 +164,7 @@ class EachTransformed:
             images = self.transform.apply_to_each([pixels for pixels, _ in photos])
             return list(zip(images, plain.labels[rows], strict=True))
         for row, (pixels, size) in zip(rows, photos, strict=True):
-            label = plain.annotation.load(plain.labels[row], size, plain.files[row])
+            label = plain.annotation.load(plain.labels[row], size, str(plain.files[row]))
             items.append(self.transform.apply_with_label(pixels, label, size))
         return items
 

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from learnkit.vision.files import Stored
 from learnkit.vision.loaders.cache import file_version
 from learnkit.vision.reader import Size
 
-Read = Callable[[str], tuple[Tensor, Size]]
+Read = Callable[[Any], tuple[Tensor, Size]]
 """From a file to its resized pixels and its own size."""
 
 
@@ -24,7 +25,7 @@ class SharedCache:
     slot: the bytes that are set aside for each image. A larger one is not kept.
     """
 
-    def __init__(self, files: list[str], read: Read, slot: int, megabytes: float) -> None:
+    def __init__(self, files: list[Stored], read: Read, slot: int, megabytes: float) -> None:
         self.files, self.read, self.slot = files, read, slot
         self._slots = int(min(len(files), megabytes * 2**20 / slot))
         if self._slots:
