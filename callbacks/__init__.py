@@ -9,6 +9,7 @@ from learnkit.callbacks.gradient_accumulation import GradientAccumulation
 from learnkit.callbacks.gradient_clip import GradientClip
 from learnkit.callbacks.mixed_precision import MixedPrecision
 from learnkit.callbacks.mixup import MixUp
+from learnkit.callbacks.mlflow_logger import MLflowCallback
 from learnkit.callbacks.progress import ProgressCallback
 from learnkit.callbacks.recorder import Recorder
 from learnkit.callbacks.reduce_lr import ReduceLROnPlateau
@@ -27,6 +28,7 @@ from learnkit.callbacks.show_graph import ShowGraphCallback
 from learnkit.callbacks.tensorboard_logger import TensorBoardCallback
 from learnkit.callbacks.terminate_on_nan import TerminateOnNaNCallback
 from learnkit.callbacks.tracker import TrackerCallback
+from learnkit.callbacks.wandb_logger import WandbCallback
 
 __all__ = [
     "EMA",
@@ -36,6 +38,7 @@ __all__ = [
     "EarlyStoppingCallback",
     "GradientAccumulation",
     "GradientClip",
+    "MLflowCallback",
     "MixUp",
     "MixedPrecision",
     "ParamScheduler",
@@ -52,6 +55,7 @@ __all__ = [
     "TensorBoardCallback",
     "TerminateOnNaNCallback",
     "TrackerCallback",
+    "WandbCallback",
     "combine_scheds",
     "combined_cos",
 ]

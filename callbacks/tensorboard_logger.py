@@ -1,88 +1,70 @@
 """Log a fit for TensorBoard."""
 
-import importlib
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Mapping
 from datetime import datetime
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from learnkit.callbacks.scalars import READ_EVERY, Scalar, to_floats
-from learnkit.engine.events import Callback, Run
-from learnkit.engine.optim.groups import rate_of
+from learnkit.callbacks.experiment_logger import ExperimentLogger, Row
+from learnkit.engine.events import Run
 
 
-class TensorBoardCallback(Callback):
-    """Log `batch/loss`, `batch/lr` and `batch/loss_scale`, and each epoch's scores under their own names.
+class TensorBoardCallback(ExperimentLogger):
+    """Log the settings, losses, rates, loss scale, scores and pins for TensorBoard.
 
     log_dir: relative to the Learner's `path`. None makes a new folder in `runs`.
-    The step is the number of training batches that this callback has seen, over all its fits.
+    every: log the loss, rate and loss scale of every nth batch.
+    config: settings of your own, to log with the fit's.
     """
 
-    predictable = True
+    client_module, client_package = "torch.utils.tensorboard", "tensorboard"
 
-    def __init__(self, log_dir: str | Path | None = None) -> None:
-        try:
-            self._new_writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
-        except ImportError as error:
-            raise ImportError("TensorBoardCallback needs TensorBoard: pip install tensorboard") from error
+    def __init__(
+        self, log_dir: str | Path | None = None, *, every: int = 1, config: Mapping[str, Any] | None = None
+    ) -> None:
+        super().__init__(every, config)
         self._named = log_dir is not None
         self.log_dir = Path("runs", f"{datetime.now():%Y-%m-%d_%H-%M-%S.%f}") if log_dir is None else Path(log_dir)
-        self.step = 0
-        self._resumed = False
-        self._latest: dict[str, float] = {}  # What has been written at `step`.
+        self._latest = Row(0, 0.0, {})  # All that was written at the last step that has anything.
         self._writer: Any = None
-        self._pending: list[tuple[str, Scalar, int]] = []  # The tag, the value and the step.
-
-    def around_run(self, run: Run) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            if run.fitting and self._writer is not None:
-                with self._writer:
-                    self._flush()
-                self._writer = None
-
-    def after_batch(self, run: Run) -> None:
-        if run.training and self._open(run):
-            self.step, self._latest = self.step + 1, {}
-            if run.has_loss:
-                lr = rate_of(run.hypers or run.opt.param_groups[-1])
-                self._log({"batch/loss": run.loss.detach(), "batch/lr": lr, "batch/loss_scale": run.loss_scale})
-            if len(self._pending) >= READ_EVERY:
-                self._flush()
-
-    def after_epoch(self, run: Run) -> None:
-        if self._open(run):
-            self._log({name: v for name, v in run.record.items() if isinstance(v, Real) or getattr(v, "ndim", 1) == 0})
-            self._flush()
 
     def state_dict(self) -> dict[str, Any]:
-        if self._writer is not None:
-            self._flush()  # A resumed fit will not see these batches again.
-        return {"step": self.step, "log_dir": str(self.log_dir), "latest": dict(self._latest)}
+        state = super().state_dict()
+        latest = self._latest.values if self._latest.step == self.step else {}
+        return state | {"log_dir": str(self.log_dir), "latest": dict(latest)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.step, self.log_dir = state["step"], self.log_dir if self._named else Path(state["log_dir"])
-        self._latest, self._resumed = dict(state["latest"]), True
+        super().load_state_dict(state)
+        self.log_dir = self.log_dir if self._named else Path(state["log_dir"])
+        self._latest = Row(self.step, time.time(), dict(state["latest"]))
 
-    def _open(self, run: Run) -> bool:
-        """Whether this process logs this fit. The writer opens at the first batch, when a resumed fit has its step."""
-        if self._writer is None and not run.trial and run.world.rank == 0:
-            # A purge hides everything from a step on, including what that step had logged before the checkpoint.
-            purge = self.step if self._resumed else None
-            self._writer = self._new_writer(str(run.path / self.log_dir.expanduser()), purge_step=purge)
-            self._log(self._latest if self._resumed else {})
-            self._resumed = False
-        return self._writer is not None
+    def _open(self, run: Run) -> None:
+        # A purge hides everything from a step on, including what that step had logged before the checkpoint.
+        folder, purge = run.path / self.log_dir.expanduser(), self.step if self._restored else None
+        self._writer = self._client.SummaryWriter(str(folder), purge_step=purge)
+        if self._restored:
+            self._write_rows([self._latest])
 
-    def _log(self, scalars: Mapping[str, Scalar]) -> None:
-        self._pending += [(tag, value, self.step) for tag, value in scalars.items()]
+    def _write_settings(self, settings: Mapping[str, Any]) -> None:
+        self._writer.add_text("settings", _as_markdown(settings), self.step)
 
-    def _flush(self) -> None:
-        pending, self._pending = self._pending, []
-        for (tag, _, step), value in zip(pending, to_floats([value for _, value, _ in pending]), strict=True):
-            self._writer.add_scalar(tag, float(value), step)
-            if step == self.step:
-                self._latest[tag] = float(value)
+    def _write_rows(self, rows: list[Row]) -> None:
+        for row in rows:
+            for name, value in row.values.items():
+                self._writer.add_scalar(name, value, row.step, row.time)
+            earlier = self._latest.values if self._latest.step == row.step else {}
+            self._latest = row._replace(values={**earlier, **row.values})
         self._writer.flush()
+
+    def _write_pins(self, pins: Mapping[str, str]) -> None:
+        self._writer.add_text("pins", _as_markdown(pins) or "None", self.step)
+
+    def _close(self, error: BaseException | None) -> None:
+        writer, self._writer = self._writer, None
+        writer.close()
+
+
+def _as_markdown(values: Mapping[str, Any]) -> str:
+    """A code block, in which names such as `<input>` stay as they are."""
+    return "\n".join(f"    {name}: {value}" for name, value in values.items())

@@ -26,6 +26,9 @@ torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 sys.dont_write_bytecode = False
 # Inductor's pool of compile workers takes longer to start than these small graphs take to compile.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# The trackers' clients must reach no server, whatever account this machine is set up for.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
+os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 HAS_CUDA, HAS_MPS = torch.cuda.is_available(), torch.backends.mps.is_available()
 if HAS_CUDA:

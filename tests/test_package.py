@@ -19,7 +19,8 @@ sys.modules.update(dict.fromkeys(["timm", "torchvision", "sklearn", "onnx", "ten
 import callbacks, torch, learnkit, learnkit.callbacks
 assert callbacks.OWNER == "the user"
 assert learnkit.callbacks.__file__.startswith(sys.argv[1])
-assert not {"matplotlib", "fastprogress", "safetensors"} & sys.modules.keys(), "import learnkit must stay light"
+heavy = {"matplotlib", "fastprogress", "safetensors", "wandb", "mlflow"}
+assert not heavy & sys.modules.keys(), "import learnkit must stay light"
 
 x = torch.randn(256, 4)
 dls = learnkit.DataLoaders.from_arrays(x, (x[:, 0] > 0).long())

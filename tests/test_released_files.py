@@ -26,7 +26,7 @@ def expected():
 def test_a_checkpoint_with_every_callback_resumes(expected):
     saved = torch.load(shutil.copy(FIXTURES / "every-callback-0.1.0.pth", "run.pth"))
     built_in = {name for name, cb in vars(callbacks).items() if hasattr(cb, "state_dict")} - {"TrackerCallback"}
-    assert built_in <= saved["callbacks"].keys()
+    assert built_in - saved["callbacks"].keys() == {"MLflowCallback", "WandbCallback"}  # Those came later.
     learn, steps = released.learner("."), []
     released.train(learn, at(after_step=lambda run: steps.append(run.step)))
     assert steps == [6, 7, 8]

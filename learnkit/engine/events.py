@@ -168,7 +168,7 @@ class Callback:
     """If it acts on batches or steps, a checkpoint resumes only with it, and with the same options."""
     weighs_batches: ClassVar[bool] = False
     """It gives each batch its share of the step through `run.loss_weight`, across ranks too."""
-    needs_whole_model: ClassVar[bool] = False
+    needs_whole_model: bool = False
     """It reads all of the weights in one process, so it is refused for a sharded model."""
     half_settings: HalfSettings | None = None
     """The precision that the model is to have while this callback is on."""

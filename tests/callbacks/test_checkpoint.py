@@ -32,6 +32,7 @@ EVERY_CALLBACK = {
     "TrackerCallback": {},
 }
 IN_EVERY_TEST = {"Checkpoint", "MixedPrecision", "ProgressCallback", "Recorder"}
+IN_TEST_TRACKING = {"MLflowCallback", "WandbCallback"}
 
 
 def one_cycle(learn, cbs):
@@ -49,7 +50,7 @@ def conv_net():
 
 def test_the_table_has_every_callback():
     classes = {name for name, c in vars(callbacks).items() if inspect.isclass(c) and issubclass(c, Callback)}
-    assert classes == EVERY_CALLBACK.keys() | IN_EVERY_TEST
+    assert classes == EVERY_CALLBACK.keys() | IN_EVERY_TEST | IN_TEST_TRACKING
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
