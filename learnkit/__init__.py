@@ -44,6 +44,7 @@ from learnkit.metrics import (
     MeanIoU,
     Precision,
     PrecisionMulti,
+    R2Score,
     Recall,
     RecallMulti,
     RocAuc,
@@ -54,6 +55,7 @@ from learnkit.metrics import (
     mse,
     on_head,
     rmse,
+    skm_to_learnkit,
     top_k_accuracy,
 )
 from learnkit.serving import load_learner
@@ -95,6 +97,7 @@ __all__ = [
     "Precision",
     "PrecisionMulti",
     "ProcessError",
+    "R2Score",
     "Recall",
     "RecallMulti",
     "RocAuc",
@@ -110,6 +113,7 @@ __all__ = [
     "on_head",
     "rmse",
     "set_seed",
+    "skm_to_learnkit",
     "to_half",
     "top_k_accuracy",
 ]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from learnkit.data import Boxes, Heads, MultiCategory, Target
-from learnkit.data.targets.losses import ignored_by, loss_family
+from learnkit.data.targets.losses import ignored_by, loss_family, takes_log_rates
 from learnkit.engine.calls.model_loss import ModelLoss
 from learnkit.engine.events import Run
 from learnkit.metrics import Scorer
@@ -24,6 +24,7 @@ def _options(target: Target | None, loss_func: Any) -> dict[str, Any]:
         "axis": getattr(loss_func, "axis", 1) if family in ("softmax", "exp") else None,
         "sigmoid": family == "sigmoid" if family in ("sigmoid", "probability") else None,
         "thresh": target.threshold if isinstance(target, MultiCategory) else None,
+        "log_rates": takes_log_rates(loss_func),
     }
 
 

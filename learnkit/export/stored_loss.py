@@ -94,7 +94,7 @@ def loss_to_json(loss: Any, target: Target) -> dict[str, Any] | None:
 def activation_of(loss: Any, target: Target) -> tuple[str | None, int]:
     """The name and the class axis of the activation. A custom one is identified by its outputs on test scores."""
     if not callable(getattr(loss, "activation", None)):
-        family = loss_family(loss) or target.family
+        family = target.family_under(loss)
         return family if family in _ACTIVATIONS else "none", target.class_axis(loss)
     scores = torch.randn(3, 4, 5, 6, generator=torch.Generator().manual_seed(0), device="cpu")
     trials = [scores[:, :, 0, 0], scores[:, :, 0, 0] * 20, scores[:, :, 0, 0] * 1e6, scores]

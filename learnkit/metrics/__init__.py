@@ -13,15 +13,14 @@ from learnkit.metrics.builtin import (
     accuracy_multi,
     confusion,
     error_rate,
-    mae,
-    mse,
-    rmse,
     top_k_accuracy,
 )
 from learnkit.metrics.heads import on_head
 from learnkit.metrics.multi_label import F1ScoreMulti, PrecisionMulti, RecallMulti
+from learnkit.metrics.regression import R2Score, mae, mse, rmse
 from learnkit.metrics.roc import RocAuc
 from learnkit.metrics.scorer import Scorer
+from learnkit.metrics.sklearn_style import skm_to_learnkit
 from learnkit.metrics.tally import main_output, main_target
 
 __all__ = [
@@ -34,6 +33,7 @@ __all__ = [
     "MeanIoU",
     "Precision",
     "PrecisionMulti",
+    "R2Score",
     "Recall",
     "RecallMulti",
     "RocAuc",
@@ -48,5 +48,6 @@ __all__ = [
     "mse",
     "on_head",
     "rmse",
+    "skm_to_learnkit",
     "top_k_accuracy",
 ]

@@ -1,4 +1,4 @@
-"""The built-in metrics."""
+"""The built-in metrics of predicted classes."""
 
 import math
 from dataclasses import dataclass
@@ -11,11 +11,9 @@ from learnkit.metrics.ratios import F1Ratio, PrecisionRatio, RatioMetric, Recall
 from learnkit.metrics.tally import (
     NO_BAD_LABEL,
     ClassMetric,
-    Metric,
     Tally,
     bad_label_message,
     count_values,
-    in_float64,
     main_target,
     read_labels,
 )
@@ -182,46 +180,10 @@ class CohenKappa(ClassMetric):
         return float(1 - (cost * seen).sum() / (cost * by_chance).sum())
 
 
-class MeanSquaredError(Metric):
-    """The mean squared difference between predictions and targets."""
-
-    name = "mse"
-    kinds = ("number", "picture", "points")
-    _power: ClassVar[int] = 2
-
-    def _tally(self, pred: Tensor, y: Tensor) -> Tally:
-        pred, y = self._paired(pred, y)
-        total = (in_float64(pred) - in_float64(y)).abs_().pow_(self._power).sum()
-        return {"values": torch.stack([total, torch.full_like(total, len(y))])}
-
-    def finish(self, tally: Tally) -> float:
-        total, count = tally["values"]
-        return float(total / count)
-
-
-class RootMeanSquaredError(MeanSquaredError):
-    """The square root of the whole epoch's mean squared error."""
-
-    name = "rmse"
-
-    def finish(self, tally: Tally) -> float:
-        return math.sqrt(super().finish(tally))
-
-
-class MeanAbsoluteError(MeanSquaredError):
-    """The mean absolute difference between predictions and targets."""
-
-    name = "mae"
-    _power = 1
-
-
 accuracy = Accuracy()
 error_rate = ErrorRate()
 top_k_accuracy = TopKAccuracy()
 accuracy_multi = AccuracyMulti()
-mse = MeanSquaredError()
-rmse = RootMeanSquaredError()
-mae = MeanAbsoluteError()
 
 
 def confusion(pred: Any, y: Any, n_classes: int, ignore_index: int | None = None) -> Tensor:

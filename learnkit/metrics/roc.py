@@ -7,11 +7,11 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from learnkit.metrics.tally import PADDING, Metric, Tally, bad_label_message
+from learnkit.metrics.tally import PADDING, KeepsRows, Tally, bad_label_message
 
 
 @dataclass(frozen=True, kw_only=True)
-class RocAuc(Metric):
+class RocAuc(KeepsRows):
     """The chance that an item of a class scores higher for it than an item of another.
 
     With two classes, that is for class 1. With more, or with several labels an item, it is the `average` over each
@@ -40,11 +40,6 @@ class RocAuc(Metric):
             scores = scores.flatten(0, -2)
         kind = "labels" if y.shape == scores.shape else "classes"
         return {f"{kind} 0": torch.cat([scores.float(), y.float()], 1)}
-
-    def add(self, a: Tally, b: Tally) -> Tally:
-        for key, rows in b.items():  # In place, since a copy for each batch would take quadratic time.
-            a[f"{key.split()[0]} {len(a)}"] = rows
-        return a
 
     def finish(self, tally: Tally) -> float:
         scores, truth, counted = self._one_against_the_rest(torch.cat(list(tally.values())).cpu().double(), tally)

@@ -1,4 +1,4 @@
-"""Score one validation pass with any mix of built-in metrics, plain functions and torchmetrics objects."""
+"""Score one validation pass with any mix of built-in metrics, functions and torchmetrics objects."""
 
 import copy
 import dataclasses
@@ -19,6 +19,7 @@ from learnkit._utils.to_host import to_host
 from learnkit._utils.tree import map_tensors
 from learnkit.metrics.heads import Head, OnHead, PerHead
 from learnkit.metrics.kept_batches import Columns, KeptBatches, Score, as_columns, as_numbers
+from learnkit.metrics.sklearn_style import SklearnStyle, adapted
 from learnkit.metrics.tally import NO_BAD_LABEL, Metric, Tally, bad_label_message, main_output
 from learnkit.metrics.tokens import scored_tokens
 
@@ -42,6 +43,7 @@ class Scorer:
         axis: int | None = None,
         sigmoid: bool | None = None,
         thresh: float | None = None,
+        log_rates: bool | None = None,
         heads: Sequence[Head] = (),
         by_token: bool = False,
         shifts: bool | None = None,
@@ -49,7 +51,8 @@ class Scorer:
         named = _named([(name, _resolved(metric)) for name, metric in _listed(metrics)])
         self.names, self._by_token, self._shifts = list(named), by_token, bool(shifts)
         self._parts: list[_Tallied | _TorchMetric | KeptBatches | PerHead] = []
-        known = {"ignore_index": ignore_index, "axis": axis, "sigmoid": sigmoid, "thresh": thresh, "shifts": shifts}
+        of_outputs = {"axis": axis, "sigmoid": sigmoid, "thresh": thresh, "log_rates": log_rates}
+        known = {"ignore_index": ignore_index, "shifts": shifts, **of_outputs}
         functions = {}
         for name, metric in named.items():
             if isinstance(metric, OnHead) or (heads and isinstance(metric, Metric)):
@@ -227,7 +230,7 @@ def _resolved(metric: Any) -> Any:
         metric = dataclasses.replace(target, **options)
     if not callable(metric):
         raise TypeError(f"{metric!r} is not a metric. Pass one such as learnkit.accuracy, or a function f(pred, y).")
-    return metric
+    return adapted(metric)
 
 
 def _named(metrics: list[tuple[str | None, Any]]) -> dict[str, Any]:
@@ -256,6 +259,8 @@ def _name(metric: Any) -> str:
 
 
 def _options(metric: Any) -> list[Any]:
+    if isinstance(metric, SklearnStyle):
+        return [*_options(metric.func), *([] if metric.thresh is None else [metric.thresh])]
     if isinstance(metric, Metric):
         return [value for f in dataclasses.fields(metric) if (value := getattr(metric, f.name)) != f.default]
     options = metric.keywords.values() if isinstance(metric, partial) else ()

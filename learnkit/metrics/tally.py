@@ -88,6 +88,21 @@ class Metric(ABC):
         y = reshape_targets(y, pred, f"{self.name} needs one target for each predicted value.")
         return pred.flatten(), y.flatten()
 
+    def _columns(self, pred: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """`_paired`, as matrices. An item's row of values keeps its columns, and a picture's pixels share one."""
+        sizes = [size for size in pred.shape[1:] if size > 1]
+        width, (pred, y) = sizes[0] if len(sizes) == 1 else 1, self._paired(pred, y)
+        return pred.reshape(-1, width), y.reshape(-1, width)
+
+
+class KeepsRows(Metric):
+    """A metric that no sums can give. Its tally has an entry for each batch, whose key ends in a number."""
+
+    def add(self, a: Tally, b: Tally) -> Tally:
+        for key, rows in b.items():  # In place, since a copy for each batch would take quadratic time.
+            a[f"{key.split()[0]} {len(a)}"] = rows
+        return a
+
 
 @dataclass(frozen=True, kw_only=True)
 class ClassMetric(Metric):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learnkit.data.targets.losses import ClassLoss, MultiLabelLoss, NumberLoss, loss_family
+from learnkit.data.targets.losses import ClassLoss, MultiLabelLoss, NumberLoss, loss_family, takes_log_rates
 
 
 class Target:
@@ -33,13 +33,17 @@ class Target:
         """Apply the activation that the loss implies. A loss can name its own with an `activation` method."""
         if callable(own := getattr(loss_func, "activation", None)):
             return own(pred)
-        family = loss_family(loss_func) or self.family
+        family = self.family_under(loss_func)
         if not isinstance(pred, Tensor) or family in ("regression", "probability"):
             return pred
         if family == "exp":
             return pred.exp()
         axis = self.class_axis(loss_func)
         return pred.sigmoid() if family == "sigmoid" or pred.ndim < 2 or pred.shape[axis] == 1 else pred.softmax(axis)
+
+    def family_under(self, loss_func: Any) -> str:
+        """The family whose activation makes predictions of the outputs that `loss_func` takes."""
+        return "exp" if takes_log_rates(loss_func) else loss_family(loss_func) or self.family
 
     def class_axis(self, loss_func: Any = None) -> int:
         """Torch's class losses have the classes on axis 1 whatever the output's shape."""

@@ -41,6 +41,12 @@ def loss_family(loss_func: Any) -> str | None:
     return None
 
 
+def takes_log_rates(loss_func: Any) -> bool:
+    """A Poisson loss does, unless it has `log_input=False`."""
+    is_poisson = isinstance(loss_func, nn.PoissonNLLLoss) or getattr(loss_func, "func", loss_func) is F.poisson_nll_loss
+    return is_poisson and option_of(loss_func, "log_input") is not False
+
+
 def option_of(loss_func: Any, name: str) -> Any:
     """A setting of a loss module, or of a partial of a loss function; None if it has no such."""
     settings = loss_func.keywords if isinstance(loss_func, partial) else {}
