@@ -72,7 +72,7 @@ class Checkpoint(Callback):
                 raise CancelFitException
             try:
                 self._fit = fit
-                with fit.preemption.deferring(), fresh_workers(run):
+                with fit.signals.deferring(), fresh_workers(run):
                     yield
                     fit.finish()
             except BaseException as error:
@@ -96,7 +96,7 @@ class Checkpoint(Callback):
         self._announced = False
 
     def batch_done(self, run: Run) -> None:
-        if not run.training and self._fit is not None and self._fit.preemption.signals.received and not self._announced:
+        if not run.training and self._fit is not None and self._fit.signals.received and not self._announced:
             say("Checkpoint: saving as soon as this validation is done. Ctrl-C stops at once, without saving.")
             self._announced = True
 

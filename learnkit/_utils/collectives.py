@@ -71,6 +71,7 @@ class Group:
         self.timeout = _timeout()
         self.task = "outside a fit"
         self.lost = False
+        self.is_signalled = False  # Whether any rank had deferred a signal at the last backward pass.
         self._gloo: Any = dist.new_group(backend="gloo", timeout=self.timeout)
         self._collectives = 0
         self._once_calls: Counter[str] = Counter()  # Calls of `once` since the last collective.

@@ -20,10 +20,17 @@ class DeferredSignals:
     """Inside `deferring()`, a signal that lands where `may_wait(frame)` is only recorded, for a later `deliver()`.
 
     A second Ctrl-C never waits.
+
+    shields_workers: processes that are forked meanwhile leave the process group, all of which torchrun signals.
     """
 
-    def __init__(self, *numbers: int, may_wait: Callable[[FrameType | None], bool] = lambda frame: True) -> None:
-        self.numbers, self.may_wait = numbers, may_wait
+    def __init__(
+        self,
+        *numbers: int,
+        may_wait: Callable[[FrameType | None], bool] = lambda _: True,
+        shields_workers: bool = False,
+    ) -> None:
+        self.numbers, self.may_wait, self.shields_workers = numbers, may_wait, shields_workers
         self.received = 0  # The number of the pending signal.
         self._handlers: dict[int, Any] = {}
         self._pid = 0
@@ -74,6 +81,15 @@ _deferring: list[DeferredSignals] = []
 
 def a_signal_waits() -> bool:
     return any(signals.received for signals in _deferring)
+
+
+def _shield_worker() -> None:
+    if any(signals.shields_workers for signals in _deferring):
+        os.setpgid(0, 0)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_shield_worker)
 
 
 def _in_main_thread() -> bool:

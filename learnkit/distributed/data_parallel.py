@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from learnkit._utils.cancel import Signal
 from learnkit._utils.collectives import Group, forget_passing_on
+from learnkit._utils.signals import a_signal_waits
 from learnkit.distributed import replicas
 from learnkit.distributed.averaging import Averager
 from learnkit.distributed.lockstep import LockstepEvents
@@ -101,8 +102,9 @@ class DataParallel(Strategy):
         Returns the loss of all ranks, and how many have set each flag.
         """
         run, topic = self.run, f"before_backward {self.run.opt_name}".rstrip()
-        stepping, *totals = self.group.total([bool(run.will_step), *flags, *self.shares.offer()], topic)
-        run.will_step = bool(stepping)
+        own = [bool(run.will_step), a_signal_waits(), *flags, *self.shares.offer()]
+        stepping, signalled, *totals = self.group.total(own, topic)
+        run.will_step, self.group.is_signalled = bool(stepping), bool(signalled)
         return self.shares.settle(totals[len(flags) :]), totals[: len(flags)]
 
     def average_gradients(self, anew: bool = False) -> None:

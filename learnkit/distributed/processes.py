@@ -33,6 +33,9 @@ class Processes(World):
     def once(self, name: str, work: Callable[[], T]) -> T:
         return self.group.once(name, work)
 
+    def is_signalled(self) -> bool:
+        return self.group.is_signalled
+
     def shard(self, dl: Loader, training: bool) -> Loader:
         with self.group.busy_with("a fit" if training else "a pass without training"):
             if dl.source.is_stream and self._shards_itself(dl):

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from learnkit._utils.signals import a_signal_waits
 from learnkit.data import Loader
 
 T = TypeVar("T")
@@ -26,6 +27,10 @@ class World:
     def once(self, name: str, work: Callable[[], T]) -> T:
         """The first process does `work`, such as writing a file. Any other that asks for `name` waits for it."""
         return work()
+
+    def is_signalled(self) -> bool:
+        """Whether any process has deferred Ctrl-C or SIGTERM. Several learn that before each backward pass."""
+        return a_signal_waits()
 
     def shard(self, dl: Loader, training: bool) -> Loader:
         """This process's part of a loader."""

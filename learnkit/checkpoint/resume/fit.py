@@ -1,5 +1,6 @@
 """One fit under a `Checkpoint`: skip it, resume it or start it, and write it as it goes."""
 
+import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 from learnkit._utils.cancel import CancelFitException
 from learnkit._utils.notices import say
+from learnkit._utils.signals import DeferredSignals
 from learnkit._utils.tree import tensors
 from learnkit.checkpoint import missing_weights, sharded
 from learnkit.checkpoint.atomic import check_writable
@@ -15,7 +17,6 @@ from learnkit.checkpoint.file_format import CheckpointError, State
 from learnkit.checkpoint.resume.differences import changed, changed_options
 from learnkit.checkpoint.resume.fit_files import FitFiles, is_extended
 from learnkit.checkpoint.resume.fit_state import FitState, edits_since
-from learnkit.checkpoint.resume.preemption import Preemption
 from learnkit.checkpoint.resume.results import Results
 from learnkit.checkpoint.resume.rng_state import rng_state_of, set_rng_state
 from learnkit.checkpoint.resume.signature import loss_digests, mutable_signature_of, signature_of
@@ -42,7 +43,9 @@ class CheckpointedFit:
 
     def __init__(self, run: Run, files: FitFiles, options: Options) -> None:
         self.run, self.files, self.options = run, files, options
-        self.state, self.results, self.preemption = FitState(run), Results(run), Preemption(run.world)
+        self.state, self.results = FitState(run), Results(run)
+        # A loader's workers must last until the ranks have all saved.
+        self.signals = DeferredSignals(signal.SIGINT, signal.SIGTERM, shields_workers=run.world.size > 1)
         self.signature: State = {}
         self.file = files.path  # Where this fit is written.
         self.saved: State | None = None  # What it resumes from, until that is fully restored.
@@ -209,13 +212,13 @@ class CheckpointedFit:
                 except StopIteration:
                     return
                 except Exception:  # A signal to the whole process group ends the loader's workers too.
-                    if self.preemption.signals.received and run.world.size == 1 and run.iter and not run.pending:
+                    if self.signals.received and run.world.size == 1 and run.iter and not run.pending:
                         self.save(run.epoch, self.start_of_epoch | self.start_of_pass)
                     raise
                 if run.seen == 1:  # Report state that cannot be saved now, not at the first write.
                     self.state.variables.state_dict()
                 due = every is not None and run.step // every > self.saved_at // every
-                if (self.preemption.poll() or due) and not run.pending:
+                if (run.world.is_signalled() or due) and not run.pending:
                     self.save(run.epoch, self.start_of_epoch | self.start_of_pass)
         finally:
             del batches  # A notebook keeps the traceback, which would keep the workers.
@@ -261,9 +264,9 @@ class CheckpointedFit:
         self.saved_at = run.step
 
     def _stop_if_signalled(self) -> None:
-        if number := self.preemption.agreed():
+        if number := max(self.run.world.gather(self.signals.received)):
             say(f"Checkpoint: saved {self.file} at step {self.run.step}. Run the same code again to resume.")
-            self.preemption.signals.deliver(number)
+            self.signals.deliver(number)
 
 
 def _only(key: str, state: State) -> State:
