@@ -566,7 +566,7 @@ class Learner:
             raise TypeError(f"tta is True, or options such as {{'n': 8}} or {{'flips': 'horizontal'}}; got {tta!r}.")
         dl = self.loader(items if items is None or isinstance(items, Loader) else self.dls.test_dl(items))
         probs = self.tta(dl, **(tta if isinstance(tta, Mapping) else {}))[0] if tta else self._by_head(dl)
-        return predictions_frame(self.dls, dl, self.target, probs)
+        return predictions_frame(self.dls, dl, self._objective.output_kind, probs)
 
     def _by_head(self, dl: Loader) -> Any:
         activation = self._objective.activation()

@@ -26,7 +26,7 @@ def export(
     loop: Loop, file: str | os.PathLike[str] | None, precision: Precision | None, dl: Iterable[Any] | None
 ) -> Path:
     run, objective = loop.run, loop.objective
-    path, target = destination(run, "export.safetensors" if file is None else file), objective.known_target
+    path, target = destination(run, "export.safetensors" if file is None else file), objective.output_kind
     # Without data, a loaded learner could not find out how a model's own loss counts its labels.
     loss = objective.for_scoring(run.device)[0] if objective.call.own_loss else objective.known_loss
     description = data_to_json(run.dls, target) | {"loss": loss_to_json(loss, target)}

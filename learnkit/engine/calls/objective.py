@@ -14,6 +14,7 @@ from learnkit._utils.outputs import head_targets
 from learnkit._utils.tree import cast_floats
 from learnkit.data import DataLoaders, Heads, HeadsLoss, Target
 from learnkit.engine.calls.activation import Activation
+from learnkit.engine.calls.class_scores import output_kind
 from learnkit.engine.calls.loss_call import ignoring
 from learnkit.engine.calls.model_call import ModelCall, has_forward
 from learnkit.engine.calls.model_loss import ModelLoss, own_loss
@@ -29,6 +30,7 @@ class Objective:
     def __init__(self, model: nn.Module, dls: DataLoaders, given_loss: LossFunc | None) -> None:
         self.model, self.dls, self.given_loss = model, dls, given_loss
         self._mentioned: set[str] = set()
+        self._observed_kind: tuple[Target, Target] | None = None
 
     @cached_property
     def loss_func(self) -> LossFunc:
@@ -46,6 +48,16 @@ class Objective:
     def known_target(self) -> Target:
         """`target`, or one that leaves predictions as they are."""
         return self.dls.settled_target or self._inferred_or_plain_target
+
+    @property
+    def output_kind(self) -> Target:
+        """`known_target`, but plain where the labels are classes and the outputs are not scores for them."""
+        target = self.known_target
+        if self.given_loss is None or not self.dls.has_data:
+            return target
+        if self._observed_kind is None or self._observed_kind[0] is not target:  # `dls.target` can be assigned.
+            self._observed_kind = target, output_kind(self.model, self.given_loss, target, self.sample)
+        return self._observed_kind[1]
 
     @property
     def known_loss(self) -> LossFunc | None:
@@ -95,7 +107,7 @@ class Objective:
 
     def activation(self) -> Activation:
         """From the model's output to predictions."""
-        return Activation(self.known_target, self.known_loss, self._say_once)
+        return Activation(self.output_kind, self.known_loss, self._say_once)
 
     def sample(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The inputs and targets of the first training batch."""

@@ -1,7 +1,7 @@
-"""What only running a model can tell about its own loss. These passes leave no trace."""
+"""What only running a model or a loss can tell. These passes leave no trace."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -50,13 +50,19 @@ class _ScoredLabels(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+@contextmanager
+def observing(job: Job, training: bool) -> Iterator[None]:
+    """In fp32 and without gradients. A bad label is left for the first step to report."""
+    reference = weight_mode(job.model, WeightMode.REFERENCE)
+    with reference, in_mode(job.model, training), torch.no_grad(), traceless(job), AssertGuard():
+        yield
+
+
 def _output(model: nn.Module, batch: Batch, training: bool) -> Any:
-    """In fp32. A bad label is left for the first step to report."""
     job = Job(model, lambda xb, yb: ModelCall(model, own_loss=True)(model, xb, yb))
 
     def forward() -> Any:
-        reference = weight_mode(model, WeightMode.REFERENCE)
-        with reference, in_mode(model, training), torch.no_grad(), traceless(job), AssertGuard():
+        with observing(job, training):
             return job.forward(*map_tensors(Tensor.clone, batch))
 
     return rng.repeatably(forward, device=device_of(model))

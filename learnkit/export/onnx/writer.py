@@ -47,7 +47,7 @@ def export_onnx(
         raise ValueError('ONNX runtimes have few bf16 kernels. Pass precision="fp16" or "fp32".')
     run = loop.run
     precision = precision or ("fp32" if precision_of(run.model) == "fp32" else "fp16")
-    path, target = destination(run, "export.onnx" if file is None else file), loop.objective.known_target
+    path, target = destination(run, "export.onnx" if file is None else file), loop.objective.output_kind
     about = data_to_json(run.dls, target)
     with audited(loop, precision, dl) as subject, exact_weights(subject.model):
         _check_size(subject)
