@@ -1,6 +1,7 @@
 """A fastai-style Learner for PyTorch whose `to_fp16()` simply works."""
 
 import os
+from typing import TYPE_CHECKING
 
 if not os.path.isdir(os.path.join(__path__[0], "callbacks")):  # In a clone on Windows, the link is a text file.
     __path__.append(os.path.dirname(__path__[0]))
@@ -16,6 +17,7 @@ from learnkit._utils.cancel import (
 )
 from learnkit._utils.collectives import ProcessError
 from learnkit._utils.errors import NonFiniteError
+from learnkit._utils.fastai_hints import missing_from
 from learnkit.analysis.interpretation import ClassificationInterpretation, Interpretation, SegmentationInterpretation
 from learnkit.checkpoint.file_format import CheckpointError
 from learnkit.data import (
@@ -117,3 +119,6 @@ __all__ = [
     "to_half",
     "top_k_accuracy",
 ]
+
+if not TYPE_CHECKING:  # A type checker would take any name for present.
+    __getattr__ = missing_from(__name__)

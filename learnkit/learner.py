@@ -572,10 +572,13 @@ class Learner:
         activation = self._objective.activation()
         return self.get_preds(dl, act=lambda pred: activation.by_head(pred)[1])[0]
 
-    def show_results(self, max_n: int = 9, dl: Iterable[Any] | None = None) -> Any:
-        """Draw the first items of `dl` or the validation data (or else the training data) with their predictions."""
+    def show_results(self, max_n: int = 9, dl: Iterable[Any] | None = None, **layout: Any) -> Any:
+        """Draw the first items of `dl` or the validation data (or else the training data) with their predictions.
+
+        layout: `nrows`, `ncols` and `figsize`.
+        """
         loader = self.dls.train if dl is None and self.dls.valid is None else self.loader(dl)
-        return inference.show_results(self.new_loop(loss=False, single=True), loader, max_n)
+        return inference.show_results(self.new_loop(loss=False, single=True), loader, max_n, **layout)
 
     # Files.
 

@@ -111,18 +111,18 @@ class Interpretation:
         names = self.dl.item_names
         return [f"item {int(i)}" if names is None else names[int(i)] for i in indices]
 
-    def plot_top_losses(self, k: int = 9, largest: bool = True) -> Any:
+    def plot_top_losses(self, k: int = 9, largest: bool = True, **layout: Any) -> Any:
         """Draw the items with the largest losses. Only they are read and predicted again."""
-        return self.show_results(self.top_losses(k, largest)[1])
+        return self.show_results(self.top_losses(k, largest)[1], **layout)
 
-    def show_results(self, idxs: Sequence[int] | Tensor) -> Any:
-        """Draw the items at these indices in the loader."""
+    def show_results(self, idxs: Sequence[int] | Tensor, **layout: Any) -> Any:
+        """Draw the items at these indices in the loader. `layout` is `nrows`, `ncols` and `figsize`."""
         check_count(len(idxs))
         names = (name if len(name) <= 30 else f"…{name[-29:]}" for name in self._item_names(idxs))
         titles = [f"{name}, loss {number(float(self.losses[i]))}" for name, i in zip(names, idxs, strict=True)]
         loop = self.learn.new_loop(loss=False, single=True)
         with explained("The items are predicted as one new batch."), guarded(loop.run):
-            return inference.batch_figure(loop, self.dl, self.dl.take(idxs), len(idxs), idxs, titles)
+            return inference.batch_figure(loop, self.dl, self.dl.take(idxs), len(idxs), idxs, titles, **layout)
 
     def permutation_importance(self, repeats: int = 3) -> dict[str, float]:
         """For a table: how much the loss rises when a column is shuffled among the rows, the largest rise first."""

@@ -24,7 +24,7 @@ To build loaders for a new kind of file, such as images:
 - `preprocess` may also have `collate(items)`; `items_in(folder)`, a dict from names to items; `with_label(item, label,
   target)`, for labels that are resized with their item; and `on_photo(item, target, decoded, probs)`, which undoes
   that for a prediction.
-- A dataset may have `item_names` and `raw_item(i)`, for `predict_df` and the largest losses; and
+- A dataset may have `item_names` and `raw_item(i)`, for `predict_df` and the largest losses; `items`; and
   `independent_items = True`, with which `show_results` spreads its items over the data.
 - To keep data on the GPU, give `Loader.read_by` a subclass of `Indexed` that overrides `prepared`, as `Resident` does.
 """

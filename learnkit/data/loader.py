@@ -13,6 +13,7 @@ from learnkit._utils.memory import giving_way
 from learnkit._utils.tree import HALVES
 from learnkit.data.batches import (
     as_batch,
+    as_one,
     first_rows,
     inputs_and_targets,
     split_batch,
@@ -22,11 +23,14 @@ from learnkit.data.batches import (
 from learnkit.data.preparation import Preparation
 from learnkit.data.setting import Setting, Transform
 from learnkit.data.sources import torch_loader
-from learnkit.data.sources.base import Source, pick_rows
+from learnkit.data.sources.base import EMPTY, Source, pick_rows
 from learnkit.data.sources.indexed import Indexed, Reader
 from learnkit.data.sources.sampling import evenly_spaced
 from learnkit.data.sources.workers import NumWorkers, Workers
-from learnkit.data.targets.kinds import check_labels
+from learnkit.data.targets.heads import Heads
+from learnkit.data.targets.infer import heads_in, infer_heads, infer_target
+from learnkit.data.targets.kinds import Picture, Target, check_labels
+from learnkit.display.results import check_count, results_figure
 from learnkit.state.rng import CPU, repeatably
 
 
@@ -96,6 +100,11 @@ class Loader:
     def n_items(self) -> int | None:
         """The number of items in the data, before any is dropped or left to another rank."""
         return self.source.n_items
+
+    @property
+    def items(self) -> Any:
+        """The raw items, in order: image files, texts or a table's rows. For other data, the dataset."""
+        return getattr(self.dataset, "items", self.dataset)
 
     @property
     def item_names(self) -> Sequence[str] | None:
@@ -177,6 +186,61 @@ class Loader:
                 labels = self.inputs_and_targets(self.dataset.tensors)[1][0]
                 check_labels(labels, n_classes, ignore_index, "item {} of the loader's dataset")
         check_labels(y, n_classes, ignore_index)
+
+    def given_heads(self) -> Heads | None:
+        """If there are several targets: their kinds, as far as those were given."""
+        if isinstance(self.setting.target, Heads):
+            return self.setting.target
+        return heads_in(*self.inputs_and_targets(self.first(2)), None, self.setting.vocab)
+
+    def infer_target(self, loss_func: Any = None) -> Target:
+        """The kind of target that its labels and the loss imply. Raises a ValueError if that is ambiguous."""
+
+        def more() -> Any:
+            at_hand = type(self.dataset) is TensorDataset and not self.tfms
+            return self.split(self.dataset.tensors if at_hand else self.first())[1]
+
+        xb, yb = self.inputs_and_targets(self.first(2))
+        given, vocab, y = self.setting.target, self.setting.vocab, as_one(yb)
+        heads = given if isinstance(given, Heads) else heads_in(xb, yb, loss_func, vocab)
+        return infer_heads(heads, y, more, loss_func) if heads else infer_target(y, more, loss_func, vocab)
+
+    def one_batch(self) -> Any:
+        """A batch, as iterating gives it."""
+        for batch in self:
+            return batch
+        raise ValueError(EMPTY)
+
+    def show_batch(self, max_n: int = 9, *, unique: bool = False, **layout: Any) -> Any:
+        """Draw items as the model gets them, but denormalized, with their targets. Texts and rows give a table.
+
+        unique: draw the first item `max_n` times, to see how it is augmented.
+        layout: `nrows`, `ncols` and `figsize`.
+        """
+        check_count(max_n)
+        batch, columns = self._batch_to_show(max_n, unique)
+        if batch is None:
+            raise ValueError(EMPTY)
+        xb, y = self.split(batch)
+        try:
+            target = self.setting.settled_target or self.setting.inferred or self.infer_target()
+        except ValueError:  # With no loss to go by, targets of an unclear kind are shown as they are.
+            target = self.given_heads() or (Picture() if isinstance(y, Tensor) and y.ndim > 2 else Target())
+        return results_figure(self.setting, target, xb, y, None, max_n=max_n, columns=columns, **layout)
+
+    def _batch_to_show(self, n: int, unique: bool) -> tuple[Any, dict[str, list[str]] | None]:
+        if not isinstance(self.source, Indexed):
+            if unique:
+                raise ValueError("unique=True needs learnkit's own loaders. Use DataLoaders.from_dsets.")
+            return next(self.exact(), None), None
+        training = self.source.training
+        if unique:
+            first = self.select(torch.zeros(n, dtype=torch.int64, device="cpu")).with_bs(n)
+            return next((first.augmented() if training else first).exact()), self.describe([0] * n)
+        if self.describe([0]):  # Raw texts and rows are looked up by their places.
+            rows = torch.randperm(self.source.n_items)[:n].tolist() if training else self.showcased(n)
+            return self.take(rows), self.describe(rows)
+        return next(self.exact(), None) if training or self.source.augmenting else self.showcase(n), None
 
     def first(self, n: int | None = None) -> Any:
         """The first whole batch, in item order and never rounded to half; or its first `n` items.

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from learnkit._utils.notices import say
@@ -20,21 +19,19 @@ from learnkit.data.arrays import (
     column_names,
     input_and_target_arrays,
 )
-from learnkit.data.batches import as_batch, as_one, check_n_inp, split_batch
+from learnkit.data.batches import as_batch, check_n_inp, split_batch
 from learnkit.data.items import ArrayItem, Input, add_batch_axis, prepare_item
 from learnkit.data.loader import Loader
 from learnkit.data.new_items import batch_is_stacked_items, items_loader, unknown_preprocess
 from learnkit.data.normalize import Normalize
 from learnkit.data.setting import Setting
-from learnkit.data.sources.base import EMPTY, WHY_EMPTY
+from learnkit.data.sources.base import WHY_EMPTY
 from learnkit.data.sources.resident import Resident
 from learnkit.data.sources.sampling import Weights, as_classes, classes_of, training_weights
 from learnkit.data.sources.workers import NumWorkers
 from learnkit.data.splits import Splits, check_aligned, chooses_rows, given_split, split_rows
 from learnkit.data.targets.heads import Heads, Kinds, as_target, kinds_in, vocab_and_target
-from learnkit.data.targets.infer import heads_in, infer_heads, infer_target
-from learnkit.data.targets.kinds import Picture, Target, brief, other_numbers
-from learnkit.display.results import check_count, results_figure
+from learnkit.data.targets.kinds import Target, brief, other_numbers
 from learnkit.display.text import listing, name_of
 
 Self = TypeVar("Self", bound="DataLoaders")
@@ -231,6 +228,23 @@ class DataLoaders:
         self._valid = None if dl is None else self._own(dl, "validation")
 
     @property
+    def train_ds(self) -> Any:
+        return self.train.dataset
+
+    @property
+    def valid_ds(self) -> Any:
+        return self._valid and self._valid.dataset
+
+    @property
+    def c(self) -> int:
+        """The number of classes, as in fastai."""
+        if not self.vocab:
+            raise AttributeError(
+                "dls.c is len(dls.vocab), but this data names no classes. If it has some, pass vocab=."
+            )
+        return len(self.vocab)
+
+    @property
     def bs(self) -> int | None:
         """The training batch size. Setting it changes the validation loader's too."""
         return self.train.bs
@@ -274,7 +288,7 @@ class DataLoaders:
     @property
     def settled_target(self) -> Target | None:
         """`target`, unless a part of it is left to be inferred."""
-        return self.target if self.target is not None and self.target.is_known else None
+        return self._setting.settled_target
 
     @property
     def inferred_target(self) -> Target | None:
@@ -315,7 +329,7 @@ class DataLoaders:
         for known, new in ((self.vocab, own.vocab), *((ours.vocab, theirs.vocab) for ours, theirs in heads)):
             if known and new and new != known[: len(new)] and loader.labelled:
                 raise ValueError(other_numbers(known, new))
-        for known, new in zip(self.input_columns(), _columns_of(own.preprocess), strict=False):
+        for known, new in zip(self.input_columns(), own.input_columns(), strict=False):
             if known and new and any(a != b and (a in new or b in known) for a, b in zip(known, new, strict=False)):
                 raise ValueError(f"The model takes the columns {brief(known)}, but this data has {brief(new)}.")
         if own.train_tfms is not None or own.normalize is not None:
@@ -382,57 +396,32 @@ class DataLoaders:
 
     def _given_heads(self) -> Heads | None:
         """If there are several targets: their kinds, as far as those were given."""
-        if isinstance(self.target, Heads) or not self.has_data:
-            return self.target if isinstance(self.target, Heads) else None
-        return heads_in(*self.train.inputs_and_targets(self.train.first(2)), None, self.vocab)
+        if isinstance(self.target, Heads):
+            return self.target
+        return self.train.given_heads() if self.has_data else None
 
     def target_for(self, loss_func: Any = None) -> Target:
         """The kind of target: `target` if it was given, else what the labels and the loss say."""
         if self.settled_target is not None or not self.has_data:
             return self.target or Target(self.vocab)
-        train = self.train
-        xb, yb = train.inputs_and_targets(train.first(2))
-
-        def more() -> Any:
-            at_hand = type(train.dataset) is TensorDataset and not train.tfms
-            return train.split(train.dataset.tensors if at_hand else train.first())[1]
-
-        heads = self.target if isinstance(self.target, Heads) else heads_in(xb, yb, loss_func, self.vocab)
-        y = as_one(yb)
-        found = infer_heads(heads, y, more, loss_func) if heads else infer_target(y, more, loss_func, self.vocab)
-        self._setting.inferred = found
-        return found
+        self._setting.inferred = self.train.infer_target(loss_func)
+        return self._setting.inferred
 
     def one_batch(self) -> Any:
         """A training batch, as iterating `train` gives it."""
-        for batch in self.train:
-            return batch
-        raise ValueError(EMPTY)
+        return self.train.one_batch()
 
-    def show_batch(self, max_n: int = 9) -> Any:
-        """Draw training items, augmented and denormalized, with their targets. Texts and rows give a table."""
-        check_count(max_n)
-        if hasattr(self.train.dataset, "as_columns"):  # Raw texts and rows are looked up by their places.
-            rows = torch.randperm(self.train.n_items or 0)[:max_n].tolist()
-            batch, columns = self.train.take(rows), self.train.describe(rows)
-        else:
-            batch, columns = next(self.train.exact(), None), None
-        if batch is None:
-            raise ValueError(EMPTY)
-        xb, y = self.train.split(batch)
-        try:
-            target = self.inferred_target or self.target_for(None)
-        except ValueError:  # With no loss to go by, targets of an unclear kind are shown as they are.
-            target = self._given_heads() or (Picture() if isinstance(y, Tensor) and y.ndim > 2 else Target())
-        return results_figure(self, target, xb, y, None, max_n=max_n, columns=columns)
+    def show_batch(self, max_n: int = 9, **options: Any) -> Any:
+        """Draw training items, augmented and denormalized, with their targets. See `Loader.show_batch`."""
+        return self.train.show_batch(max_n, **options)
 
     def decode_inputs(self, xb: Any) -> Any:
         """A batch's inputs with the normalization undone."""
-        return self.normalize.decode_inputs(xb) if self.normalize else xb
+        return self._setting.decode_inputs(xb)
 
     def input_columns(self) -> list[list[str] | None]:
         """The column names of each input, where it came from a DataFrame."""
-        return _columns_of(self.preprocess)
+        return self._setting.input_columns()
 
     def __repr__(self) -> str:
         target = self.inferred_target
@@ -452,8 +441,3 @@ _NO_DATA: Any = object()
 
 def _whole(dataset: Any) -> Any:
     return _whole(dataset.dataset) if isinstance(dataset, Subset) else dataset
-
-
-def _columns_of(preprocess: Any) -> list[list[str] | None]:
-    specs = preprocess.inputs if isinstance(preprocess, ArrayItem) else None
-    return [spec.columns for spec in specs] if isinstance(specs, Sequence) else []

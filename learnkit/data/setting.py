@@ -1,12 +1,13 @@
 """What the loaders of one DataLoaders share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from learnkit.data.gpu_cache import GpuCaches
+from learnkit.data.items import ArrayItem
 from learnkit.data.normalize import Normalize
 from learnkit.data.targets.kinds import Target
 
@@ -37,3 +38,14 @@ class Setting:
     @property
     def pixels(self) -> bool:
         return bool(getattr(self.preprocess, "pixels", False))
+
+    @property
+    def settled_target(self) -> Target | None:
+        return self.target if self.target is not None and self.target.is_known else None
+
+    def decode_inputs(self, xb: Any) -> Any:
+        return self.normalize.decode_inputs(xb) if self.normalize else xb
+
+    def input_columns(self) -> list[list[str] | None]:
+        specs = self.preprocess.inputs if isinstance(self.preprocess, ArrayItem) else None
+        return [spec.columns for spec in specs] if isinstance(specs, Sequence) else []

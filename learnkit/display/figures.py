@@ -22,8 +22,10 @@ def new_figure(**kwargs: Any) -> Figure:
     return fig
 
 
-def finish(fig: Figure) -> Figure:
+def finish(fig: Figure, figsize: tuple[float, float] | None = None) -> Figure:
     """Return `fig`, having shown it if this is a notebook. As that cell's last expression it is not shown again."""
+    if figsize is not None:
+        fig.set_size_inches(figsize)
     if notebook() is not None:
         show = vars(fig).setdefault("_ipython_display_", _ShowOncePerCell(fig))
         show()

@@ -33,7 +33,7 @@ class HeadsTarget(TargetLike, Protocol):
 
 
 class InputDecoder(Protocol):
-    """A `learnkit.data.DataLoaders`."""
+    """A `learnkit.data.DataLoaders`, or the `Setting` of its loaders."""
 
     def decode_inputs(self, xb: Any) -> Any: ...
 

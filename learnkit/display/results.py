@@ -35,20 +35,26 @@ def results_figure(
     titles: Sequence[str] | None = None,
     max_n: int | None = None,
     columns: dict[str, list[str]] | None = None,
+    *,
+    nrows: int | None = None,
+    ncols: int | None = None,
+    figsize: tuple[float, float] | None = None,
 ) -> Figure | TextTable:
     """Draw a batch's exact inputs `xb`, denormalized, with the targets `y` and the activated predictions `probs`.
 
     Either of those may be None, and for several heads each is a tuple. `titles` adds a line for each item.
-    With `columns`, the inputs as text, the result is a table.
+    With `columns`, the inputs as text, the result is a table. `nrows` and `ncols` arrange a grid of captioned items.
     """
+    if any(count is not None and count < 1 for count in (nrows, ncols)):
+        raise ValueError(f"nrows and ncols are at least 1; got {nrows} and {ncols}.")
     if not isinstance(xb, Mapping) and len(xb) == 1 and isinstance(xb[0], Mapping):
         xb = xb[0]
     if columns:
         return _text_table(columns, split_heads(target, y, probs), titles, max_n).show()
     if any(isinstance(side, (list, tuple)) and side and isinstance(side[0], Mapping) for side in (y, probs)):
-        return finish(overlays.boxes_figure(dls.decode_inputs(xb)[0][:max_n], target, y, probs, titles))
+        return finish(overlays.boxes_figure(dls.decode_inputs(xb)[0][:max_n], target, y, probs, titles), figsize)
     rows = count_rows((y, probs, xb))
-    n = min(rows, max_n or rows)
+    n = min(rows, max_n or rows, nrows * ncols if nrows and ncols else rows)
     check_count(n)
     inputs = {name: on_host(x[:n]) for name, x in _named(dls.decode_inputs(xb), rows).items()}
     heads = [laid_out(head, inputs, rows, n) for head in split_heads(target, y, probs)]
@@ -62,15 +68,16 @@ def results_figure(
         if images is None:  # With an image as the target, even a long, thin or flat input is an image.
             planes = (unflattened(x) for x in inputs.values() if x.is_floating_point() or x.ndim == 3)
             images = next((panels.as_images(x[:, None]) for x in planes if x.ndim == 3), None)
-        return finish(comparison_figure(dense, images, lines))
+        return finish(comparison_figure(dense, images, lines), figsize)
     signals = next((x for x in inputs.values() if x.ndim == 3 and x.is_floating_point()), None)
     if images is not None or signals is not None:
-        fig = _grid(images, signals, lines, [any(head[i].wrong for head in captions) for i in range(n)])
+        wrong = [any(head[i].wrong for head in captions) for i in range(n)]
+        fig = _grid(images, signals, lines, wrong, ncols or (nrows and math.ceil(n / nrows)))
         for head in points:
             overlays.add_points(fig, head, views[0])
-        return finish(fig)
+        return finish(fig, figsize)
     headings = {name: names for name, names in zip(inputs, dls.input_columns(), strict=False) if names}
-    return finish(table_figure(inputs, headings, n, captions, titles, _scatter(heads)))
+    return finish(table_figure(inputs, headings, n, captions, titles, _scatter(heads)), figsize)
 
 
 def _text_table(
@@ -106,11 +113,11 @@ def _named(xb: Any, n: int) -> dict[str, Tensor]:
     return {str(name): x for name, x in named.items() if isinstance(x, Tensor) and x.shape[:1] == (n,)}
 
 
-def _grid(images: Tensor | None, signals: Any, texts: list[list[str]], wrong: list[bool]) -> Figure:
+def _grid(images: Tensor | None, signals: Any, texts: list[list[str]], wrong: list[bool], ncols: int | None) -> Figure:
     n = len(texts)
     columns = n if n <= 4 else min(6, math.ceil(math.sqrt(n)))
     is_wide = images is not None and panels.aspect(images) < 0.55  # Such as a pair of images.
-    columns = min(columns, 3) if is_wide else columns
+    columns = ncols or (min(columns, 3) if is_wide else columns)
     rows, width = -(-n // columns), 3.2 if is_wide else 2.2
     height = (width - 0.2) * (0.7 if images is None else panels.aspect(images)) + 0.18 * max(map(len, texts)) + 0.35
     fig = new_figure(figsize=(columns * width, rows * height))

@@ -133,19 +133,21 @@ def _of_the_item(probs: Any) -> Any:
     return probs[0] if len(probs) == 1 else probs  # A model that calls squeeze() drops the batch axis itself.
 
 
-def show_results(loop: Loop, dl: Loader, max_n: int) -> Any:
+def show_results(loop: Loop, dl: Loader, max_n: int, **layout: Any) -> Any:
     check_count(max_n)
     loop.objective.target  # noqa: B018 (raises if it is not known how to draw)
     # A batch's rows may refer to each other, as a graph's do, unless the learner or the dataset declares otherwise.
     can_pick = loop.run.independent_rows or dl.independent_items
     whole = not can_pick or dl.dataset is None or dl.bs is None or may_carry_state(loop.run.model)
     shown = range(min(max_n, dl.bs or max_n, dl.n_items or max_n)) if whole else dl.showcased(max_n)
-    return batch_figure(loop, dl, dl.first() if whole else dl.showcase(max_n), max_n, shown)
+    return batch_figure(loop, dl, dl.first() if whole else dl.showcase(max_n), max_n, shown, **layout)
 
 
-def batch_figure(loop: Loop, dl: Loader, batch: Any, max_n: int, places: Any, titles: list[str] | None = None) -> Any:
+def batch_figure(
+    loop: Loop, dl: Loader, batch: Any, max_n: int, places: Any, titles: list[str] | None = None, **layout: Any
+) -> Any:
     """Predict a batch of `dl`, and draw its first items, which are at these `places` in it."""
     xb, y = dl.split(map_tensors(Tensor.clone, batch))  # The model may write to its input.
     with explaining_state(loop.run.model):
         target, probs = probabilities(loop, batch, dl.holding(batch))
-    return results_figure(loop.run.dls, target, xb, y, probs, titles, max_n, dl.describe(places))
+    return results_figure(loop.run.dls, target, xb, y, probs, titles, max_n, dl.describe(places), **layout)

@@ -169,6 +169,10 @@ class Rows(TensorDataset):
         super().__init__(*tensors)
         self.table, self.encoding, self.rows = table, encoding, rows
 
+    @property
+    def items(self) -> Any:
+        return self.table.frame.iloc[self.rows]
+
     def as_columns(self, indices: Sequence[int]) -> dict[str, list[str]]:
         """The raw values."""
         rows = self.rows[list(indices)]

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from learnkit._utils.fastai_hints import refuse_options
 from learnkit._utils.notices import say
 from learnkit.data import DataLoaders, Loader, Target
 from learnkit.data.sources.indexed import Indexed
@@ -68,8 +69,7 @@ class TabularDataLoaders(DataLoaders):
         groups: a column, or a value for each row. Equal values stay on one side of the split; by default, duplicates.
         reading: `decimal`, the mark in numbers that are text.
         """
-        for name in reading.keys() - {"delimiter", "decimal", "encoding"}:
-            raise TypeError(f"These loaders have no option {name}=. They need no procs, and valid= takes the split.")
+        refuse_options(name for name in reading if name not in ("delimiter", "decimal", "encoding"))
         named = [*listed(y_names), *listed(cat_names), *listed(cont_names), valid_col]
         table = read_table(df, named, numbers=True, **reading)
         ys = [table.title(column) for column in listed(y_names) or [table.pick("y_names", LABEL_HEADINGS, ())]]

@@ -12,7 +12,7 @@ from PIL import Image
 from learnkit.state.checksum import crc32
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Embedded:
     """A PIL image, an array, or a file's bytes."""
 
@@ -37,11 +37,11 @@ class Embedded:
         """For the caches: it changes when the image is edited in place."""
         return hash(self.key())
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return self.item_name
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class InDataset(Embedded):
     """A row of `held`, a `datasets.Dataset` of one Image column in Arrow format. It stays there until it is read."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from learnkit.vision.embedded import Embedded
+from learnkit.vision.reader import ImageError, read_pixels
 
 Folder: TypeAlias = "str | os.PathLike[str]"
 Stored: TypeAlias = "str | Embedded"
@@ -28,6 +30,17 @@ _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 def get_image_files(path: Folder) -> list[Path]:
     """Every image file under `path`, in the same order on every machine, without hidden files and system clutter."""
     return [Path(path, name) for name in image_names(path)]
+
+
+def verify_images(files: Sequence[Folder]) -> list[Path]:
+    """Those of `files` that the loaders could not read, such as broken downloads."""
+    failed = []
+    for file in files:
+        try:
+            read_pixels(file, shrink_to=1)
+        except ImageError:
+            failed.append(Path(file))
+    return failed
 
 
 def image_names(folder: Folder) -> list[str]:
@@ -147,6 +160,12 @@ def label_each(
         except Exception as error:
             raise ValueError(f"label_func failed on {Path(path, name)}: {error!r}") from error
     return names, labels
+
+
+def first_group(pattern: str, text: str) -> str:
+    if (found := re.search(pattern, text)) is None or not found.groups():
+        raise ValueError(f"The pattern {pattern} captures nothing in {text}. Its first group (...) is the label.")
+    return found[1]
 
 
 def label_files(path: Folder, labels: Sequence[Any], images: Sequence[Folder]) -> list[Any]:

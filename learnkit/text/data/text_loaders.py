@@ -32,7 +32,7 @@ from learnkit.text.tokens.conversation import Conversation
 from learnkit.text.tokens.raw_text import checked_row, checked_text, joined
 from learnkit.text.tokens.tokenize import Task, Tokenize
 
-_VALID_FOLDERS = ("valid", "val", "validation")
+_VALID_FOLDERS = {"valid", "val", "validation"}
 
 
 class TextDataLoaders(DataLoaders):
@@ -127,6 +127,7 @@ class TextDataLoaders(DataLoaders):
     ) -> TextDataLoaders:
         """The .txt files in `path/<class>`, or in `path/train/<class>` with `path/valid/<class>`.
 
+        `valid` may name the validation folder, as in `valid="test"`.
         With `is_lm` they need no class folders, and `path` may be one file, of which the end is for validation.
         """
         root = Path(path)
@@ -137,10 +138,19 @@ class TextDataLoaders(DataLoaders):
             return cls._from_one_text(_read(files[0], encoding), str(files[0]), **options)
         folders = {file: [part.lower() for part in file.relative_to(root).parts[:-1]] for file in files}
         tops = {parts[0] for parts in folders.values() if parts}
-        nested = "train" in tops and (tops <= {"train", "test", *_VALID_FOLDERS})
-        files = [file for file in files if not nested or folders[file][:1] not in ([], ["test"])]
-        if nested and tops & {*_VALID_FOLDERS} and "valid_pct" not in options:
-            options.setdefault("valid", [folders[file][0] != "train" for file in files])
+        named = options.pop("valid").lower() if isinstance(options.get("valid"), str) else None
+        if named and not {"train", named} <= tops:
+            raise FileNotFoundError(f"{root} needs the folders 'train' and {named!r}; it has {sorted(tops)}.")
+        held_out, others = {named} if named else tops & _VALID_FOLDERS, tops - {"train", "test", named} - _VALID_FOLDERS
+        # Beside car/ and bus/, train/ is a class like them, unless it has class folders of its own.
+        has_classes = not is_lm and any(parts[0] == "train" for parts in folders.values() if len(parts) > 1)
+        if nested := "train" in tops and bool(named or not others or (has_classes and tops - others != {"train"})):
+            if others and not is_lm:
+                say(f"Left out the folders {sorted(others)}, which are beside train/ in {root}.")
+            used = {"train", *held_out, *(others if is_lm else ())}
+            files = [file for file in files if used.intersection(folders[file][:1])]
+            if held_out and "valid_pct" not in options:
+                options.setdefault("valid", [folders[file][0] in held_out for file in files])
         if not is_lm and (loose := [file for file in files if len(folders[file]) <= nested]):
             raise ValueError(f"{loose[0]} is in no class folder. Move it, or pass is_lm=True for a language model.")
         labels = None if is_lm else [file.relative_to(root).parts[nested] for file in files]

@@ -27,6 +27,10 @@ class Texts:
     labels: Tensor | None
     titles: Sequence[str]
 
+    @property
+    def items(self) -> list[Text]:
+        return self.texts
+
     def as_columns(self, indices: list[int]) -> dict[str, list[str]]:
         return text_columns([self.texts[i] for i in indices], self.titles)
 
@@ -88,6 +92,10 @@ class TokenizedTexts:
             return 0
         places = (rows.tokens["labels"] == tokenizer.unk_token_id).nonzero()[:, 0]
         return len(set(torch.searchsorted(rows.starts, places, right=True).tolist()))
+
+    @property
+    def items(self) -> list[Text]:
+        return self.raw.texts
 
     @property
     def item_names(self) -> list[str] | None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from learnkit._utils.fastai_hints import refuse_options
 from learnkit.data import DataLoaders, Loader, Normalize, Target
 from learnkit.data.sources.sampling import Weights, as_classes, evenly_spaced, training_weights
 from learnkit.data.sources.workers import NumWorkers
@@ -17,6 +18,7 @@ from learnkit.vision.augmentation.pipeline import Augment, PhotoAugment, augment
 from learnkit.vision.files import Stored
 from learnkit.vision.loaders.cache import ItemCache
 from learnkit.vision.loaders.images import EachTransformed, Images
+from learnkit.vision.loaders.item_tfms import resized
 from learnkit.vision.loaders.shared_cache import SharedCache
 from learnkit.vision.loaders.source import ImageSource
 from learnkit.vision.preprocess import ReadImage, stack_images
@@ -58,12 +60,18 @@ def image_loaders(
     normalize: Normalize | bool | None = None,
     num_workers: NumWorkers = "auto",
     cache_mb: float = 512,
+    item_tfms: Any = None,
+    batch_tfms: Augment | None = None,
     **unknown: Any,
 ) -> Loaders:
     """Loaders over the files `names` under `root`. The keywords are options of every image constructor."""
-    for name in unknown:
-        advice = " Pass size=224 for fastai's Resize, and augment=aug_transforms()." if name.endswith("_tfms") else ""
-        raise TypeError(f"These loaders have no option {name}=.{advice}")
+    refuse_options(unknown)
+    if batch_tfms is not None and augment is not True:
+        raise TypeError("batch_tfms is fastai's name for augment. Pass only one of them.")
+    augment = augment if batch_tfms is None else batch_tfms
+    if any(isinstance(step, Normalize) for step in (augment if isinstance(augment, Sequence) else [augment])):
+        raise TypeError("Pass a Normalize as normalize=; or leave it out, and the learner takes that of its weights.")
+    read = resized(read, item_tfms, target) if item_tfms else read
     annotation = annotation_for(target, read.channels)
     of_batches, of_photos = augmenters(augment, read, target, annotation)
     read.mirrored = mirrors(of_batches, of_photos)

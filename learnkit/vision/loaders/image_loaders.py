@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,15 @@ from learnkit.data.tables.table import LABEL_HEADINGS, Column, Table, listed, re
 from learnkit.data.targets.labels import encode_labels
 from learnkit.vision import hf_datasets
 from learnkit.vision.annotations import annotation_for, checked_annotations
-from learnkit.vision.files import FileIndex, Folder, has_image_suffix, label_each, label_files, named_images
+from learnkit.vision.files import (
+    FileIndex,
+    Folder,
+    first_group,
+    has_image_suffix,
+    label_each,
+    label_files,
+    named_images,
+)
 from learnkit.vision.loaders import image_table
 from learnkit.vision.loaders.assembly import image_loaders, split_images
 from learnkit.vision.loaders.class_folders import class_folders
@@ -182,6 +191,23 @@ class ImageDataLoaders(DataLoaders):
         return cls.from_lists(path, files, labels, **options)
 
     @classmethod
+    def from_name_func(
+        cls, path: Folder, fnames: Sequence[Folder] | None, label_func: Callable[[str], Any], **options: Any
+    ) -> ImageDataLoaders:
+        """As `from_path_func`, for a function of the file's name, such as "Bengal_12.jpg"."""
+        return cls.from_path_func(path, fnames, lambda file: label_func(file.name), **options)
+
+    @classmethod
+    def from_name_re(cls, path: Folder, fnames: Sequence[Folder] | None, pat: str, **options: Any) -> ImageDataLoaders:
+        """Each file's label is the first group of the regular expression `pat`, searched for in its name."""
+        return cls.from_name_func(path, fnames, partial(first_group, pat), **options)
+
+    @classmethod
+    def from_path_re(cls, path: Folder, fnames: Sequence[Folder] | None, pat: str, **options: Any) -> ImageDataLoaders:
+        """As `from_name_re`, in the file's path with forward slashes."""
+        return cls.from_path_func(path, fnames, lambda file: first_group(pat, file.as_posix()), **options)
+
+    @classmethod
     def from_lists(
         cls,
         path: Folder | Sequence[Any],
@@ -207,7 +233,8 @@ class ImageDataLoaders(DataLoaders):
         size: a side, or (height, width).
         valid: a mask over the files, or the positions of those for validation. Without it `seed` picks `valid_pct`.
         groups: a value for each file, or a function of its path. Equal ones stay on one side of the split.
-        Further options are `augment`, `weights`, `normalize`, `num_workers` and `cache_mb`.
+        Further options are `augment`, `weights`, `normalize`, `num_workers` and `cache_mb`; and fastai's
+        `item_tfms=Resize(size)` and `batch_tfms`, which is `augment`.
         """
         if not isinstance(path, str | os.PathLike):
             path, fnames, labels = ".", path, fnames if labels is None else labels

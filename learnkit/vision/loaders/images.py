@@ -47,6 +47,10 @@ class Images:
         return self.files[index]
 
     @property
+    def items(self) -> list[Path | Embedded]:
+        return [Path(file) if isinstance(file, str) else file for file in self.files]
+
+    @property
     def preprocess(self) -> Any:
         """What makes a new image into an item like these."""
         return self.transform or self.read
