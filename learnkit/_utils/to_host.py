@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learnkit._utils.tree import is_dense, map_tensors, tensors
+from learnkit._utils.tree import as_bytes, is_dense, map_tensors, tensors
 
 MOST_WAITING = 2**24  # Bytes that may wait on the device. To copy this many takes far longer than one more wait does.
 BLOCK = 512  # The fewest bytes that CUDA's allocator gives a tensor.
@@ -14,18 +14,19 @@ SMALL = MOST_WAITING // 4  # A larger tensor is read by itself, rather than copi
 
 
 def to_host(tree: Any) -> Any:
-    """A copy of `tree` on the host. Small tensors of one dtype and device take one read together."""
-    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
-    for t in filter(_can_wait, tensors(tree)):
-        if t.nbytes <= SMALL:
-            groups[t.device, t.dtype].append(t)
-    read: dict[int, Tensor] = {}
-    for group in groups.values():
-        flat = torch.cat([t.detach().reshape(-1) for t in group]).cpu()
-        parts = torch.split(flat, [t.numel() for t in group])
-        read |= {id(t): part.view(t.shape) for t, part in zip(group, parts, strict=True)}
-    # Not the views themselves, each of which would be pickled with all of `flat`.
-    return map_tensors(lambda t: read.get(id(t), t).detach().to("cpu", copy=True), tree)
+    """A copy of `tree` on the host. A device's small tensors take one read together, and a repeated one stays one."""
+    found = {id(t): t for t in tensors(tree)}.values()
+    small: dict[torch.device, list[Tensor]] = defaultdict(list)
+    for t in filter(_can_wait, found):
+        if 0 < t.nbytes <= SMALL:
+            small[t.device].append(t)
+    copies: dict[int, Tensor] = {}
+    for group in small.values():
+        parts = torch.split(torch.cat(list(map(as_bytes, group))).cpu(), [t.nbytes for t in group])
+        # Not the views themselves, each of which would be pickled with all of the others.
+        copies |= {id(t): part.clone().view(t.dtype).view(t.shape) for t, part in zip(group, parts, strict=True)}
+    copies |= {id(t): t.detach().to("cpu", copy=True) for t in found if id(t) not in copies}
+    return map_tensors(lambda t: copies[id(t)], tree)
 
 
 class HostQueue:

@@ -96,6 +96,12 @@ def take_rows(tree: Any, rows: slice | list[int]) -> Any:
     return map_tensors(lambda t: take(t) if t.ndim and t.shape[0] == n else t, tree)
 
 
+def as_bytes(t: Tensor) -> Tensor:
+    """A dense tensor's values as flat uint8, in which tensors of any dtypes can be joined."""
+    # `contiguous` leaves the stride of a single value as it is.
+    return t.detach().resolve_conj().resolve_neg().contiguous().as_strided((t.numel(),), (1,)).view(torch.uint8)
+
+
 def is_dense(t: Tensor) -> bool:
     """Neither sparse nor nested, so that every op and every index works on it."""
     return t.layout == torch.strided and not t.is_nested

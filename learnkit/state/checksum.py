@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from learnkit._utils.shards import is_shard, local, reduced
+from learnkit._utils.tree import as_bytes
 
 _PIECE = 2**18  # Values that are added at a time, since the sum makes an int64 copy of them.
 
@@ -18,8 +19,7 @@ def crc32(*parts: Tensor | str | bytes | memoryview, start: int = 0) -> int:
         elif not isinstance(part, Tensor):
             start = zlib.crc32(part, start)
         elif part.numel():
-            flat = part.detach().cpu().contiguous().as_strided((part.numel(),), (1,))
-            start = zlib.crc32(flat.view(torch.uint8).numpy().data, start)
+            start = zlib.crc32(as_bytes(part.cpu()).numpy().data, start)
     return start
 
 

@@ -151,7 +151,7 @@ def _fingerprint(value: Any) -> Any:
     if isinstance(value, Tensor):
         if not is_dense(value) or value.is_meta or value.is_quantized:
             return id(value)
-        return value.shape, checksum(value) if value.numel() > LARGE_TENSOR else crc32(value.resolve_conj())
+        return value.shape, checksum(value) if value.numel() > LARGE_TENSOR else crc32(value)
     if isinstance(value, np.ndarray):
         return value.shape, crc32(value.tobytes())
     if isinstance(value, _CONTAINERS):

@@ -1,13 +1,9 @@
-"""Keep a few values of each tensor on the device, and read them all at once."""
-
-from collections import defaultdict
-from typing import Any
+"""Keep a few values of each tensor on the device, to be read all at once."""
 
 import torch
 from torch import Tensor
 
 from learnkit._utils.shards import local
-from learnkit._utils.tree import map_tensors, tensors
 from learnkit.precision.audit.thresholds import SAMPLE_SIZE
 
 
@@ -28,19 +24,3 @@ def sample(t: Tensor) -> Tensor:
         step += 1
     low, high = flat.aminmax()
     return torch.cat([flat[::step], low.view(1), high.view(1)]).float()
-
-
-def read_at_once(tree: Any) -> Any:
-    """A copy of a tree of small float tensors, with one read from each device. A repeated tensor stays one object."""
-    by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
-    for t in tensors(tree):
-        if not t.is_cpu:
-            by_device[t.device][id(t)] = t
-    copies = {}
-    for group in by_device.values():
-        joined = torch.cat([t.reshape(-1) for t in group.values()]).cpu()
-        for (key, t), values in zip(
-            group.items(), torch.split(joined, [t.numel() for t in group.values()]), strict=True
-        ):
-            copies[key] = values.view(t.shape).to(t.dtype, copy=True)  # A pickled view would hold all of `joined`.
-    return map_tensors(lambda t: copies.get(id(t), t), tree)

@@ -17,6 +17,7 @@ from learnkit._utils.errors import is_out_of_memory
 from learnkit._utils.memory import release_caches
 from learnkit._utils.notices import say
 from learnkit._utils.shards import is_shard, largest
+from learnkit._utils.to_host import to_host
 from learnkit._utils.tree import HALVES, count_rows, take_rows, tensors
 from learnkit.precision.audit import input_range, thresholds, together
 from learnkit.precision.audit.faults import (
@@ -31,7 +32,6 @@ from learnkit.precision.audit.faults import (
     suspicious_errors,
 )
 from learnkit.precision.audit.regression import RegressionTargets, coarse_amounts
-from learnkit.precision.audit.samples import read_at_once
 from learnkit.precision.audit.trace import Batch, Job, Spot, Trace, outline_of, trace
 from learnkit.precision.audit.weight_access import reference_weights
 from learnkit.precision.device_rules import STATISTICS_NORMS
@@ -138,7 +138,7 @@ def weight_pins(model: nn.Module) -> dict[str, str]:
 
 def _peaks(weights: dict[str, list[Tensor]], ends_of: Callable[[Tensor], Sequence[Tensor]]) -> dict[str, float]:
     """The largest size in each module's weights."""
-    ends = read_at_once({name: [end for p in own for end in ends_of(p)] for name, own in weights.items()})
+    ends = to_host({name: [end for p in own for end in ends_of(p)] for name, own in weights.items()})
     return {name: max(abs(float(end)) for end in own) for name, own in ends.items()}
 
 

@@ -18,6 +18,7 @@ from learnkit._utils.cancel import Signal
 from learnkit._utils.collectives import ProcessError
 from learnkit._utils.errors import NeedsEagerError, is_out_of_memory
 from learnkit._utils.shards import is_sharded
+from learnkit._utils.to_host import to_host
 from learnkit._utils.torch_private import all_modules, in_func_transform, unwatched, version
 from learnkit._utils.tree import HALVES, map_tensors, tensors
 from learnkit.precision.audit.gate import Gate, SelectiveMode
@@ -25,7 +26,7 @@ from learnkit.precision.audit.input_range import dense_floats
 from learnkit.precision.audit.ops import LargestResult, LastLayers, MaskedRows, peak_result
 from learnkit.precision.audit.regression import Output, as_columns
 from learnkit.precision.audit.replay import Choices, Replay
-from learnkit.precision.audit.samples import can_sample, read_at_once, sample
+from learnkit.precision.audit.samples import can_sample, sample
 from learnkit.precision.audit.thresholds import OUTLINE_MODULES
 from learnkit.precision.audit.weight_access import CopyOnWrite, widened_on_use
 from learnkit.precision.autocast import half_forward, half_scope, widen
@@ -190,7 +191,7 @@ def _trace(
             notes.latest = notes.last_output = None  # A notebook keeps the traceback of Ctrl-C, which leads to these.
     tripped = guard.tripped()
     on_device = found.samples, found.flows, found.outputs, notes.gradients, largest.ends(), tripped
-    found.samples, flows, found.outputs, gradients, ends, tripped = read_at_once(on_device)
+    found.samples, flows, found.outputs, gradients, ends, tripped = to_host(on_device)
     found.flows = {spot: flow / scale for spot, flow in flows.items()}
     for name, parts in gradients.items():
         spot = Spot("gradient", name)
