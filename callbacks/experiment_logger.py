@@ -57,10 +57,13 @@ class ExperimentLogger(Callback, ABC):
         self.run_id: str | None = None
         self._fits = 0
         self._restored = False  # From a checkpoint, since the run was last opened.
-        self._has_begun = self._is_open = self._is_working = self._has_reported = False
+        # In this fit: it has tried to open the run; that succeeded; and no call of the client has failed.
+        self._has_begun = self._is_open = self._is_working = False
+        self._has_reported = False
         self._pending: list[Row] = []
         self._flushed_at = 0.0
-        self._groups: list[dict[str, Any]] = []
+        self._pins: dict[str, str] | None = None  # As last logged in this fit.
+        self._groups: list[dict[str, Any]] = []  # The optimizer's, as the fit began.
 
     @property
     def _client(self) -> Any:
@@ -143,7 +146,8 @@ class ExperimentLogger(Callback, ABC):
             return False
         if not self._has_begun:
             self._has_begun = self._is_working = True
-            self._pins: dict[str, str] | None = None
+            self._has_reported &= run.second_stage
+            self._pins = None
             with self._calling_client():
                 run_id, self._is_open = self._open(run), True
                 if run_id is not None and run_id != self.run_id and not self._restored:
@@ -191,7 +195,6 @@ class ExperimentLogger(Callback, ABC):
                     _POSITIONS[self.run_id] = self.step, self._fits
                 with self._calling_client():
                     self._close(error)
-            self._has_reported &= not self._is_working
             self._has_begun = self._is_open = self._is_working = False
 
     @contextmanager

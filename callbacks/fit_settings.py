@@ -48,7 +48,8 @@ def settings_of(run: Run, groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]
 
 def _distinct(values: Iterable[Any]) -> Any:
     """One value if the groups agree, and otherwise a list."""
-    found = list(dict.fromkeys(value for value in values if value is not None))
+    plain = [value for value in values if value is not None and is_setting(value)]
+    found = [value for i, value in enumerate(plain) if value not in plain[:i]]
     return found[0] if len(found) == 1 else found
 
 
