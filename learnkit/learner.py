@@ -129,7 +129,7 @@ class Learner:
         self._cbs: list[Callback] = [self.recorder, ProgressCallback(partial(getattr, self.recorder, "losses"))]
         self._opt: Optimizer | None = None
         self._built_with: tuple[Any, Any] | None = None  # None for an optimizer that the user made.
-        self._second_stage = False
+        self._stage = 0  # Of `fine_tune`, while that runs.
         self._mentioned_loss: nn.Module | None = None
         plain = on_device(uncompiled(model), device or default_device(model, dls, self.world))
         self._placement = Placement(plain, loss_func)
@@ -301,7 +301,8 @@ class Learner:
         elif loss:
             run.loss_func, run.ignore_index = objective.for_scoring(device)
         if fitting:
-            run.fitting, run.second_stage, run.optimizer = True, self._second_stage, self.opt
+            run.fitting, run.optimizer = True, self.opt
+            run.first_stage, run.second_stage = self._stage == 1, self._stage == 2
             run.keep_eval = [module_at(model, name) for name in select(model, self.keep_eval, "keep_eval")]
             self._check_all_are_trained(run.opt)
             self._mention_untrained(objective.known_loss, run.opt)
@@ -450,7 +451,8 @@ class Learner:
         check_length(epochs)
         cbs, rates = as_callbacks(cbs), self._unfrozen_rates(base_lr, lr_mult, pct_start, div)
         if freeze_epochs:
-            self.freeze_to(-1).fit_one_cycle(freeze_epochs, slice(base_lr), pct_start=0.99, cbs=cbs, **options)
+            with self._in_stage(1):
+                self.freeze_to(-1).fit_one_cycle(freeze_epochs, slice(base_lr), pct_start=0.99, cbs=cbs, **options)
         self._fit_unfrozen(epochs, rates, bool(freeze_epochs), pct_start=pct_start, div=div, cbs=cbs, **options)
 
     def _unfrozen_rates(self, base_lr: float, lr_mult: float, pct_start: float, div: float) -> slice:
@@ -462,12 +464,17 @@ class Learner:
 
     def _fit_unfrozen(self, epochs: int, rates: slice, second_stage: bool, **options: Any) -> None:
         self.unfreeze()
-        try:
-            self._second_stage = second_stage
-            if epochs:
+        if epochs:
+            with self._in_stage(2 if second_stage else 0):
                 self.fit_one_cycle(epochs, rates, **options)
+
+    @contextmanager
+    def _in_stage(self, stage: int) -> Iterator[None]:
+        try:
+            self._stage = stage
+            yield
         finally:
-            self._second_stage = False
+            self._stage = 0
 
     def lr_find(
         self,

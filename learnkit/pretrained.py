@@ -98,7 +98,8 @@ class PretrainedLearner(ApplicationLearner):
             first = 1 if freeze_epochs is None else freeze_epochs
             return super().fine_tune(epochs, base_lr, first, lr_mult, pct_start, div, cbs, **options)
         cbs, rates, own = as_callbacks(cbs), self._unfrozen_rates(base_lr, lr_mult, pct_start, div), self.keep_eval
-        self.fit_head(cbs)
+        with self._in_stage(1):
+            self.fit_head(cbs)
         try:
             self.keep_eval = [*([own] if isinstance(own, (str, type, nn.Module)) else own), *usual.keep_eval]
             self._fit_unfrozen(epochs, rates, True, pct_start=pct_start, div=div, cbs=cbs, **options)

@@ -64,6 +64,7 @@ class Run:
     fitting: bool = False  # False in `validate`, `get_preds`, `predict` and `show_results`.
     trial: bool = False  # A fit that will be undone, such as `lr_find`. Nothing of it should be kept.
     resumed: bool = False  # The fit goes on from a checkpoint. Callbacks get their state after `before_fit`.
+    first_stage: bool = False  # The first fit of `fine_tune`, which trains only the last group.
     second_stage: bool = False  # The second fit of `fine_tune`, which goes on from the first.
 
     n_epochs: int = 0
