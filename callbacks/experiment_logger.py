@@ -55,7 +55,7 @@ class ExperimentLogger(Callback, ABC):
         self.needs_whole_model = log_model
         self.step = 0
         self.run_id: str | None = None
-        self._fits = 0
+        self._fits = 0  # The stages of `fine_tune` count as one.
         self._restored = False  # From a checkpoint, since the run was last opened.
         # In this fit: it has tried to open the run; that succeeded; and no call of the client has failed.
         self._has_begun = self._is_open = self._is_working = False
@@ -153,8 +153,9 @@ class ExperimentLogger(Callback, ABC):
                 if run_id is not None and run_id != self.run_id and not self._restored:
                     self.step, self._fits = _POSITIONS.get(run_id, (0, 0))
                 self.run_id, self._restored = run_id, False
-                self._fits = max(self._fits, 1) if run.resumed else self._fits + 1
-                prefix = f"fit_{self._fits}/" if self._fits > 1 else ""
+                self._fits = max(self._fits, 1) if run.resumed or run.second_stage else self._fits + 1
+                # A tracker's settings cannot change, so only the first fit's have plain names.
+                prefix = (f"fit_{self._fits}/" if self._fits > 1 else "") + ("frozen/" if run.first_stage else "")
                 settings = {prefix + name: value for name, value in settings_of(run, self._groups).items()}
                 self._write_settings(settings | self.config)
             self._log_pins(run)

@@ -2,7 +2,10 @@
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from learnkit.callbacks.schedule import ParamScheduler
 from learnkit.checkpoint.resume.signature import is_setting
@@ -21,6 +24,7 @@ def settings_of(run: Run, groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]
     rates = [float(now.get("max_lr", now.get("initial_lr", rate_of(then)))) for then, now in pairs]
     settings = {
         "model": name_of(run.model),
+        "architecture": _architecture(run.model),
         "parameters": sum(p.numel() for p in params),
         "trained_parameters": sum(p.numel() for p in params if p.requires_grad),
         "precision": precision_of(run.model),
@@ -44,6 +48,13 @@ def settings_of(run: Run, groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]
             arguments = inspect.signature(type(cb)).parameters
             settings |= {f"{name_of(cb)}/{key}": getattr(cb, key, None) for key in arguments}
     return {name: value for name, value in settings.items() if _is_plain(value) and value not in (None, "", [])}
+
+
+def _architecture(model: nn.Module) -> str:
+    """The name of a pretrained model from an application or from transformers, without the folder that it was in."""
+    recipe = getattr(model, "recipe", None)
+    name = recipe.get("arch", "") if isinstance(recipe, dict) else getattr(model, "name_or_path", "")
+    return Path(str(name)).name
 
 
 def _distinct(values: Iterable[Any]) -> Any:

@@ -18,7 +18,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.tensorboard import SummaryWriter
 from wandb.proto.wandb_internal_pb2 import Record
 
-from learnkit import accuracy
+from learnkit import DataLoaders, accuracy
 from learnkit.callbacks import (
     EMA,
     Checkpoint,
@@ -29,7 +29,9 @@ from learnkit.callbacks import (
     experiment_logger,
 )
 from learnkit.state import rng
-from tests.helpers import assert_same_bits, at, exact_state, learner, throw
+from learnkit.vision import vision_learner
+from tests.engine.test_inference_reads import Reads
+from tests.helpers import assert_same_bits, at, exact_state, learner, switch, throw
 
 BATCHES = 5  # In an epoch of `learner()`.
 
@@ -42,11 +44,6 @@ def logged_run(scalars, settings, pins, files=()):
 
 class MLflow:
     callback, start_run, active_run = MLflowCallback, staticmethod(mlflow.start_run), staticmethod(mlflow.active_run)
-    calls = {
-        "start": (mlflow, "start_run"),
-        "middle": (mlflow.MlflowClient, "log_batch"),
-        "end": (mlflow, "log_artifact"),
-    }
 
     def runs(self):
         found = mlflow.search_runs(search_all_experiments=True, output_format="list", order_by=["start_time"])
@@ -62,7 +59,6 @@ class MLflow:
 
 class Wandb:
     callback, start_run, active_run = WandbCallback, staticmethod(wandb.init), staticmethod(lambda: wandb.run)
-    calls = {"start": (wandb, "init"), "middle": (wandb.Run, "log"), "end": (wandb.Run, "log_artifact")}
 
     def runs(self):
         wandb.finish()
@@ -103,11 +99,6 @@ def wandb_records(file):
 
 class TensorBoard:
     callback = TensorBoardCallback
-    calls = {
-        "start": (SummaryWriter, "__init__"),
-        "middle": (SummaryWriter, "add_scalar"),
-        "end": (SummaryWriter, "close"),
-    }
 
     def runs(self):
         return [self._read(folder) for folder in sorted(Path("runs").glob("*"))]
@@ -205,9 +196,9 @@ def test_one_run_has_all_that_its_fits_recorded(tracker):
         assert values(run, name) == pytest.approx(expected), name
     assert steps(run) == list(range(1, 21)) and steps(run, "accuracy") == [5, 10, 15, 20]
     expected = {"seed": "7", "precision": "fp16", "batch_size": "16", "optimizer": "AdamW", "parameters": "227"}
-    expected |= {"epochs": "1", "lr": "[0.002, 0.02]", "trained_parameters": "83", "GradientClip/max_norm": "0.5"}
-    expected |= {"fit_2/epochs": "2", "fit_2/lr": "[0.0001, 0.01]", "fit_2/trained_parameters": "227"}
-    expected |= {"fit_3/steps": "5", "fit_3/lr": "0.003", "fit_3/wd": "0.2"}
+    expected |= {"frozen/epochs": "1", "frozen/lr": "[0.002, 0.02]", "frozen/trained_parameters": "83"}
+    expected |= {"epochs": "2", "lr": "[0.0001, 0.01]", "trained_parameters": "227", "GradientClip/max_norm": "0.5"}
+    expected |= {"fit_2/steps": "5", "fit_2/lr": "0.003", "fit_2/wd": "0.2"}
     assert {name: run.settings.get(name) for name in expected} == expected
     assert run.pins == learn.pins != {}
     assert run.files == []
@@ -273,7 +264,7 @@ def test_a_resumed_script_continues_its_run(tracker, crash_at):
     run, unbroken = tracker.runs()
     for name in ("batch/loss", "batch/lr", "valid_loss"):  # Batches after the checkpoint may be there twice.
         assert sorted(set(run.scalars[name])) == unbroken.scalars[name]
-    assert run.settings["fit_2/epochs"] == "2" and "fit_3/epochs" not in run.settings
+    assert run.settings == unbroken.settings | {name: run.settings[name] for name in ("callbacks", "frozen/callbacks")}
     assert_same_bits(exact_state(resumed), exact_state(script()))
 
 
@@ -297,14 +288,22 @@ def test_seeded_mlflow_runs_get_different_names(on_mlflow):
     assert mlflow.search_runs()["tags.mlflow.runName"].nunique() == 2
 
 
-@pytest.mark.parametrize("when", ["start", "middle", "end"])
+# What each callback calls at the start of a fit, in its middle and at its end.
+CALLS = {
+    MLflowCallback: [(mlflow, "start_run"), (mlflow.MlflowClient, "log_batch"), (mlflow, "log_artifact")],
+    WandbCallback: [(wandb, "init"), (wandb.Run, "log"), (wandb.Run, "log_artifact")],
+    TensorBoardCallback: [(SummaryWriter, "__init__"), (SummaryWriter, "add_scalar"), (SummaryWriter, "close")],
+}
+
+
+@pytest.mark.parametrize("when", range(3), ids=["start", "middle", "end"])
 def test_a_tracker_that_fails_is_reported_once_and_ends_no_fit(tracker, when, monkeypatch, capsys):
     def fail(*args, **kwargs):
         raise ConnectionError("The server is away.")
 
     learn = learner(cbs=tracker.callback(**({} if tracker.callback is TensorBoardCallback else {"log_model": True})))
     with monkeypatch.context() as patch:
-        patch.setattr(*tracker.calls[when], fail)
+        patch.setattr(*CALLS[tracker.callback][when], fail)
         learn.fine_tune(2)
     assert len(learn.recorder.history) == 2
     assert capsys.readouterr().out.count("fit goes on without it. ConnectionError: The server is away.") == 1
@@ -351,6 +350,29 @@ def test_the_uploaded_model_is_the_one_that_predicts(tracker):
 def test_the_rate_of_a_torch_scheduler_is_logged(on_tensorboard):
     learner().fit(1, scheduler=lambda opt, steps: OneCycleLR(opt, 0.05, steps), cbs=TensorBoardCallback())
     assert on_tensorboard.runs()[0].settings["lr"] == "0.05"
+
+
+def test_a_solved_head_is_the_frozen_stage_of_a_named_architecture(on_tensorboard):
+    dls = DataLoaders.from_arrays(torch.rand(24, 3, 32, 32), torch.arange(24) % 2, bs=8, vocab=["a", "b"])
+    learn = vision_learner(dls, "test_resnet", pretrained=False)
+    learn.pretrained = True
+    learn.fine_tune(2, cbs=TensorBoardCallback())
+    (run,) = on_tensorboard.runs()
+    assert [run.settings[name] for name in ("architecture", "frozen/epochs", "epochs")] == ["test_resnet", "1", "2"]
+    assert steps(run, "valid_loss") == [0, len(dls.train), 2 * len(dls.train)]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_further_batches_add_no_read_from_the_device(on_tensorboard, precision):
+    def reads(n_steps, *cbs):
+        torch.manual_seed(0)
+        learn = switch(learner(device="cuda"), precision)
+        with Reads() as seen:
+            learn.fit(steps=n_steps, valid_every=n_steps, cbs=cbs)
+        return seen.count
+
+    assert [reads(n, TensorBoardCallback()) - reads(n) for n in (5, 20)] == [1, 1]
 
 
 def test_a_slow_fit_is_written_before_its_epoch_ends(on_mlflow, monkeypatch):

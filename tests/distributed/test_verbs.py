@@ -27,6 +27,7 @@ from learnkit.callbacks import (
     CSVLogger,
     EarlyStoppingCallback,
     MixUp,
+    MLflowCallback,
     ReduceLROnPlateau,
     SaveModelCallback,
 )
@@ -99,6 +100,19 @@ def test_one_loss_falls_and_the_other_rises(rank):
     assert_same_bits(exact_state(learn), states[1])
     assert_same_bits(exact_state(learner(mlp()).load("model")), states[1])
     assert_in_step(learn)
+
+
+def test_only_the_first_process_logs_to_a_tracker(rank):
+    import mlflow
+
+    mlflow.set_tracking_uri(f"sqlite:///{Path(f'{rank}.db').resolve()}")
+    learn, cb = learner(mlp(), bs=20), MLflowCallback(log_model=True)
+    learn.fit(2, cbs=[cb, EMA()])
+    assert not Path("1.db").exists() and (cb.run_id is None) == (rank == 1)
+    if rank == 0:
+        data = mlflow.get_run(cb.run_id).data
+        assert (data.params["processes"], data.metrics["valid_loss"]) == ("2", learn.recorder.history[1]["valid_loss"])
+        assert [file.path for file in mlflow.MlflowClient().list_artifacts(cb.run_id)] == ["model.pth"]
 
 
 def test_a_score_of_the_user_s_own_is_the_first_process_s(rank):
