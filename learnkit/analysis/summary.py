@@ -18,7 +18,6 @@ from learnkit._utils.torch_private import current_saved_tensor_hooks
 from learnkit._utils.tree import HALVES, map_tensors, tensors
 from learnkit.data.batches import count_items
 from learnkit.display.text_table import TextTable
-from learnkit.engine.calls.model_call import has_forward
 from learnkit.engine.carried_state import explaining_state
 from learnkit.engine.events import half_settings
 from learnkit.engine.graphs.report import preview
@@ -28,7 +27,7 @@ from learnkit.precision.audit.search import audit
 from learnkit.precision.audit.trace import Batch, Job, traceless
 from learnkit.precision.audit.weight_access import is_weight_copy
 from learnkit.precision.autocast import half_forward
-from learnkit.state.modules import device_of, in_mode
+from learnkit.state.modules import device_of, has_forward, in_mode
 
 COLUMNS = ("layer", "type", "output", "parameters", "trains", "weights", "computed in", "kept in fp32 because")
 _NO_ARITHMETIC = {"to", "float", "half", "bfloat16", "type", "type_as", "contiguous", "__get__"}

@@ -4,15 +4,15 @@ import sys
 
 from torch import nn
 
-_STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+from learnkit.state.modules import BATCH_NORMS
 
 
 def synchronize(model: nn.Module) -> None:
     """Put a `SyncBatchNorm` in the place of each BatchNorm layer, with the same parameters and buffers."""
-    convert, known = nn.SyncBatchNorm.convert_sync_batchnorm, _STOCK
+    convert, known = nn.SyncBatchNorm.convert_sync_batchnorm, BATCH_NORMS
     if (timm := sys.modules.get("timm.layers")) is not None:  # torch's would drop the activation inside timm's layer.
         convert, known = timm.convert_sync_batchnorm, (*known, timm.BatchNormAct2d)  # type: ignore[assignment]
-    norms = {name: m for name, m in model.named_modules(remove_duplicate=False) if name and isinstance(m, _STOCK)}
+    norms = {name: m for name, m in model.named_modules(remove_duplicate=False) if name and isinstance(m, BATCH_NORMS)}
     for name, norm in norms.items():
         if type(norm) not in known:
             raise TypeError(

@@ -11,9 +11,9 @@ from torch import nn
 from learnkit._utils import shards
 from learnkit._utils.torch_private import prepare_fsdp, view_base, without_fsdp
 from learnkit._utils.tree import map_tensors
-from learnkit.engine.calls.model_call import has_forward
 from learnkit.precision import exact_weights, masters
 from learnkit.precision.pins import Selector, select
+from learnkit.state.modules import has_forward
 
 
 def shard(model: nn.Module, device: torch.device, blocks: Selector | Iterable[Selector] | None) -> None:
@@ -45,16 +45,12 @@ def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
     """The entries of the outermost lists of layers."""
+    is_list = isinstance(module, (nn.ModuleList, nn.Sequential))
     for child in module.children():
-        if (
-            isinstance(module, (nn.ModuleList, nn.Sequential))
-            and has_forward(child)
-            and not isinstance(child, nn.Sequential)
-        ):
-            if any(p.ndim > 1 for p in child.parameters()):
-                yield child
-        else:
+        if not is_list or not has_forward(child) or isinstance(child, nn.Sequential):
             yield from _blocks(child)
+        elif any(p.ndim > 1 for p in child.parameters()):
+            yield child
 
 
 def _selected(model: nn.Module, blocks: Selector | Iterable[Selector]) -> list[nn.Module]:

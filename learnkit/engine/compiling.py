@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from learnkit._utils.torch_private import all_modules, first_parameter, plain_call, route_call, routed_call
 from learnkit._utils.tree import map_tensors
 from learnkit.precision.bypass import wrappers_as_methods
+from learnkit.state.modules import has_forward
 
 MOST_VARIANTS = 32  # torch's 8 are too few for a block: two modes, two input dtypes, a mask or none, and new shapes.
 
@@ -68,8 +69,7 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def _is_block(module: nn.Module) -> bool:
-    has_forward = type(module).forward is not nn.Module.forward
-    return has_forward and len(all_modules(module)) > 1 and first_parameter(module) is not None
+    return has_forward(module) and len(all_modules(module)) > 1 and first_parameter(module) is not None
 
 
 def _kind(block: nn.Module) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """Where a module keeps state: its device, its plain attributes and its mode."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,12 +12,23 @@ from learnkit._utils.torch_private import all_modules, first_parameter
 from learnkit._utils.tree import is_dense
 
 MODULE_FIELDS = frozenset(vars(nn.Module()))
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _STOCK_LAYERS = frozenset(kind for kind in vars(nn).values() if isinstance(kind, type) and issubclass(kind, nn.Module))
 
 
 def is_stock(module: nn.Module) -> bool:
     """One of `torch.nn`'s own layers, which keep their state in parameters and buffers alone. A subclass is not."""
     return type(module) in _STOCK_LAYERS
+
+
+def has_forward(module: nn.Module) -> bool:
+    """A `ModuleList` has none, and nor has a container of networks that a custom step calls one by one."""
+    forward = getattr(module, "forward", None)  # TorchScript's containers lack even torch's placeholder.
+    return forward is not None and getattr(inspect.unwrap(forward), "__func__", None) is not nn.Module.forward
+
+
+def has_state_dict(value: Any) -> bool:
+    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
@@ -26,7 +38,7 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
 
 def state_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """The float buffers and attributes that a module's own code may write to. torch's layers keep theirs in fp32."""
-    if is_stock(module) or isinstance(module, (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)):
+    if is_stock(module) or isinstance(module, BATCH_NORMS):
         return {}
     found = dict(module.named_buffers(recurse=False)) | vars(module)
     plain = {key: t for key, t in found.items() if type(t) is torch.Tensor and t.is_floating_point()}

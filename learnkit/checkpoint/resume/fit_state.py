@@ -21,7 +21,7 @@ from learnkit.checkpoint import sharded
 from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.resume.rng_state import rng_state_of, set_rng_state
 from learnkit.checkpoint.resume.signature import is_setting, modules_of
-from learnkit.checkpoint.resume.variables import ChangedVariables, has_state_dict
+from learnkit.checkpoint.resume.variables import ChangedVariables
 from learnkit.checkpoint.save_load import (
     apply_state,
     by_name,
@@ -33,7 +33,7 @@ from learnkit.checkpoint.save_load import (
 from learnkit.checkpoint.schema import data_schema
 from learnkit.engine.events import Callback, Run, hooks
 from learnkit.precision.record import record
-from learnkit.state.modules import is_stock, own_attributes
+from learnkit.state.modules import has_state_dict, is_stock, own_attributes
 from learnkit.state.walk import SCALARS
 
 # State with more elements than this, such as averaged weights, is assumed to be the same on every rank.

@@ -20,6 +20,7 @@ from learnkit._utils.tree import is_dense
 from learnkit.engine.events import Run
 from learnkit.engine.optim.optimizers import parts_of
 from learnkit.state.checksum import checksum, crc32
+from learnkit.state.modules import has_state_dict
 from learnkit.state.walk import SCALARS, Variable, assign, walk
 
 SMALL = 100  # A container with more items holds data, and is not searched.
@@ -35,10 +36,6 @@ def model_roots(model: nn.Module) -> dict[str, nn.Module]:
 
 def is_data(value: Any) -> bool:
     return isinstance(value, _CONTAINERS) and len(value) > SMALL
-
-
-def has_state_dict(value: Any) -> bool:
-    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 class ChangedVariables:

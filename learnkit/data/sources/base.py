@@ -12,6 +12,7 @@ from learnkit._utils.memory import giving_way
 from learnkit._utils.tree import count_rows, map_tensors, take_rows, tensors
 from learnkit.data.batches import first_rows, has_rows
 from learnkit.data.preparation import Preparation
+from learnkit.state.modules import has_state_dict
 from learnkit.state.rng import draw_seed, repeatably, seeded
 
 WHY_EMPTY = "Check that its data is not empty and, with drop_last=True, fills a batch."
@@ -64,7 +65,7 @@ class Source:
     @property
     def resumable(self) -> Any:
         """The user's loader or stream, if it has a `state_dict` that holds the position of `batches`."""
-        return self.iterable if type(self) is Source and has_state(self.iterable) else None
+        return self.iterable if type(self) is Source and has_state_dict(self.iterable) else None
 
     @property
     def block_size(self) -> int | None:
@@ -120,7 +121,7 @@ class Source:
 
         # A resumable stream is put back where it was.
         stream: Any = self.dataset if isinstance(self.iterable, DataLoader) else self.iterable
-        state = copy.deepcopy(stream.state_dict()) if self.is_stream and has_state(stream) else None
+        state = copy.deepcopy(stream.state_dict()) if self.is_stream and has_state_dict(stream) else None
         try:
             return repeatably(read)
         finally:
@@ -178,10 +179,6 @@ class _RoundRobinShard(Source):
             batches = self.whole.batches()
             head = list(islice(batches, 1))
         return Source(islice(chain(head, batches), *self.share)).batches(skip)
-
-
-def has_state(loader: Any) -> bool:
-    return all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 def length(iterable: object) -> int | None:

@@ -20,15 +20,9 @@ from torch.utils.data import (
 )
 
 from learnkit._utils.torch_private import altered_loader
-from learnkit.data.sources.base import (
-    Source,
-    check_enough,
-    check_indices,
-    has_state,
-    length,
-    rows_to_train_on,
-)
+from learnkit.data.sources.base import Source, check_enough, check_indices, length, rows_to_train_on
 from learnkit.data.sources.workers import outliving_workers
+from learnkit.state.modules import has_state_dict
 from learnkit.state.rng import draw_seed, is_shared, mix, repeatably, seeded
 
 
@@ -65,7 +59,7 @@ class _TorchSource(Source):
 
     @property
     def resumable(self) -> Any:
-        return self.loader if type(self) in (_MapStyle, _IterableStyle) and has_state(self.loader) else None
+        return self.loader if type(self) in (_MapStyle, _IterableStyle) and has_state_dict(self.loader) else None
 
     def batches(self, skip: int = 0, seed: int | None = None, pin: bool = False) -> Iterator[Any]:
         loader = self.iterable
@@ -92,7 +86,7 @@ class _IterableStyle(_TorchSource):
     @property
     def resumable(self) -> Any:
         # Workers advance their own copies of the stream.
-        if not self.loader.num_workers and has_state(self.dataset) and not has_state(self.loader):
+        if not self.loader.num_workers and has_state_dict(self.dataset) and not has_state_dict(self.loader):
             return self.dataset
         return super().resumable
 

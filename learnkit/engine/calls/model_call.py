@@ -119,11 +119,6 @@ def without_cache(model: Any) -> dict[str, Any]:
     return {"use_cache": False} if takes_it else {}
 
 
-def has_forward(model: nn.Module) -> bool:
-    """A container of networks that a custom step calls one by one has none."""
-    return getattr(inspect.unwrap(model.forward), "__func__", None) is not nn.Module.forward
-
-
 @contextmanager
 def _giving_losses(model: nn.Module) -> Iterator[None]:
     """Train mode for the code that chooses between losses and predictions, but not for dropout and norm layers."""

@@ -16,10 +16,10 @@ from learnkit.data import DataLoaders, Heads, HeadsLoss, Target
 from learnkit.engine.calls.activation import Activation
 from learnkit.engine.calls.class_scores import output_kind
 from learnkit.engine.calls.loss_call import ignoring
-from learnkit.engine.calls.model_call import ModelCall, has_forward
+from learnkit.engine.calls.model_call import ModelCall
 from learnkit.engine.calls.model_loss import ModelLoss, own_loss
 from learnkit.engine.calls.observed import returns_loss, shifts_labels
-from learnkit.state.modules import exact_dtype
+from learnkit.state.modules import exact_dtype, has_forward
 
 LossFunc = Callable[..., Tensor]
 

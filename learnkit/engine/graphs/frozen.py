@@ -33,6 +33,8 @@ class Hooked(NotReplayable):
 
 
 def _check_code(modules: list[nn.Module], vouched: Collection[nn.Module]) -> None:
+    if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
+        raise NotReplayable("holds TorchScript, whose attributes cannot be watched")
     for kind in dict.fromkeys(type(module) for module in modules if module not in vouched):
         if not all(map(is_known, (*kind.__mro__, kind.forward))):
             raise UnknownCode("is your own code" if kind is type(modules[0]) else f"holds your own {kind.__name__}")

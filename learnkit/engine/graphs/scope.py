@@ -18,6 +18,7 @@ from learnkit.engine.graphs.guard import ReplayGuard
 from learnkit.engine.graphs.subtree import Context, Subtree
 from learnkit.engine.optim.optimizers import parts_of
 from learnkit.precision.pins import Selector, select
+from learnkit.state.modules import has_forward
 
 FEWEST_MODULES = 5  # A replay takes about as long as this many eager layers.
 FEWEST_BATCHES = 8  # A pass that does not train needs this many to pay for its capture.
@@ -127,7 +128,7 @@ def _candidates(context: Context) -> list[tuple[str, nn.Module]]:
         is_named = module in context.vouched and parent not in context.vouched
         if module in found or not (is_named or len(all_modules(module)) >= FEWEST_MODULES):
             return
-        if type(module).forward is not nn.Module.forward:
+        if has_forward(module):
             found[module] = name
         for key, child in () if is_compiled(module) else module.named_children():
             visit(f"{name}.{key}".lstrip("."), child, module)

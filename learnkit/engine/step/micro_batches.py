@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from learnkit._utils.notices import say
 from learnkit._utils.outputs import head_targets
@@ -19,11 +19,10 @@ from learnkit.data.targets.losses import HeadsLoss, option_of
 from learnkit.engine.calls.loss_call import counted_targets, loss_and_parts
 from learnkit.engine.calls.model_loss import ModelLoss
 from learnkit.engine.events import Run
+from learnkit.state.modules import BATCH_NORMS
 
 Batch = tuple[tuple[Any, ...], tuple[Any, ...]]
 LossFunc = Callable[..., Any]
-
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 class MicroBatches:
@@ -74,7 +73,7 @@ class MicroBatches:
         return max(rows // 2 if self._has_batch_norm() else rows, 1)
 
     def _has_batch_norm(self) -> bool:
-        return any(isinstance(m, _BATCH_NORMS) and m.training for m in self.run.model.modules())
+        return any(isinstance(m, BATCH_NORMS) and m.training for m in self.run.model.modules())
 
     def _each(self) -> Iterator[None]:
         """An error in the caller's loop closes this generator, which puts the whole batch back."""

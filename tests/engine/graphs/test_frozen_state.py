@@ -260,6 +260,27 @@ def test_a_forward_that_waits_for_the_device_is_not_captured():
     assert counts.captures == 2 and "waits for the device" in repr(counts.learn.summary())
 
 
+class Listed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(6))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("cuda_graphs", [None, True])
+def test_torchscript_stays_eager_and_the_rest_is_replayed(cuda_graphs):
+    def work(learn):
+        learn.model[0] = torch.jit.script(learn.model[0])  # A deep copy of a scripted module cannot be trained.
+        learn.fit(1)
+
+    assert same_as_eager(nn.Sequential(Listed(), net()), work, precision="fp32", cuda_graphs=cuda_graphs).captures == 2
+
+
 def test_a_librarys_own_read():
     first = net(out=8)
     first[1].momentum = None
