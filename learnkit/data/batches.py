@@ -12,6 +12,7 @@ from learnkit._utils.tree import count_rows, map_tensors, take_rows, tensors
 from learnkit.display.text import counted
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
+_NODE_SUBSETS = ("train_mask", "input_id")  # With these, `y` also holds the labels of held-out nodes.
 
 
 def target_key(batch: Mapping[str, Any]) -> str | None:
@@ -64,8 +65,16 @@ def join_batch(batch: Any, inputs: Any, y: Any) -> Any:
 
 
 def as_batch(batch: Any) -> Any:
-    """A lone input becomes a batch of one input."""
-    return batch if isinstance(batch, (tuple, list, Mapping)) else (batch,)
+    """A lone input becomes a batch of one input. A graph's `y` is its target, unless only some of its nodes count."""
+    if isinstance(batch, (tuple, list, Mapping)):
+        return batch
+    has_target = is_graph(batch) and isinstance(getattr(batch, "y", None), Tensor)
+    return (batch, batch.y) if has_target and not any(hasattr(batch, key) for key in _NODE_SUBSETS) else (batch,)
+
+
+def is_graph(part: Any) -> bool:
+    """One of torch_geometric's."""
+    return hasattr(type(part), "node_stores")
 
 
 def is_list_of_images(part: Any) -> bool:

@@ -18,6 +18,7 @@ from learnkit.metrics import main_output
 from learnkit.metrics.tokens import scored_labels
 
 _RULE = "loss_func must return a tensor of one number, such as a mean, or a dict of those"
+_ABOUT_GRAPHS = "For a graph of which only some nodes count, set n_inp=1 and add their labels with a transform."
 
 
 def takes_scores(loss_func: Any) -> bool:
@@ -81,7 +82,7 @@ def _call_matched(loss_func: Callable[..., Any], pred: Any, yb: tuple[Any, ...])
             return loss_func(pred, *yb)
     if len(yb) != 1 or not isinstance(y := yb[0], Tensor):
         if not yb:
-            raise ValueError("The loss needs targets, but these batches have none. A batch is (x, y).")
+            raise ValueError(f"The loss needs targets, but these batches have none. A batch is (x, y). {_ABOUT_GRAPHS}")
         if len(yb) > 1:
             raise ValueError(
                 f"torch's losses take one target, but these batches have {len(yb)}. Pass "

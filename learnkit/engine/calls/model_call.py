@@ -1,5 +1,6 @@
 """How a batch's inputs are handed to a model."""
 
+import copy
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +15,7 @@ from learnkit._utils.notices import add_context
 from learnkit._utils.outputs import WithLoss
 from learnkit._utils.tree import cast_floats
 from learnkit.data import Loader
-from learnkit.data.batches import TARGET_KEYS
+from learnkit.data.batches import TARGET_KEYS, is_graph
 from learnkit.engine.calls.model_loss import losses_in
 from learnkit.precision.record import lock_of
 from learnkit.state.modules import is_stock
@@ -52,6 +53,8 @@ class ModelCall:
     def _call(self, net: Callable[..., Any], xb: tuple[Any, ...], yb: tuple[Any, ...]) -> Any:
         if len(xb) == 1 and isinstance(xb[0], Mapping):
             return self._call_by_name(net, xb[0], yb)
+        # A model may assign to `graph.x`, and the audit or a retry needs the graph as it came.
+        xb = tuple(copy.copy(x) if is_graph(x) else x for x in xb)
         if not self.takes_targets(len(xb)):
             return net(*xb, **self.options)
         try:

@@ -13,6 +13,7 @@ from learnkit._utils.notices import say
 from learnkit._utils.outputs import head_targets
 from learnkit._utils.tree import cast_floats
 from learnkit.data import DataLoaders, Heads, HeadsLoss, Target
+from learnkit.data.batches import is_graph
 from learnkit.engine.calls.activation import Activation
 from learnkit.engine.calls.class_scores import output_kind
 from learnkit.engine.calls.loss_call import ignoring
@@ -138,6 +139,8 @@ class Objective:
             return True
         if len(xb) == 1 and isinstance(xb[0], Mapping):
             return call.target_argument is not None
+        if is_graph(xb[0]):  # It holds its target.
+            return returns_loss(self.model, (xb, yb))
         has_usual_loss = any(isinstance(y, Tensor) for y in head_targets(yb))
         return call.takes_targets(len(xb)) and (not has_usual_loss or returns_loss(self.model, (xb, yb)))
 
