@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learnkit._utils.notices import say
 from learnkit._utils.tree import HALVES, map_tensors, tensors
 from learnkit.data.batches import is_list_of_images, to_half
 
@@ -19,21 +18,21 @@ class Normalize:
         dls = DataLoaders.from_dsets(train, valid, normalize=Normalize([0.49, 0.48, 0.45], [0.25, 0.24, 0.26]))
 
     A list of statistics runs along `axis` of the batch: by default the channels (axis 1), or else the last axis.
-    `input` is the position or key of the input to change: by default the first floating-point one and, with `pairs`,
-    every further image of as many channels. `others` are the Normalize objects of further inputs.
+    `input` is the position or key of the input to change, or a list of them. By default it is the first floating-point
+    one, and an error asks if another is like it. `pairs=True` adds every image of as many channels, and False none.
+    `others` are the Normalize objects of further inputs.
     """
 
-    _mentioned = False
-    pairs = False  # As it is in a file or a pickle that does not say.
+    pairs: bool | None = False  # As it is in a file or a pickle that does not say.
 
     def __init__(
         self,
         mean: Any,
         std: Any,
         axis: int | None = None,
-        input: int | str | None = None,
+        input: int | str | Sequence[int | str] | None = None,
         others: Sequence["Normalize"] = (),
-        pairs: bool = True,
+        pairs: bool | None = None,
     ) -> None:
         try:
             stats = np.broadcast_arrays(_exact(mean), _exact(std))
@@ -42,7 +41,8 @@ class Normalize:
         self._mean, self._std = (torch.from_numpy(stat.copy()) for stat in stats)
         if not (self._mean.isfinite() & self._std.isfinite() & (self._std > 0)).all():
             raise ValueError(f"Normalize needs a finite mean and a std above 0, but got mean={mean} and std={std}.")
-        self.axis, self.input, self.others, self.pairs = axis, input, tuple(others), pairs
+        self.input = list(dict.fromkeys(input)) if isinstance(input, (tuple, list)) else input
+        self.axis, self.others, self.pairs = axis, tuple(others), pairs
         self._owner: Any = None
         self._copies: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
 
@@ -62,9 +62,9 @@ class Normalize:
 
     @classmethod
     def from_inputs(cls, inputs: Sequence[Tensor]) -> "Normalize":
-        """`from_data` for each floating-point input. Integers beside those are ids for an embedding."""
-        chosen = [i for i, x in enumerate(inputs) if x.is_floating_point()] or [0]
-        first, *others = (cls.from_data(inputs[i], i) for i in chosen)
+        """`from_data` for each input of floats or of uint8 images. Integers beside those are ids for an embedding."""
+        chosen = [i for i, x in enumerate(inputs) if x.is_floating_point() or (x.dtype == torch.uint8 and x.ndim == 4)]
+        first, *others = (cls.from_data(inputs[i], i) for i in chosen or [0])
         first.others = tuple(others)
         return first
 
@@ -123,29 +123,30 @@ class Normalize:
 
     def _apply(self, f: Any, inputs: Any) -> Any:
         if self.input is None:
-            found = tensors(inputs)
-            chosen = next((t for t in found if t.is_floating_point()), found[0] if found else None)
-            if len(found) > 1 and not self.others:
-                if self.pairs and _are_images(inputs, chosen):
-                    return map_tensors(lambda t: f(t) if _same_kind_of_image(t, chosen) else t, inputs)
-                if f is self and self.pairs and not self._mentioned:
-                    self._mention_twins(chosen, found)
-            return map_tensors(lambda t: f(t) if t is chosen else t, inputs)
-        keyed = not isinstance(inputs, (tuple, list))
-        parts = dict(inputs if keyed else enumerate(inputs))
-        if self.input not in parts:
-            raise ValueError(f"Normalize is set for input {self.input!r}, but the batch's inputs are {list(parts)}.")
-        parts[self.input] = map_tensors(f, parts[self.input])
-        return parts if keyed else tuple(parts.values())
+            chosen = self._by_default(inputs)
+            return map_tensors(lambda t: f(t) if any(t is other for other in chosen) else t, inputs)
+        parts = _by_key(inputs)
+        for key in self.input if isinstance(self.input, list) else [self.input]:
+            if key not in parts:
+                raise ValueError(f"Normalize is set for input {key!r}, but the batch's inputs are {list(parts)}.")
+            parts[key] = map_tensors(f, parts[key])
+        return tuple(parts.values()) if isinstance(inputs, (tuple, list)) else parts
 
-    def _mention_twins(self, chosen: Any, found: list[Tensor]) -> None:
-        """A second input of the same shape may be another view of the item, or a mask."""
-        self._mentioned = True
-        if any(t is not chosen and (t.shape, t.dtype) == (chosen.shape, chosen.dtype) for t in found):
-            say(
-                "Normalize changes only the first of two inputs of the same shape. Say which it is for: input=0, and "
-                "for a second one others=[Normalize(mean, std, input=1)]."
-            )
+    def _by_default(self, inputs: Any) -> list[Tensor]:
+        """The first floating-point input. One that is like it may be a second view of the item, or a mask."""
+        found = tensors(inputs)
+        if len(found) < 2:
+            return found
+        first = next((t for t in found if t.is_floating_point()), found[0])
+        if self.others or self.pairs is False:
+            return [first]
+        is_listed = isinstance(inputs, (tuple, list)) and is_list_of_images(inputs[0]) and inputs[0][0] is first
+        if is_listed or (self.pairs and first.ndim == 4):  # A detector takes its batch as a list.
+            return [t for t in found if _same_kind_of_image(t, first)]
+        alike = [t for t in found if (_same_kind_of_image if first.ndim == 4 else _same_shape)(t, first)]
+        if self.pairs is None and alike[1:]:
+            raise ValueError(_which_inputs(inputs, alike))
+        return [first]
 
     def _stats_for(self, x: Tensor) -> tuple[Tensor, Tensor]:
         shape = self._shape_for(x.shape)
@@ -184,7 +185,7 @@ class Normalize:
         if np.shape(data["mean"]) != np.shape(data["std"]):
             raise ValueError("The normalization's mean and std differ in shape.")
         others = [cls.from_json(other) for other in data.get("others", ())]
-        return cls(data["mean"], data["std"], data.get("axis"), data.get("input"), others, bool(data.get("pairs")))
+        return cls(data["mean"], data["std"], data.get("axis"), data.get("input"), others, data.get("pairs", False))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_copies": {}}
@@ -206,10 +207,26 @@ def same_statistics(a: Normalize | None, b: Normalize | None) -> bool:
     return bool((gaps.abs() <= 1e-4 * a._std.flatten()).all()) and all(map(same_statistics, a.others, b.others))
 
 
-def _are_images(inputs: Any, first: Any) -> bool:
-    """A batch of them, or a detector's list."""
-    listed = isinstance(inputs, (tuple, list)) and is_list_of_images(inputs[0]) and inputs[0][0] is first
-    return bool(first.ndim == 4 or listed)
+def _by_key(inputs: Any) -> dict[Any, Any]:
+    return dict(enumerate(inputs) if isinstance(inputs, (tuple, list)) else inputs)
+
+
+def _which_inputs(inputs: Any, alike: list[Tensor]) -> str:
+    keys = [key for key, part in _by_key(inputs).items() if any(t is other for t in tensors(part) for other in alike)]
+    question = (
+        f"Normalize's statistics fit {len(alike)} inputs, and it cannot tell which they are for. For all of them, as "
+        f"for two views of an item, pass input={keys}."
+    )
+    if not keys[1:]:
+        return f"{question} For the first alone, pass pairs=False."
+    return (
+        f"{question} For the first alone, pass input={keys[0]!r}, and to give the next its own statistics, add "
+        f"others=[Normalize(mean, std, input={keys[1]!r})]."
+    )
+
+
+def _same_shape(t: Tensor, first: Tensor) -> bool:
+    return (t.shape, t.dtype) == (first.shape, first.dtype)
 
 
 def _same_kind_of_image(t: Tensor, first: Any) -> bool:

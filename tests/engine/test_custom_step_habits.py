@@ -270,10 +270,9 @@ def test_a_loss_over_several_outputs_does_not_broadcast(n_targets):
     assert learn.validate()["valid_loss"] == pytest.approx(F.mse_loss(model(x)[1][:, 0], x[:, 0]).item())
 
 
-def test_two_views_are_both_normalized_or_get_a_line(capsys):
+def test_two_views_are_both_normalized_or_are_a_question():
     x, y = blobs(16)
     (views, _), *_ = DataLoaders([([x, 2 * x], y)], normalize=Normalize(1.0, 2.0, input=0)).train
     assert_same_bits(list(views), [(x - 1) / 2, (2 * x - 1) / 2])
-    assert not capsys.readouterr().out
-    list(DataLoaders(batches(x, x, 4), n_inp=2, normalize=Normalize(1.0, 2.0)).train)
-    assert capsys.readouterr().out.count("only the first of two inputs") == 1
+    with pytest.raises(ValueError, match=r"input=\[0\].*pairs=False"):
+        list(DataLoaders([([x, 2 * x], y)], normalize=Normalize(1.0, 2.0)).train)

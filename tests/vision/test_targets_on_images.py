@@ -186,7 +186,9 @@ def test_super_resolution_of_photos_from_files_beats_its_input(real_data, save):
 def test_a_pair_of_images_is_normalized_and_drawn_as_a_pair():
     a, b = torch.zeros(4, 3, 16, 16), torch.zeros(4, 3, 16, 16)
     a[:, 0] = b[:, 2] = 1
-    dls = DataLoaders([(a, b, torch.arange(4) % 2)], normalize=Normalize(0.5, 0.25), vocab=["other", "same"])
+    dls = DataLoaders(
+        [(a, b, torch.arange(4) % 2)], normalize=Normalize(0.5, 0.25, pairs=True), vocab=["other", "same"]
+    )
     torch.testing.assert_close(dls.one_batch()[:2], (4 * a - 2, 4 * b - 2))
     drawn = dls.show_batch(2).axes[0].images[0].get_array()
     assert drawn[0, [0, 16, -1]].tolist() == [[1, 0, 0], [1, 1, 1], [0, 0, 1]]
