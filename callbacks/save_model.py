@@ -12,6 +12,7 @@ from learnkit._utils.tree import map_tensors
 from learnkit.callbacks.tracker import TrackerCallback
 from learnkit.checkpoint import file_format, frozen, save_load
 from learnkit.checkpoint.atomic import check_writable, restore_name
+from learnkit.checkpoint.loss_weights import loss_weights
 from learnkit.checkpoint.state_dicts import load_weights, weights_of
 from learnkit.engine.dispatch import as_predicted
 from learnkit.engine.events import Run
@@ -46,6 +47,7 @@ class SaveModelCallback(TrackerCallback):
         self.last_saved_path: Path | None = None
         self.best_epoch: int | None = None  # None if it was in an earlier fit.
         self._weights: dict[str, Tensor] = {}  # In host memory: another process, or a later run, may own the file.
+        self._of_loss: dict[str, Any] = {}  # The loss's parameters that go with those weights.
         self._writer = ""  # The id of the fit, which its files hold.
 
     def around_run(self, run: Run) -> Iterator[None]:
@@ -90,10 +92,11 @@ class SaveModelCallback(TrackerCallback):
             self._save(run, self._file)
         elif self._weights:
             load_weights(run.model, self._weights, without=frozen.left_out(run.model, None))
+            save_load.load_callback_states(self._of_loss, loss_weights(run.loss_func, run.model))
             with save_load.on_all_ranks(run.world):  # Another fit may have taken the name since the best epoch.
                 here = self.best_epoch is not None or run.second_stage
                 if run.world.rank == 0 and here and not self._restore_name(self._file):
-                    save_load.save_state(self._file, run.model, dls=run.dls, writer=self._writer)
+                    self._write(run, self._file)
             earlier = "the first stage" if run.second_stage else "an earlier fit"
             when = earlier if self.best_epoch is None else f"epoch {self.best_epoch}"
             say(f"Kept the weights of {when}, with {self.monitor} {self.best:.6g}. They are in {self._file}.")
@@ -105,7 +108,7 @@ class SaveModelCallback(TrackerCallback):
         with save_load.on_all_ranks(run.world):
             for file in files if run.world.rank == 0 else ():
                 if not self._restore_name(file) and self._weights:  # The model has them.
-                    save_load.save_state(file, run.model, dls=run.dls, writer=self._writer)
+                    self._write(run, file)
 
     def _restore_name(self, file: Path) -> bool:
         return restore_name(file, lambda other: file_format.peek(other).get("writer") == self._writer)
@@ -116,6 +119,7 @@ class SaveModelCallback(TrackerCallback):
     def _keep(self, run: Run) -> None:
         weights = weights_of(run.model, frozen.left_out(run.model, None))
         self._weights = map_tensors(lambda t: t.to("cpu", copy=True), weights)
+        self._of_loss = save_load.callback_states(loss_weights(run.loss_func, run.model))
 
     def _save(self, run: Run, file: Path, keep: bool = False) -> None:
         with as_predicted(run):
@@ -125,14 +129,18 @@ class SaveModelCallback(TrackerCallback):
                 if run.world.rank == 0:
                     if run.resumed:  # So that this fit's earlier file is replaced, and not kept beside the new one.
                         self._restore_name(file)
-                    opt = run.opt if self.with_opt else None
-                    save_load.save_state(file, run.model, opt, dls=run.dls, writer=self._writer)
+                    self._write(run, file, self.with_opt)
         self.last_saved_path = file
+
+    def _write(self, run: Run, file: Path, with_opt: bool = False) -> None:
+        opt, of_loss = run.opt if with_opt else None, loss_weights(run.loss_func, run.model)
+        save_load.save_state(file, run.model, opt, of_loss, dls=run.dls, writer=self._writer)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
             "best_epoch": self.best_epoch,
             "weights": dict(self._weights),
+            "of_loss": self._of_loss,
             "writer": self._writer,
         }
 
@@ -141,3 +149,4 @@ class SaveModelCallback(TrackerCallback):
         self._writer = state.get("writer", self._writer)
         if self.is_own(state):
             self.best_epoch, self._weights = state["best_epoch"], dict(state["weights"])
+            self._of_loss = state.get("of_loss", {})

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -31,6 +31,7 @@ from learnkit.callbacks.schedule import flat_cos, one_cycle
 from learnkit.callbacks.scores import Scores
 from learnkit.callbacks.torch_schedulers import Scheduler, add_schedulers
 from learnkit.checkpoint import file_format, save_load
+from learnkit.checkpoint.loss_weights import loss_weights
 from learnkit.checkpoint.optimizer_state import load_optimizer_state, optimizer_state
 from learnkit.checkpoint.schema import conflicts, data_schema
 from learnkit.checkpoint.state_dicts import some
@@ -54,6 +55,7 @@ from learnkit.engine.graphs.scope import CudaGraphs, vouched_modules
 from learnkit.engine.loop import Loop
 from learnkit.engine.optim import groups as optim
 from learnkit.engine.optim.groups import PerGroup
+from learnkit.engine.optim.loss_parameters import loss_parameters
 from learnkit.engine.optim.optimizers import Optimizers, as_optimizer, parts_of
 from learnkit.engine.outline import outline
 from learnkit.engine.placement import Placement, default_device, on_device
@@ -227,9 +229,10 @@ class Learner:
         """Made on first use, and made anew, with its state, for a new layer."""
         self._materialize()
         opt, recipe, before = self._opt, (self.opt_func, self.splitter), self._built_with
-        if opt is None or (before and (before != recipe or optim.lacks_layers(opt, self.model, self.opt_func))):
+        model, of_loss = self.model, self._loss_parameters()
+        if opt is None or (before and (before != recipe or optim.lacks_layers(opt, model, self.opt_func, of_loss))):
             old = opt if before and before[0] is self.opt_func else None
-            opt = optim.build(self.model, self.splitter, self.opt_func, old)
+            opt = optim.build(model, self.splitter, self.opt_func, old, of_loss)
             optim.set_hypers(opt, self.lr, self.wd)
             self._opt, self._built_with = opt, recipe
         for part in parts_of(opt):
@@ -329,6 +332,14 @@ class Learner:
             with exact_weights(model), in_mode(model, training=False), torch.no_grad(), AssertGuard(blocking=True):
                 ModelCall(model)(model, *self._objective.sample())
 
+    def _loss_parameters(self) -> list[nn.Parameter]:
+        """None beside a sharded model, since FSDP2 averages only the gradients of the model."""
+        loss_func = self._placement.loss_func
+        if not (found := loss_parameters(loss_func, self.model)) or is_sharded(self.model):
+            return []
+        cast(nn.Module, loss_func).to(self.device)  # Some optimizers make their state at once.
+        return list(found.values())
+
     def _check_all_are_trained(self, opt: Optimizer) -> None:
         """One optimizer of the user's own may be meant for a part of the model."""
         if names := optim.untrained(self.model, opt):
@@ -338,13 +349,13 @@ class Learner:
             say(text)
 
     def _mention_untrained(self, loss_func: Any, opt: Optimizer) -> None:
-        """A loss's parameters may be meant to train, as in ArcFace, or not, as in a perceptual loss."""
+        """A network in a loss may be meant to train, as a projection head is, or not, as in a perceptual loss."""
         if isinstance(loss_func, nn.Module) and loss_func is not self._mentioned_loss:
             held = {*params_of(opt), *self.model.parameters()}
             if any(p.requires_grad and p not in held for p in loss_func.parameters()):
                 self._mentioned_loss = loss_func
                 say(
-                    f"{type(loss_func).__name__} has parameters of its own, which are not being trained. To train "
+                    f"{type(loss_func).__name__} has parameters which are not being trained. To train "
                     "them, set learn.opt to an optimizer that holds them too; else call requires_grad_(False) on it."
                 )
 
@@ -617,7 +628,8 @@ class Learner:
     def _saved_cbs(self, with_opt: bool) -> list[Callback]:
         """The loss scale goes with the optimizer. Callbacks that hold weights to predict with go with the model."""
         scalers = [cb for cb in self.cbs if with_opt and cb.half_settings]
-        return [*scalers, *(cb for cb, _ in hooks(self.cbs, "around_inference"))]
+        of_loss = loss_weights(self._placement.loss_func, self.model)
+        return [*scalers, *of_loss, *(cb for cb, _ in hooks(self.cbs, "around_inference"))]
 
     def export(
         self,

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, ExponentialLR, ReduceLRO
 from learnkit import CheckpointError, DataLoaders, Learner, Normalize, accuracy
 from learnkit.callbacks import EMA, Checkpoint, GradientAccumulation
 from tests.custom_steps import DATA, SGD, Gan, Sam, learner_for, mlp
-from tests.helpers import assert_same_bits, at, batches, blobs, exact_state, switch, throw
+from tests.helpers import assert_same_bits, at, blobs, exact_state, switch, throw
 from tests.precision.hard_models import CASES
 
 

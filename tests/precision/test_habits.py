@@ -116,8 +116,10 @@ def test_a_loss_with_parameters_and_state(capsys, device):
     in_both(train, loss_func=Uncertainty(), device=device)
     torch.testing.assert_close(*losses, atol=2e-3, rtol=0)
     assert "not being trained" not in capsys.readouterr().out
-    learner(loss_func=Uncertainty()).fit(1)
-    assert "Uncertainty has parameters of its own, which are not being trained" in capsys.readouterr().out
+    learn = learner(loss_func=Uncertainty())
+    learn.opt = torch.optim.SGD(learn.model.parameters(), 0.1)
+    learn.fit(1)
+    assert "Uncertainty has parameters which are not being trained" in capsys.readouterr().out
 
 
 class TwoNets(nn.Module):

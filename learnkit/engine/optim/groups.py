@@ -84,12 +84,17 @@ def own_rate(opt_func: OptFuncs) -> PerGroup | None:
     return None if rate is not None and rate.default is None else 1e-3
 
 
-def build(model: nn.Module, splitter: Splitter | None, opt_func: OptFuncs, old: Optimizer | None) -> Optimizer:
-    """An optimizer that takes over `old`'s state. It is given fp32 weights, since some make their state at once."""
+def build(
+    model: nn.Module, splitter: Splitter | None, opt_func: OptFuncs, old: Optimizer | None, of_loss: list[nn.Parameter]
+) -> Optimizer:
+    """An optimizer that takes over `old`'s state. It is given fp32 weights, since some make their state at once.
+
+    of_loss: the loss's parameters, which join the last group, unless `opt_func` names parts of the model.
+    """
     with weight_mode(model, WeightMode.MASTER):
         groups, state = split(model, splitter), {} if old is None else old.state
         if not isinstance(opt_func, Mapping):
-            return _build_one(model, groups, opt_func, state)
+            return _build_one(model, [*groups[:-1], groups[-1] + of_loss], opt_func, state)
         named, parts = _named_parts(model), {}
         for name, make in opt_func.items():
             if name not in named:
@@ -125,11 +130,13 @@ def _build_one(
     return opt
 
 
-def lacks_layers(opt: Optimizer, model: nn.Module, opt_func: OptFuncs) -> bool:
+def lacks_layers(opt: Optimizer, model: nn.Module, opt_func: OptFuncs, of_loss: list[nn.Parameter]) -> bool:
     """Whether `build` would now put more into the optimizer."""
-    names = opt_func if isinstance(opt_func, Mapping) else [""]
-    named, held = _named_parts(model), set(params_of(opt))
-    return any(name not in named or not held.issuperset(_parameters(named[name])) for name in names)
+    held = set(params_of(opt))
+    if not isinstance(opt_func, Mapping):
+        return not held.issuperset([*model.parameters(), *of_loss])
+    named = _named_parts(model)
+    return any(name not in named or not held.issuperset(_parameters(named[name])) for name in opt_func)
 
 
 def _densify(opt: Optimizer, *call: Any) -> None:
