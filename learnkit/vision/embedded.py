@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from learnkit.state.checksum import crc32
 
@@ -30,7 +31,7 @@ class Embedded:
     def key(self) -> str:
         """Tells this image from others, for the split and for checkpoints."""
         content = self.load()
-        data = content if isinstance(content, bytes) else np.asarray(content).tobytes()
+        data = content if isinstance(content, bytes | Tensor) else np.asarray(content).tobytes()
         return f"{len(data)} {crc32(data)}"
 
     def version(self) -> int:

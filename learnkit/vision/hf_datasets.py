@@ -18,6 +18,7 @@ from learnkit.vision.embedded import InDataset
 
 _VALID = ("validation", "valid", "val")
 _ROWS_AT_ONCE = 1000
+_FOR_TEST_SETS = "For a test set, call predict_df(dataset), or test_dl(dataset) without labels."
 
 
 def is_dataset(data: Any) -> bool:
@@ -33,6 +34,8 @@ def _is_stream(data: Any) -> bool:
 
 def train_and_valid(data: Any, valid: Any, has_split: bool) -> list[Any]:
     """The dataset to train on, and then any for validation. `has_split`: an option says how to split the first."""
+    if isinstance(valid, Mapping) or (isinstance(valid, str) and not isinstance(data, Mapping)):
+        raise TypeError("valid is one dataset, such as splits['test']; or with a DatasetDict, the name of a split.")
     if not isinstance(data, Mapping):
         return [data, valid] if is_dataset(valid) else [data]
     for name in ("train", *([valid] if isinstance(valid, str) else [])):
@@ -113,7 +116,10 @@ def label_table(parts: Sequence[Any], named: Collection[Column | None]) -> Table
         ]
         if not (kept and len(part)):
             raise ValueError(f"The dataset has no labels: it has {len(part)} rows, and the columns {brief(kinds)}.")
-        frames.append(as_table(part.select_columns(kept)).reindex(columns=header))
+        frames.append(frame := as_table(part.select_columns(kept)).reindex(columns=header))
+        for name in (name for name in kept if name.casefold() in wanted and frame[name].dtype.kind == "i"):
+            if (frame[name] == -1).all():
+                raise ValueError(f"In one dataset, all of the column {name!r} is -1, which hides it. {_FOR_TEST_SETS}")
     frame = pd.concat(frames)
     return replace(read_table(frame), source="the dataset", index=pd.RangeIndex(len(frame)))
 
@@ -144,8 +150,8 @@ def named_classes(table: Table, column: str) -> list[Any]:
     labels = table.texts(column)
     if "" in labels:
         raise ValueError(
-            f"{table.place(labels.index(''))} has no class in {column!r}: it is missing, or hidden as -1. For a test "
-            "set, call predict_df(dataset), or test_dl(dataset) without labels. Leave single rows out with filter."
+            f"{table.place(labels.index(''))} has no class in {column!r}: it is missing, or hidden as -1. "
+            f"Leave single rows out with dataset.filter. {_FOR_TEST_SETS}"
         )
     return labels
 

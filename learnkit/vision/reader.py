@@ -74,11 +74,6 @@ def read_pixels(image: ImageLike, shrink_to: int | None = None, channels: int | 
     return _grey(pixels) if channels == 1 else pixels, size or (pixels.shape[1], pixels.shape[2])
 
 
-def read_size(image: ImageLike, channels: int | None) -> Size:
-    """The height and width, decoding as little as the format allows."""
-    return read_pixels(image, 1, channels)[1]
-
-
 def read_mask(source: Any, name: str) -> Tensor:
     """Read a file or an array as the H×W integers that it stores: a palette file gives its indices, not colours."""
     with _errors_naming(name):

@@ -133,6 +133,8 @@ def test_another_dataset_or_a_split_is_for_validation(files, capsys):
     ]:
         assert_same_batches(ImageDataLoaders.from_df(given, **options, **SMALL), expected)
     assert tiny(ImageDataLoaders.from_df(train, valid=valid, **SMALL)).predict_df().index.tolist() == list(range(6))
+    weighted = ImageDataLoaders.from_df(train, valid=valid, weights=[label == 2 for label in train["label"]], **SMALL)
+    assert set(weighted.one_batch()[1].tolist()) == {2}
     dls = ImageDataLoaders.from_df(datasets.DatasetDict(train=train, test=valid))
     assert dls.train.n_items + dls.valid.n_items == len(train)
     assert "pass valid='test'" in "".join(capsys.readouterr())
@@ -239,14 +241,18 @@ def test_an_image_that_is_edited_is_read_again(files):
 def test_mistakes_are_named(files):
     data = dataset_of(files)
     cells = [file.read_bytes() for file in files]
-    png = io.BytesIO()
+    numbered, png = data.cast_column("label", datasets.Value("int64")), io.BytesIO()
     Image.new("L", (48, 40)).save(png, "png")
     masked = dataset_of(files, mask=[png.getvalue()] * 30).cast_column("mask", datasets.Image())
     for given, options, message in [
         (dataset_of(files, label=[0, 1, -1] * 10), {}, "row 2 has no class in 'label'"),
         (data, {"valid": dataset_of(files, label=[-1] * 30)}, "row 0 has no class in 'label'"),
         (dataset_of(files, image=[*cells[:-1], None]), {}, "no image in row 29"),
+        (numbered, {"valid": numbered.map(lambda row: {"label": -1})}, "all of the column 'label' is -1"),
         (data.remove_columns("label"), {}, "has no labels"),
+        (data.to_pandas(), {}, "'image' holds images"),
+        (datasets.Dataset.from_dict({"image": cells, "label": data["label"][:]}), {}, "cast_column"),
+        (data, {"valid": datasets.DatasetDict(test=data)}, "valid is one dataset"),
         (data.with_transform(dict), {}, r"with_format\(None\)"),
         (data.to_iterable_dataset(), {}, "streaming"),
         (datasets.DatasetDict(test=data), {}, "no split 'train'"),

@@ -70,7 +70,7 @@ class ImageDataLoaders(DataLoaders):
         `df` may be a `datasets.Dataset` with an Image column, and `valid` another; or a DatasetDict, and `valid` the
         name of a split.
         """
-        if hf_datasets.has_images(df):
+        if hf_datasets.has_images(df) or hf_datasets.is_dataset(options.get("valid")):
             return cls._from_dataset(df, **options)
         table = read_table(df, decimal=options.pop("decimal", None))
         return cls._from_table(table, FileIndex(Path(path, folder)), **options)
@@ -117,6 +117,7 @@ class ImageDataLoaders(DataLoaders):
         target: Target | None = None,
         **options: Any,
     ) -> ImageDataLoaders:
+        image_table.check_no_images(table, fn_col)
         fn_col = image_table.names_column(table, images) if fn_col is None else fn_col
         files = image_table.files_in(table, fn_col, images, suff)
         splits = table.split(valid, valid_col, options.get("weights"))
@@ -161,6 +162,8 @@ class ImageDataLoaders(DataLoaders):
         for part in held_out:
             images += hf_datasets.images_in(part, hf_datasets.image_column(part, fn_col), "validation ")
             valid = range(len(train), len(images))
+            if np.shape(weights := options.get("weights")) == (len(train),):  # type: ignore[arg-type]
+                options["weights"] = np.pad(np.asarray(weights), (0, len(part)))
         taken = fn_col, valid_col, groups if isinstance(groups, (int, str)) else None
         table = hf_datasets.label_table([train, *held_out], [*listed(label_col), *taken])
         columns = hf_datasets.label_columns(train, table, label_col, taken)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+from PIL import Image
 
 from learnkit.data import Boxes, Target
 from learnkit.data.splits import Splits, given_split
@@ -19,6 +20,18 @@ from learnkit.vision.files import FileIndex, first_few
 
 NAME_HEADINGS = ("name", "file", "filename", "fname", "image", "image_id", "id", "path")
 _SAMPLE = 200
+
+
+def check_no_images(table: Table, fn_col: Column | None) -> None:
+    """Otherwise another column, such as that of the class numbers, could be taken for the files' names."""
+    for title, cell in table.frame.iloc[0].items():
+        is_image = isinstance(cell, Image.Image | bytes) or (isinstance(cell, dict) and "bytes" in cell)
+        if is_image and (fn_col is None or table.title(fn_col) == str(title)):
+            raise TypeError(
+                f"The column {title!r} holds images, not file names. Use from_lists(images, labels), or pass a "
+                f"datasets.Dataset after .cast_column({title!r}, datasets.Image()). If another column names the "
+                "files, pass it as fn_col=."
+            )
 
 
 def names_column(table: Table, images: FileIndex) -> str:
