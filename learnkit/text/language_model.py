@@ -98,7 +98,7 @@ class LanguageModelLearner(TextLearner):
             texts.append(template.answer_in(text, rows[at].tolist(), ids) if is_answer else text)
         return texts
 
-    def show_results(self, max_n: int = 4, dl: Iterable[Any] | None = None) -> TextTable:
+    def show_results(self, max_n: int = 4, dl: Iterable[Any] | None = None, **layout: Any) -> TextTable:
         """Each prompt, or the start of each block, with what really follows and what the model writes.
 
         A conversation's prompt is its turns before the last answer.

@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -79,7 +80,7 @@ def check_unique(table: Table, files: list[str]) -> None:
 
 
 def image_labels(
-    table: Table, columns: list[Column], label_delim: str | None, target: Target | None, has_vocab: bool
+    table: Table, columns: Sequence[Column], label_delim: str | None, target: Target | None, has_vocab: bool
 ) -> tuple[list[Any], Target | None]:
     """Each row's label, and the kind of target where the table shows it."""
     if target is not None and target.kind == "points":
@@ -128,7 +129,7 @@ def _by_image(splits: Splits, rows: dict[str, list[int]], n: int) -> Splits:
     return given_split([held_out[own[0]] for own in rows.values()], len(rows))
 
 
-def _coordinates(table: Table, columns: list[Column]) -> list[Any]:
+def _coordinates(table: Table, columns: Sequence[Column]) -> list[Any]:
     """From a column for each number, or from one column of lists, which a file holds as text."""
     if len(columns) > 1:
         return [list(row) for row in zip(*(table.numbers(column).tolist() for column in columns), strict=True)]
