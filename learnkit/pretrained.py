@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -41,6 +42,27 @@ def mean_and_std(y: Tensor) -> tuple[Tensor, Tensor]:
     """Of each of a regression's targets. A model scales its outputs by them, so that its head learns values near 1."""
     std, mean = torch.std_mean(y.reshape(len(y), -1).double(), dim=0, correction=0)
     return mean.float(), std.where(std > 0, 1.0).float()
+
+
+def checked_range(y_range: Sequence[float] | None, target: Target | None, y: Tensor) -> list[float] | None:
+    """`y` holds training targets. One outside the range would pull the outputs outwards without end."""
+    if y_range is None:
+        return None
+    if not isinstance(target, Number):
+        raise ValueError(
+            "y_range is for a target of numbers. If the labels are amounts, pass target=Number() to the loaders."
+        )
+    bounds = [float(bound) for bound in y_range]
+    if len(bounds) != 2 or not -math.inf < bounds[0] < bounds[1] < math.inf:
+        raise ValueError(f"y_range is (lowest, highest), both finite; got {y_range!r}.")
+    if y.min() < bounds[0] or y.max() > bounds[1]:
+        raise ValueError(f"The targets run from {y.min():g} to {y.max():g}, outside y_range={y_range}. Widen it.")
+    return bounds
+
+
+def bounded(out: Tensor, y_range: Sequence[float] | None) -> Tensor:
+    """Clamped, with the gradient of the plain output. Under fastai's sigmoid, a head could not be solved for."""
+    return out if y_range is None else out.detach().clamp(*y_range) + (out - out.detach())
 
 
 class ApplicationLearner(Learner):

@@ -171,7 +171,7 @@ def _rebuilt(path: Path, description: dict[str, Any], state: Mapping[str, Any], 
     if found:
         raise ExportError(
             f"The model that {path} describes is not the one that was exported: {found}. "
-            "Use the versions of learnkit and timm that it was exported with, or pass the model as model=."
+            "Use the versions of learnkit, timm and transformers that it was exported with, or pass model=."
         )
     return model
 

@@ -12,7 +12,7 @@ from torch import nn
 from learnkit.data import Category, DataLoaders, Heads, HeadsLoss, Loader, Number, Target
 from learnkit.data.targets.heads import kinds_in
 from learnkit.learner import Learner
-from learnkit.pretrained import mean_and_std, usual_metric
+from learnkit.pretrained import checked_range, mean_and_std, usual_metric
 from learnkit.tabular.embeddings import NumberEmbedding, scaled_values
 from learnkit.tabular.migrations import MigratingLearner
 from learnkit.tabular.table_loaders import TabularDataLoaders, reencoded
@@ -37,7 +37,12 @@ class TabularLearner(MigratingLearner):
 
 
 def tabular_learner(
-    dls: TabularDataLoaders, layers: Sequence[int] | None = None, dropout: float | None = None, **options: Any
+    dls: TabularDataLoaders,
+    layers: Sequence[int] | None = None,
+    dropout: float | None = None,
+    *,
+    y_range: Sequence[float] | None = None,
+    **options: Any,
 ) -> Learner:
     """A Learner for an ensemble of MLPs. Other arguments go to `Learner`.
 
@@ -45,10 +50,13 @@ def tabular_learner(
         learn.fit_one_cycle(20)
 
     layers, dropout: by default two hidden layers of 128, with no dropout.
+    y_range: the lowest and the highest number to predict.
     """
     if not isinstance(dls, TabularDataLoaders):
         raise TypeError(f"The first argument is a TabularDataLoaders, not a {type(dls).__name__}.")
-    given = {key: value for key, value in (("layers", layers), ("dropout", dropout)) if value is not None}
+    y_range = checked_range(y_range, dls.target, dls.train.dataset.tensors[-1])
+    settings = {"layers": layers, "dropout": dropout, "y_range": y_range}
+    given = {key: value for key, value in settings.items() if value is not None}
     model, loss_func = _model_and_loss(given, dls, most_bins=32, members=8)
     metrics = list(dict.fromkeys(map(usual_metric, kinds_in(dls.target))))
     # Strong decay keeps a small table's noise out. On a large one it would only blur the details.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from learnkit.data.targets.losses import NumberLoss
+from learnkit.pretrained import bounded
 from learnkit.tabular.embeddings import NumberEmbedding
 from learnkit.tabular.migrations import PiecewiseLinear  # Pickles of 0.2.0 look for it here.
 
@@ -20,6 +21,7 @@ class TabularModel(nn.Module):
     y_mean: Tensor
     y_std: Tensor
     takes_per_member = False  # Also for a pickle of 0.2.0, which lacks the attribute.
+    y_range: Sequence[float] | None = None
 
     def __init__(
         self,
@@ -32,11 +34,14 @@ class TabularModel(nn.Module):
         dropout: float = 0.0,
         width: int = 8,
         members: int = 0,
+        y_range: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
         self.recipe = {"kind": "tabular", "n_numbers": n_numbers, "n_categories": n_categories, "n_codes": n_codes}
         self.recipe |= {"outputs": list(outputs), "bins": bins, "layers": list(layers), "dropout": dropout}
         self.recipe |= {"width": width, "members": members}
+        if y_range is not None:
+            self.recipe["y_range"] = self.y_range = y_range
         self.outputs, self.takes_per_member = list(outputs), members > 0
         self.numbers = (NumberEmbedding if members else PiecewiseLinear)(n_numbers, bins, width)
         self.categories = nn.Embedding(n_codes, width, padding_idx=0)
@@ -61,7 +66,7 @@ class TabularModel(nn.Module):
         out = self.head(self.body(torch.cat([embedded, self.categories(codes)], 1).flatten(1)))
         if self.takes_per_member:
             out = (out if per_member else out.mean(0)) + values @ self.skip.view(values.shape[1], -1)
-        out = out * self.y_std + self.y_mean
+        out = bounded(out * self.y_std + self.y_mean, self.y_range)
         return out if len(self.outputs) == 1 else torch.split(out, self.outputs, -1)
 
 

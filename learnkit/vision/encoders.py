@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 from difflib import get_close_matches
+from importlib.util import find_spec
 from typing import Any, NamedTuple, TypeAlias
 
 import timm
@@ -12,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from learnkit._utils.origin import packages_of
 from learnkit.vision.reader import Size
 
 Weights: TypeAlias = "bool | str | os.PathLike[str]"
@@ -34,10 +37,26 @@ def check_options(options: Options) -> Options:
     return options
 
 
-def recipe(kind: str, arch: str, n_in: int, n_out: int, size: Size, **more: Any) -> dict[str, Any]:
+def recipe(kind: str, arch: str | dict[str, Any], n_in: int, n_out: int, size: Size, **more: Any) -> dict[str, Any]:
     """What `build_model` takes. Further arguments are in it only if they are set."""
     given = {name: value for name, value in more.items() if value}
     return {"kind": kind, "arch": arch, "n_in": n_in, "n_out": n_out, "size": list(size), **given}
+
+
+def timm_name(arch: object) -> str | None:
+    """What a user's architecture is called in timm. None for a model of transformers, its name or its folder."""
+    if inspect.isfunction(arch) and packages_of(arch) <= {"torchvision", "timm"}:
+        return arch.__name__
+    if isinstance(arch, str):
+        name = re.sub(r"^(hf[-_]hub:)?timm/", "", arch)  # The Hub has timm's own models under their usual names.
+        is_elsewhere = os.path.isdir(arch) or ("/" in name and ":" not in name)
+        return None if is_elsewhere and not timm.is_model(name) else name
+    if isinstance(arch, os.PathLike) or (isinstance(arch, nn.Module) and hasattr(arch, "name_or_path")):
+        return None
+    raise TypeError(
+        "The architecture is a timm name such as 'resnet18', or a model of transformers, its name or its folder; "
+        f"got a {type(arch).__name__}. For any other model, use Learner(dls, model)."
+    )
 
 
 def check_architecture(arch: object) -> str:
@@ -119,6 +138,11 @@ def _from_file(arch: str, file: str, arguments: dict[str, Any]) -> nn.Module:
             "timm's for this architecture. For learnkit's own, pass pretrained=False and call learn.load(file)."
         )
     return network
+
+
+def require_transformers() -> None:
+    if find_spec("transformers") is None:
+        raise ModuleNotFoundError('This encoder needs transformers. Run: pip install "transformers>=5"')
 
 
 def resized(x: Tensor, size: Size | torch.Size | None) -> Tensor:

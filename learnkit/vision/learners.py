@@ -1,9 +1,11 @@
-"""Learners around a pretrained timm network."""
+"""Learners around a pretrained network of timm or transformers."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +15,13 @@ from learnkit.data import Boxes, Category, DataLoaders, Mask, Normalize, Number,
 from learnkit.data.sources.sampling import evenly_spaced
 from learnkit.data.targets.losses import loss_family
 from learnkit.learner import take_options
-from learnkit.pretrained import PretrainedLearner, Unfrozen, mean_and_std, usual_metric
-from learnkit.vision.encoders import Weights, check_options
+from learnkit.pretrained import PretrainedLearner, Unfrozen, checked_range, mean_and_std, usual_metric
+from learnkit.vision.encoders import Weights, check_options, require_transformers, timm_name
 from learnkit.vision.geometry import size_of
 from learnkit.vision.models import MOST_SCALE, Classifier
 from learnkit.vision.unet import PointFinder, UNet
+
+Architecture: TypeAlias = "str | os.PathLike[str] | nn.Module | Callable[..., nn.Module]"
 
 _SAMPLE = 32
 
@@ -47,22 +51,33 @@ def _rate_under_batchnorm(encoder: nn.Module) -> float:
 
 
 def vision_learner(
-    dls: DataLoaders, arch: str = "resnet18", pretrained: Weights = True, n_out: int | None = None, **options: Any
+    dls: DataLoaders,
+    arch: Architecture = "resnet18",
+    pretrained: Weights = True,
+    n_out: int | None = None,
+    *,
+    y_range: Sequence[float] | None = None,
+    **options: Any,
 ) -> PretrainedLearner:
-    """A Learner for the timm network `arch` under a new head.
+    """A Learner for the network `arch` under a new head.
 
         learn = vision_learner(dls, "resnet18", drop_path_rate=0.1).to_fp16()
         learn.fine_tune(2)
 
-    `pretrained` may be the path of a weights file. A pretrained encoder starts frozen. Other arguments go to
-    `Learner`, or else to timm.
+    arch: a timm name; or an image model of transformers, its folder, or its name, such as "facebook/dinov2-small".
+    pretrained: for timm, it may be the path of a weights file. A pretrained encoder starts frozen.
+    y_range: the lowest and the highest number to predict.
+    Other arguments go to `Learner`, or else to timm or to the model's configuration.
     """
-    (x, y, target), of_timm = _sample(dls, options), check_options(take_options(options))
+    (x, y, target), of_encoder = _sample(dls, options), take_options(options)
     if isinstance(target, Mask | Picture):
         raise ValueError("These loaders have a mask or a picture for each image. Use unet_learner.")
     model: Classifier | UNet
     if isinstance(target, Points):
-        model = PointFinder(arch, x.shape[1], y[0].numel() // 2, size_of(x), pretrained, of_timm)
+        if y_range is not None and tuple(y_range) != (-1, 1):
+            raise ValueError("Points are always predicted from -1 to 1, across the image. Leave out y_range.")
+        n_points = y[0].numel() // 2
+        model = PointFinder(_with_levels(arch), x.shape[1], n_points, size_of(x), pretrained, check_options(of_encoder))
         return _learner(dls, model, x, target, bool(pretrained), options)
     family = loss_family(options.get("loss_func"))
     if isinstance(target, Category) and family == "regression" and not n_out:
@@ -71,7 +86,15 @@ def vision_learner(
     n_out = n_out or (_n_classes(target) if isinstance(target, Category) and not one_logit else y[0].numel())
     labels = getattr(dls.train.dataset, "labels", None) if isinstance(target, Number) else None
     scaled = isinstance(labels, Tensor) and labels[0].numel() == n_out
-    model = Classifier(arch, x.shape[1], n_out, size_of(x), pretrained, of_timm, scaled)
+    y_range = checked_range(y_range, target, labels if isinstance(labels, Tensor) else y)
+    if (name := timm_name(arch)) is not None:
+        model = Classifier(name, x.shape[1], n_out, size_of(x), pretrained, check_options(of_encoder), scaled, y_range)
+    else:
+        require_transformers()
+        from learnkit.vision import transformers_encoder
+
+        encoder = transformers_encoder.load(arch, pretrained, of_encoder)
+        model = Classifier(encoder, x.shape[1], n_out, size_of(x), pretrained, None, scaled, y_range)
     if labels is not None and scaled:
         model.y_mean, model.y_std = mean_and_std(labels)
     return _learner(dls, model, x, target, bool(pretrained), options)
@@ -79,7 +102,7 @@ def vision_learner(
 
 def unet_learner(
     dls: DataLoaders,
-    arch: str = "resnet18",
+    arch: Architecture = "resnet18",
     pretrained: Weights = True,
     n_out: int | None = None,
     *,
@@ -98,7 +121,7 @@ def unet_learner(
     size = scale * x.shape[-2], scale * x.shape[-1]
     if scale > MOST_SCALE or (scale > 1 and size != size_of(y)):
         raise ValueError(f"The targets' size, {size_of(y)}, must be 1 to {MOST_SCALE} times the images', {size_of(x)}.")
-    model = UNet(arch, x.shape[1], n_out, size, pretrained, of_timm, detail, scale)
+    model = UNet(_with_levels(arch), x.shape[1], n_out, size, pretrained, of_timm, detail, scale)
     learn = _learner(dls, model, x, target, bool(pretrained), options)
     if detail and isinstance(target, Picture) and y[0].numel() == n_out * math.prod(size):
         x, y = learn.dls.train.split(learn.dls.train.showcase(_SAMPLE))
@@ -111,6 +134,15 @@ def encoder_groups(model: nn.Module) -> list[list[nn.Parameter]]:
     encoder = list(model.get_submodule("encoder").parameters())
     known, half = set(map(id, encoder)), len(encoder) // 2
     return [encoder[:half], encoder[half:], [p for p in model.parameters() if id(p) not in known]]
+
+
+def _with_levels(arch: Architecture) -> str:
+    if (name := timm_name(arch)) is None:
+        raise ValueError(
+            "Masks, pictures and points need an encoder's feature maps, which learnkit takes only from timm. Pass a "
+            "timm name, such as 'resnet18', 'convnext_tiny' or 'vit_small_patch14_dinov2'."
+        )
+    return name
 
 
 def _sample(dls: DataLoaders, options: dict[str, Any]) -> tuple[Tensor, Tensor, Target]:
@@ -164,5 +196,10 @@ def _needs_normalization(dls: DataLoaders, pretrained: bool) -> bool:
 
 def _normalization(encoder: Any, n_channels: int) -> Normalize:
     """The statistics that the encoder's weights were trained with."""
+    if encoder.pretrained_cfg is None:
+        raise ValueError(
+            "This model comes with no image processor for colour images, so its normalization is not known. Save one "
+            "in the model's folder, or pass normalize=Normalize(mean, std) to the loaders."
+        )
     mean, std = (torch.tensor(encoder.pretrained_cfg[key], dtype=torch.float64) for key in ("mean", "std"))
     return Normalize(mean, std, axis=-3) if len(mean) == n_channels else Normalize(mean.mean(), std.mean())

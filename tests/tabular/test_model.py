@@ -127,6 +127,19 @@ def test_layers_and_dropout_reach_the_model_and_its_export(layers):
     np.testing.assert_allclose(served.predict_df(DF).prediction, learn.predict_df(DF).prediction, rtol=1e-5)
 
 
+def test_predictions_stay_in_y_range_also_in_an_export():
+    df = DF.assign(price=(DF.price / 1e7).clip(1, 5))
+    (learn := learner(df, y_range=(1, 5)).to_fp16()).fit_one_cycle(10)
+    assert learn.validate()["rmse"] < 0.3 * df.price.std()
+    for each in (learn, load_learner(learn.export())):
+        found = each.predict_df(df).prediction
+        assert (found.min(), found.max()) == (1, 5)
+    with pytest.raises(ValueError, match="outside y_range"):
+        learner(df, y_range=(0, 4))
+    with pytest.raises(ValueError, match="y_range is for a target of numbers"):
+        learner(y="shop", y_range=(0, 1))
+
+
 def test_onnx_gives_the_members_mean():
     onnxruntime = pytest.importorskip("onnxruntime")
     (learn := learner(y="shop").to_fp16()).fit(1)

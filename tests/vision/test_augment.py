@@ -191,3 +191,26 @@ def test_no_point_is_cut_out_of_the_view(save, augment, points, moves):
     assert found.abs().max() <= 1 + 1e-5
     if moves:
         assert len(found.flatten(1).unique(dim=0)) > 50
+
+
+@pytest.mark.parametrize("wrap", [list, v2.Compose])
+def test_the_size_of_aug_transforms_takes_the_place_of_the_loaders(photos, wrap):
+    dls = ImageDataLoaders.from_folder(photos, size=46, augment=wrap(aug_transforms(size=(24, 32), min_scale=0.75)))
+    same = ImageDataLoaders.from_folder(photos, size=(24, 32), augment=aug_transforms(min_scale=0.75))
+    assert dls.one_batch()[0].shape[-2:] == dls.item_batch("photos/red/red0.png")[0].shape[-2:] == (24, 32)
+    assert torch.equal(next(iter(dls.valid))[0], next(iter(same.valid))[0])
+
+
+@pytest.mark.parametrize("extra", [v2.Grayscale(3), [v2.Grayscale(3)]])
+def test_extra_transforms_run_after_the_usual_ones(photos, extra):
+    x, _ = ImageDataLoaders.from_folder(photos, size=16, augment=aug_transforms(xtra_tfms=extra)).one_batch()
+    assert torch.equal(x[:, 0], x[:, 2])
+
+
+def test_fastais_other_options_are_taken_only_at_their_defaults():
+    usual = {"min_zoom": 1.0, "mode": "bilinear", "pad_mode": "reflection", "align_corners": True, "batch": False}
+    assert aug_transforms(**usual) == aug_transforms()
+    with pytest.raises(ValueError, match=r"only pad_mode='reflection'.*resize='pad'"):
+        aug_transforms(pad_mode="zeros")
+    with pytest.raises(TypeError, match="no option max_rotation="):
+        aug_transforms(max_rotation=5)

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import timm
 import torch
+import torchvision
 from PIL import Image
 from safetensors.torch import save_file
 
-from learnkit import DataLoaders, Normalize, load_learner
+from learnkit import DataLoaders, Normalize, Points, load_learner
 from learnkit.vision import (
     ImageDataLoaders,
     SegmentationDataLoaders,
@@ -67,6 +68,68 @@ def test_amounts_past_fp16s_range_are_learnt(photos):
     learn.fit_one_cycle(40, 1e-2)
     assert learn.validate()["rmse"] < 40_000
     assert learn.predict(photos / "red/red0.png")[0] == pytest.approx(500_000, rel=0.15)
+
+
+def test_predictions_stay_in_y_range_and_reach_its_ends(photos):
+    save_file(timm.create_model(TINY).state_dict(), "weights.safetensors")
+    stars = {"blue": 1.0, "green": 2.5, "red": 5.0}
+    dls = ImageDataLoaders.from_path_func(photos, lambda p: stars[p.parent.name], size=32, bs=8)
+    plain, learn = (vision_learner(dls, TINY, "weights.safetensors", y_range=each) for each in (None, (1, 5)))
+    for each in (plain, learn):
+        each.fit_head()
+        each.model.y_std *= 1.5
+    free = plain.get_preds()[0]
+    assert free.min() < 1 and free.max() > 5
+    torch.testing.assert_close(learn.get_preds()[0], free.clamp(1, 5))
+    learn.to_fp16().fine_tune(1)
+    served = load_learner(learn.export())
+    served.model.y_mean += 100
+    assert served.predict("photos/red/red0.png")[0] == 5
+
+
+def test_a_y_range_that_cannot_be_right_is_refused(photos):
+    amounts = ImageDataLoaders.from_path_func(photos, lambda p: float(p.stem[-1]), size=32)
+    points = ImageDataLoaders.from_path_func(photos, lambda p: (9, 9), target=Points(), size=32)
+    for dls, y_range, message in [
+        (amounts, (0, 5), r"run from 0 to 9, outside y_range=\(0, 5\)"),
+        (amounts, (9, 0), r"\(lowest, highest\)"),
+        (ImageDataLoaders.from_folder(photos), (0, 2), r"target=Number\(\)"),
+        (points, (0, 1), "always predicted from -1 to 1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            vision_learner(dls, TINY, False, y_range=y_range)
+    assert vision_learner(points, TINY, False, y_range=(-1, 1)).get_preds()[0].abs().max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("arch", "name"),
+    [
+        (torchvision.models.resnet18, "resnet18"),
+        (timm.models.resnet10t, "resnet10t"),
+        ("timm/resnet18.a1_in1k", "resnet18.a1_in1k"),
+        ("hf_hub:timm/resnet18.a1_in1k", "resnet18.a1_in1k"),
+    ],
+)
+def test_functions_and_the_hubs_names_stand_for_timms_architectures(photos, scenes, arch, name):
+    Path(name).mkdir()  # A folder of results does not hide the name.
+    masks = SegmentationDataLoaders.from_folders(*scenes, codes=CODES, size=32)
+    for given in (arch, name):
+        assert vision_learner(ImageDataLoaders.from_folder(photos, size=32), given, False).model.recipe["arch"] == name
+    assert unet_learner(masks, arch, False).model.recipe["arch"] == name
+
+
+@pytest.mark.parametrize(
+    ("arch", "message"),
+    [
+        (torchvision.models.alexnet, "'alexnet' is not the name of a timm architecture"),
+        ("hf_hub:someone/resnet18", "not the name of a timm architecture"),
+        (torch.nn.Conv2d(3, 3, 1), r"use Learner\(dls, model\)"),
+        (lambda: None, r"use Learner\(dls, model\)"),
+    ],
+)
+def test_other_architectures_are_refused(photos, arch, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        vision_learner(ImageDataLoaders.from_folder(photos), arch, False)
 
 
 @pytest.mark.parametrize("arch", ["resnet10t", "test_vit"])

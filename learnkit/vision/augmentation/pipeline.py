@@ -41,7 +41,10 @@ _CROP = RandomView(do_flip=False, min_scale=0.8)  # For points: in a mirror, the
 def augmenters(
     augment: Augment, read: ReadImage, target: Target, annotation: Annotation | None
 ) -> tuple[Callable[[Batch], Batch] | None, PhotoAugment | None]:
-    """What changes each collated batch, and what changes the photos before they have the loaders' size."""
+    """What changes each collated batch, and what changes the photos before they have the loaders' size.
+
+    `aug_transforms(size=)` sets the size of `read`.
+    """
     if augment is True and annotation is None:
         return None if target.kind == "number" else shift_and_flip, None  # A flip would change an angle.
     if not augment:
@@ -54,6 +57,8 @@ def augmenters(
             raise TypeError(f"augment takes True, False or transforms such as aug_transforms(); got {step!r}.")
         if annotation is not None and type(step) in _V1_TRANSFORMS:
             raise TypeError(f"{type(step).__name__} cannot move a label with its image. Use torchvision.transforms.v2.")
+        if isinstance(step, RandomView) and step.read is not None:
+            read.size = step.read.size
         if expands_coordinates(step, target.kind) and step.center is not None:
             raise ValueError(f"With expand=True, RandomRotation moves {target.kind} rightly only without center=.")
     steps = [replace(step, read=read) if isinstance(step, RandomView) else step for step in steps]

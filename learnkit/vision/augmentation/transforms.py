@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +18,13 @@ from learnkit.vision.reader import as_float
 
 _ALMOST_0_AND_1 = 1e-12, 1 - 2**-24  # On a CPU, the logit of 0 or 1 takes 70 times as long.
 _TRIES = 10  # At a view that shows every point.
+_FIXED = {  # fastai's other options: their defaults, and what to do in place of another value.
+    "min_zoom": (1.0, "To zoom out, pass xtra_tfms=v2.RandomZoomOut(), from torchvision."),
+    "mode": ("bilinear", "Masks take the nearest pixel by themselves."),
+    "pad_mode": ("reflection", "For black margins, pass resize='pad' to the loaders."),
+    "align_corners": (True, "Leave it out: labels stay in line with their images."),
+    "batch": (False, "Leave it out: each image gets changes of its own."),
+}
 
 
 def aug_transforms(
@@ -30,6 +38,10 @@ def aug_transforms(
     p_affine: float = 0.75,
     p_lighting: float = 0.75,
     min_scale: float = 1.0,
+    *,
+    size: int | Sequence[int] | None = None,
+    xtra_tfms: Any = None,
+    **fixed: Any,
 ) -> list[Any]:
     """fastai's set of augmentations, for `augment=`. They move masks, pictures, points and boxes too.
 
@@ -38,9 +50,19 @@ def aug_transforms(
     mult: multiplies `max_rotate` (in degrees), `max_lighting` and `max_warp`.
     flip_vert: also flip upside down and turn by 90 degrees, as suits views from above.
     min_scale: the smallest share of the area that a crop keeps.
+    size: takes the place of the loaders' `size`, for validation and prediction too.
+    xtra_tfms: further transforms, such as torchvision's, to run after these.
     """
+    for name, value in fixed.items():
+        if name not in _FIXED:
+            raise TypeError(f"aug_transforms has no option {name}=.")
+        usual, advice = _FIXED[name]
+        if value != usual:
+            raise ValueError(f"aug_transforms takes only {name}={usual!r}. {advice}")
     view = RandomView(do_flip, flip_vert, mult * max_rotate, max_zoom, mult * max_warp, p_affine, min_scale)
-    return [view, *([RandomLighting(mult * max_lighting, p_lighting)] if mult * max_lighting else [])]
+    lighting = [RandomLighting(mult * max_lighting, p_lighting)] if mult * max_lighting else []
+    further = [xtra_tfms] if callable(xtra_tfms) else xtra_tfms or []
+    return [view if size is None else replace(view, read=ReadImage(size)), *lighting, *further]
 
 
 @dataclass(frozen=True)
@@ -54,7 +76,7 @@ class RandomView:
     max_warp: float = 0.0
     p: float = 0.75
     min_scale: float = 1.0
-    read: ReadImage | None = field(default=None, repr=False)  # The loaders fill it in.
+    read: ReadImage | None = field(default=None, repr=False)  # The loaders put theirs here, after taking its size.
 
     def __post_init__(self) -> None:
         if not (0 < self.min_scale <= 1 <= self.max_zoom and 0 <= self.max_warp < 1 and 0 <= self.p <= 1):
