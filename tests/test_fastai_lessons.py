@@ -144,6 +144,15 @@ def test_bears():
     assert grid(worst) == (1, 5) and f"{file.parent.name}/{file.name}" in worst.axes[0].get_title()
 
 
+@pytest.mark.cuda
+def test_views_of_one_image_are_drawn_from_a_gpu():
+    path = paint("bears/{name}/{i}.jpg", {"black": BLUE, "teddy": RED})
+    dls = small_learner(ImageDataLoaders.from_folder(path, size=32, batch_tfms=aug_transforms(), bs=4)).dls
+    assert dls.one_batch()[0].is_cuda
+    assert len(pictures(dls.show_batch(max_n=8, unique=True))) > 4
+    assert len(pictures(dls.valid.show_batch(max_n=3, unique=True))) == 1
+
+
 def test_camvid():
     path, rng = Path("camvid"), np.random.default_rng(0)
     for folder in ("images", "labels"):
