@@ -44,7 +44,7 @@ class ExperimentLogger(Callback, ABC):
     client_package: ClassVar[str]
 
     def __init__(self, every: int, config: Mapping[str, Any] | None, log_model: bool = False) -> None:
-        if not isinstance(every, Integral) or every < 1:
+        if not isinstance(every, (int, Integral)) or every < 1:
             raise ValueError(f"every is a number of batches from 1 up, not {every!r}.")
         try:
             with rng.forked():
