@@ -103,25 +103,27 @@ def images_in(dataset: Any, column: str, prefix: str = "") -> list[str | InDatas
 
 def label_table(parts: Sequence[Any], named: Collection[Column | None]) -> Table:
     """The rows of all `parts`, with the columns that could be labels or are `named`. The others are left empty."""
-    wanted = {*LABEL_HEADINGS, *(str(column).casefold() for column in named)}
-    header = parts[0].column_names
-    frames = []
-    for part in parts:
-        kinds = {name: type(feature).__name__ for name, feature in part.features.items()}
-        kept = [
-            name
-            for i, name in enumerate(kinds)
-            if kinds[name] != "Image"
-            and (kinds[name] == "Value" or class_names(part, name) or name.casefold() in wanted or i in named)
-        ]
-        if not (kept and len(part)):
-            raise ValueError(f"The dataset has no labels: it has {len(part)} rows, and the columns {brief(kinds)}.")
-        frames.append(frame := as_table(part.select_columns(kept)).reindex(columns=header))
-        for name in (name for name in kept if name.casefold() in wanted and frame[name].dtype.kind == "i"):
-            if (frame[name] == -1).all():
-                raise ValueError(f"In one dataset, all of the column {name!r} is -1, which hides it. {_FOR_TEST_SETS}")
-    frame = pd.concat(frames)
+    frame = pd.concat([_label_frame(part, named).reindex(columns=parts[0].column_names) for part in parts])
     return replace(read_table(frame), source="the dataset", index=pd.RangeIndex(len(frame)))
+
+
+def _label_frame(dataset: Any, named: Collection[Column | None]) -> Any:
+    wanted = {*LABEL_HEADINGS, *(str(column).casefold() for column in named)}
+    kept = [
+        name
+        for i, (name, feature) in enumerate(dataset.features.items())
+        if name not in _image_columns(dataset)
+        and (type(feature).__name__ == "Value" or class_names(dataset, name) or name.casefold() in wanted or i in named)
+    ]
+    if not (kept and len(dataset)):
+        raise ValueError(f"The dataset has no labels: it has {len(dataset)} rows of {brief(dataset.column_names)}.")
+    frame = as_table(dataset.select_columns(kept))
+    for name in kept:
+        if hasattr(each := getattr(dataset.features[name], "feature", None), "int2str"):  # A list of ClassLabels.
+            frame[name] = frame[name].map(each.int2str, na_action="ignore")
+        elif name.casefold() in wanted and frame[name].dtype.kind == "i" and (frame[name] == -1).all():
+            raise ValueError(f"In one dataset, all of the column {name!r} is -1, which hides it. {_FOR_TEST_SETS}")
+    return frame
 
 
 def label_columns(dataset: Any, table: Table, given: Any, taken: Sequence[Column | None]) -> list[str]:

@@ -232,8 +232,6 @@ def as_table(items: Any) -> Any:
     for column, feature in items.features.items():
         if hasattr(feature, "int2str"):
             frame[column] = frame[column].map(dict(enumerate(feature.names)))
-        elif hasattr(inner := getattr(feature, "feature", None), "int2str"):
-            frame[column] = frame[column].map(inner.int2str, na_action="ignore")
     return frame
 
 
