@@ -298,7 +298,7 @@ class Learner:
             world=World() if single and not is_sharded(model) else self.world,
         )
         run.custom_step = self.step if loss else None
-        self._placement.has_custom_step = self.step is not None
+        self._placement.has_custom_step = objective.has_custom_step = self.step is not None
         if run.custom_step is not None and not objective.has_loss:
             objective = objective.for_predictions()
         elif loss:

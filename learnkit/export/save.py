@@ -28,7 +28,7 @@ def export(
     run, objective = loop.run, loop.objective
     path, target = destination(run, "export.safetensors" if file is None else file), objective.output_kind
     # Without data, a loaded learner could not find out how a model's own loss counts its labels.
-    loss = objective.for_scoring(run.device)[0] if objective.call.own_loss else objective.known_loss
+    loss = objective.for_scoring(run.device)[0] if objective.call.own_loss else objective.output_loss
     description = data_to_json(run.dls, target) | {"loss": loss_to_json(loss, target)}
     with audited(loop, precision or precision_of(run.model), dl) as subject:
         stored, about_model = _model(subject)

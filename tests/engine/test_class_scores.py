@@ -170,3 +170,22 @@ def test_a_loss_that_cannot_be_tried_is_mentioned_once(capsys):
     for _ in range(2):
         torch.testing.assert_close(learn.get_preds()[0], raw(learn).softmax(1))
     assert capsys.readouterr().out.count("taken as class scores") == 1
+
+
+@pytest.mark.parametrize(("loss", "width", "act"), [(contrastive, 16, torch.clone), (focal, 4, nn.Softmax(1))])
+@pytest.mark.parametrize("where", ["model", "step"])
+def test_under_a_hidden_loss_the_outputs_must_fit_the_vocabulary(where, loss, width, act):
+    class WithOwnLoss(nn.Linear):
+        def forward(self, x, y=None):
+            pred = super().forward(x)
+            return pred if y is None else (loss(pred, y), pred)
+
+    learn, x = learner(None, width)
+    if where == "model":
+        learn.model = WithOwnLoss(5, width)
+    else:
+        learn.step = lambda run: run.update(loss(run.forward(), *run.yb))
+    learn.fit(1)
+    expected = act(learn.model(x).detach())
+    torch.testing.assert_close(learn.get_preds()[0], expected)
+    torch.testing.assert_close(load_learner(learn.export(), type(learn.model)(5, width)).predict(x[0])[2], expected[0])

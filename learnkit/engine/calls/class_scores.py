@@ -5,6 +5,7 @@ gradient tells them apart.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from learnkit.data import Category, Heads, Mask, Target
 from learnkit.data.targets.heads import kinds_in
 from learnkit.engine.calls.loss_call import compute_loss, takes_scores
 from learnkit.engine.calls.model_call import ModelCall
-from learnkit.engine.calls.observed import observing
+from learnkit.engine.calls.observed import observing, output_of
 from learnkit.metrics import main_output
 from learnkit.precision.audit.trace import Batch, Job
 from learnkit.state import rng
@@ -26,7 +27,7 @@ from learnkit.state.modules import device_of
 SUM_TOLERANCE = 1e-4  # Relative. fp32's rounding stays below it, and an embedding of 4,096 values gives about 1e-2.
 
 
-def output_kind(model: nn.Module, loss_func: Any, target: Target, sample: Callable[[], Batch]) -> Target:
+def kind_under_loss(model: nn.Module, loss_func: Any, target: Target, sample: Callable[[], Batch]) -> Target:
     """`target`, with a plain `Target` for each head of classes whose output is not scores for them."""
     kinds = list(kinds_in(target))
     losses = [f or loss_func for f in target.losses_in(loss_func)] if isinstance(target, Heads) else [loss_func]
@@ -46,6 +47,18 @@ def output_kind(model: nn.Module, loss_func: Any, target: Target, sample: Callab
             "To declare what they are, give the loss an activation(pred) method."
         )
     return target.with_kinds(kinds) if isinstance(target, Heads) else kinds[0]
+
+
+def kind_by_width(call: ModelCall, target: Target, sample: Callable[[], Batch]) -> Target:
+    """For a loss that is hidden in the model or in a step: a row of outputs that does not fit the classes is plain."""
+    if type(target) is not Category or not target.vocab or hasattr(call.model, "config"):  # Hugging Face gives logits.
+        return target
+    with suppress(Exception):  # Predicting will raise it again, where the user can see it.
+        pred, n = output_of(call, sample(), training=False), len(target.vocab)
+        output, widths = main_output(pred), (1, n - 1, n)  # An ignored last class needs no output.
+        if "logits" not in entries(pred) and output.ndim == 2 and output.shape[1] not in widths:
+            return Target(target.vocab, target.ignore_index)
+    return target
 
 
 def _declares_outputs(loss_func: Any) -> bool:

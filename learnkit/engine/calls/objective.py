@@ -15,7 +15,7 @@ from learnkit._utils.tree import cast_floats
 from learnkit.data import DataLoaders, Heads, HeadsLoss, Target
 from learnkit.data.batches import is_graph
 from learnkit.engine.calls.activation import Activation
-from learnkit.engine.calls.class_scores import output_kind
+from learnkit.engine.calls.class_scores import kind_by_width, kind_under_loss
 from learnkit.engine.calls.loss_call import ignoring
 from learnkit.engine.calls.model_call import ModelCall
 from learnkit.engine.calls.model_loss import ModelLoss, own_loss
@@ -30,6 +30,7 @@ class Objective:
 
     def __init__(self, model: nn.Module, dls: DataLoaders, given_loss: LossFunc | None) -> None:
         self.model, self.dls, self.given_loss = model, dls, given_loss
+        self.has_custom_step = False
         self._mentioned: set[str] = set()
         self._observed_kind: tuple[Target, Target] | None = None
 
@@ -54,11 +55,20 @@ class Objective:
     def output_kind(self) -> Target:
         """`known_target`, but plain where the labels are classes and the outputs are not scores for them."""
         target = self.known_target
-        if self.given_loss is None or not self.dls.has_data:
+        if not self.dls.has_data or not (self.given_loss is not None or self.has_custom_step or self.call.own_loss):
             return target
         if self._observed_kind is None or self._observed_kind[0] is not target:  # `dls.target` can be assigned.
-            self._observed_kind = target, output_kind(self.model, self.given_loss, target, self.sample)
+            if self.given_loss is None:
+                self._observed_kind = target, kind_by_width(self.for_predictions().call, target, self.sample)
+            else:
+                self._observed_kind = target, kind_under_loss(self.model, self.given_loss, target, self.sample)
         return self._observed_kind[1]
+
+    @property
+    def output_loss(self) -> LossFunc | None:
+        """`known_loss`, unless it is only the usual one for the labels, and a custom step makes other outputs."""
+        is_usual = self.given_loss is None and not self.call.own_loss
+        return None if is_usual and self.output_kind is not self.known_target else self.known_loss
 
     @property
     def known_loss(self) -> LossFunc | None:
@@ -108,7 +118,7 @@ class Objective:
 
     def activation(self) -> Activation:
         """From the model's output to predictions."""
-        return Activation(self.output_kind, self.known_loss, self._say_once)
+        return Activation(self.output_kind, self.output_loss, self._say_once)
 
     def sample(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The inputs and targets of the first training batch."""

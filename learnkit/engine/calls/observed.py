@@ -23,7 +23,7 @@ from learnkit.state.modules import device_of, in_mode
 def returns_loss(model: nn.Module, batch: Batch) -> bool:
     """A model may also take its targets only to compute scores with, as ArcFace and teacher forcing do."""
     with suppress(Exception):  # The first step will raise it again, where the user can see it.
-        return bool(losses_in(_output(model, batch, training=True)))
+        return bool(losses_in(output_of(ModelCall(model, own_loss=True), batch, training=True)))
     return False
 
 
@@ -34,7 +34,7 @@ def shifts_labels(model: nn.Module, batch: Batch) -> bool:
         return False
     shifted = y[:, 1:].flatten(), F.pad(y[:, 1:], (0, 1), value=-100).flatten()
     with suppress(Exception), _ScoredLabels() as scored:
-        _output(model, batch, training=False)
+        output_of(ModelCall(model, own_loss=True), batch, training=False)
     return any(labels.flatten().equal(form) for labels in scored.labels for form in shifted)
 
 
@@ -58,8 +58,9 @@ def observing(job: Job, training: bool) -> Iterator[None]:
         yield
 
 
-def _output(model: nn.Module, batch: Batch, training: bool) -> Any:
-    job = Job(model, lambda xb, yb: ModelCall(model, own_loss=True)(model, xb, yb))
+def output_of(call: ModelCall, batch: Batch, training: bool) -> Any:
+    model = call.model
+    job = Job(model, lambda xb, yb: call(model, xb, yb))
 
     def forward() -> Any:
         with observing(job, training):
