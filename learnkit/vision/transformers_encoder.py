@@ -132,7 +132,7 @@ def _pixel_format(name: str) -> tuple[bool, dict[str, Any] | None]:
     They are read from its results for plain colours, since each family has settings of its own.
     """
     try:
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)  # type: ignore[no-untyped-call]
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     except OSError:
         return False, None
     images = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red")]

@@ -24,6 +24,7 @@ from learnkit.vision import (
     unet_learner,
     vision_learner,
 )
+from tests.engine.graphs.twins import same_as_eager
 from tests.helpers import assert_same_bits, exact_state
 
 BLOCKS = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
@@ -133,6 +134,14 @@ def test_it_is_fine_tuned_in_fp16_and_served_with_no_network(dls, family, device
     label, _, probs = load_learner(file).predict("photos/red/red0.png")
     assert label == "red" and "changed" not in capsys.readouterr().out
     torch.testing.assert_close(probs, learn.predict("photos/red/red0.png")[2], atol=1e-2, rtol=0)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", MAIN)
+def test_cuda_graphs_give_the_weights_of_eager_steps(photos, family):
+    published(family)
+    dls = ImageDataLoaders.from_folder(photos, size=64, bs=3)
+    assert same_as_eager(vision_learner(dls, family, device="cpu").unfreeze().model, dls=dls).replays > 0
 
 
 @pytest.mark.parametrize("family", ["dinov2", "swin"])
