@@ -18,7 +18,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from learnkit._utils.origin import is_users, module_of
-from learnkit.state.walk import SCALARS, Variable, attributes, cells_of, globals_of, names_in, walk
+from learnkit.state.walk import SCALARS, Variable, assign, attributes, names_in, walk
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 _WITHOUT_ATTRIBUTES = (FunctionType, MethodType, BuiltinMethodType, partial, list, tuple, deque, dict)
@@ -42,23 +42,20 @@ class Variables:
             found = [each.value for each in walk(roots, self._enter, names=self._names) if self._counts(each)]
         unique = {id(value): value for value in found}.values()
         self.found = [value for value in unique if not isinstance(value, FunctionType) or self._is_users(value)]
-        self._functions = [(f, cells_of(f), globals_of(f)) for f in self.found if isinstance(f, FunctionType)]
-        owners = (owner for owner in self._entered if not isinstance(owner, _WITHOUT_ATTRIBUTES))
+        owners = [value for value in self.found if isinstance(value, FunctionType)]
+        owners += [owner for owner in self._entered if not isinstance(owner, _WITHOUT_ATTRIBUTES)]
         self._attributes = [(owner, attributes(owner, self._names)) for owner in owners]
 
     def restore(self) -> None:
-        for function, cells, named in self._functions:
-            function.__globals__.update(named)
-            for cell, value in cells.values():
-                cell.cell_contents = value
         for owner, before in self._attributes:
             now = attributes(owner, self._names)
             for name in now.keys() - before.keys():
-                if not isinstance(now[name], ModuleType):  # Python sets a submodule on its package only once.
+                # Python sets a submodule on its package only once, and a new global may be a lazy import.
+                if not isinstance(now[name], ModuleType) and not isinstance(owner, FunctionType):
                     delattr(owner, name)
             for name, value in before.items():
                 if name not in now or now[name] is not value:
-                    setattr(owner, name, value)
+                    assign(owner, name, value)
 
     def _counts(self, variable: Variable) -> bool:
         _, value, owner, key = variable

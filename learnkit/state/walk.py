@@ -59,8 +59,7 @@ def _inside(variable: Variable, names: Collection[str] | None) -> Iterator[Varia
     held: Mapping[Any, Any]
     if isinstance(value, FunctionType):
         defaults = dict(enumerate(value.__defaults__ or ())) | (value.__kwdefaults__ or {})
-        held = {name: item for name, (_, item) in cells_of(value).items()} | globals_of(value)
-        held |= {f"default {key}": item for key, item in defaults.items()}
+        held = attributes(value, None) | {f"default {key}": item for key, item in defaults.items()}
     elif isinstance(value, partial):
         yield Variable(path, value.func)
         held = dict(enumerate(value.args)) | value.keywords
@@ -80,7 +79,17 @@ def _inside(variable: Variable, names: Collection[str] | None) -> Iterator[Varia
 
 
 def attributes(owner: Any, names: Collection[str] | None) -> dict[str, Any]:
-    """Those that an object, a class or a Python module has itself. With `names`, only those."""
+    """Those that an object, a class or a Python module has itself. With `names`, only those.
+
+    Of a function: the bound variables of its closure, and the globals that it names, in the same order in any process.
+    """
+    if isinstance(owner, FunctionType):
+        found, cells = {}, _cells(owner)
+        for name, cell in cells.items():
+            with suppress(ValueError):
+                found[name] = cell.cell_contents
+        named = (names_in(owner.__code__) & owner.__globals__.keys()) - cells.keys()
+        return found | {name: owner.__globals__[name] for name in sorted(named)}
     if isinstance(owner, nn.Module):
         found = own_attributes(owner) | {"_modules": dict(owner.named_children())}
     else:
@@ -93,8 +102,7 @@ def attributes(owner: Any, names: Collection[str] | None) -> dict[str, Any]:
 def assign(owner: Any, key: Any, value: Any) -> None:
     """Bind a variable of a function, an item of a container or an attribute, where that is possible."""
     if isinstance(owner, FunctionType):
-        cells = dict(zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True))
-        if key in cells:
+        if key in (cells := _cells(owner)):
             cells[key].cell_contents = value
         elif key in names_in(owner.__code__):
             owner.__globals__[key] = value
@@ -104,20 +112,8 @@ def assign(owner: Any, key: Any, value: Any) -> None:
         setattr(owner, key, value)
 
 
-def cells_of(function: FunctionType) -> dict[str, tuple[CellType, Any]]:
-    """The variables of its closure that are bound, each with its value."""
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):
-            found[name] = cell, cell.cell_contents
-    return found
-
-
-def globals_of(function: FunctionType) -> dict[str, Any]:
-    """Those that it names, in the same order in every process."""
-    return {
-        name: function.__globals__[name] for name in sorted(names_in(function.__code__) & function.__globals__.keys())
-    }
+def _cells(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
 @lru_cache(maxsize=4096)

@@ -65,6 +65,20 @@ def twins():
     return lambda value: first(value) - second(3 * value)
 
 
+real = "a global with the name of both an attribute and a closure's variable"
+
+
+def shadowing():
+    real = 0.0
+
+    def update(value):
+        nonlocal real
+        real += value.real
+        return real
+
+    return update
+
+
 def over(make, update):
     return lambda: partial(update, make())
 
@@ -80,6 +94,7 @@ STATES = {
     "default argument": default_argument,
     "attribute made in the fit": Meter,
     "module": teacher,
+    "name that a global has too": shadowing,
     "two closures of one function": twins,
 }
 
