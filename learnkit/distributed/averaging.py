@@ -6,7 +6,6 @@ and up to the backward pass a rank is free to cancel, to fail or to change its p
 Any other step all-reduces the summed gradients afterwards, once.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -130,18 +129,24 @@ def _backward_zeros(params: list[Tensor]) -> None:
     torch.autograd.backward([p.view_as(p) for p in params], [p.new_zeros(()).expand_as(p) for p in params])
 
 
-def flattened(tensors: Iterable[Tensor], device: torch.device) -> Iterator[Tensor]:
-    """Yields the tensors joined into a few flat ones on `device`, and copies back what is done to those."""
-    buckets: dict[torch.dtype, list[list[Tensor]]] = defaultdict(lambda: [[]])
-    sizes: dict[torch.dtype, int] = defaultdict(int)
+def buckets(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """The tensors in their order, in groups of at most `BUCKET` elements or of one tensor."""
+    found: list[list[Tensor]] = []
+    room = -1
     for t in tensors:
-        if sizes[t.dtype] and sizes[t.dtype] + t.numel() > BUCKET:
-            buckets[t.dtype].append([])
-            sizes[t.dtype] = 0
-        buckets[t.dtype][-1].append(t)
-        sizes[t.dtype] += t.numel()
-    for bucket in (bucket for of_dtype in buckets.values() for bucket in of_dtype):
-        flat = torch.cat([t.reshape(-1).to(device) for t in bucket])
-        yield flat
-        for t, part in zip(bucket, flat.split_with_sizes([t.numel() for t in bucket]), strict=True):
-            t.copy_(part.view(t.shape))
+        if t.numel() > room:
+            found.append([])
+            room = BUCKET
+        found[-1].append(t)
+        room -= t.numel()
+    return found
+
+
+def flattened(tensors: list[Tensor], device: torch.device) -> Iterator[Tensor]:
+    """Yields the tensors joined into a few flat ones on `device`, and copies back what is done to those."""
+    for dtype in dict.fromkeys(t.dtype for t in tensors):
+        for bucket in buckets(t for t in tensors if t.dtype == dtype):
+            flat = torch.cat([t.reshape(-1).to(device) for t in bucket])
+            yield flat
+            for t, part in zip(bucket, flat.split_with_sizes([t.numel() for t in bucket]), strict=True):
+                t.copy_(part.view(t.shape))

@@ -13,7 +13,7 @@ from learnkit._utils.collectives import Group
 from learnkit._utils.params import params_of
 from learnkit._utils.torch_private import own_buffers, plain_name, unsaved_buffers
 from learnkit._utils.tree import HALVES, tensors
-from learnkit.distributed.averaging import BUCKET, flattened
+from learnkit.distributed.averaging import buckets, flattened
 from learnkit.distributed.processes import Processes
 from learnkit.engine.events import Run
 from learnkit.engine.optim.groups import align_state
@@ -44,14 +44,10 @@ def check_alike(run: Run, group: Group) -> None:
 def share_weights(run: Run) -> None:
     """Half weights travel as fp32, a bucket at a time: a rank may have a master where another has none."""
     params = dict.fromkeys([*run.model.parameters(), *(params_of(run.opt) if run.fitting else ())])
-    left = [p for p in params if not nn.parameter.is_lazy(p)][::-1]
-    while left:
-        bucket, size = {}, 0
-        while left and size < BUCKET:
-            values = masters.exact_values(p := left.pop())
-            bucket[p], size = values.float() if values.dtype in HALVES else values, size + p.numel()
-        _broadcast(bucket.values(), run.device)
-        for p, values in bucket.items():
+    for bucket in buckets(p for p in params if not nn.parameter.is_lazy(p)):
+        exact = {p: masters.exact_values(p).float() if p.dtype in HALVES else masters.exact_values(p) for p in bucket}
+        _broadcast(exact.values(), run.device)
+        for p, values in exact.items():
             if p.dtype in HALVES and run.world.rank:
                 masters.assign(p, values)
 
@@ -123,18 +119,11 @@ def rng_for_each_rank(device: torch.device, group: Group) -> Iterator[None]:
 
     Generators that were alike before are alike afterwards, so that a seeded script goes on to make the same data.
     """
-    before = rng.global_state(device)
-    first = group.first(before)
-    alike = [kind for kind in before if _same(before[kind], first[kind])]
+    first = group.first(rng.global_state(device))
+    alike = first.keys() - rng.moved(first, device)
     if group.rank:
         rng.seed_globals(rng.mix(rng.draw_seed(), group.rank), device)
     yield
     after = rng.global_state(device)
     first = group.first(after)
     rng.set_global_state(after | {kind: first[kind] for kind in alike}, device)
-
-
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, tuple):
-        return all(map(_same, a, b))
-    return a.equal(b) if isinstance(a, Tensor) else bool(a == b)
