@@ -92,7 +92,7 @@ class EMA(Callback):
                 if buffer.shape != self.average[name].shape:
                     self.average[name] = buffer.detach().clone()
                 pairs.append((self.average[name], buffer.to(self.average[name].dtype)))
-        averages, values = (shards.locals_of([pair[side] for pair in pairs]) for side in (0, 1))
+        averages, values = ([shards.local(pair[side]) for pair in pairs] for side in (0, 1))
         lerp_each(averages, values, 1 - decay)
 
     def around_inference(self, run: Run) -> Iterator[None]:

@@ -87,23 +87,24 @@ class SaveModelCallback(TrackerCallback):
         if run.trial:
             return
         if self.every_epoch and run.resumed:
-            self.fit_skipped(run)
+            self._take_back_files(run)
         if self.at_end:
             self._save(run, self._file)
         elif self._weights:
             load_weights(run.model, self._weights, without=frozen.left_out(run.model, None))
             save_load.load_callback_states(self._of_loss, loss_weights(run.loss_func, run.model))
-            with save_load.on_all_ranks(run.world):  # Another fit may have taken the name since the best epoch.
-                here = self.best_epoch is not None or run.second_stage
-                if run.world.rank == 0 and here and not self._restore_name(self._file):
-                    self._write(run, self._file)
+            if self.best_epoch is not None or run.second_stage:
+                self._take_back_files(run)
             earlier = "the first stage" if run.second_stage else "an earlier fit"
             when = earlier if self.best_epoch is None else f"epoch {self.best_epoch}"
             say(f"Kept the weights of {when}, with {self.monitor} {self.best:.6g}. They are in {self._file}.")
 
     def fit_skipped(self, run: Run) -> None:
-        """A later fit may have reused the names of this one's files, which the script may be about to load."""
         self._file = save_load.file_for(self.fname, run.path)
+        self._take_back_files(run)
+
+    def _take_back_files(self, run: Run) -> None:
+        """Another fit may have reused the names of this one's files, which the script may be about to load."""
         files = [self._file_of_epoch(i) for i in range(run.epoch)] if self.every_epoch else [self._file]
         with save_load.on_all_ranks(run.world):
             for file in files if run.world.rank == 0 else ():

@@ -25,10 +25,6 @@ def local(t: Tensor) -> Tensor:
     return local_shard(t) if type(t) is not Tensor and is_shard(t) else t
 
 
-def locals_of(found: list[Tensor]) -> list[Tensor]:
-    return found if set(map(type, found)) <= {Tensor} else list(map(local, found))
-
-
 def whole(tree: Any, keep: bool = True) -> Any:
     """Every process must call this. Shards become whole tensors in host memory, one at a time, or else are dropped."""
 

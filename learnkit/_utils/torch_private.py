@@ -342,16 +342,10 @@ def clone_each(sources: list[torch.Tensor]) -> list[torch.Tensor]:
     return list(torch._foreach_mul(sources, 1)) if sources else []
 
 
-def add_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """`target.add_(source)` for each pair."""
+def add_each(targets: list[torch.Tensor], others: list[torch.Tensor] | int) -> None:
+    """`target.add_(other)` for each pair, or for each target and one number."""
     if targets:
-        torch._foreach_add_(targets, sources)
-
-
-def add_to_each(targets: list[torch.Tensor], number: int) -> None:
-    """`target.add_(number)` for each target."""
-    if targets:
-        torch._foreach_add_(targets, number)
+        torch._foreach_add_(targets, others)
 
 
 def scale_each(targets: list[torch.Tensor], factor: float | torch.Tensor) -> None:

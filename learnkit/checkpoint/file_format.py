@@ -9,6 +9,7 @@ from typing import IO, Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from learnkit._utils.storable import decoded, encoded
 from learnkit._utils.tree import is_dense, tensors
@@ -57,7 +58,7 @@ def write_errors_unmasked() -> Iterator[None]:
 def peek(path: Path) -> State:
     """Which fit wrote the file, without reading its tensors. Empty if it is missing or of another format."""
     try:
-        _check_size(path, sum(entry.file_size for entry in _entries(path)))
+        _check_zip_size(path)
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         return {key: content[key] for key in _PEEKED if key in content} if content["format"] == FORMAT else {}
     except Exception:
@@ -115,14 +116,14 @@ def _content(path: Path) -> Any:
             from safetensors.torch import load_file
 
             return load_file(path)
-        _check_size(path, sum(entry.file_size for entry in _entries(path)))
         if zipfile.is_zipfile(path):
+            _check_zip_size(path)
             verify_checksums(path)
         blanks: list[Any] = [(type("Blank", (_Blank,), {}), name) for name in _IGNORED_CLASSES]
         with torch.serialization.safe_globals(blanks), path.open("rb") as file:
             content = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
         # A tensor with a stride of 0 takes no room until it is copied. Tied weights count once.
-        dense = {(t.data_ptr(), t.shape): t.nbytes for t in tensors(content) if _is_dense(t)}
+        dense = {(t.data_ptr(), t.shape): t.nbytes for t in tensors(content) if is_dense(t) and not is_lazy(t)}
         _check_size(path, sum(dense.values()))
         return content
     except (MemoryError, CheckpointError):
@@ -139,15 +140,9 @@ def _content(path: Path) -> Any:
         ) from (None if isinstance(error, pickle.UnpicklingError) else error)
 
 
-def _is_dense(t: Tensor) -> bool:
-    return is_dense(t) and not torch.nn.parameter.is_lazy(t)
-
-
-def _entries(path: Path) -> list[zipfile.ZipInfo]:
-    if not zipfile.is_zipfile(path):
-        return []
+def _check_zip_size(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
-        return archive.infolist()
+        _check_size(path, sum(entry.file_size for entry in archive.infolist()))
 
 
 def _check_size(path: Path, unpacked: int) -> None:

@@ -9,8 +9,6 @@ import pickle
 import shutil
 import uuid
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +81,7 @@ def resolved(state: State, model: nn.Module) -> State:
         return state
     import torch.distributed.checkpoint as dcp
     from torch.distributed import tensor as dtensor
+    from torch.distributed.checkpoint.api import CheckpointException
 
     mesh: Any = next((p.device_mesh for p in model.parameters() if shards.is_shard(p)), None)  # type: ignore[attr-defined]
     found: dict[str, Tensor] = {}
@@ -117,21 +116,13 @@ def resolved(state: State, model: nn.Module) -> State:
                     file_format.verify_checksums(io.BytesIO(file.read(place.length)))
             return super().read_data(plan, planner)
 
-    with _errors_of(folder):
-        dcp.load(found, storage_reader=Reader(folder), no_dist=True)  # type: ignore[attr-defined]
-    return state
-
-
-@contextmanager
-def _errors_of(folder: Path) -> Iterator[None]:
-    from torch.distributed.checkpoint.api import CheckpointException
-
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That it is loading without collectives.
-            yield
+            dcp.load(found, storage_reader=Reader(folder), no_dist=True)  # type: ignore[attr-defined]
     except CheckpointException as error:
         raise CheckpointError(f"{folder} is damaged: {next(iter(error.failures.values()))[0]}") from None
+    return state
 
 
 class _MetadataUnpickler(pickle.Unpickler):

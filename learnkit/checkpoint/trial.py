@@ -8,7 +8,7 @@ from torch import Tensor
 
 from learnkit._utils.notices import quietly
 from learnkit._utils.tree import map_tensors
-from learnkit.checkpoint.resume.rng_state import fresh_workers, rng_state_of, set_rng_state
+from learnkit.checkpoint.resume.rng_state import forked, fresh_workers
 from learnkit.engine.loop import Loop
 from learnkit.precision.record import WeightMode
 from learnkit.precision.switch import weight_mode
@@ -20,9 +20,7 @@ def trial(loop: Loop) -> Iterator[None]:
     """However the block ends, restore the model, the optimizer, the Learner's callbacks and the RNGs."""
     run = loop.run
     run.trial, own = True, [cb for cb in run.cbs if not any(cb is other for other in loop.per_call_callbacks)]
-    with ExitStack() as stack:
-        stack.callback(set_rng_state, run, rng_state_of(run))
-        stack.enter_context(fresh_workers(run))
+    with forked(run), fresh_workers(run), ExitStack() as stack:
         stack.enter_context(weight_mode(run.model, WeightMode.MASTER))  # The snapshot then keeps no half copies.
         stack.enter_context(Snapshot(on_host=True).add_object([run.model, run.opt, run.loss_func, own]))
         for cb in own:  # Its state may be in objects that a snapshot does not look into.

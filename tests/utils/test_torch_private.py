@@ -429,7 +429,7 @@ def test_copies_and_counts_of_many_tensors(device):
     sources = [torch.tensor([torch.nan, -0.0], device=device), torch.tensor(2**53 + 1, device=device)]
     copies = private.clone_each(sources)
     torch.testing.assert_close(copies, sources, equal_nan=True, rtol=0, atol=0)
-    private.add_to_each(copies, 1)
+    private.add_each(copies, 1)
     assert copies[1] == sources[1] + 1 == 2**53 + 2
 
 

@@ -47,7 +47,7 @@ class CheckpointedFit:
         # A loader's workers must last until the ranks have all saved.
         self.signals = DeferredSignals(signal.SIGINT, signal.SIGTERM, shields_workers=run.world.size > 1)
         self.signature: State = {}
-        self.file = files.path  # Where this fit is written.
+        self.file = files.path  # Where this fit is read and written.
         self.saved: State | None = None  # What it resumes from, until that is fully restored.
         self.rollback = ExitStack()  # Undoes the restore, if the code turns out to be edited.
         self.start_of_epoch: State = {}
@@ -60,10 +60,11 @@ class CheckpointedFit:
         run, files, options = self.run, self.files, self.options
         latest, number = self._find(), len(files.done) + 1
         is_earlier = latest is not None and number < len(latest["fits"])
+        self.file = files.own_file if is_earlier else files.path
         with on_all_ranks(run.world):
             saved = files.read_own_file() if is_earlier else latest
             if saved is not None:
-                with naming_file(files.own_file if is_earlier else files.path):
+                with naming_file(self.file):
                     saved = self.saved = sharded.resolved(saved, run.model)
                 self.state.edits = edits_since(saved, self.signature)
                 self.rollback.enter_context(self.state.restored_on_error(saved))
@@ -74,8 +75,6 @@ class CheckpointedFit:
         if saved is not None and self._is_over(saved, is_earlier):
             self._skip(saved)
             return False
-        if is_earlier:
-            self.file = files.own_file
         if is_earlier and saved is None:
             say(
                 f"Checkpoint: training fit {number} again, since {self.file.name} is missing. If the script does not "

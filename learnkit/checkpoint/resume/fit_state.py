@@ -19,7 +19,7 @@ from learnkit._utils.torch_private import plain_name
 from learnkit._utils.tree import map_tensors, tensors
 from learnkit.checkpoint import sharded
 from learnkit.checkpoint.file_format import State
-from learnkit.checkpoint.resume.rng_state import rng_state_of, set_rng_state
+from learnkit.checkpoint.resume.rng_state import forked, rng_state_of, set_rng_state
 from learnkit.checkpoint.resume.signature import is_setting, modules_of
 from learnkit.checkpoint.resume.variables import ChangedVariables
 from learnkit.checkpoint.save_load import (
@@ -145,9 +145,8 @@ class FitState:
             return False
         loader.load_state_dict(copy.deepcopy(saved))
         if between_passes and isinstance(loader, DataLoader):  # torchdata's would otherwise continue the last pass.
-            rng_state = rng_state_of(run)
-            iter(loader)
-            set_rng_state(run, rng_state)
+            with forked(run):
+                iter(loader)
         return True
 
 

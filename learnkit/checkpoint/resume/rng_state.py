@@ -22,6 +22,8 @@ from learnkit.state import rng
 from learnkit.state.modules import is_stock
 from learnkit.state.walk import Variable, walk
 
+_HOLDERS = (*rng.GENERATORS, Sampler, IterableDataset)
+
 
 def rng_state_of(run: Run) -> State:
     return {"global": rng.global_state(run.device), "own": {path: _state(part) for path, part in _holders(run).items()}}
@@ -37,6 +39,16 @@ def set_rng_state(run: Run, state: State) -> None:
         elif isinstance(part, rng.GENERATORS) and (kind := _kind(_state(part))) in map(_kind, unmatched):
             _set_state(part, unmatched.pop(list(map(_kind, unmatched)).index(kind)))
     rng.set_global_state(state["global"], run.device)
+
+
+@contextmanager
+def forked(run: Run) -> Iterator[None]:
+    """The fit's RNG state is restored after this block."""
+    state = rng_state_of(run)
+    try:
+        yield
+    finally:
+        set_rng_state(run, state)
 
 
 @contextmanager
@@ -75,9 +87,7 @@ def _holders(run: Run) -> dict[str, Any]:
     roots |= {role: (dl.source, dl.tfms) for role, dl in loaders.items() if dl is not None}
     found: dict[int, tuple[str, Any]] = {}
     for path, value, *_ in walk(roots, _may_hold_generators, skip=[run.optimizer, run.dls, *run.model.modules()]):
-        if isinstance(value, (*rng.GENERATORS, Sampler, IterableDataset)) and not isinstance(
-            value, random.SystemRandom
-        ):
+        if isinstance(value, _HOLDERS) and not isinstance(value, random.SystemRandom):
             found.setdefault(id(value), (path, value))
     return dict(found.values())
 

@@ -23,7 +23,7 @@ from learnkit._utils.tree import tensors
 from learnkit.checkpoint.file_format import State
 from learnkit.checkpoint.optimizer_state import hypers_of
 from learnkit.checkpoint.resume.results import Results, environment
-from learnkit.checkpoint.resume.rng_state import rng_state_of, set_rng_state
+from learnkit.checkpoint.resume.rng_state import forked
 from learnkit.checkpoint.save_load import by_name
 from learnkit.checkpoint.schema import data_schema
 from learnkit.data import Loader
@@ -51,11 +51,9 @@ _HYPERS = {
 
 
 def signature_of(run: Run, results: Results) -> State:
-    train, valid, groups, rng_state = run.dls.train, run.dls.valid, hypers_of(run.opt), rng_state_of(run)
-    try:
+    train, valid, groups = run.dls.train, run.dls.valid, hypers_of(run.opt)
+    with forked(run):
         schedules = [item for cb in run.cbs if cb.in_run_signature for item in cb.sample_schedules(run).items()]
-    finally:
-        set_rng_state(run, rng_state)
     hypers = {key: _one_if_equal([_plain(group.get(key)) for group in groups]) for key in _options_of(run.opt)}
     by_steps = {STEPS: int(run.n_steps or 0), "valid_every": int(run.valid_every)}
     facts = {
@@ -98,11 +96,9 @@ def mutable_signature_of(run: Run, results: Results) -> State:
 
 
 def _data_digests(run: Run) -> State:
-    loaders, rng_state = {"training": run.dls.train, "validation": run.dls.valid}, rng_state_of(run)
-    try:
+    loaders = {"training": run.dls.train, "validation": run.dls.valid}
+    with forked(run):
         found = {role: digests_of(dl) for role, dl in loaders.items() if dl is not None}
-    finally:
-        set_rng_state(run, rng_state)
     return {f"the {role} data: {part}": value for role, parts in found.items() for part, value in parts.items()}
 
 

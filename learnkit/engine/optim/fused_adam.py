@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
-from learnkit._utils.torch_private import add_to_each, fused_adam, step_unless
+from learnkit._utils.torch_private import add_each, fused_adam, step_unless
 from learnkit.precision.by_hand import has_step_hooks
 
 _grad, _kind = attrgetter("grad"), attrgetter("__class__", "layout", "dtype", "device")
@@ -34,7 +34,7 @@ def launch(opt: Optimizer, skip_step: Tensor | None = None) -> list[Tensor] | No
             groups.append((group, params, grads, means, squares, steps))
             counts += steps
     with torch.no_grad():
-        add_to_each(counts, 1)
+        add_each(counts, 1)
         for tensors in groups:
             fused_adam(*tensors, skip_step)
     return counts

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from learnkit._utils.cancel import CancelBackwardException, CancelStepException, RetryBatchException, Signal
-from learnkit._utils.torch_private import add_to_each
+from learnkit._utils.torch_private import add_each
 from learnkit.engine.calls.loss_call import loss_and_parts
 from learnkit.engine.calls.model_call import ModelCall
 from learnkit.engine.events import Run, hook_table
@@ -89,7 +89,7 @@ class Step:
                     else:
                         counts += launch_unless(opt, skip_step)
                 if skip_step is not None and not self.policy.confirm_step(skip_step):
-                    add_to_each(counts, -1)
+                    add_each(counts, -1)
                     # Inputs outside the audited range set the flag too. If the full check passes, step without it.
                     run.hypers = None
                     stepped = self.check() and self.optimizer_step()
