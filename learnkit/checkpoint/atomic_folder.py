@@ -1,12 +1,15 @@
-"""Replace several files of a folder together, so that no reader takes a mix of old and new ones for a model.
+"""Replace several files of a folder at once, so that a kill or a full disk leaves all the old ones or all the new.
 
-The folder itself is not swapped, since it may be the working directory or a mount point, and holds other files. The new
-files are written into a hidden subfolder. Then the old ones move out, and only then the new ones move in.
+The folder itself is not swapped, since it may be the working directory or a mount point, and holds other files. Instead
+each name briefly becomes a link through `current`, itself a link, which one rename turns from `old` to `new`:
+
+    config.json -> .learnkit-saving/current/config.json
 """
 
+import errno
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,44 +21,32 @@ _STAGE = ".learnkit-saving"
 
 
 @contextmanager
-def atomic_files(path: Path, outdated: Callable[[Path, Path], set[Path]], markers: Sequence[str]) -> Iterator[Path]:
+def atomic_files(path: Path, outdated: Callable[[Path, Path], set[Path]]) -> Iterator[Path]:
     """Yields an empty folder, whose files all move into `path` once they are whole and on the disk.
 
-    outdated: from `path` and that folder, the relative names of the files to remove. It may raise.
-    markers: the files without which a reader refuses the folder. They arrive last, in this order, and leave first, so
-        a kill between two renames leaves a folder that is refused. The next writer makes it whole.
+    outdated: from `path` and that folder, the relative names of the files to remove at the same moment. It may raise.
     """
     folder = path.expanduser().resolve()
     folder.mkdir(parents=True, exist_ok=True)
     with try_lock(folder / f"{_STAGE}.lock") as locked:
         if locked is False:
             raise BlockingIOError(f"Another process is saving to {path}.")
-        _settle(folder, markers)
+        _settle(folder)  # A killed writer may have left its links.
         try:
             (new := folder / _STAGE / "new").mkdir(parents=True)
             yield new
-            names = _in_order(files_in(new) | outdated(folder, new), markers)
+            names = sorted(files_in(new) | outdated(folder, new))
             _prepare(folder, new, names)
-            for name in reversed(names):
-                if os.path.lexists(folder / name):
-                    _move(folder / name, folder / _STAGE / "old" / name)
-                    for parent in name.parents[:-1]:
-                        with suppress(OSError):  # It holds other files.
-                            (folder / parent).rmdir()
-            os.replace(new, folder / _STAGE / "ready")
-            _settle(folder, markers)
-        finally:  # Undo or finish what an error has interrupted.
             with at_safe_points():
-                _settle(folder, markers)
+                (_switch if _has_links(folder / _STAGE) else _move_one_by_one)(folder, names)
+        finally:
+            with at_safe_points():
+                _settle(folder)
 
 
 def files_in(folder: Path) -> set[Path]:
     """Their relative names."""
     return {file.relative_to(folder) for file in folder.rglob("*") if not file.is_dir()}
-
-
-def _in_order(names: Iterable[Path], markers: Sequence[str]) -> list[Path]:
-    return sorted(names, key=lambda name: markers.index(str(name)) if str(name) in markers else -1)
 
 
 def _prepare(folder: Path, new: Path, names: list[Path]) -> None:
@@ -68,19 +59,65 @@ def _prepare(folder: Path, new: Path, names: list[Path]) -> None:
             shutil.copymode(folder / name, new / name)
 
 
-def _settle(folder: Path, markers: Sequence[str]) -> None:
-    """Move the new files in if all of the old ones are out, and otherwise move those back."""
+def _has_links(stage: Path) -> bool:
+    """Makes `current`. Some network drives have no links, and on Windows they take a privilege."""
+    try:
+        (stage / "current").symlink_to("old")
+        os.link(stage / "new" / min(files_in(stage / "new")), stage / "probe")
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        return False
+    return os.name == "posix"  # Windows cannot rename over a link to a folder.
+
+
+def _switch(folder: Path, names: list[Path]) -> None:
+    stage = folder / _STAGE
+    for name in names:
+        file, old = folder / name, stage / "old" / name
+        for parent in (file.parent, old.parent):
+            parent.mkdir(parents=True, exist_ok=True)
+        if file.is_symlink():
+            old.symlink_to(file.resolve())
+        elif file.exists():
+            try:
+                os.link(file, old)
+            except PermissionError:  # Linux links no file of another user's.
+                shutil.copy2(file, old)
+        # Where there was no file the link dangles, which reads as no file.
+        _link(file, os.path.relpath(stage / "current" / name, file.parent), stage)
+    sync_folder(folder)
+    _link(stage / "current", "new", stage)
+    sync_folder(stage)
+
+
+def _link(file: Path, target: str, stage: Path) -> None:
+    (stage / "link").symlink_to(target)
+    os.replace(stage / "link", file)
+
+
+def _move_one_by_one(folder: Path, names: list[Path]) -> None:
+    for name in names:
+        if (new := folder / _STAGE / "new" / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            os.replace(new, folder / name)
+        else:
+            (folder / name).unlink()
+
+
+def _settle(folder: Path) -> None:
+    """Put the file that each of our links shows in its place, which finishes a switch or undoes it."""
     if not (stage := folder / _STAGE).exists():
         return
-    source = stage / "ready" if (stage / "ready").exists() else stage / "old"
-    for name in _in_order(files_in(source), markers):
-        _move(source / name, folder / name)
+    for name in files_in(stage / "old") | files_in(stage / "new"):
+        file, shown = folder / name, stage / "current" / name
+        if file.is_symlink() and _STAGE in file.readlink().parts:
+            if os.path.lexists(shown):
+                os.replace(shown, file)
+            else:
+                file.unlink()
+                for parent in name.parents[:-1]:
+                    with suppress(OSError):  # It holds other files.
+                        (folder / parent).rmdir()
     sync_folder(folder)
-    with suppress(FileNotFoundError):  # First, since without "ready" these files would be moved back.
-        shutil.rmtree(stage / "old")
     shutil.rmtree(stage)
-
-
-def _move(file: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    os.replace(file, target)

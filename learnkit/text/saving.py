@@ -10,7 +10,7 @@ from learnkit.checkpoint.state_dicts import some
 from learnkit.text.backbone import OWN_BASE, adapted
 from learnkit.text.folders.adapter_base import is_resized, saved_shapes, write_base
 from learnkit.text.folders.replaced_files import replaced_files
-from learnkit.text.folders.saved_folder import ADAPTER_CONFIG, CLASSES
+from learnkit.text.folders.saved_folder import CLASSES
 from learnkit.text.merging import adapter_layers, merged
 
 
@@ -26,7 +26,7 @@ def save_pretrained(path: Path, model: Any, tokenizer: Any, merge: bool, with_cl
     # `merge_and_unload()` leaves peft's wrapper around a model with no adapters, of which it would save nothing.
     if merge if has_adapters else wrapper:
         model = merged(model)
-    with atomic_files(path, replaced_files, markers=(ADAPTER_CONFIG, "config.json")) as folder:
+    with atomic_files(path, replaced_files) as folder:
         if adapters := adapted(model):
             model.save_pretrained(folder, save_embedding_layers=is_resized(adapters) or "auto")
             (folder / "README.md").unlink()  # peft's empty model card would replace the user's.

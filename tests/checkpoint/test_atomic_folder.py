@@ -1,4 +1,4 @@
-"""Whenever a writer stops, a reader finds all of the old files or all of the new, or else no marker."""
+"""Whenever a writer stops, a reader finds all of the old files or all of the new."""
 
 import errno
 import os
@@ -36,9 +36,7 @@ def used_folder(name):
 
 
 def save(folder):
-    with atomic_files(
-        folder, lambda folder, new: {Path(name) for name in OLD if (folder / name).exists()}, ["both"]
-    ) as new:
+    with atomic_files(folder, lambda folder, new: {Path(name) for name in OLD if (folder / name).exists()}) as new:
         fill(new, NEW)
 
 
@@ -62,7 +60,7 @@ def before_each_change(patch, act):
         patch.setattr(os, name, wrapped(getattr(os, name)))
 
 
-def test_a_kill_at_any_point_leaves_one_whole_set_or_no_marker_and_loses_nothing():
+def test_a_kill_at_any_point_leaves_one_whole_set_and_the_next_save_tidies_up():
     folder, killed, is_copying = used_folder("model"), [], []
 
     def copy_as_it_is():
@@ -75,15 +73,10 @@ def test_a_kill_at_any_point_leaves_one_whole_set_or_no_marker_and_loses_nothing
         before_each_change(patch, copy_as_it_is)
         save(folder)
     found = [read(copy) for copy in killed]
-    found = [files for files in found if "both" in files]
     n_old = found.count(OLD | USERS)
-    assert found == [OLD | USERS] * n_old + [NEW | USERS] * (len(found) - n_old)
-    assert 0 < n_old < len(found) < len(killed)
+    assert found == [OLD | USERS] * n_old + [NEW | USERS] * (len(found) - n_old) and 0 < n_old < len(found)
     assert listing(folder) == sorted([*NEW, *USERS, "other", "shared"])
     for copy in killed:
-        with pytest.raises(KeyError), atomic_files(copy, lambda folder, new: set(), ["both"]):
-            raise KeyError
-        assert read(copy) in (OLD | USERS, NEW | USERS)
         save(copy)
         assert read(copy) == NEW | USERS and not any(file.is_symlink() for file in copy.rglob("*"))
     assert Path("blob").read_text() == "blob"
@@ -111,9 +104,19 @@ def test_an_error_at_any_point_leaves_one_whole_set(error):
     assert point > 20
 
 
+def test_a_drive_without_links_gets_the_new_files_too(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    folder = used_folder("model")
+    monkeypatch.setattr(os, "symlink", refuse)
+    save(folder)
+    assert read(folder) == NEW | USERS and not list(folder.glob(".*"))
+
+
 def test_a_linked_subfolder_and_a_second_writer_are_refused():
     folder = used_folder("model")
-    with atomic_files(folder, lambda folder, new: set(), []) as new:
+    with atomic_files(folder, lambda folder, new: set()) as new:
         fill(new, {"both": "old"})
         with pytest.raises(BlockingIOError, match="Another process"):
             save(folder)

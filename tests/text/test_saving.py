@@ -240,7 +240,7 @@ def test_adapters_do_not_replace_their_base(merge):
     assert contents("decoder") == before
 
 
-def test_transformers_loads_the_old_model_the_new_one_or_none_after_a_kill(monkeypatch):
+def test_transformers_loads_the_old_model_or_the_new_one_after_a_kill(monkeypatch):
     by_transformers("used")
     learn, killed, replace = language_model(tiny.decoder("new", hidden_size=16)), [], os.replace
 
@@ -251,16 +251,14 @@ def test_transformers_loads_the_old_model_the_new_one_or_none_after_a_kill(monke
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", copy_and_replace)
         learn.save_pretrained("used")
-    found, refused = set(), 0
-    for folder in [*killed, "used"]:
-        if Path(folder, "config.json").exists():
-            model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-            found.add((model.lm_head.in_features, tokenizer.pad_token))
-        else:
-            refused += 1
-            with pytest.raises((OSError, ValueError), match=r"config\.json"):
-                AutoModelForCausalLM.from_pretrained(folder)
-    assert found == {(32, "<unk>"), (16, "<pad>")} and refused
+    found = {
+        (
+            AutoModelForCausalLM.from_pretrained(folder).lm_head.in_features,
+            AutoTokenizer.from_pretrained(folder).pad_token,
+        )
+        for folder in killed
+    }
+    assert found == {(32, "<unk>"), (16, "<pad>")}
 
 
 @contextmanager
