@@ -19,7 +19,7 @@ _SCALER_STATE["doubted"] = "lowered_last_batch"
 class MixedPrecision(Callback):
     """What `learn.to_fp16()` adds. Passed to a single call, it switches the model for that call.
 
-    While it is on, the loop runs with `learnkit.precision.training.half_policy.HalfPolicy`.
+    While it is on, the loop runs with the half policies of `learnkit.precision.training`.
 
     loss_scale: where the scale starts. None works it out from the first batch.
     dynamic: halve the scale at an overflow, and double it after `growth_interval` clean steps.

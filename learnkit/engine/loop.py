@@ -56,6 +56,7 @@ from learnkit.engine.strategy import Strategy
 from learnkit.precision.device_rules import differentiable_rnns
 from learnkit.precision.record import lock_of
 from learnkit.precision.switch import precision_held
+from learnkit.precision.training.half_fit_policy import HalfFitPolicy
 from learnkit.precision.training.half_policy import HalfPolicy
 from learnkit.precision.training.policy import Policy
 from learnkit.state import rng
@@ -170,7 +171,7 @@ class Loop:
             policy, make_step = self._policy(guard), usual if run.custom_step is None else CustomStep
             self._step = run.stepper = make_step(run, call, net, guard, policy, strategy, self.graphs or nullcontext())
             stack.callback(delattr, run, "stepper")  # It refers to the run, and the cycle would keep the model alive.
-            stack.enter_context(policy.running(parts_of(run.opt) if run.fitting else []))
+            stack.enter_context(policy.running())
             stack.enter_context(strategy.running())
             yield
 
@@ -179,13 +180,8 @@ class Loop:
         stack.enter_context(attention_backends_for(self.modules, run.device))
         # Compiled blocks would be compiled again for transformers' other masks, outside a graph.
         pays = n_batches is None or n_batches >= FEWEST_BATCHES or self.compiled is not None
-        if (
-            self.cuda_graphs is not False
-            and pays
-            and is_alone
-            and not callable(self.compiled)
-            and not is_sharded(run.model)
-        ):
+        can_capture = is_alone and not callable(self.compiled) and not is_sharded(run.model)
+        if self.cuda_graphs is not False and pays and can_capture:
             self.graphs = Graphs(run, asserts, self.cuda_graphs)
             stack.enter_context(self.graphs.running())
 
@@ -197,17 +193,11 @@ class Loop:
         if isinstance(loss, nn.Module) and not (loss_family(loss) and is_core(type(loss))):  # Those keep no state.
             modules = modules + list(loss.modules())
         is_custom = run.custom_step is not None
-        predictable = run.fitting and not is_custom and not unpredictable_events(hook_table(run.cbs))
-        return HalfPolicy(
-            settings,
-            run.model,
-            modules,
-            run.world,
-            guard.asserts,
-            direct_calls=is_custom,
-            predictable=predictable,
-            replayed=() if self.graphs is None else self.graphs.covered,
-        )
+        parts = settings, run.model, modules, run.world, guard.asserts, is_custom
+        if not run.fitting:
+            return HalfPolicy(*parts)
+        predictable = not is_custom and not unpredictable_events(hook_table(run.cbs))
+        return HalfFitPolicy(*parts, parts_of(run.opt), predictable, () if self.graphs is None else self.graphs.covered)
 
     @contextmanager
     def _fitting(self) -> Iterator[None]:

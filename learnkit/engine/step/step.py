@@ -130,10 +130,13 @@ class Step:
             self._step_pending()
 
     def _attempt(self) -> Outcome:
-        run, policy, seen = self.run, self.policy, self.run.seen if self.run.training else None
+        run, policy = self.run, self.policy
         self.failed = self.step_counted = False
+        if run.training:
+            attempt = policy.training(self._audit_jobs, (run.xb, run.yb), run.seen, run.is_quiet)
+        else:
+            attempt = policy.inferring(self._audit_jobs, (run.xb, run.yb))
         try:
-            attempt = policy.attempt(self._audit_jobs, (run.xb, run.yb), seen, run.is_quiet)
             with self.enter_batch_scope(), self.recovery, attempt:
                 run.loss_scale = policy.scale("")
                 self.strategy.before_passes()
@@ -253,7 +256,7 @@ class Step:
         """The check as a flag that has not been read. None if something needs the checked gradients before the step."""
         run = self.run
         if self._steps_before_read and run.will_step and not run.pending:
-            return self.policy.skip_step_flag(run.loss, self.parts[""])
+            return self.policy.skip_step_flag(run.loss)
         return None
 
     def _recompute(self) -> None:

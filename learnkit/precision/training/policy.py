@@ -1,11 +1,10 @@
 """What the step does about precision. In fp32 that is nothing."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from learnkit._utils.torch_private import backward
 from learnkit.precision.audit.trace import Batch, Job
@@ -28,15 +27,17 @@ class Jobs(Protocol):
 class Policy:
     """One for each call of the Learner. This is fp32's. An `optimizer` is a name, and "" the only one's."""
 
-    @contextmanager
-    def running(self, opts: list[Optimizer]) -> Iterator[None]:
-        """Around the whole call. A fit gives its optimizers."""
-        yield
+    def running(self) -> AbstractContextManager[None]:
+        """Around the whole call."""
+        return _NOTHING
 
-    def attempt(self, jobs: Jobs, batch: Batch, seen: int | None, is_quiet: bool) -> AbstractContextManager[None]:
-        """Around one try at a batch. Raises `RetryBatchException` in place of an error that new pins prevent.
+    def inferring(self, jobs: Jobs, batch: Batch) -> AbstractContextManager[None]:
+        """Around one try at a batch. Raises `RetryBatchException` in place of an error that new pins prevent."""
+        return _NOTHING
 
-        seen: the number of earlier training batches, or None if this batch does not train.
+    def training(self, jobs: Jobs, batch: Batch, seen: int, is_quiet: bool) -> AbstractContextManager[None]:
+        """The same for a training batch, which `seen` others came before.
+
         is_quiet: nothing has touched the model's attributes since the last batch.
         """
         return _NOTHING
@@ -57,7 +58,7 @@ class Policy:
         """Whether the backward pass is accepted. If not, its gradients are dropped, or made finite if needed."""
         return True
 
-    def skip_step_flag(self, loss: Tensor, opts: list[Optimizer]) -> Tensor | None:
+    def skip_step_flag(self, loss: Tensor) -> Tensor | None:
         """In place of `check`: a flag on the device, 0 if the pass is plainly fine. None if `check` is needed."""
         return None
 

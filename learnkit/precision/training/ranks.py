@@ -37,9 +37,6 @@ class Ranks:
             self.agree(Findings())
         return found
 
-    def largest(self, value: float) -> float:
-        return max(self.world.gather(value))
-
     def agree(self, own: Findings) -> Findings:
         """Give every rank the pins that any has, and merge their findings."""
         if self.world.size == 1:
