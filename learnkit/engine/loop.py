@@ -50,7 +50,7 @@ from learnkit.engine.optim.optimizers import in_train_mode, parts_of
 from learnkit.engine.step.custom_step import CustomStep
 from learnkit.engine.step.ensemble_step import EnsembleStep
 from learnkit.engine.step.guard import StepGuard
-from learnkit.engine.step.hints import release_caches_after
+from learnkit.engine.step.memory_advice import release_caches_after
 from learnkit.engine.step.step import Step
 from learnkit.engine.strategy import Strategy
 from learnkit.precision.device_rules import differentiable_rnns

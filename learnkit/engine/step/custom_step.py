@@ -138,7 +138,7 @@ class CustomStep(Step):
         run = self.run
         if not self.in_function:
             return super().update(loss, name, retain_graph)
-        with self._using_optimizer(name):
+        with self.using_optimizer(name), self._in_user_code(False):
             if self.closure_skips is not None:
                 return self._update_in_closure(loss, retain_graph)
             self.updates += 1
@@ -179,7 +179,7 @@ class CustomStep(Step):
         if self.closure_skips:
             return False
         if self.in_function:
-            with self._using_optimizer(name):
+            with self.using_optimizer(name), self._in_user_code(False):
                 self.set_loss(loss)
                 if run.training:
                     self.backward_batch(retain_graph)
@@ -190,16 +190,6 @@ class CustomStep(Step):
             super().backward(loss, name, retain_graph)
         self.first_losses.setdefault(name, loss.detach())
         return run.training
-
-    @contextmanager
-    def _using_optimizer(self, name: str) -> Iterator[None]:
-        outer = self.run.opt_name
-        try:
-            self.select_optimizer(name)
-            with self._in_user_code(False):
-                yield
-        finally:
-            self.select_optimizer(outer)
 
     def check(self, loss: Tensor | None = None, needs_gradients: bool = False) -> bool:
         self.recovery.commit()  # The function may now move the weights along the gradients, as SAM does.
@@ -215,7 +205,7 @@ class CustomStep(Step):
         """For a closure: the function again, up to the update that is in progress."""
         try:
             self.closure_skips = self.updates - 1
-            with self._using_optimizer(""), suppress(_ClosureDone):
+            with self.using_optimizer(""), suppress(_ClosureDone):
                 self._call_function()
         finally:
             self.closure_skips = None

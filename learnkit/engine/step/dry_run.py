@@ -64,13 +64,15 @@ class DryRunStep:
     reached: bool = False
     gave_no_loss: bool = False
     losses: list[tuple[str, Tensor]] = field(default_factory=list)
+    optimizer: str = ""  # The name of the one that the job's loss is for.
 
     def job(self) -> Job:
         run = self.run
         code = (run.custom_step, run.loss_func)
         others = tuple(part for part in reachable(code) if isinstance(part, nn.Module) and part is not run.model)
         groups = run.opt.param_groups if run.fitting else []  # A scheduler writes its rates there.
-        return Job(run.model, self, self._loss, self.stop is not None, others, True, (*code, *groups), self._optimizer)
+        backward = self.stop is not None
+        return Job(run.model, self, self._loss, backward, others, True, (*code, *groups), lambda: self.optimizer)
 
     def __call__(self, xb: tuple[Any, ...], yb: tuple[Any, ...]) -> Any:
         self.copy = run = copy.copy(self.run)
@@ -87,11 +89,8 @@ class DryRunStep:
 
     def _loss(self, pred: Any, yb: tuple[Any, ...]) -> Tensor:
         losses, self.losses = self.losses[self.stop :], []
-        self.name = losses[0][0] if losses else ""
+        self.optimizer = losses[0][0] if losses else ""
         return sum((loss.reshape(()) for _, loss in losses), torch.zeros((), device=self.run.device))
-
-    def _optimizer(self) -> str:
-        return getattr(self, "name", "")
 
     def forward(self) -> Any:
         self.copy.pred = self.call(self.run.model, self.copy.xb, self.copy.yb)

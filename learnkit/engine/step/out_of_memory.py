@@ -16,7 +16,7 @@ from learnkit._utils.shards import is_sharded, local
 from learnkit._utils.torch_private import all_modules, own_buffers, version
 from learnkit._utils.tree import tensors
 from learnkit.engine.events import Run, half_settings
-from learnkit.engine.step import hints
+from learnkit.engine.step.memory_advice import explain_out_of_memory, memory_in_use
 from learnkit.engine.step.micro_batches import MicroBatches
 from learnkit.state import rng
 from learnkit.state.gradients import GradientsAside, Marks, gradient_marks
@@ -101,13 +101,13 @@ class Recovery:
     def _recover(self, error: BaseException) -> None:
         """Raises `RetryBatchException`, or else adds advice to the error."""
         run, has_two_sets = self.run, self._aside is not None
-        in_use, is_undone = hints.memory_in_use(run.device), self.can_undo and self._undo()
+        in_use, is_undone = memory_in_use(run.device), self.can_undo and self._undo()
         self.commit()
         _drop_failed_backward()
         released = release_caches()
         if not (is_undone and (released or self.micro_batches.shrink())):
             if not (is_undone and has_two_sets):
-                return hints.explain_out_of_memory(error, run, in_use, released, self.micro_batches.is_smallest())
+                return explain_out_of_memory(error, run, in_use, released, self.micro_batches.is_smallest())
             self._sets_aside = False  # The last resort: accumulating in place saves a set of gradients.
         run.pred = None
         vars(run).pop("loss", None)

@@ -1,7 +1,7 @@
 """What is done with one batch. `Step.train` is the training step, and the rest of the class is its parts."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from learnkit.engine.events import Run, hook_table
 from learnkit.engine.optim.closures import step_optimizer
 from learnkit.engine.optim.fused_adam import can_skip_on_device, launch_unless
 from learnkit.engine.optim.optimizers import named_parts, parts_of
-from learnkit.engine.step import hints
+from learnkit.engine.step import mistakes
 from learnkit.engine.step.dry_run import audit_jobs
 from learnkit.engine.step.guard import StepGuard
 from learnkit.engine.step.micro_batches import MicroBatches
@@ -168,7 +168,7 @@ class Step:
             try:
                 run.pred = self._call_model()
             except Exception as error:
-                hints.explain_forward_error(error, run)
+                mistakes.explain_forward_error(error, run)
                 raise
         self.fire("after_pred")
         return run.pred
@@ -187,7 +187,7 @@ class Step:
             with self.guard.loss:
                 loss, parts = loss_and_parts(self.micro_batches.loss_func or run.loss_func, pred, run.yb)
         except (IndexError, RuntimeError):
-            hints.name_bad_label(pred, run)
+            mistakes.name_bad_label(pred, run)
             raise
         if self.guard.reads_first_loss:
             self.guard.raise_if_tripped()
@@ -279,19 +279,22 @@ class Step:
 
     # Several optimizers.
 
-    def select_optimizer(self, name: str) -> None:
+    @contextmanager
+    def using_optimizer(self, name: str) -> Iterator[None]:
         """Callbacks see the optimizer that is being updated as `run.opt`."""
         if self.optimizers and name not in self.optimizers:
-            raise hints.unknown_optimizer(name, self.optimizers)
-        self.run.opt_name, self.run.optimizer = name, self.optimizers.get(name)
+            raise mistakes.unknown_optimizer(name, self.optimizers)
+        run, outer = self.run, (self.run.opt_name, self.run.optimizer)
+        try:
+            run.opt_name, run.optimizer = name, self.optimizers.get(name)
+            yield
+        finally:
+            run.opt_name, run.optimizer = outer
 
     def _step_pending(self) -> None:
         for name in list(self.pending):
-            try:
-                self.select_optimizer(name)
+            with self.using_optimizer(name):
                 self.optimizer_step()
-            finally:
-                self.select_optimizer("")
 
     def clear_gradients(self, name: str = "") -> None:
         """As `zero_grad`, whose profiler label alone would be a tenth of a small model's step."""
@@ -310,16 +313,13 @@ class Step:
         raise RuntimeError("run.update is for the step function. In a callback, use run.backward(loss).")
 
     def backward(self, loss: Tensor, name: str | None, retain_graph: bool) -> bool:
-        run, outer = self.run, self.run.opt_name
-        try:
-            self.select_optimizer(outer if name is None else name)
+        run = self.run
+        with self.using_optimizer(run.opt_name if name is None else name):
             if run.training:
                 self._scaled_backward(loss, retain_graph)
                 self.check(loss, needs_gradients=True)
                 self.strategy.average_gradients(anew=True)
             return run.training
-        finally:
-            self.select_optimizer(outer)
 
     def raise_if_out_of_range(self) -> None:
         """Read the guard now: before weights are saved, or where the host waits for the device anyway."""
