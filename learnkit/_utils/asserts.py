@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from learnkit._utils.host_copies import host_copy
 from learnkit._utils.torch_private import in_func_transform, unwatched
-from learnkit._utils.tree import is_dense
+from learnkit._utils.tree import is_dense, stacked
 
 
 class OutOfRangeError(ValueError):
@@ -91,10 +91,7 @@ class AssertGuard(TorchFunctionMode):
 
     def tripped(self) -> Tensor | None:
         """Whether any value was replaced, as a 0-d bool tensor on the device. None if no op was guarded."""
-        if not (ends := self.excesses()):
-            return None
-        device = ends[0].device
-        return torch.stack([end if end.device == device else end.to(device) for end in ends]).any()
+        return stacked(ends).any() if (ends := self.excesses()) else None
 
     def error(self) -> OutOfRangeError | None:
         """The error for the first op that was given a bad value, if any. This reads from the device."""

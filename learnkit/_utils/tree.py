@@ -79,6 +79,19 @@ def cast_floats(tree: Any, dtype: torch.dtype) -> Any:
     return map_tensors(lambda t: t.to(dtype) if t.dtype != dtype and t.is_floating_point() else t, tree)
 
 
+def stacked(numbers: list[Tensor]) -> Tensor:
+    """0-d tensors as one, so that a single read takes them all. Any that are on the host join the others' device."""
+    if len({t.device for t in numbers}) > 1:
+        device = next(t.device for t in numbers if not t.is_cpu)
+        numbers = [t.to(device) for t in numbers]
+    return torch.stack(numbers)
+
+
+def read_numbers(numbers: list[Tensor]) -> list[Any]:
+    """The values of 0-d tensors, with one read."""
+    return stacked(numbers).tolist() if numbers else []
+
+
 def count_rows(tree: Any) -> int:
     """The number of items in a batch: the length of its first tensor that has one."""
     return next((t.shape[0] for t in tensors(tree) if t.ndim), 1)

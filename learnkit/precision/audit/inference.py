@@ -14,7 +14,7 @@ from learnkit._utils.cancel import RetryBatchException
 from learnkit._utils.origin import is_known
 from learnkit._utils.shards import is_sharded
 from learnkit._utils.torch_private import all_modules, is_eager, module_hooks
-from learnkit._utils.tree import tensors
+from learnkit._utils.tree import read_numbers, tensors
 from learnkit.precision.audit import input_range
 from learnkit.precision.audit.input_range import input_limits, is_due, lies_within
 from learnkit.precision.audit.search import audit
@@ -22,7 +22,6 @@ from learnkit.precision.audit.together import all_ranks_failed, on_any_rank
 from learnkit.precision.audit.trace import Batch, Job, can_be_rescued
 from learnkit.precision.record import INPUT, WeightMode, record
 from learnkit.state import rng
-from learnkit.state.modules import device_of
 from learnkit.state.snapshot import Snapshot
 
 
@@ -58,7 +57,7 @@ class InferenceChecks:
         else:
             if INPUT in root.pins:  # The model then gets the inputs themselves, and may write to them.
                 inputs, self._quick = Snapshot().add_tensors(input_range.dense_floats(batch[0])), False
-            sizes = input_range.measure(batch[0], device_of(job.model), self._quick)
+            sizes = input_range.measure(batch[0], self._quick)
         before, pin_changes = self._saved_state(), root.pin_changes
 
         def retry_if_pinned(run_audit: Callable[[Job, Batch], bool]) -> None:
@@ -74,7 +73,7 @@ class InferenceChecks:
 
         def check(pred: Any) -> None:
             ends = [end for t in input_range.dense_floats(pred) if t.numel() for end in t.detach().aminmax()]
-            values = _read(ends + (sizes or []))
+            values = read_numbers(ends + (sizes or []))
             if sizes is not None:
                 if self._has_new_sizes(job, batch, input_range.as_ranges(values[len(ends) :])):
                     retry_if_pinned(_audit_if_due)
@@ -97,17 +96,12 @@ class InferenceChecks:
         if not _is_new(job, ranges):
             return False
         was_quick, self._quick = self._quick, False
-        return not was_quick or _is_new(job, input_range.read(batch[0], device_of(job.model)))
+        return not was_quick or _is_new(job, input_range.read(batch[0]))
 
     def _saved_state(self) -> Snapshot:
         if self._state is None or not self._state.retake():
             self._state = Snapshot().add_forward_state(self._stateful)
         return self._state
-
-
-def _read(values: list[Tensor]) -> list[float]:
-    device = values[0].device if values else None
-    return torch.stack([t if t.device == device else t.to(device) for t in values]).tolist() if values else []
 
 
 def _is_new(job: Job, ranges: input_range.Ranges) -> bool:
@@ -123,7 +117,7 @@ def _audit_failure(job: Job, batch: Batch) -> bool:
 
 def _audit_if_due(job: Job, batch: Batch, read_sizes: bool = True) -> bool:
     """Returns whether that made new pins."""
-    root, ranges = record(job.model), input_range.read(batch[0], device_of(job.model)) if read_sizes else []
+    root, ranges = record(job.model), input_range.read(batch[0]) if read_sizes else []
     if not (_is_new(job, ranges) or is_due(root.inference_batches)):
         root.inference_batches += 1
         return False

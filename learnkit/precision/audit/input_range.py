@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learnkit._utils.tree import count_rows, is_dense, tensors
+from learnkit._utils.tree import count_rows, is_dense, read_numbers, tensors
 from learnkit.precision.audit import thresholds
 from learnkit.precision.record import INPUT, Record
 
@@ -33,7 +33,7 @@ def _sizes(t: Tensor) -> Tensor:
     return values.amax(tuple(range(1, t.ndim))) if t.ndim > 1 else values
 
 
-def measure(xb: Any, device: torch.device, quick: bool = False) -> list[Tensor]:
+def measure(xb: Any, quick: bool = False) -> list[Tensor]:
     """The ends of the inputs' `Ranges`, still on the device, for a read that takes other values too.
 
     quick: in a third of the kernels, but rows of zeros count, and so do NaN and infinity.
@@ -44,12 +44,11 @@ def measure(xb: Any, device: torch.device, quick: bool = False) -> list[Tensor]:
             ends += torch.linalg.vector_norm(t.detach(), math.inf, tuple(range(1, t.ndim))).aminmax()
         else:
             ends += [torch.threshold(sizes := _sizes(t), 0, math.inf).amin(), sizes.amax()]
-    return [end if end.device == device else end.to(device) for end in ends]
+    return ends
 
 
-def read(xb: Any, device: torch.device) -> Ranges:
-    ends = measure(xb, device)
-    return as_ranges(torch.stack(ends).tolist() if ends else [])
+def read(xb: Any) -> Ranges:
+    return as_ranges(read_numbers(measure(xb)))
 
 
 def as_ranges(ends: list[float]) -> Ranges:
@@ -87,5 +86,4 @@ def extreme_rows(batch: Any, count: int) -> list[int]:
         sizes = [_sizes(t) for t in floats]
         ranked += [size.argmax() for size in sizes] + [size.where(size > 0, math.inf).argmin() for size in sizes]
         ranked += [t.detach().nan_to_num(0, 0, 0).abs_().reshape(n, -1).mean(1).argmax() for t in floats]
-    rows = torch.stack([row.to(ranked[0].device) for row in ranked]).tolist() if ranked else []
-    return sorted(list(dict.fromkeys([*rows, *range(count)]))[:count])
+    return sorted(list(dict.fromkeys([*read_numbers(ranked), *range(count)]))[:count])

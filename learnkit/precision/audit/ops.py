@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from learnkit._utils.torch_private import in_func_transform, unwatched, version
-from learnkit._utils.tree import is_dense, tensors
+from learnkit._utils.tree import is_dense, stacked, tensors
 from learnkit.precision.audit import thresholds
 
 _SUMS = {"add", "sub", "radd", "rsub", "iadd", "isub"}
@@ -29,15 +29,12 @@ class LargestResult(TorchFunctionMode):
                     self._ends += result.detach().aminmax()
         return result
 
-    def ends(self) -> list[Tensor]:
-        """The least and the greatest value of each result, in one tensor for each device."""
-        devices = {end.device for end in self._ends}
-        return [torch.stack([end for end in self._ends if end.device == device]) for device in devices]
-
-
-def peak_result(ends: list[Tensor]) -> float:
-    """From `LargestResult.ends`, leaving out masks."""
-    return max((abs(end) for part in ends for end in part.tolist() if end > thresholds.MASK_HALF), default=0.0)
+    def peak(self) -> Tensor | None:
+        """The largest size of any result, on the device, leaving out masks."""
+        if not self._ends:
+            return None
+        ends = stacked(self._ends)
+        return ends.where(ends > thresholds.MASK_HALF, 0).abs().max()
 
 
 class MaskedRows(TorchFunctionMode):

@@ -117,7 +117,7 @@ def announce(model: nn.Module, pinned: dict[str, str]) -> None:
 
 def input_pin(xb: object, model: nn.Module) -> dict[str, str]:
     """The pin that these inputs need, if any."""
-    peak = max((high for _, high in input_range.read(xb, device_of(model))), default=0.0)
+    peak = max((high for _, high in input_range.read(xb)), default=0.0)
     is_large = peak > input_range.largest_whole_number(record(model).dtype)
     return {INPUT: f"it holds values as large as {peak:,.0f}"} if is_large else {}
 

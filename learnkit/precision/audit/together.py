@@ -44,7 +44,7 @@ def ranks_to_audit(model: nn.Module, batch: Batch, routine: bool) -> list[int]:
     """A routine audit takes the batches with the largest and the smallest inputs."""
     if (group := _group(model)) is None:
         return [0]
-    ranges = group.gather(input_range.read(batch[0], device_of(model)), "an audit")
+    ranges = group.gather(input_range.read(batch[0]), "an audit")
     if not routine:
         return list(range(group.size))
     least, most = (

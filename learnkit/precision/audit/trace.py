@@ -23,7 +23,7 @@ from learnkit._utils.torch_private import all_modules, in_func_transform, unwatc
 from learnkit._utils.tree import HALVES, map_tensors, tensors
 from learnkit.precision.audit.gate import Gate, SelectiveMode
 from learnkit.precision.audit.input_range import dense_floats
-from learnkit.precision.audit.ops import LargestResult, LastLayers, MaskedRows, peak_result
+from learnkit.precision.audit.ops import LargestResult, LastLayers, MaskedRows
 from learnkit.precision.audit.regression import Output, as_columns
 from learnkit.precision.audit.replay import Choices, Replay
 from learnkit.precision.audit.samples import can_sample, sample
@@ -190,13 +190,13 @@ def _trace(
         finally:
             notes.latest = notes.last_output = None  # A notebook keeps the traceback of Ctrl-C, which leads to these.
     tripped = guard.tripped()
-    on_device = found.samples, found.flows, found.outputs, notes.gradients, largest.ends(), tripped
-    found.samples, flows, found.outputs, gradients, ends, tripped = to_host(on_device)
+    on_device = found.samples, found.flows, found.outputs, notes.gradients, largest.peak(), tripped
+    found.samples, flows, found.outputs, gradients, peak, tripped = to_host(on_device)
     found.flows = {spot: flow / scale for spot, flow in flows.items()}
     for name, parts in gradients.items():
         spot = Spot("gradient", name)
         found.samples[spot], found.authors[spot] = torch.cat(parts) / scale, name
-    found.choices, found.largest_result, found.replaced_values = replay.choices, peak_result(ends), bool(tripped)
+    found.choices, found.largest_result, found.replaced_values = replay.choices, float(peak or 0), bool(tripped)
     return found
 
 

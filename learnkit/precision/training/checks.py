@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 
+from learnkit._utils.tree import stacked
 from learnkit.precision.audit.input_range import Ranges, as_ranges
 from learnkit.state.modules import own_attributes, state_tensors
 from learnkit.state.snapshot import Snapshot
@@ -35,10 +36,9 @@ class StepChecks:
     def __init__(
         self, found_inf: Tensor, loss: Tensor, state: list[Tensor], input_ends: list[Tensor], excesses: list[Tensor]
     ) -> None:
-        device, self.n_inputs, self._n_excesses = found_inf.device, len(input_ends) // 2, len(excesses)
+        self.n_inputs, self._n_excesses = len(input_ends) // 2, len(excesses)
         largest_state = get_total_norm(state, math.inf) if state else found_inf
-        numbers = [found_inf, loss.detach(), largest_state, *excesses, *input_ends]
-        self._numbers = torch.stack([t if t.device == device else t.to(device) for t in numbers])
+        self._numbers = stacked([found_inf, loss.detach(), largest_state, *excesses, *input_ends])
 
     def read(self) -> CheckResults:
         overflow, loss, state, *rest = self._numbers.tolist()

@@ -156,7 +156,7 @@ class HalfFitPolicy(HalfPolicy):
         lacks_scale = any(s.lowered_last_batch for s in scalers) or not any(s.calibrated for s in scalers)
         if not is_retry and (input_range.is_due(seen) or lacks_scale):
             found, self._audited_at = self.ranks.agree(_audit_each(jobs(routine=True), batch, "routine")), seen
-            self._cover(input_range.read(batch[0], self.device), found)
+            self._cover(input_range.read(batch[0]), found)
             for optimizer, scale in found.scales.items() if self.settings.finds_scale else ():
                 self.settings.scalers[optimizer].calibrate(scale)
 
@@ -235,7 +235,7 @@ class HalfFitPolicy(HalfPolicy):
     def _checks(self, loss: Tensor, quick: bool = False) -> StepChecks:
         assert self._attempt is not None
         state, inputs = (self._state.tensors(), self._attempt.batch[0]) if self.settings.audit else ([], ())
-        input_ends = input_range.measure(inputs, self.device, quick)
+        input_ends = input_range.measure(inputs, quick)
         excesses = [] if self.asserts is None else self.asserts.excesses()
         return StepChecks(self.backward_pass.found_inf(), loss, state, input_ends, excesses)
 
