@@ -30,7 +30,8 @@ from learnkit.precision import (
     set_precision,
     weight_mode,
 )
-from learnkit.precision.audit.search import announce, audit, weight_pins
+from learnkit.precision.audit.range_pins import weight_pins
+from learnkit.precision.audit.search import announce, audit
 from learnkit.precision.audit.trace import Batch, Job
 from learnkit.state.modules import exact_dtype, in_mode
 from learnkit.state.snapshot import Snapshot

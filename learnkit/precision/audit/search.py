@@ -1,4 +1,4 @@
-"""Find the modules that fail in half precision, and pin the smallest set that fixes them."""
+"""The audit: choose the rows and passes to compare, and pin until no fault is left."""
 
 import gc
 import math
@@ -16,9 +16,8 @@ from learnkit._utils.asserts import OutOfRangeError
 from learnkit._utils.errors import is_out_of_memory
 from learnkit._utils.memory import release_caches
 from learnkit._utils.notices import say
-from learnkit._utils.shards import is_shard, largest
-from learnkit._utils.to_host import to_host
-from learnkit._utils.tree import HALVES, count_rows, take_rows, tensors
+from learnkit._utils.shards import is_shard
+from learnkit._utils.tree import count_rows, take_rows, tensors
 from learnkit.precision.audit import input_range, thresholds, together
 from learnkit.precision.audit.faults import (
     Cause,
@@ -28,16 +27,17 @@ from learnkit.precision.audit.faults import (
     is_finite,
     noise_fault,
     peak_gradient,
-    peak_of,
     suspicious_errors,
 )
-from learnkit.precision.audit.regression import RegressionTargets, coarse_amounts
+from learnkit.precision.audit.range_pins import input_pin, output_pins, overflow_pins, weight_pins
+from learnkit.precision.audit.regression import coarse_amounts
+from learnkit.precision.audit.smallest_fix import pin_smallest_fix
 from learnkit.precision.audit.trace import Batch, Job, Spot, Trace, outline_of, trace
 from learnkit.precision.audit.weight_access import reference_weights
 from learnkit.precision.device_rules import STATISTICS_NORMS
-from learnkit.precision.masters import MASTER, arrived_half, exact_rows, exact_values, is_stale, row_blocks
-from learnkit.precision.pins import describe, module_at, pins_of, set_pins, subtree
-from learnkit.precision.record import DTYPES, INPUT, LAYOUT, OWNER, lock_of, record, weights_of
+from learnkit.precision.masters import MASTER
+from learnkit.precision.pins import describe, pins_of, set_pins
+from learnkit.precision.record import DTYPES, LAYOUT, OWNER, lock_of, record
 from learnkit.precision.scaling.scaler import scale_for
 from learnkit.precision.switch import half_weights, precision_of
 from learnkit.state.modules import device_of
@@ -113,41 +113,6 @@ def announce(model: nn.Module, pinned: dict[str, str]) -> None:
         names = [describe(model, name) for name in pinned]
         listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
         say(f"{precision_of(model)}: keeping {listed} in fp32, because {next(iter(pinned.values()))}.")
-
-
-def input_pin(xb: object, model: nn.Module) -> dict[str, str]:
-    """The pin that these inputs need, if any."""
-    peak = max((high for _, high in input_range.read(xb)), default=0.0)
-    is_large = peak > input_range.largest_whole_number(record(model).dtype)
-    return {INPUT: f"it holds values as large as {peak:,.0f}"} if is_large else {}
-
-
-def weight_pins(model: nn.Module) -> dict[str, str]:
-    """Pins for weights outside half's range. A batch may not reach them, as with a rare row of an embedding."""
-    half, info = half_weights(model), torch.finfo(record(model).dtype)
-    least = thresholds.SMALLEST_WEIGHT * info.smallest_normal
-    held = ((name, [p for p in weights_of(m) if p in half and p.numel()]) for name, m in model.named_modules())
-    weights = {name: own for name, own in held if own}
-    # What the modules hold clears most of them. Exact values may be on the host, or have to be put together.
-    peaks = _peaks(weights, lambda p: _ends(p) if is_shard(p) or is_stale(p) else p.detach().aminmax())
-    doubtful = [name for name, peak in peaks.items() if not 2 * least < peak < info.max]
-    peaks |= _peaks({name: weights[name] for name in doubtful if any(MASTER in vars(p) for p in weights[name])}, _ends)
-    outside = [name for name, peak in peaks.items() if info.max < peak < math.inf or 0 < peak < least]
-    return dict.fromkeys(outside, f"its weights are outside the range of {precision_of(model)}")
-
-
-def _peaks(weights: dict[str, list[Tensor]], ends_of: Callable[[Tensor], Sequence[Tensor]]) -> dict[str, float]:
-    """The largest size in each module's weights."""
-    ends = to_host({name: [end for p in own for end in ends_of(p)] for name, own in weights.items()})
-    return {name: max(abs(float(end)) for end in own) for name, own in ends.items()}
-
-
-def _ends(p: Tensor) -> Sequence[Tensor]:
-    if is_shard(p):
-        return [largest([p])]
-    if p.ndim and p.dtype in HALVES and arrived_half(p):  # Its exact values may have to be put together.
-        return [end for rows in row_blocks(p) for end in exact_rows(p, rows).aminmax()]
-    return exact_values(p).aminmax()
 
 
 class _Audit:
@@ -273,17 +238,17 @@ class _Audit:
         if not self._can_compare_with(exact, batch):
             return None
         amounts = coarse_amounts(exact.outputs, self.batch[1], self.dtype)
-        self._pin(self._output_pins(exact, amounts))
+        self._pin(output_pins(self.model, exact, amounts))
 
         def fault_now(strict_at: int = -1) -> Fault | None:
             half = self._half(batch, exact)
             return first_fault(exact, half, self.dtype, strict_at, headroom) or noise_fault(exact, half, amounts)
 
         fault = fault_now()
-        if pin and fault is not None and fault.certain and (beyond := self._beyond_range(exact)):
+        if pin and fault is not None and fault.certain and (beyond := overflow_pins(self.model, exact)):
             self._pin(beyond)  # All at once, since there may be dozens and the search takes a pass for each.
             fault = fault_now()
-        while pin and fault is not None and self._fix(fault, fault_now):
+        while pin and fault is not None and pin_smallest_fix(self.model, fault, fault_now):
             fault = fault_now()
         if pin or fault is None:
             self._note_scale(exact)
@@ -315,71 +280,3 @@ class _Audit:
     def _pin(self, pins: dict[str, str]) -> None:
         if pins:
             set_pins(self.model, pins | pins_of(self.model), widen=False)
-
-    def _output_pins(self, exact: Trace, amounts: list[RegressionTargets]) -> dict[str, str]:
-        """A regression's last layers, if half cannot tell its targets apart. They need not fail first."""
-        pins: dict[str, str] = {}
-        for each in amounts:
-            near = f"{each.near:,.0f}" if each.near >= 100 else f"{each.near:.3g}"
-            reason = f"{self.precision} cannot hold results near {near} well enough"
-            pins |= dict.fromkeys(sorted(exact.outputs[each.position].layers), reason)
-        return pins
-
-    def _beyond_range(self, exact: Trace) -> dict[str, str]:
-        """The half layers whose true output half cannot hold."""
-        half = half_weights(self.model)
-        leaves = {name: m for name, m in self.model.named_modules() if not list(m.children())}
-        layers = {name for name, module in leaves.items() if not half.isdisjoint(weights_of(module))}
-        outputs = [(spot.module, t) for spot, t in exact.samples.items() if spot.kind == "output"]
-        peaks = [(name, peak_of(t.nan_to_num(0, 0, 0))) for name, t in outputs if name in layers]
-        limit = torch.finfo(self.dtype).max
-        return {name: f"{self.precision} cannot hold its result {peak:,.0f}" for name, peak in peaks if peak > limit}
-
-    def _fix(self, fault: Fault, fault_now: Callable[[int], Fault | None]) -> bool:
-        """Keep the first candidate that gets the pass beyond `fault`, cut down to the pins that it needs."""
-        before = pins_of(self.model)
-
-        def with_pins(names: list[str]) -> None:
-            set_pins(self.model, before | dict.fromkeys(names, f"in {self.precision} {fault.reason}"), widen=False)
-
-        def helps(names: list[str]) -> bool:
-            with_pins(names)
-            left = fault_now(fault.index)
-            return left is None or left.index > fault.index
-
-        tried: list[set[str]] = [set()]
-        for candidate in self._candidates(fault):
-            names = [name for name in candidate if name not in before]
-            if set(names) not in tried:
-                tried.append(set(names))
-                if helps(names):
-                    with_pins(_needed(sorted(names, key=self._cost), [], helps))
-                    return True
-        with_pins([])
-        return False
-
-    def _candidates(self, fault: Fault) -> Iterator[list[str]]:
-        if record(self.model).channels_last and fault.certain:
-            yield [LAYOUT]
-        yield from ([name] for name in fault.suspects)
-        name = "" if fault.suspects[-1] == INPUT else fault.suspects[-1]
-        while name:
-            yield subtree(self.model, name)
-            name = name.rpartition(".")[0]
-            yield [name]
-        yield [INPUT, *subtree(self.model, "")]
-
-    def _cost(self, name: str) -> int:
-        own = () if name in (INPUT, LAYOUT) else module_at(self.model, name).parameters(recurse=False)
-        return sum(p.numel() for p in own)
-
-
-def _needed(optional: list[str], kept: list[str], helps: Callable[[list[str]], bool]) -> list[str]:
-    """By bisection, a minimal subset of `optional` that still helps along with `kept`. Earlier names are preferred."""
-    if len(optional) < 2:
-        return optional
-    front, back = optional[: len(optional) // 2], optional[len(optional) // 2 :]
-    if helps(kept + front):
-        return _needed(front, kept, helps)
-    back = _needed(back, kept + front, helps)
-    return back if helps(kept + back) else _needed(front, kept + back, helps) + back
