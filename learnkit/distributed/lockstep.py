@@ -24,14 +24,15 @@ SIGNALS = (
 )
 
 
-class LockstepEvents:
+class LockstepEvents(Dispatcher):
     """Adds a barrier after each event at which one rank might decide differently from the rest.
 
     Batches without training have none, since their number may differ from rank to rank.
     """
 
     def __init__(self, run: Run, group: Group, replicated: bool) -> None:
-        self.run, self.group, self.replicated, self.dispatcher = run, group, replicated, Dispatcher(run)
+        super().__init__(run)
+        self.group, self.replicated = group, replicated
         self.barriers = set(EVENTS) - IN_A_BATCH
         self.gradients_edited = False  # On some rank, by a callback's own backward pass.
         self.muted = False  # This batch is borrowed from another rank, so no callback may count it.
@@ -39,13 +40,13 @@ class LockstepEvents:
     def add_batch_barriers(self) -> None:
         """For the events of a training batch at which any rank has a callback that is not `predictable`."""
         # The strategy has a collective of its own at `before_backward`.
-        own = unpredictable_events(self.dispatcher.hooks) - {"before_backward"}
+        own = unpredictable_events(self.hooks) - {"before_backward"}
         self.barriers.update(*self.group.gather(own))
 
     def fire(self, event: str) -> None:
         run = self.run
         if event in IN_A_BATCH and not run.training:
-            return None if self.muted and event in ("after_batch", "batch_done") else self.dispatcher.fire(event)
+            return None if self.muted and event in ("after_batch", "batch_done") else super().fire(event)
         if event in ("after_train", "after_fit"):
             replicas.share_buffers(replicas.buffers_of(run.model), run.device, self.group)
             if self.replicated:
@@ -53,7 +54,7 @@ class LockstepEvents:
         watched = params_of(run.opt) if event == "after_backward" and event in self.barriers else []
         marks = gradient_marks(watched)
         with self._passing_on():
-            self.dispatcher.fire(event)
+            super().fire(event)
         if event == "score_epoch":
             run.record.update(self.group.first(run.record, event))
         elif event in self.barriers:
@@ -66,7 +67,7 @@ class LockstepEvents:
     def scopes(self, event: str) -> Iterator[None]:
         in_step = self.run.training or event not in IN_A_BATCH
         has_barriers = in_step and event in self.barriers
-        with self._passing_on() if in_step else nullcontext(), self.dispatcher.scopes(event):
+        with self._passing_on() if in_step else nullcontext(), super().scopes(event):
             if has_barriers:
                 self._barrier(f"into {event}")
             yield

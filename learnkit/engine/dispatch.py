@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any
 
 from learnkit._utils.cancel import Signal
 from learnkit._utils.notices import add_context
@@ -11,15 +11,6 @@ from learnkit.engine.events import Callback, Run, hook_table
 from learnkit.precision.record import lock_of
 
 _NO_SCOPE = nullcontext()
-
-
-class Events(Protocol):
-    def fire(self, event: str) -> None: ...
-
-    def has_scopes(self, event: str) -> bool: ...
-
-    def scopes(self, event: str) -> AbstractContextManager[None]:
-        """The callbacks' scopes for an `around_*` event."""
 
 
 class Dispatcher:
@@ -42,6 +33,7 @@ class Dispatcher:
         return bool(self.hooks[event])
 
     def scopes(self, event: str) -> AbstractContextManager[None]:
+        """The callbacks' scopes for an `around_*` event."""
         return self._all_scopes(event) if self.hooks[event] else _NO_SCOPE
 
     @contextmanager

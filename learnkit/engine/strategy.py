@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from learnkit.engine.dispatch import Dispatcher, Events
+from learnkit.engine.dispatch import Dispatcher
 from learnkit.engine.events import Run
 
 
@@ -13,7 +13,7 @@ class Strategy:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.events: Events = Dispatcher(run)
+        self.events = Dispatcher(run)
 
     @contextmanager
     def running(self) -> Iterator[None]:

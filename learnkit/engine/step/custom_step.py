@@ -13,7 +13,7 @@ from learnkit._utils.params import params_of
 from learnkit.engine.calls.loss_call import one_number
 from learnkit.engine.step.mistakes import Mistakes
 from learnkit.engine.step.step import Step
-from learnkit.precision.training.policy import Outcome
+from learnkit.precision.training.settings import Outcome
 from learnkit.state import rng
 from learnkit.state.gradients import GradientsAside
 

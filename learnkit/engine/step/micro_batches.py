@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -18,11 +18,10 @@ from learnkit.data.batches import count_items
 from learnkit.data.targets.losses import HeadsLoss, option_of
 from learnkit.engine.calls.loss_call import counted_targets, loss_and_parts
 from learnkit.engine.calls.model_loss import ModelLoss
+from learnkit.engine.calls.objective import LossFunc
 from learnkit.engine.events import Run
+from learnkit.precision.audit.trace import Batch
 from learnkit.state.modules import BATCH_NORMS
-
-Batch = tuple[tuple[Any, ...], tuple[Any, ...]]
-LossFunc = Callable[..., Any]
 
 
 class MicroBatches:

@@ -22,7 +22,9 @@ from learnkit.engine.step.guard import StepGuard
 from learnkit.engine.step.micro_batches import MicroBatches
 from learnkit.engine.step.out_of_memory import Recovery
 from learnkit.engine.strategy import Strategy
-from learnkit.precision.training.policy import Job, Outcome, Policy
+from learnkit.precision.audit.trace import Job
+from learnkit.precision.training.policy import Policy
+from learnkit.precision.training.settings import Outcome
 
 _NEED_CHECKED_GRADIENTS = ("around_batch", "after_backward", "prepare_grads", "before_step")
 _NO_SCOPE = nullcontext()

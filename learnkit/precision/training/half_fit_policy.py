@@ -30,7 +30,8 @@ from learnkit.precision.scaling.skipped_batches import SkippedBatches
 from learnkit.precision.switch import weight_mode
 from learnkit.precision.training.checks import ForwardState, StepChecks
 from learnkit.precision.training.half_policy import HalfPolicy
-from learnkit.precision.training.policy import CallModel, Jobs, Outcome
+from learnkit.precision.training.policy import CallModel, Jobs
+from learnkit.precision.training.settings import Outcome
 from learnkit.state.gradients import Marks, changed_gradients, gradient_marks
 from learnkit.state.modules import is_stock
 from learnkit.state.snapshot import Snapshot

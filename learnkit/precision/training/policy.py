@@ -10,8 +10,6 @@ from learnkit._utils.torch_private import backward
 from learnkit.precision.audit.trace import Batch, Job
 from learnkit.precision.training.settings import Outcome
 
-__all__ = ["CallModel", "Job", "Jobs", "Outcome", "Policy"]
-
 CallModel = Callable[..., Any]
 """`call(net, xb, yb)` gives the model's output."""
 
