@@ -13,7 +13,8 @@ from learnkit.precision.record import record
 class Bypass:
     """Runs a training step's forward pass without the idle wrappers, which would add a tenth to its Python time.
 
-    One pass is watched to find them, and another whenever the pins have changed.
+    Even a wrapper that only asks whether autocast is on adds 4%, and none can be left off for good, since the user may
+    call any module. One pass is watched to find the idle ones, and another whenever the pins have changed.
 
     replayed: a live set of the modules whose Python does not run, and which are left as they are.
     """
