@@ -20,6 +20,7 @@ from learnkit.precision.audit import input_range
 from learnkit.precision.audit.search import Depth, Findings, announce, audit, merged
 from learnkit.precision.audit.together import all_ranks_failed
 from learnkit.precision.audit.trace import Batch, Job, can_be_rescued
+from learnkit.precision.autocast import half_forward
 from learnkit.precision.by_hand import has_step_hooks
 from learnkit.precision.bypass import Bypass
 from learnkit.precision.pins import pins_of, set_pins, subtree
@@ -169,7 +170,7 @@ class HalfFitPolicy(HalfPolicy):
     # The passes.
 
     def forward(self, call: CallModel, net: Any, xb: tuple[Any, ...], yb: tuple[Any, ...]) -> Any:
-        forward = partial(super().forward, call, net, xb, yb)
+        forward = partial(half_forward, self.model, self.device.type, partial(call, net, yb=yb), xb)
         return forward() if self._attempt is None else self._bypass(forward)
 
     def backward(self, loss: Tensor, optimizer: str, inputs: list[Tensor] | None, retain_graph: bool) -> None:
