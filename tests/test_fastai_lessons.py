@@ -11,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
+from torchvision.models import resnet18
 from torchvision.transforms import v2
 
 from learnkit import (
@@ -109,13 +110,13 @@ def test_pet_breeds():
     path = paint("pets/{name}_{i}.jpg", {"Maine_Coon": RED, "great_dane": BLUE, "pug": GREEN})
     files = get_image_files(path)
     dls = ImageDataLoaders.from_name_re(
-        path, files, r"^(.*)_\d+.jpg", item_tfms=Resize(32), batch_tfms=aug_transforms(min_scale=0.75), bs=8
+        path, files, r"^(.*)_\d+.jpg", item_tfms=Resize(46), batch_tfms=aug_transforms(size=32, min_scale=0.75), bs=8
     )
     assert dls.vocab == ["Maine_Coon", "great_dane", "pug"]
     assert ImageDataLoaders.from_path_re(path, files, r"pets/(\w+)_\d").vocab == dls.vocab
     assert dls.one_batch()[0].shape == dls.valid.one_batch()[0].shape == (8, 3, 32, 32)
     assert grid(dls.show_batch(nrows=1, ncols=3)) == (1, 3)
-    learn = small_learner(dls)
+    learn = vision_learner(dls, resnet18, pretrained=False, metrics=error_rate)
     learn.fine_tune(1, 3e-3)
     interp = ClassificationInterpretation.from_learner(learn)
     assert interp.plot_top_losses(9, figsize=(15, 10)).get_size_inches().tolist() == [15, 10]

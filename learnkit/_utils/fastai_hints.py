@@ -26,7 +26,8 @@ _HINTS = {  # fastai's names, with spaces between them. An option ends with "=".
         "folder. Or pass datasets.load_dataset(name) to from_df."
     ),
     "download_images resize_images": "Save the images in a folder for each class. The loaders resize and cache them.",
-    "cnn_learner resnet18 resnet34 resnet50": "Name the network: vision_learner(dls, 'resnet18').",
+    "cnn_learner": "Use vision_learner.",
+    "resnet18 resnet34 resnet50": "Import it from torchvision.models, or name it: vision_learner(dls, 'resnet18').",
     "ImageClassifierCleaner": "interp.top_losses(20, items=True) names the files to relabel or delete.",
     "Categorify FillMissing procs=": "Leave out procs=: categories, missing values and scaling are always handled.",
     "TabularPandas": "Use TabularDataLoaders.from_df(df, y_names='salary').",
@@ -36,6 +37,7 @@ _HINTS = {  # fastai's names, with spaces between them. An option ends with "=".
         "Name a Hugging Face model, with no drop_mult: text_classifier_learner(dls, "
         "'distilbert/distilbert-base-uncased'). Then call fine_tune(2) with no rate: 1e-2 is far too high for it."
     ),
+    "skm_to_fastai": "Use skm_to_learnkit, from learnkit.",
     "CrossEntropyLossFlat MSELossFlat BCEWithLogitsLossFlat": "Leave out loss_func, or pass one from torch.nn.",
 }
 _BY_NAME = {name: hint for names, hint in _HINTS.items() for name in names.split()}

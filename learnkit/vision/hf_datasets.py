@@ -119,8 +119,8 @@ def _label_frame(dataset: Any, named: Collection[Column | None]) -> Any:
         raise ValueError(f"The dataset has no labels: it has {len(dataset)} rows of {brief(dataset.column_names)}.")
     frame = as_table(dataset.select_columns(kept))
     for name in kept:
-        if hasattr(each := getattr(dataset.features[name], "feature", None), "int2str"):  # A list of ClassLabels.
-            frame[name] = frame[name].map(each.int2str, na_action="ignore")
+        if hasattr(dataset.features[name], "feature") and class_names(dataset, name):  # A list of ClassLabels.
+            frame[name] = frame[name].map(dataset.features[name].feature.int2str, na_action="ignore")
         elif name.casefold() in wanted and frame[name].dtype.kind == "i" and (frame[name] == -1).all():
             raise ValueError(f"In one dataset, all of the column {name!r} is -1, which hides it. {_FOR_TEST_SETS}")
     return frame
