@@ -54,7 +54,8 @@ def _architecture(model: nn.Module) -> str:
     """The name of a pretrained model from an application or from transformers, without the folder that it was in."""
     recipe = getattr(model, "recipe", None)
     name = recipe.get("arch", "") if isinstance(recipe, dict) else getattr(model, "name_or_path", "")
-    return Path(str(name)).name
+    # A recipe holds an encoder of transformers as its configuration.
+    return str(name["config"]["model_type"]) if isinstance(name, dict) else Path(str(name)).name
 
 
 def _distinct(values: Iterable[Any]) -> Any:

@@ -362,6 +362,14 @@ def test_a_solved_head_is_the_frozen_stage_of_a_named_architecture(on_tensorboar
     assert steps(run, "valid_loss") == [0, len(dls.train), 2 * len(dls.train)]
 
 
+def test_an_encoder_of_transformers_is_named_by_its_family(on_tensorboard):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ViTConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=32)
+    dls = DataLoaders.from_arrays(torch.rand(24, 3, 32, 32), torch.arange(24) % 2, bs=8, vocab=["a", "b"])
+    vision_learner(dls, transformers.ViTModel(config), pretrained=False).fit(1, cbs=TensorBoardCallback())
+    assert on_tensorboard.runs()[0].settings["architecture"] == "vit"
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_further_batches_add_no_read_from_the_device(on_tensorboard, precision):
