@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from learnkit._utils.notices import say
+from learnkit._utils.origin import is_from
 from learnkit.data import Boxes, Category, DataLoaders, Mask, Normalize, Number, Picture, Points, Target
 from learnkit.data.sources.sampling import evenly_spaced
 from learnkit.data.targets.losses import loss_family
@@ -37,17 +38,28 @@ class TimmLearner(PretrainedLearner):
         # The head is at its best already, so on few items large steps can only undo that.
         share = min(math.sqrt((self.dls.train.n_items or 0) / 1000), 2)
         if not has_batchnorm:
-            return Unfrozen(4e-4 * min(share, 1), 4)
+            return Unfrozen(_rate_without_batchnorm(encoder) * min(share, 1), 4)
         # In a short fit, BatchNorm's running statistics would lag behind the weights. Kept as they are, they hold the
         # features where the head expects them; but they no longer steady large steps.
         gentle = _rate_under_batchnorm(encoder) / 5 * share
         return Unfrozen(gentle, 4, (nn.BatchNorm2d,) if (base_lr or 0) <= 5 * gentle else ())
 
 
-def _rate_under_batchnorm(encoder: nn.Module) -> float:
+def _magnitude(encoder: nn.Module) -> float:
     """Adam's steps have a fixed size, and only their ratio to the weights counts. timm's ResNets have large ones."""
     sizes = [p.detach().float().square().mean().sqrt() for p in encoder.parameters() if p.ndim > 1]
-    return float(f"{min(max(0.05 * float(torch.stack(sizes).median()), 2e-3), 2e-2):.2g}")
+    return float(torch.stack(sizes).median())
+
+
+def _rate_under_batchnorm(encoder: nn.Module) -> float:
+    return float(f"{min(max(0.05 * _magnitude(encoder), 2e-3), 2e-2):.2g}")
+
+
+def _rate_without_batchnorm(encoder: nn.Module) -> float:
+    """DINOv2's weights are a fifth the size of an ImageNet ViT's, and the rate for timm's ViTs undoes its features."""
+    if not any(is_from("transformers", child) for child in encoder.children()):
+        return 4e-4
+    return float(f"{min(0.0025 * _magnitude(encoder), 4e-4):.1g}")
 
 
 def vision_learner(

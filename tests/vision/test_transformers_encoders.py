@@ -136,6 +136,17 @@ def test_it_is_fine_tuned_in_fp16_and_served_with_no_network(dls, family, device
     torch.testing.assert_close(probs, learn.predict("photos/red/red0.png")[2], atol=1e-2, rtol=0)
 
 
+def test_the_default_rate_follows_the_size_of_the_weights(dls):
+    model, rates = published("vit"), []
+    for size in (0.016, 0.08):
+        for p in model.parameters():
+            torch.nn.init.normal_(p, std=size)
+        model.save_pretrained("vit")
+        (learn := vision_learner(dls, "vit")).fine_tune(1)
+        rates.append(learn.opt.param_groups[-1]["lr"])
+    assert rates[1] == pytest.approx(5 * rates[0])
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("family", MAIN)
 def test_cuda_graphs_give_the_weights_of_eager_steps(photos, family):
