@@ -160,7 +160,8 @@ class ClassificationInterpretation(Interpretation):
         if isinstance(heads := self.target, Heads):
             self.target, self._loss_func = heads[self._index], heads.losses_in(self._loss_func)[self._index]
             self._ignored = self.target.ignore_index if self._loss_func is None else ignored_by(self._loss_func)
-        if self.target.kind != kinds_in(loop.objective.output_kind)[self._index].kind:
+        of_labels, self.target = self.target, kinds_in(loop.objective.output_kind)[self._index]
+        if self.target.kind != of_labels.kind:
             raise ValueError(
                 f"{type(self).__name__} needs class scores, but the loss does not take the outputs as such. Give it an "
                 "activation(pred) method that returns probabilities, or use Interpretation for the largest losses."

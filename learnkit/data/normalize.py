@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from learnkit._utils.tree import HALVES, map_tensors, tensors
-from learnkit.data.batches import is_list_of_images, to_half
+from learnkit.data.batches import is_graph, is_list_of_images, to_half
 
 
 class Normalize:
@@ -62,9 +62,11 @@ class Normalize:
 
     @classmethod
     def from_inputs(cls, inputs: Sequence[Tensor]) -> "Normalize":
-        """`from_data` for each input of floats or of uint8 images. Integers beside those are ids for an embedding."""
-        chosen = [i for i, x in enumerate(inputs) if x.is_floating_point() or (x.dtype == torch.uint8 and x.ndim == 4)]
-        first, *others = (cls.from_data(inputs[i], i) for i in chosen or [0])
+        """`from_data` for each input of floats. If there is none, for the first and any uint8 image like it."""
+        chosen = [i for i, x in enumerate(inputs) if x.is_floating_point()]
+        images = [i for i, x in enumerate(inputs) if x.dtype == torch.uint8 and x.ndim == 4]
+        chosen = chosen or [i for i, x in enumerate(inputs) if i == 0 or (i in images and _same_shape(x, inputs[0]))]
+        first, *others = (cls.from_data(inputs[i], i) for i in chosen)
         first.others = tuple(others)
         return first
 
@@ -112,6 +114,8 @@ class Normalize:
 
     def encode_inputs(self, inputs: Any) -> Any:
         """Normalize the right ones among a batch's inputs, a tuple or a Mapping."""
+        if isinstance(inputs, (tuple, list)) and any(map(is_graph, inputs)) and not tensors(inputs):
+            raise ValueError("Normalize cannot reach a graph's features. Standardize them in the dataset's transform.")
         for step in (self, *self.others):
             inputs = step._apply(step, inputs)
         return inputs

@@ -103,7 +103,7 @@ def probabilities(loop: Loop, batch: Any, dl: Loader) -> tuple[Target, Any]:
     if not found:
         raise ValueError("A callback cancelled the batch, so there is no prediction.")
     target, probs = activation.by_head(found[0])
-    return target, map_tensors(lambda t: _with_rows(t).cpu(), probs)
+    return target, map_tensors(lambda t: _with_rows(t).detach().cpu(), probs)
 
 
 def _with_rows(t: Tensor) -> Tensor:

@@ -12,7 +12,10 @@ from learnkit.metrics.heads import Head
 
 def scorer_for(metrics: Any, run: Run) -> Scorer:
     target = run.dls.target
-    scorer = Scorer(metrics, run.ignore_index, **_options(target, run.loss_func), **_tokens(run), heads=_heads(run))
+    options = _options(target, run.loss_func) | _tokens(run)
+    if callable(activation := getattr(run.loss_func, "activation", None)):
+        options |= {"activation": activation, "sigmoid": None}
+    scorer = Scorer(metrics, run.ignore_index, **options, heads=_heads(run))
     if isinstance(target, Boxes):
         scorer.take_boxes_as_corners()
     return scorer

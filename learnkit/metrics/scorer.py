@@ -33,6 +33,7 @@ class Scorer:
     what is known of the data and the loss; they stand in for the options that a built-in class metric leaves unset.
     With several targets, `heads` has that for each, and a built-in metric scores those whose kind it suits.
     With `by_token`, metrics get a row for each label that counts, and with `shifts` too, the logits from before it.
+    `activation` is the loss's own, which gives the class metrics their scores.
     """
 
     def __init__(
@@ -47,9 +48,12 @@ class Scorer:
         heads: Sequence[Head] = (),
         by_token: bool = False,
         shifts: bool | None = None,
+        activation: Callable[[Tensor], Any] | None = None,
     ) -> None:
         named = _named([(name, _resolved(metric)) for name, metric in _listed(metrics)])
         self.names, self._by_token, self._shifts = list(named), by_token, bool(shifts)
+        self._activation = activation
+        self._of_classes = {name for name, metric in named.items() if _takes_probabilities(metric)}
         self._parts: list[_Tallied | _TorchMetric | KeptBatches | PerHead] = []
         of_outputs = {"axis": axis, "sigmoid": sigmoid, "thresh": thresh, "log_rates": log_rates}
         known = {"ignore_index": ignore_index, "shifts": shifts, **of_outputs}
@@ -76,6 +80,7 @@ class Scorer:
         if not self._parts:
             return
         pred = without_loss(pred)
+        probs = self._probabilities(pred)
         if isinstance(y, Tensor) and is_hugging_face_style(pred) and isinstance(pred.get("logits"), Tensor):
             pred = pred["logits"]
         if self._by_token and isinstance(y, Tensor) and main_output(pred).ndim == y.ndim + 1 == 3:
@@ -83,7 +88,14 @@ class Scorer:
             if not len(y):
                 return
         for part in self._parts:
-            part.update(pred, y)
+            takes_probs = probs is not None and isinstance(part, _Tallied) and part.name in self._of_classes
+            part.update(probs if takes_probs else pred, y)
+
+    def _probabilities(self, pred: Any) -> Tensor | None:
+        if self._activation is None or self._by_token or not self._of_classes or not isinstance(pred, Tensor):
+            return None
+        probs = self._activation(pred.clone())
+        return probs if isinstance(probs, Tensor) and probs.is_floating_point() else None
 
     @torch.no_grad()
     def result(self, gather: Callable[[Any], list[Any]] | None = None, vocab: Sequence[Any] = ()) -> dict[str, float]:
@@ -97,6 +109,12 @@ class Scorer:
         for part, states in zip(self._parts, zip(*ranks, strict=True), strict=True):
             scores |= part.scores([state for state in states if state is not None])
         return {column: value for name in self.names for column, value in as_columns(name, scores[name], vocab).items()}
+
+
+def _takes_probabilities(metric: Any) -> bool:
+    """A metric of classes does, unless the user has said how it is to read the outputs."""
+    of_classes = isinstance(metric, Metric) and {"category", "multi_category", "mask"} & set(metric.kinds)
+    return bool(of_classes) and getattr(metric, "sigmoid", None) is None
 
 
 def _running(name: str, metric: Any, known: dict[str, Any]) -> "_Tallied | _TorchMetric | None":

@@ -28,10 +28,15 @@ def skm_to_learnkit(
 
         metrics=skm_to_learnkit(fbeta_score, thresh=0.2, beta=2, average="samples")
 
-    is_class: whether `func` takes predicted classes, rather than probabilities or a regression's values. None is what
-        a function of scikit-learn takes, and True for any other.
+    is_class: whether `func` takes predicted classes, rather than probabilities or a regression's values. A function of
+        scikit-learn does not need it.
     thresh, axis, sigmoid: as for the built-in metrics.
     """
+    if is_class is None and _kind_of(func) is None:
+        raise TypeError(
+            f"Say what {_name_of(func)} takes as y_pred: is_class=True for classes, or is_class=False for "
+            "probabilities or a regression's values."
+        )
     kind = _kind_of(func) or OfClasses
     if is_class:
         kind = OfClasses
@@ -64,6 +69,12 @@ class SklearnStyle(KeepsRows):
     sigmoid: bool | None = None
     log_rates: bool | None = None
 
+    def __post_init__(self) -> None:
+        options = self.func.keywords
+        classes = [options.get("pos_label"), *(() if options.get("labels") is None else options["labels"])]
+        if names := [name for name in classes if isinstance(name, str)]:
+            raise ValueError(f"{self.name} gets class indices, not names. Pass dls.vocab.index({names[0]!r}).")
+
     @property
     def name(self) -> str:  # type: ignore[override]
         return _name_of(self.func)
@@ -73,6 +84,8 @@ class SklearnStyle(KeepsRows):
         if not len(y) or scores.isnan().any():  # scikit-learn would raise, and so end the fit.
             return math.nan
         pred = self._predictions(_widened(scores), has_class_axis=scores.ndim > y.ndim)
+        if type(self) is OfProbabilities and pred.ndim == 1 and self.func.keywords.get("pos_label") == 0:
+            pred = 1 - pred
         defaults = {key: value for key, value in self._defaults(scores, y).items() if key not in self.func.keywords}
         try:
             value = self.func(_widened(y).numpy(), pred.numpy(), **defaults)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from learnkit import DataLoaders, Learner, accuracy, load_learner
+from learnkit import DataLoaders, Learner, Normalize, accuracy, load_learner
 from learnkit.callbacks import Checkpoint
 from tests.helpers import exact_state, switch
 
@@ -109,3 +109,9 @@ def test_the_other_methods_take_graphs(precision):
     torch.testing.assert_close(served.get_preds(DataLoader(data, 8))[0], probs, atol=2e-3, rtol=0)
     with pytest.raises(ValueError, match="give get_preds a torch DataLoader"):
         learn.predict(data[0])
+
+
+def test_normalize_refuses_a_graph():
+    dls = DataLoaders(DataLoader(graphs(), 8), normalize=Normalize(1.0, 2.0))
+    with pytest.raises(ValueError, match="cannot reach a graph's features"):
+        Learner(dls, Net()).fit(1)

@@ -49,12 +49,15 @@ def test_inputs_that_differ_and_a_list_of_images_are_no_question():
     torch.testing.assert_close(found, [(image - 0.5) / 0.25 for image in listed])
 
 
-def test_normalize_true_standardizes_each_uint8_image_and_leaves_ids():
-    parts = (*released.inputs("bytes"), torch.randn(40, 2) * 9, torch.arange(40))
-    *scaled, ids, _ = DataLoaders.from_arrays(parts, Y, valid_pct=0, normalize=True).train.first()
-    for x in scaled:
+@pytest.mark.parametrize("beside", ["a uint8 image", "floats"])
+def test_normalize_true_leaves_integers_other_than_like_images(beside):
+    a, b = released.inputs("bytes")
+    scaled, left = ((a, b), (b[:, :1],)) if beside == "a uint8 image" else ((torch.randn(40, 2) * 9,), (a, b))
+    left = (*left, torch.arange(40))
+    *found, _ = DataLoaders.from_arrays((*scaled, *left), Y, valid_pct=0, normalize=True).train.first()
+    for x in found[: len(scaled)]:
         assert (x.mean().item(), x.std(correction=0).item()) == pytest.approx((0, 1), abs=1e-5)
-    assert ids.equal(torch.arange(40))
+    torch.testing.assert_close(found[len(scaled) :], left)
 
 
 def unpacked(name):

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from learnkit import Category, ClassificationInterpretation, DataLoaders, HeadsLoss, Learner, Number, load_learner
+from learnkit.data import Mask, MultiCategory
 from tests.helpers import switch
 
 
@@ -105,6 +106,58 @@ def test_one_output_gets_a_sigmoid_only_if_it_is_a_logit(loss, n_classes, act):
     torch.testing.assert_close(learn.get_preds()[0], act(raw(learn)))
 
 
+def soft_f1(probs, y):
+    probs = probs.reshape(y.shape)
+    return 1 - 2 * (probs * y).sum() / (probs.sum() + y.sum() + 1e-8)
+
+
+def test_data_that_is_sorted_by_class_gets_probabilities():
+    dls = DataLoaders.from_arrays(torch.randn(80, 5), torch.arange(80) // 60, bs=16, vocab=["no", "yes"])
+    learn = Learner(dls, nn.Linear(5, 1), lambda logit, y: soft_f1(logit.sigmoid(), y))
+    torch.testing.assert_close(learn.get_preds()[0], raw(learn).sigmoid())
+
+
+def test_counts_that_are_mostly_zero_get_no_sigmoid():
+    dls = DataLoaders.from_arrays(torch.randn(80, 5), torch.tensor([0] * 15 + [3]).repeat(5), bs=32)
+    learn = Learner(dls, nn.Linear(5, 1), lambda pred, y: F.smooth_l1_loss(pred[:, 0], y.float()))
+    torch.testing.assert_close(learn.get_preds()[0], raw(learn))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("kind", ["category", "tags", "mask"])
+def test_a_model_that_ends_in_an_activation_gets_no_second_one(kind, precision, device):
+    x = torch.randn(40, 2, 4, 4)
+    y, target, last, loss = {
+        "category": (
+            torch.arange(40) % 3,
+            Category(["a", "b", "c"]),
+            nn.Softmax(1),
+            lambda p, y: F.nll_loss(p.log(), y),
+        ),
+        "tags": ((x[:, 0, 0, :3] > 0).float(), MultiCategory(["a", "b", "c"]), nn.Sigmoid(), soft_f1),
+        "mask": ((x[:, 0] > 0).long(), Mask(["off", "on"]), nn.Sigmoid(), soft_f1),
+    }[kind]
+
+    def model():
+        body = [nn.Conv2d(2, 1, 1), last] if kind == "mask" else [nn.Conv2d(2, 3, 4), last, nn.Flatten()]
+        return nn.Sequential(*body)
+
+    dls = DataLoaders.from_arrays(x, y, valid=range(8), bs=8, target=target)
+    learn = switch(Learner(dls, model(), loss, device=device), precision)
+    torch.testing.assert_close(learn.get_preds()[0], probs := raw(learn))
+    file = learn.export()
+    for each in (learn, load_learner(file, model()), load_learner(file, model(), loss_func=loss)):
+        torch.testing.assert_close(each.predict(x[0])[2], probs[0], atol=2e-3, rtol=0)
+    if kind == "mask":
+        assert learn.predict(x[0])[0].equal((learn.predict(x[0])[2][0] > 0.5).long())
+
+
+def test_a_sigmoid_inside_the_model_is_not_its_activation():
+    learn, _ = learner(focal, 4)
+    learn.model = nn.Sequential(nn.Linear(5, 4), nn.Sigmoid(), nn.Linear(4, 4))
+    torch.testing.assert_close(learn.get_preds()[0], raw(learn).softmax(1))
+
+
 def test_a_mask_under_a_dice_loss_gets_probabilities():
     def dice(pred, y):
         probs, truth = pred.softmax(1), F.one_hot(y, 3).movedim(-1, 1)
@@ -162,6 +215,7 @@ def test_a_loss_that_names_its_activation_is_decoded():
         ClassificationInterpretation(learner(ArcFace(), 16)[0])
     learn, x = learner(Classifying(), 16)
     assert learn.predict(x[0])[0] == "abcd"[learn.loss_func.activation(raw(learn))[0].argmax()]
+    assert not learn.predict(x[0])[2].requires_grad
     assert ClassificationInterpretation(learn).confusion_matrix().sum() == 16
 
 

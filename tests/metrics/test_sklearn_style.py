@@ -8,7 +8,7 @@ import torch
 from sklearn import metrics as sk
 from torch import nn
 
-from learnkit import Category, DataLoaders, Learner, Number, R2Score, load_learner, mae, skm_to_learnkit
+from learnkit import Category, DataLoaders, Learner, Number, R2Score, accuracy, load_learner, mae, skm_to_learnkit
 from learnkit.metrics import Scorer
 
 
@@ -108,11 +108,44 @@ def test_a_function_of_unknown_form_is_refused_before_training(f):
 def test_skm_to_learnkit_takes_any_function():
     y, values = torch.arange(50) % 3, torch.randn(50)
     pred = scores_for(y, 3)
-    assert skm_to_learnkit(share_too_high)(pred, y) == pytest.approx((pred.argmax(1) > y).double().mean())
+    with pytest.raises(TypeError, match="is_class=True for classes"):
+        skm_to_learnkit(share_too_high)
+    assert skm_to_learnkit(share_too_high, True)(pred, y) == pytest.approx((pred.argmax(1) > y).double().mean())
     assert skm_to_learnkit(share_too_high, is_class=False)(values + 0.1, values) == 1
     assert skm_to_learnkit(sk.mean_absolute_error, is_class=True)(pred, y) == (pred.argmax(1) - y).abs().double().mean()
     expected = sk.fbeta_score(y, pred.argmax(1), beta=2, average="macro")
     assert skm_to_learnkit(sk.fbeta_score, beta=2, average="macro")(pred, y) == expected
+
+
+@pytest.mark.parametrize("f", [sk.average_precision_score, sk.brier_score_loss])
+def test_the_probability_is_that_of_the_positive_label(f):
+    y = torch.arange(50) % 2
+    pred, metric = scores_for(y, 2), partial(f, pos_label=0)
+    assert validate(pred, y, metric)[f.__name__] == pytest.approx(metric(y, pred.double().softmax(1)[:, 0]))
+
+
+@pytest.mark.parametrize("options", [{"pos_label": "spam"}, {"labels": ["spam"]}])
+def test_a_class_name_in_an_option_is_refused(options):
+    with pytest.raises(ValueError, match=r"vocab.index\('spam'\)"):
+        skm_to_learnkit(sk.f1_score, **options)
+
+
+def test_class_metrics_follow_the_activation_of_the_loss():
+    class Cosine(nn.Linear):
+        def activation(self, pred):
+            return (5 * super().forward(pred)).softmax(1)
+
+        def forward(self, pred, y):
+            return nn.functional.nll_loss(self.activation(pred).log(), y)
+
+    def width(pred, y):
+        return pred.shape[1]
+
+    pred, y, loss = torch.randn(50, 8), torch.arange(50) % 3, Cosine(8, 3)
+    probs = loss.activation(pred).detach()
+    found = validate(pred, y, [accuracy, sk.log_loss, width], loss)
+    expected = [sk.accuracy_score(y, probs.argmax(1)), -probs[range(50), y].log().mean().item(), 8]
+    assert list(found.values())[1:] == pytest.approx(expected, rel=1e-5)
 
 
 def test_mistakes_name_the_metric():

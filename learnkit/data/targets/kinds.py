@@ -68,6 +68,12 @@ class Target:
         target.vocab = self.vocab or as_vocab(names)
         return target
 
+    def of_probabilities(self) -> "Target":
+        """A copy for a model that ends in its own softmax or sigmoid."""
+        target = copy.copy(self)
+        target.family = "probability"
+        return target
+
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind, **vars(self)}
 
@@ -232,10 +238,11 @@ KINDS = {cls.kind: cls for cls in (Target, Category, Mask, MultiCategory, Number
 
 def kind_from_json(data: Mapping[str, Any]) -> Target:
     settings = dict(data)
-    kind = settings.pop("kind", None)
+    kind, family = settings.pop("kind", None), settings.pop("family", None)
     if kind not in KINDS:
         raise ValueError(f"Unknown kind of target {kind!r}; this version of learnkit has {', '.join(KINDS)}.")
-    return KINDS[kind](**settings)
+    target = KINDS[kind](**settings)
+    return target.of_probabilities() if family == "probability" else target
 
 
 def as_vocab(names: Iterable[Any]) -> list[Any]:

@@ -4,7 +4,7 @@ The labels are classes in both cases, and an embedding may have as many values a
 gradient tells them apart.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,33 +14,40 @@ from torch import Tensor, nn
 from learnkit._utils.notices import say
 from learnkit._utils.outputs import entries, head_outputs, head_targets
 from learnkit._utils.tree import map_tensors
-from learnkit.data import Category, Heads, Mask, Target
+from learnkit.data import Category, Heads, Mask, MultiCategory, Target
 from learnkit.data.targets.heads import kinds_in
 from learnkit.engine.calls.loss_call import compute_loss, takes_scores
 from learnkit.engine.calls.model_call import ModelCall
-from learnkit.engine.calls.observed import observing, output_of
+from learnkit.engine.calls.observed import Probabilities, observing, output_of
 from learnkit.metrics import main_output
 from learnkit.precision.audit.trace import Batch, Job
 from learnkit.state import rng
 from learnkit.state.modules import device_of
 
 SUM_TOLERANCE = 1e-4  # Relative. fp32's rounding stays below it, and an embedding of 4,096 values gives about 1e-2.
+_OF_CLASSES = (Category, Mask, MultiCategory)
 
 
 def kind_under_loss(model: nn.Module, loss_func: Any, target: Target, sample: Callable[[], Batch]) -> Target:
-    """`target`, with a plain `Target` for each head of classes whose output is not scores for them."""
+    """`target`, with no activation for each head of classes whose output is not logits for them."""
     kinds = list(kinds_in(target))
     losses = [f or loss_func for f in target.losses_in(loss_func)] if isinstance(target, Heads) else [loss_func]
-    unclear = [i for i, kind in enumerate(kinds) if type(kind) in (Category, Mask) and not _declares_outputs(losses[i])]
+    unclear = [i for i, kind in enumerate(kinds) if type(kind) in _OF_CLASSES and not _declares_outputs(losses[i])]
     if not unclear:
         return target
     names = target.names_with(loss_func) if isinstance(target, Heads) else None
     try:
-        batch = sample()
-        gradients = rng.repeatably(lambda: _gradients(model, loss_func, batch, names), device=device_of(model))
-        for i, gradient, y in zip(range(len(kinds)), gradients, head_targets(batch[1]), strict=False):
-            if i in unclear and gradient is not None and not _are_scores(gradient.cpu(), y.cpu(), kinds[i]):
+        xb, yb = sample()
+        labels = {y for i, y in enumerate(head_targets(yb)) if i in unclear}
+        yb = map_tensors(lambda y: _with_two_classes(y) if y in labels else y, yb)
+        trials = rng.repeatably(lambda: _try_loss(model, loss_func, (xb, yb), names), device=device_of(model))
+        for i, (gradient, is_activated), y in zip(range(len(kinds)), trials, head_targets(yb), strict=False):
+            if i not in unclear or gradient is None:
+                continue
+            if type(kinds[i]) is not MultiCategory and not _are_scores(gradient.cpu(), y.cpu(), kinds[i]):
                 kinds[i] = Target(kinds[i].vocab, kinds[i].ignore_index)
+            elif is_activated:
+                kinds[i] = kinds[i].of_probabilities()
     except Exception as error:  # The model or the loss may run only with a callback, or in a custom step.
         say(
             f"The outputs are taken as class scores, since the loss could not be tried on them ({error!r:.200}). "
@@ -65,28 +72,45 @@ def _declares_outputs(loss_func: Any) -> bool:
     return takes_scores(loss_func) or callable(getattr(loss_func, "activation", None))
 
 
+def _with_two_classes(y: Tensor) -> Tensor:
+    """Data may be sorted by class, and on one class a loss such as soft F1 has no gradient."""
+    if y.min() != y.max():
+        return y
+    return (torch.arange(y.numel(), device="cpu") // 2 % 2).view(y.shape).to(y)
+
+
 @torch.inference_mode(False)
-def _gradients(model: nn.Module, loss_func: Any, batch: Batch, names: list[str] | None) -> tuple[Tensor | None, ...]:
-    """For each head, at random outputs from 0 to 1. At a trained model's own, they might round to zero."""
+def _try_loss(
+    model: nn.Module, loss_func: Any, batch: Batch, names: list[str] | None
+) -> list[tuple[Tensor | None, bool]]:
+    """For each head, the loss's gradient and whether the model ends in an activation.
+
+    The gradient is at random outputs from 0 to 1. At a trained model's own, it might round to zero.
+    """
     others = (loss_func.to(device_of(model)),) if isinstance(loss_func, nn.Module) else ()
     job = Job(model, lambda xb, yb: ModelCall(model)(model, xb, yb), others=others, code=(loss_func,))
     with observing(job, training=False):
         xb, yb = map_tensors(Tensor.clone, batch)
-        pred, generator = job.forward(xb, yb), torch.Generator().manual_seed(0)
+        with Probabilities() as probabilities:
+            pred = job.forward(xb, yb)
         if names is None and "logits" in entries(pred):
-            return ()
+            return []
         outputs = [main_output(pred)] if names is None else head_outputs(pred, names)
+        generator = torch.Generator().manual_seed(0)
         leaves = {t: torch.rand(t.shape, generator=generator, device="cpu").to(t).requires_grad_() for t in outputs}
+        gradients: Sequence[Tensor | None] = [torch.zeros_like(t) for t in outputs]
         with torch.enable_grad():
             loss = compute_loss(loss_func, map_tensors(lambda t: leaves[t].clone() if t in leaves else t, pred), yb)
-            if not loss.requires_grad:  # A triplet loss may find no triplet.
-                return tuple(map(torch.zeros_like, outputs))
-            return torch.autograd.grad(loss, [leaves[t] for t in outputs], allow_unused=True)
+            if loss.requires_grad:  # A triplet loss may find no triplet.
+                gradients = torch.autograd.grad(loss, [leaves[t] for t in outputs], allow_unused=True)
+        return list(zip(gradients, map(probabilities.hold, outputs), strict=True))
 
 
 def _are_scores(gradient: Tensor, y: Tensor, kind: Target) -> bool:
     """Either the loss takes a softmax, or what lowers it is mainly a higher output for the label."""
     if gradient.numel() == y.numel() and (gradient.ndim < 2 or gradient.shape[kind.axis] == 1):
+        if ((y > 1) & (y != kind.ignore_index)).any():  # Counts or ratings.
+            return False
         return _favours_labels(torch.stack([-gradient, gradient], -1).reshape(-1, 2), y.flatten().round(), kind)
     # The loss may have the classes on either axis, whatever the kind says.
     by_axis = [gradient.movedim(axis, -1).flatten(0, -2) for axis in {1, gradient.ndim - 1}]

@@ -1,5 +1,6 @@
 """What only running a model or a loss can tell. These passes leave no trace."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -48,6 +49,24 @@ class _ScoredLabels(TorchFunctionMode):
         if func in (F.cross_entropy, F.nll_loss):
             self.labels.append(args[1])
         return func(*args, **(kwargs or {}))
+
+
+class Probabilities(TorchFunctionMode):
+    """Notes the results of each softmax and sigmoid, without keeping them alive."""
+
+    def __init__(self) -> None:
+        self._results: list[weakref.ref[Tensor]] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in ("softmax", "sigmoid"):
+            self._results.append(weakref.ref(result))
+        return result
+
+    def hold(self, t: Tensor) -> bool:
+        """Whether `t` is one of those results, or a view of one."""
+        alive = (result for ref in self._results if (result := ref()) is not None)
+        return any(result.untyped_storage() is t.untyped_storage() for result in alive)
 
 
 @contextmanager
