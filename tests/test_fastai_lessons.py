@@ -120,9 +120,19 @@ def test_pet_breeds():
     learn.fine_tune(1, 3e-3)
     interp = ClassificationInterpretation.from_learner(learn)
     assert interp.plot_top_losses(9, figsize=(15, 10)).get_size_inches().tolist() == [15, 10]
+    assert len(dls.train_ds[1:3]) == 2 and len(repr(dls.train_ds)) < 80
     assert interp.plot_confusion_matrix(figsize=(12, 12), dpi=60).dpi == 60
     with pytest.raises(ValueError, match=r"captures nothing in Maine_Coon_0\.jpg"):
         ImageDataLoaders.from_name_re(path, files, r"(.*)\.png")
+
+
+def test_long_captions_stay_inside_the_figure():
+    path = paint("pets/{name}_{i}.jpg", {"staffordshire_bull_terrier": RED, "american_pit_bull_terrier": BLUE})
+    dls = ImageDataLoaders.from_name_re(path, get_image_files(path), r"^(.*)_\d+.jpg", size=32, valid_pct=0.5)
+    interp = ClassificationInterpretation.from_learner(vision_learner(dls, "test_resnet", pretrained=False))
+    fig = interp.plot_top_losses(5, nrows=1)
+    fig.canvas.draw()
+    assert max(ax.title.get_window_extent().y1 for ax in fig.axes) <= fig.bbox.y1
 
 
 def test_bears():

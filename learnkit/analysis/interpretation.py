@@ -119,7 +119,7 @@ class Interpretation:
         """Draw the items at these indices in the loader. `layout` is `nrows`, `ncols` and `figsize`."""
         check_count(len(idxs))
         names = (name if len(name) <= 30 else f"…{name[-29:]}" for name in self._item_names(idxs))
-        titles = [f"{name}, loss {number(float(self.losses[i]))}" for name, i in zip(names, idxs, strict=True)]
+        titles = [f"{name}\nloss {number(float(self.losses[i]))}" for name, i in zip(names, idxs, strict=True)]
         loop = self.learn.new_loop(loss=False, single=True)
         with explained("The items are predicted as one new batch."), guarded(loop.run):
             return inference.batch_figure(loop, self.dl, self.dl.take(idxs), len(idxs), idxs, titles, **layout)

@@ -87,7 +87,7 @@ def clip(text: str, width: int) -> str:
 
 
 def caption_lines(captions: list[Caption], title: str | None) -> list[str]:
-    parts = [title]
+    parts: list[str | None] = [*(title or "").splitlines()]
     for item in captions:
         if item.prediction is None:
             parts.append(item.target and (f"{item.label('target')}: {item.target}" if item.head else item.target))

@@ -123,7 +123,8 @@ def _grid(images: Tensor | None, signals: Any, texts: list[list[str]], wrong: li
     fig = new_figure(figsize=(columns * width, rows * height))
     limits = (0.0, 1.0) if images is None else panels.value_range(images)
     for i, lines in enumerate(texts):
-        ax = fig.add_subplot(rows, columns, i + 1)
+        # At the top of its cell, or the layout would leave too little room for a long caption.
+        ax = fig.add_subplot(rows, columns, i + 1, anchor="N")
         if images is None:
             panels.draw_signal(ax, signals[i])
         else:

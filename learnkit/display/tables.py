@@ -31,7 +31,7 @@ def table_figure(
 
     `scatter` is a number's targets and predictions.
     """
-    columns = [("", list(titles))] if titles else []
+    columns = [("", [title.replace("\n", ", ") for title in titles])] if titles else []
     columns += _input_columns(inputs, names, n)
     n_inputs = len(columns)
     columns += caption_columns(heads)

@@ -18,7 +18,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from learnkit._utils.origin import is_users, module_of
-from learnkit.state.walk import SCALARS, Variable, assign, attributes, names_in, walk
+from learnkit.state.walk import SCALARS, Variable, assign, attributes, instance_dict, names_in, walk
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 _WITHOUT_ATTRIBUTES = (FunctionType, MethodType, BuiltinMethodType, partial, list, tuple, deque, dict)
@@ -74,7 +74,7 @@ class Variables:
             return False
         if isinstance(value, ModuleType) and not is_users(value):
             return False
-        if any(isinstance(part, _LOCKS) for part in list(getattr(value, "__dict__", {}).values())):
+        if any(isinstance(part, _LOCKS) for part in list(instance_dict(value).values())):
             return False  # It is shared with other threads, as a queue is.
         # The names in learnkit's own code would lead to loaders and their threads.
         if isinstance(value, FunctionType) and (self._is_users(value) or module_of(value).split(".")[0] != "learnkit"):

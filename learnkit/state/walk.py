@@ -95,8 +95,15 @@ def attributes(owner: Any, names: Collection[str] | None) -> dict[str, Any]:
     else:
         slots = getattr(type(owner), "__slots__", ())
         found = {name: getattr(owner, name) for name in slots if name[:2] != "__" and hasattr(owner, name)}
-        found |= getattr(owner, "__dict__", {})
+        found |= instance_dict(owner)
     return found if names is None else {name: value for name, value in found.items() if name in names}
+
+
+def instance_dict(value: Any) -> Mapping[str, Any]:
+    """Empty if it has none. Its `__getattr__` may then raise anything, as pydantic's does inside a wandb run."""
+    with suppress(Exception):
+        return vars(value)
+    return {}
 
 
 def assign(owner: Any, key: Any, value: Any) -> None:

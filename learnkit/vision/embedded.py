@@ -71,4 +71,9 @@ def image_in_row(row: Mapping[str, Any], column: str | None) -> Any:
     if len(found) != 1:
         raise TypeError(f"Which of the columns {list(row)} holds the image is not known. Pass the image itself.")
     image = row[str(found[0])]
+    if isinstance(image, Tensor | np.ndarray):
+        raise TypeError(
+            "This row's image is an array, which no longer says if it held a palette or CMYK. "
+            "Take the row from dataset.with_format(None), or call predict_df(dataset)."
+        )
     return image_in_row(image, None) if isinstance(image, Mapping) else image

@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -14,7 +15,7 @@ import pandas as pd
 from learnkit._utils.notices import say
 from learnkit.data.tables.table import LABEL_HEADINGS, Column, Table, as_table, listed, read_table
 from learnkit.data.targets.kinds import brief
-from learnkit.vision.embedded import InDataset
+from learnkit.vision.embedded import Embedded, InDataset
 
 _VALID = ("validation", "valid", "val")
 _ROWS_AT_ONCE = 1000
@@ -87,18 +88,36 @@ def images_in(dataset: Any, column: str, prefix: str = "") -> list[str | InDatas
         cells = view[start : start + _ROWS_AT_ONCE].column(0)
         paths += pc.struct_field(cells, "path").to_pylist()
         sizes += pc.binary_length(pc.struct_field(cells, "bytes")).to_pylist()
-    counts = Counter(paths)
+    counts = Counter(os.path.basename(path) for path in paths if path)
 
     def image(row: int, path: str | None, size: int | None) -> str | InDataset:
         if path is None and size is None:
             raise ValueError(f"The dataset has no image in {prefix}row {row}. Leave it out with dataset.filter.")
         if path and size is None and is_plain and "://" not in path:
             return os.path.abspath(path)
-        if path and counts[path] == 1:
-            return InDataset(path, view, row, f"{size} {os.path.basename(path)}")
+        if path and counts[os.path.basename(path)] == 1:
+            return InDataset(path, view, row, _name_and_size(path, size))
         return InDataset(f"{prefix}row {row}", view, row, None)
 
     return list(map(image, range(len(paths)), paths, sizes))
+
+
+def split_keys(images: Sequence[str | InDataset]) -> list[str]:
+    """A file has the key that it will have once `save_to_disk` has embedded it, which keeps only its base name."""
+    counts = Counter(os.path.basename(image) for image in images if isinstance(image, str))
+
+    def key(image: str | InDataset) -> str:
+        if not isinstance(image, str):
+            return image.key()
+        if counts[os.path.basename(image)] == 1 or not os.path.isfile(image):
+            return _name_and_size(image)
+        return Embedded(image, Path(image).read_bytes()).key()
+
+    return list(map(key, images))
+
+
+def _name_and_size(path: str, size: int | None = None) -> str:
+    return f"{os.path.getsize(path) if size is None and os.path.isfile(path) else size} {os.path.basename(path)}"
 
 
 def label_table(parts: Sequence[Any], named: Collection[Column | None]) -> Table:

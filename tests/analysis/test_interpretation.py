@@ -67,7 +67,7 @@ def test_plots_show_the_right_items_and_names_as_text():
     learn = learner(x, y, nn.Sequential(nn.Flatten(), nn.Linear(192, 4)), vocab=NAMES)
     interp = ClassificationInterpretation.from_learner(learn, DataLoader(TensorDataset(x, y), 16, True, drop_last=True))
     worst, fig = int(interp.top_losses(1)[1]), interp.plot_top_losses(3)
-    assert len(interp.losses) == 40 and fig.axes[0].get_title().startswith(f"item {worst}, loss")
+    assert len(interp.losses) == 40 and fig.axes[0].get_title().startswith(f"item {worst}\nloss")
     np.testing.assert_allclose(fig.axes[0].images[0].get_array(), x[worst].permute(1, 2, 0))
     fig = interp.plot_confusion_matrix(normalize=True, title="$5_$")
     fig.savefig(io.BytesIO(), dpi=30)

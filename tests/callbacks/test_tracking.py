@@ -268,6 +268,21 @@ def test_a_resumed_script_continues_its_run(tracker, crash_at):
     assert_same_bits(exact_state(resumed), exact_state(script()))
 
 
+def test_a_callback_and_a_hook_may_log_to_a_wandb_run_that_they_name(on_wandb):
+    own, learn = wandb.init(), learner().to_fp16()
+    learn.model.register_forward_hook(lambda *_: own.log({"passes": 1}))
+    learn.fit(2, cbs=[at(after_epoch=lambda run: own.log({"mine": run.epoch})), Checkpoint("run.pth")])
+    assert own.summary["mine"] == 1
+
+
+def test_the_learners_tracker_goes_with_a_checkpoint_of_a_solved_head(on_wandb):
+    dls = DataLoaders.from_arrays(torch.rand(24, 3, 32, 32), torch.arange(24) % 2, bs=8, vocab=["a", "b"])
+    learn = vision_learner(dls, "test_resnet", pretrained=False, cbs=on_wandb.callback())
+    learn.pretrained = True
+    learn.fine_tune(1, cbs=Checkpoint("run.pth"))
+    assert steps(on_wandb.runs()[0], "valid_loss") == [0, len(dls.train)]
+
+
 def test_a_seeded_fit_is_the_same_with_a_tracker(tracker):
     def fit(make_callback):
         rng.seed_globals(0)

@@ -115,9 +115,15 @@ def test_the_split_ignores_the_order_and_keeps_repeats_together(files, stored):
     assert len(valid) == 6 and not train & valid
 
 
-def test_paths_are_split_as_their_folder_is(photos, files):
-    dls = ImageDataLoaders.from_df(dataset_of(files, "paths"))
-    assert dls.valid.item_names == ImageDataLoaders.from_folder(photos).valid.item_names
+@pytest.mark.parametrize("mode", [None, "L"])
+@pytest.mark.parametrize("names", ["distinct", "the same in each folder"])
+def test_saving_a_dataset_keeps_its_split(files, names, mode):
+    if names != "distinct":
+        files = [file.rename(file.with_stem(str(i % 10))) for i, file in enumerate(files)]
+    data = dataset_of(files, "paths").cast_column("image", datasets.Image(mode))
+    data.save_to_disk("saved")
+    before, after = (ImageDataLoaders.from_df(each).splits[1] for each in (data, datasets.load_from_disk("saved")))
+    assert len(before) == 6 and before.equal(after)
 
 
 def test_another_dataset_or_a_split_is_for_validation(files, capsys):
@@ -184,6 +190,8 @@ def test_predictions_equal_those_for_files_and_survive_an_export(files):
         undecoded = data.cast_column("image", datasets.Image(decode=False))
         for item in (data[4], data[4]["image"], undecoded[4], undecoded[4]["image"]):
             torch.testing.assert_close(each.predict(item)[2], expected[4])
+        with pytest.raises(TypeError, match=r"with_format\(None\)"):
+            each.predict(data.with_format("torch")[4])
         assert each.get_preds(each.dls.test_dl(data, with_labels=True))[1].tolist() == list(data["label"])
         with pytest.raises(ValueError, match=r"row 0 has no class in 'label'.*hidden as -1"):
             each.dls.test_dl(hidden, with_labels=True)

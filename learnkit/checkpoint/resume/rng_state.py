@@ -83,7 +83,7 @@ def _holders(run: Run) -> dict[str, Any]:
     roots: dict[str, Any] = {"loss": run.loss_func, "step": run.custom_step}
     roots |= {path: module for path, module in model_roots(run.model).items() if not is_stock(module)}
     # learnkit's own callbacks draw from the global generators.
-    roots |= {name: cb for name, cb in by_name(run.cbs).items() if "learnkit.callbacks" not in type(cb).__module__}
+    roots |= {name: cb for name, cb in by_name(run.cbs).items() if not type(cb).__module__.startswith("learnkit.")}
     roots |= {role: (dl.source, dl.tfms) for role, dl in loaders.items() if dl is not None}
     found: dict[int, tuple[str, Any]] = {}
     for path, value, *_ in walk(roots, _may_hold_generators, skip=[run.optimizer, run.dls, *run.model.modules()]):

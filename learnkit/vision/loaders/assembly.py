@@ -36,11 +36,12 @@ def split_images(
     seed: int,
     groups: Any,
     classes: Sequence[int] | None = None,
+    keys: Sequence[str] | None = None,
 ) -> Splits:
-    """`groups` is a value for each file, or a function from a file's path to its group."""
+    """`groups` is a value for each file, or a function of its path. `keys` are hashed in place of the names."""
     groups = [groups(Path(root, str(name))) for name in names] if callable(groups) else groups
     if valid is None:
-        keys = [name if isinstance(name, str) else name.key() for name in names]
+        keys = keys or [name if isinstance(name, str) else name.key() for name in names]
         return split_by_name(keys, valid_pct, seed, classes, groups)
     return given_split(valid, len(names), groups=groups)
 

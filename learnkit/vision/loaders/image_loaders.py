@@ -173,9 +173,10 @@ class ImageDataLoaders(DataLoaders):
         else:
             labels, target = image_table.image_labels(table, columns, label_delim, target, vocab is not None)
         splits, files = table.split(valid, valid_col), [image for image in images if isinstance(image, str)]
-        root = os.path.commonpath(set(map(os.path.dirname, files))) if files else "."  # The split goes by names in it.
+        root = os.path.commonpath(set(map(os.path.dirname, files))) if files else "."
         options |= {"valid": splits and splits[1], "groups": table.groups(groups), "target": target, "vocab": vocab}
-        dls = cls.from_lists(root, images, labels, **options)
+        keys = None if splits else hf_datasets.split_keys(images)
+        dls = cls.from_lists(root, images, labels, split_keys=keys, **options)
         dls.preprocess.columns = [fn_col, *columns]
         if held_out and dls.valid:
             dls.valid.index -= len(train)
@@ -256,7 +257,7 @@ class ImageDataLoaders(DataLoaders):
         else:
             y, target = encode_labels(labels, places.__getitem__, target, vocab)
         classes = y.tolist() if type(target) is Category else None
-        splits = split_images(path, names, valid, valid_pct, seed, groups, classes)
+        splits = split_images(path, names, valid, valid_pct, seed, groups, classes, options.pop("split_keys", None))
         read = ReadImage(size, resize or "crop", channels)
         return image_loaders(cls, path, names, y, target, splits, read, bs=bs, **options)
 

@@ -27,7 +27,7 @@ from learnkit.vision.loaders.shared_cache import SharedCache
 from learnkit.vision.preprocess import ReadImage
 
 
-@dataclass
+@dataclass(repr=False)
 class Images:
     """`labels` is a tensor; or with an `annotation`, a list of what that loads; or None.
 
@@ -76,8 +76,12 @@ class Images:
     def __len__(self) -> int:
         return len(self.files)
 
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
-        return self.__getitems__([range(len(self))[index]])[0]
+    def __repr__(self) -> str:
+        return f"Images({len(self):,} items)"
+
+    def __getitem__(self, index: int | slice) -> Any:
+        rows = range(len(self))[index]
+        return [self[row] for row in rows] if isinstance(rows, range) else self.__getitems__([rows])[0]
 
     def __getitems__(self, rows: list[int]) -> list[tuple[Any, ...]]:
         return list(zip(*self.batch(rows, self.on_host(rows)), strict=True))
