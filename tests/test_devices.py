@@ -300,13 +300,18 @@ def test_a_loss_with_bf16_parameters_gets_true_gradients(scale, device):
         def forward(self, pred, y):
             return nn.functional.cross_entropy(pred * self.temperature, y)
 
-    data, model, found = batches(*blobs(16)), mlp(), []
-    for options in (None, {"loss_scale": scale}):
-        learn = Learner(DataLoaders(data), copy.deepcopy(model), loss := Tempered(), device=device)
+    data, model = batches(*blobs(16)), mlp()
+
+    def stepped_with(options):
+        found, learn = [], Learner(DataLoaders(data), copy.deepcopy(model), loss := Tempered(), device=device)
+        note = at(before_step=lambda run: found.append(loss.temperature.grad.clone()))
         with CudasRules():
-            (learn.to_fp16(**options) if options else learn).fit(1)
-        found.append(loss.temperature.grad)
-    assert found[1] is None if scale > 256 else relative(found[1], found[0]) < 0.02
+            (learn.to_fp16(**options) if options else learn).fit(1, cbs=note)
+        assert loss.temperature.grad is None
+        return found
+
+    half = stepped_with({"loss_scale": scale})
+    assert half == [] if scale > 256 else relative(torch.stack(half), torch.stack(stepped_with(None))) < 0.02
 
 
 @pytest.mark.cuda

@@ -102,7 +102,7 @@ def attributes(owner: Any, names: Collection[str] | None) -> dict[str, Any]:
 def instance_dict(value: Any) -> Mapping[str, Any]:
     """Empty if it has none. Its `__getattr__` may then raise anything, as pydantic's does inside a wandb run."""
     with suppress(Exception):
-        return vars(value)
+        return dict(vars(value))
     return {}
 
 
