@@ -139,7 +139,7 @@ def test_the_largest_losses_name_their_files(df):
     learn.fit(5, 1e-2)
     interp = Interpretation.from_learner(learn)
     assert interp.top_losses(1, items=True)[2] == ["red/red3.png"]
-    assert interp.plot_top_losses(2).axes[0].get_title().startswith("red/red3.png, loss")
+    assert interp.plot_top_losses(2).axes[0].get_title().startswith("red/red3.png\nloss")
 
 
 def test_an_export_flips_for_tta_only_if_training_did(df):
