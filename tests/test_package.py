@@ -22,6 +22,7 @@ assert learnkit.callbacks.__file__.startswith(sys.argv[1])
 heavy = {"matplotlib", "fastprogress", "safetensors", "wandb", "mlflow"}
 assert not heavy & sys.modules.keys(), "import learnkit must stay light"
 
+learnkit.set_seed(0)
 x = torch.randn(256, 4)
 dls = learnkit.DataLoaders.from_arrays(x, (x[:, 0] > 0).long())
 learn = learnkit.Learner(dls, torch.nn.Linear(4, 2), metrics=learnkit.accuracy).to_fp16()
@@ -95,7 +96,8 @@ def test_the_readmes_snippets_run_on_an_installed_copy(requirement, source, tmp_
             Image.new("RGB", (64 + i, 48), colour).save(tmp_path / "photos" / colour / f"{i}.png")
     photos, arrays = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
     checks = "assert learn.precision == 'fp16' and learn.validate()['accuracy'] > 0.9\n"
-    (tmp_path / "readme.py").write_text(LIGHT_IMPORT + photos + checks + arrays + checks)
+    seed = "learnkit.set_seed(0)\n"
+    (tmp_path / "readme.py").write_text(LIGHT_IMPORT + seed + photos + checks + seed + arrays + checks)
     run(sys.executable, "readme.py", site, env={**os.environ, "PYTHONPATH": str(site)})
 
 
