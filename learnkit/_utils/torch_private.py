@@ -2,10 +2,12 @@
 
 import copy
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, lru_cache
+from time import monotonic
 from typing import Any
 
 import torch
@@ -37,20 +39,23 @@ def stock_kernel(op: str) -> Kernel:
 
 
 # A thread that has entered a Python kernel and waits for the GIL holds no reference to it, and would crash if another
-# thread freed the kernel meanwhile. So the latest ones outlive their registration.
-_recent_kernels: deque[list[object]] = deque(maxlen=64)
+# thread freed the kernel meanwhile. So kernels outlive their registration, until both a second has passed and 64 more
+# have ended. Neither is enough alone: 64 can end in milliseconds, and one call can hold the GIL for seconds.
+_retired_kernels: deque[tuple[float, list[object]]] = deque()
 
 
 def override_kernels(kernels: Iterable[tuple[str, DispatchKey, Kernel]]) -> object:
     """Replace aten kernels, given as `(op, dispatch key, kernel)`, for as long as the returned object lives."""
+    while len(_retired_kernels) > 64 and monotonic() - _retired_kernels[0][0] > 1:
+        _retired_kernels.popleft()
     library = torch._C._dispatch_library("IMPL", "aten", "")
+    registered: list[object] = []
+    weakref.finalize(library, lambda: _retired_kernels.append((monotonic(), registered)))
     try:
-        registered: list[object] = []
         for op, key, kernel in kernels:
             library.impl(op, key, kernel, True)  # type: ignore[call-arg]
             runs_at = DispatchKey.CPU if key == DispatchKey.CompositeImplicitAutograd else key
             registered.append(torch._C._dispatch_get_computed_kernel_for_dispatch_key(f"aten::{op}", runs_at))
-        _recent_kernels.append(registered)
     except BaseException:
         library.reset()  # A notebook keeps the traceback, and with it this frame.
         raise

@@ -1,6 +1,8 @@
 """Each private torch API still does what learnkit relies on."""
 
 import copy
+import time
+import weakref
 
 import pytest
 import torch
@@ -37,6 +39,28 @@ def test_an_interrupted_override_is_undone_though_the_traceback_is_kept():
     with pytest.raises(KeyboardInterrupt) as kept:
         private.override_kernels(kernels())
     assert kept.tb and torch.ones(2, 2).mv(torch.ones(2)).tolist() == [2, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*(\n.*)*Overriding a previously registered kernel")
+def test_a_kernel_outlives_its_registration_for_threads_that_wait_in_it_and_is_then_freed(monkeypatch):
+    def kernel(keys, a, b):
+        return b
+
+    def others_come_and_go(at):
+        monkeypatch.setattr(private, "monotonic", lambda: at)
+        for _ in range(200):
+            private.override_kernels([("mv", DispatchKey.CPU, lambda keys, a, b: b)])  # torch keeps the last one.
+
+    now, alive = time.monotonic(), weakref.ref(kernel)
+    monkeypatch.setattr(private, "_retired_kernels", type(private._retired_kernels)())
+    registration = private.override_kernels([("mv", DispatchKey.CPU, kernel)])
+    del kernel
+    others_come_and_go(at=now + 60)
+    del registration
+    others_come_and_go(at=now + 60.5)
+    assert alive() is not None
+    others_come_and_go(at=now + 62)
+    assert alive() is None
 
 
 @pytest.mark.parametrize("hidden", [False, True])
