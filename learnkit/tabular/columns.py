@@ -15,6 +15,7 @@ from learnkit.data.targets.labels import SPREADSHEET_ERRORS
 Kind: TypeAlias = Literal["number", "date", "category"]
 
 _BLANKS = frozenset(("", "NA", "N/A", "<NA>", "#NA", "NAN", "-NAN", "NULL", "NONE", "\\N", *SPREADSHEET_ERRORS))
+BLANK_KEYS = sorted(map(str.casefold, _BLANKS))
 _NAMED_MONTH = r"(?i:\d\d?[ -][a-z]{3,9},?[ -]\d{4}|\d\d?-[a-z]{3}-\d\d|[a-z]{3,9} \d\d?, \d{4})(?: .*)?"
 _DATE = re.compile(rf"\d{{4}}([./-])\d\d?\1\d\d?([T ].*)?|{_NAMED_MONTH}")
 _DAY_OR_MONTH_FIRST = re.compile(r"\d\d?([./-])\d\d?\1\d{2,4}( .*)?")

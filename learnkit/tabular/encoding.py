@@ -109,11 +109,20 @@ class Encoding:
                 # Where most values are new, they are often just spelt otherwise.
                 if 2 * np.count_nonzero(column) < len(column) and (key := keys[places[column.argmin()]]):
                     self._mention(feature, f"Training had no {key!r:.40} in", "Such values count as unknown.")
+                if feature.knots is None and table.index is not None and (places == len(keys) - 1).any():
+                    self._mention_lost_category(feature, known, keys)
             # One row may well have a gap where training had some.
             may_be_empty = feature.part not in ("", "time") or (len(table) == 1 and "" in (feature.levels or ()))
             if not (may_be_empty or any(keys[place] for place in places)):
                 self._mention(feature, "There are no values in", "They count as missing.")
         return torch.from_numpy(numbers), torch.from_numpy(codes)
+
+    def _mention_lost_category(self, feature: Feature, known: dict[str, int], keys: list[str]) -> None:
+        """A DataFrame's missing values are ambiguous if training told them from a category such as "NA"."""
+        for key in columns.BLANK_KEYS:
+            if key in known and known[key] != known[""] and key not in keys:
+                advice = "If pandas read the file, it may have merged the two. Pass the file, or keep_default_na=False."
+                self._mention(feature, f"In training, {key.upper()!r} was not a missing value in", advice)
 
     def _mention(self, feature: Feature, problem: str, result: str) -> None:
         if feature.column not in self._mentioned:

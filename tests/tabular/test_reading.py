@@ -75,6 +75,18 @@ def test_na_and_an_empty_cell_stay_two_categories():
     assert dls.train.dataset.tensors[1].unique().tolist() == [1, 2, 3]
 
 
+@pytest.mark.parametrize("other", ["", "EU"])
+def test_a_frame_in_which_pandas_merged_two_categories_gets_a_message(other, capsys):
+    DF.replace({"US": "NA", "EU": other}).to_csv("train.csv", index=False)
+    dls = from_text(Path("train.csv").read_text())
+    dls.test_dl("train.csv")
+    dls.test_dl(pd.read_csv("train.csv", keep_default_na=False))
+    dls.test_dl(pd.read_csv("train.csv", keep_default_na=False, na_values=[""]))
+    assert "keep_default_na" not in capsys.readouterr().out
+    dls.test_dl(pd.read_csv("train.csv"))
+    assert ("'NA' was not a missing value" in capsys.readouterr().out) == (other == "")
+
+
 def test_each_column_has_its_own_decimal_mark():
     df = DF.assign(other=DF.x / 2)
     expected = tensors(from_df(df))
